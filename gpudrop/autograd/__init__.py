@@ -1,0 +1,1 @@
+"""Tensors, the tape, and the differentiable functions."""

@@ -1,0 +1,71 @@
+"""Functions of one element at a time."""
+
+from dataclasses import dataclass
+
+from gpudrop.autograd.arithmetic import alike
+from gpudrop.autograd.slot import Slot
+from gpudrop.autograd.tape import record
+from gpudrop.autograd.tensor import Tensor
+from gpudrop.backend import ops
+from gpudrop.backend.array import Array
+from gpudrop.backend.ops import Unary
+
+
+def relu(x: Tensor) -> Tensor:
+    """`max(x, 0)`, with slope 0 at 0."""
+    return _unary("relu", x)
+
+
+def gelu(x: Tensor) -> Tensor:
+    """GELU, in its tanh form."""
+    return _unary("gelu", x)
+
+
+def silu(x: Tensor) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return _unary("silu", x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    return _unary("tanh", x)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return _unary("sqrt", x)
+
+
+def _unary(kind: Unary, x: Tensor) -> Tensor:
+    alike(kind, x)
+    values = x.data
+    y = values.like()
+    ops.unary(values, y, kind)
+    return record(_Unary(kind, values), [x], y)
+
+
+@dataclass
+class _Unary:
+    kind: Unary
+    x: Array
+
+    def backward(self, dy: Slot, dx: Slot) -> None:
+        through = self.x.like()
+        ops.unary_backward(dy.take(), self.x, through, self.kind)
+        dx.add(through)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """`silu(gate) * up`, where the last axis holds the gate and then the up projection."""
+    rows = gate_up.data.matrix()
+    out = rows.like((*gate_up.shape[:-1], gate_up.shape[-1] // 2))
+    ops.swiglu(rows, out.matrix())
+    return record(_SwiGlu(rows), [gate_up], out)
+
+
+@dataclass
+class _SwiGlu:
+    gate_up: Array
+
+    def backward(self, dout: Slot, dgate_up: Slot) -> None:
+        through = self.gate_up.like()
+        ops.swiglu_backward(dout.take().matrix(), self.gate_up, through)
+        dgate_up.add(through)

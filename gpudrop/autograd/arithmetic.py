@@ -1,0 +1,213 @@
+"""Arithmetic on tensors, with NumPy's broadcasting."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from gpudrop.autograd.creation import tensor
+from gpudrop.autograd.slot import Slot, converted
+from gpudrop.autograd.tape import record
+from gpudrop.autograd.tensor import Axes, Operand, Tensor
+from gpudrop.backend import ops
+from gpudrop.backend.array import Array, Shape
+from gpudrop.backend.dtypes import FLOAT32, DType, wide
+from gpudrop.backend.ops import Binary
+from gpudrop.errors import InputError
+
+
+def add(a: Operand, b: Operand) -> Tensor:
+    return combine("add", a, b)
+
+
+def sub(a: Operand, b: Operand) -> Tensor:
+    return combine("sub", a, b)
+
+
+def mul(a: Operand, b: Operand) -> Tensor:
+    return combine("mul", a, b)
+
+
+def div(a: Operand, b: Operand) -> Tensor:
+    return combine("div", a, b)
+
+
+def combine(kind: Binary, a: Operand, b: Operand, dtype: DType | None = None) -> Tensor:
+    """The result has `dtype`, or else the wider of the tensors' dtypes. Plain numbers widen nothing."""
+    common, (a, b) = alike(kind, a, b)
+    try:
+        shape = np.broadcast_shapes(a.shape, b.shape)
+    except ValueError:
+        raise InputError(f"{kind}: shapes {a.shape} and {b.shape} do not broadcast") from None
+    left, right = a.data, b.data
+    out = _binary(kind, left, right, shape, common if dtype is None else dtype)
+    kept = () if kind in ("add", "sub") else (left, right)
+    return record(_Binary(kind, *kept), [a, b], out)
+
+
+@dataclass
+class _Binary:
+    kind: Binary
+    a: Array | None = None
+    b: Array | None = None
+
+    def backward(self, dout: Slot, da: Slot, db: Slot) -> None:
+        g = dout.take()
+        if da.wanted:
+            da.add(_sum_to(g if self.b is None else _binary(self.kind, g, self.b), da.shape))
+        if db.wanted:
+            if self.a is not None:
+                g = _binary("mul", g, self.a, dtype=wide(g.dtype))
+            if self.b is not None and self.kind == "div":
+                g = _binary("div", _binary("div", g, self.b), self.b)
+            g = _sum_to(g, db.shape)
+            db.add(_binary("mul", g, _constant(-1, g)) if self.kind in ("sub", "div") else g)
+
+
+def matmul(a: Operand, b: Operand) -> Tensor:
+    """`[..., k] @ [k, n]`: the leading axes of `a` are flattened."""
+    dtype, (a, b) = alike("matmul", a, b)
+    if a.ndim < 1 or b.ndim != 2 or a.shape[-1] != b.shape[0]:
+        raise InputError(f"matmul: needs shapes [..., k] and [k, n], not {a.shape} and {b.shape}")
+    return product(astype(a, dtype.name), astype(b, dtype.name))
+
+
+def product(x: Tensor, weight: Tensor, *, transposed: bool = False, dtype: DType | None = None) -> Tensor:
+    """`x @ weight`, or `x @ weight.T`, for operands that are known to agree."""
+    rows, matrix = x.data.matrix(), weight.data
+    y = rows.like((*x.shape[:-1], weight.shape[0 if transposed else 1]), dtype)
+    ops.matmul(rows, matrix, y.matrix(), transpose_b=transposed)
+    return record(_Product(rows, matrix, transposed), [x, weight], y)
+
+
+@dataclass
+class _Product:
+    x: Array
+    weight: Array
+    transposed: bool
+
+    def backward(self, dy: Slot, dx: Slot, dweight: Slot) -> None:
+        g = converted(dy.take(), self.x.dtype).matrix()
+        if dweight.wanted:
+            with dweight.accumulator() as total:
+                first, second = (g, self.x) if self.transposed else (self.x, g)
+                ops.matmul(first, second, total, transpose_a=True, add=True)
+        if dx.wanted:
+            through = self.x.like()
+            ops.matmul(g, self.weight, through, transpose_b=not self.transposed)
+            dx.add(through)
+
+
+def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The sum over some axes, or all. It is taken, and returned, in float32 or better."""
+    axes = _axes("sum", x, axis)
+    kept = tuple(1 if index in axes else side for index, side in enumerate(x.shape))
+    shape = kept if keepdims else tuple(side for index, side in enumerate(x.shape) if index not in axes)
+    total = converted(_sum_to(x.data, kept), wide(x.element))
+    return record(_Sum(kept), [x], _own(total, x).reshape(*shape))
+
+
+@dataclass
+class _Sum:
+    kept: Shape
+
+    def backward(self, dy: Slot, dx: Slot) -> None:
+        g = dy.take().reshape(*self.kept)
+        dx.add(_binary("mul", g, _constant(1, g), dx.shape, dx.dtype))
+
+
+def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The mean over some axes, or all, in float32 or better."""
+    return sum(x, axis, keepdims=keepdims) / math.prod(x.shape[index] for index in _axes("mean", x, axis))
+
+
+def reshape(x: Tensor, shape: int | Shape) -> Tensor:
+    """The same elements in another shape. One side may be -1."""
+    alike("reshape", x)
+    try:
+        resolved = np.broadcast_to(0, x.size).reshape(shape).shape
+    except (ValueError, TypeError):
+        raise InputError(f"reshape: cannot give shape {shape} to a tensor of shape {x.shape}") from None
+    return record(_PassThrough(), [x], _own(x.data, x).reshape(*resolved))
+
+
+def astype(x: Tensor, dtype: str) -> Tensor:
+    """`x` in another dtype: between float32 and a 16-bit one."""
+    target = x.backend.dtype(dtype)
+    if target == x.element:
+        return x
+    if wide(target) not in (x.element, target) or wide(target) != wide(x.element):
+        raise InputError(f"astype: converts between float32 and 16 bits, not from {x.dtype} to {target.name}")
+    return record(_PassThrough(), [x], converted(x.data, target))
+
+
+@dataclass
+class _PassThrough:
+    def backward(self, dy: Slot, dx: Slot) -> None:
+        dx.add(dy.take())
+
+
+def alike(name: str, *operands: Operand) -> tuple[DType, list[Tensor]]:
+    """Check that operands can meet. Return the dtype of their result, and each of them as a tensor."""
+    given = [operand for operand in operands if isinstance(operand, Tensor)]
+    if not given:
+        raise InputError(f"{name}: needs a tensor, not a {type(operands[0]).__name__}; see gpudrop.tensor")
+    first = given[0]
+    if any(other.backend is not first.backend for other in given):
+        raise InputError(
+            f"{name}: the tensors are on different devices: {', '.join(t.device for t in given)}"
+        )
+    found = {operand.element for operand in given}
+    if len(found) > 1 and (len(found) > 2 or FLOAT32 not in found or {*map(wide, found)} != {FLOAT32}):
+        raise InputError(f"{name}: cannot mix {' and '.join(sorted(dtype.name for dtype in found))}")
+    constant = wide(first.element).name
+    tensors = [
+        o if isinstance(o, Tensor) else tensor(o, dtype=constant, device=first.backend) for o in operands
+    ]
+    return first.element if len(found) == 1 else FLOAT32, tensors
+
+
+def _axes(name: str, x: Tensor, axis: Axes) -> tuple[int, ...]:
+    alike(name, x)
+    try:
+        return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    except (ValueError, TypeError):
+        raise InputError(f"{name}: {axis!r} does not name axes of a tensor of shape {x.shape}") from None
+
+
+def _own(array: Array, source: Tensor) -> Array:
+    """A result never views a parameter's memory, which the next update will change."""
+    return source.detach().data if array.memory is source.data.memory else array
+
+
+def _constant(value: float, beside: Array) -> Array:
+    return beside.backend.upload(np.array(value, wide(beside.dtype)))
+
+
+def _binary(
+    kind: Binary, a: Array, b: Array, shape: Shape | None = None, dtype: DType | None = None
+) -> Array:
+    out = a.like(shape, dtype)
+    ops.binary(a, b, out, kind)
+    return out
+
+
+def _sum_to(x: Array, shape: Shape) -> Array:
+    """Undo a broadcast from `shape`: one pass for each run of neighbouring axes that it stretched."""
+    sides = zip(x.shape, (1,) * (len(x.shape) - len(shape)) + shape, strict=True)
+    runs = [
+        (stretched, math.prod(side for side, _ in run))
+        for stretched, run in itertools.groupby(sides, lambda pair: pair[0] != pair[1])
+    ]
+    outer = 1
+    for index, (stretched, length) in enumerate(runs):
+        if stretched:
+            inner = math.prod(side for _, side in runs[index + 1 :])
+            total = x.like((outer, inner), wide(x.dtype))
+            ops.sum_middle(x.reshape(outer, length, inner), total)
+            x = total
+        else:
+            outer *= length
+    return x.reshape(*shape)

@@ -1,0 +1,119 @@
+"""Losses. Each is a mean, in float32 or better."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpudrop.autograd.arithmetic import alike, combine, mean
+from gpudrop.autograd.slot import Slot
+from gpudrop.autograd.tape import record, recording
+from gpudrop.autograd.tensor import Operand, Tensor
+from gpudrop.autograd.tokens import as_ids, check_ids
+from gpudrop.backend import ops
+from gpudrop.backend.array import Array
+from gpudrop.backend.dtypes import INT32, wide
+from gpudrop.errors import InputError
+
+LOGIT_BYTES = 2**26  # the most that the head's logits take at once
+
+
+def mse(a: Operand, b: Operand) -> Tensor:
+    """The mean squared error over all cells."""
+    dtype, (a, b) = alike("mse", a, b)
+    if a.shape != b.shape:
+        raise InputError(f"mse: the shapes differ: {a.shape} and {b.shape}")
+    error = combine("sub", a, b, wide(dtype))
+    return mean(error * error)
+
+
+def cross_entropy(logits: Tensor, targets: ArrayLike) -> Tensor:
+    """The mean loss of `logits` `[..., classes]` over the targets that are not -100; 0 if there are none."""
+    alike("cross_entropy", logits)
+    ids = as_ids("targets", targets)
+    if logits.ndim == 0 or 0 in logits.shape or ids.shape != logits.shape[:-1]:
+        raise InputError(
+            f"cross_entropy: logits of shape {logits.shape} do not go with targets of {ids.shape}"
+        )
+    check_ids("targets", ids, logits.shape[-1], may_ignore=True)
+    count = np.array([np.count_nonzero(ids != ops.IGNORE)], INT32)
+    upload = logits.backend.upload
+    node = _CrossEntropy(logits.data.matrix(), upload(ids.reshape(-1)), upload(count))
+    loss = node.logits.like((), wide(logits.element))
+    ops.mean_loss(node.losses(node.logits), node.count, loss)
+    return record(node, [logits], loss)
+
+
+@dataclass
+class _CrossEntropy:
+    logits: Array
+    targets: Array
+    count: Array
+
+    def losses(self, logits: Array, upstream: Array | None = None) -> Array:
+        losses = logits.like(self.targets.shape, wide(logits.dtype))
+        ops.cross_entropy(logits, self.targets, self.count, losses, logits.shape[1], upstream)
+        return losses
+
+    def backward(self, dloss: Slot, dlogits: Slot) -> None:
+        overwritten = self.logits.copy()
+        self.losses(overwritten, dloss.take())
+        dlogits.add(overwritten)
+
+
+def head_loss(x: Tensor, head: Tensor, targets: Array, count: Array, vocab: int) -> Tensor:
+    """The cross-entropy of `x @ head.T`, a chunk of rows at a time, so that the logits never exist at once.
+
+    Backward has to make the logits again. So when it is sure to follow, the loss is left to it, and the
+    head is multiplied out once instead of twice.
+    """
+    rows = x.data.matrix()
+    node = _HeadLoss(
+        rows, head.data, targets.reshape(targets.size), count, vocab, rows.like((), wide(rows.dtype))
+    )
+    loss, tape = record(node, [x, head], node.loss), recording()
+    if tape is not None and tape.backward_follows:
+        loss.deferred = node.evaluate
+    else:
+        node.evaluate()
+    return loss
+
+
+@dataclass
+class _HeadLoss:
+    x: Array
+    head: Array
+    targets: Array
+    count: Array
+    vocab: int
+    loss: Array
+    evaluated: bool = False
+
+    def evaluate(self) -> None:
+        if not self.evaluated:
+            for _ in self._chunks(upstream=None):
+                pass
+
+    def backward(self, dloss: Slot, dx: Slot, dhead: Slot) -> None:
+        through = self.x.like()
+        with dhead.accumulator() as total:
+            for rows, dlogits in self._chunks(dloss.take()):
+                ops.matmul(dlogits, self.head, through[rows])
+                ops.matmul(dlogits, self.x[rows], total, transpose_a=True, add=True)
+        dx.add(through)
+
+    def _chunks(self, upstream: Array | None) -> Iterator[tuple[slice, Array]]:
+        """Each chunk's logits, or given `upstream` their gradient; the loss is written after the last."""
+        tokens, columns = self.x.shape[0], self.head.shape[0]
+        most = max(LOGIT_BYTES // (columns * self.x.dtype.itemsize) // 128 * 128, 128)
+        buffer = self.x.like((min(most, tokens), columns))
+        losses = self.loss.like((tokens,))
+        for start in range(0, tokens, most):
+            rows = slice(start, start + most)
+            logits = buffer[: tokens - start]
+            ops.matmul(self.x[rows], self.head, logits, transpose_b=True)
+            ops.cross_entropy(logits, self.targets[rows], self.count, losses[rows], self.vocab, upstream)
+            yield rows, logits
+        ops.mean_loss(losses, self.count, self.loss)
+        self.evaluated = True

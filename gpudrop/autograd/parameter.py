@@ -1,0 +1,152 @@
+"""Parameters: tensors that view a flat store of master weights, 16-bit weights and gradients."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpudrop.autograd.slot import Slot
+from gpudrop.autograd.tensor import Tensor
+from gpudrop.backend import ops
+from gpudrop.backend.array import Array, Shape
+from gpudrop.backend.base import Backend
+from gpudrop.backend.dtypes import DType, HostArray, wide
+from gpudrop.errors import InputError
+
+# These numbers name things and never touch a result. They start at random so that a ticket from another
+# process cannot pass for one of ours.
+_serials = itertools.count(secrets.randbits(52))
+
+
+class Store:
+    """Flat buffers that parameters share, so that one launch can update them all."""
+
+    def __init__(self, backend: Backend, dtype: DType, size: int) -> None:
+        self.backend = backend
+        self.weights = backend.reserve((size,), wide(dtype))
+        self.narrow = None if dtype == wide(dtype) else backend.reserve((size,), dtype)
+        self.serial = self.revision = next(_serials)
+
+    @cached_property
+    def gradient(self) -> Array:
+        """Made on first use: a model that only samples never pays for it."""
+        return self.backend.reserve(self.weights.shape, self.weights.dtype)
+
+    def touch(self) -> None:
+        """Note that the weights changed. No revision is ever used twice."""
+        self.revision = next(_serials)
+
+
+class Parameter(Tensor):
+    """A tensor that keeps its gradient, and changes only through an optimizer, a restore or `assign`."""
+
+    slot: _ParameterSlot
+
+    def __init__(
+        self,
+        store: Store,
+        offset: int,
+        shape: Shape,
+        *,
+        dtype: DType,
+        transposed: bool = False,
+        padding: int = 0,
+    ) -> None:
+        """A `transposed` matrix is stored column by column. The `padding` after it is zeros that nobody owns."""
+        self.store = store
+        self.offset = offset
+        self.transposed = transposed
+        self.reach = offset + math.prod(shape) + padding
+        self._shape = shape
+        self._stored_shape = shape[::-1] if transposed else shape
+        working = store.weights if store.narrow is None or dtype == store.weights.dtype else store.narrow
+        super().__init__(self._within(working))
+        self.slot = _ParameterSlot(working.view(offset, shape), store, offset, transposed)
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def data(self) -> Array:
+        return _transposed(self._data) if self.transposed else self._data
+
+    @property
+    def wide_data(self) -> Array:
+        return self._upright(self._within(self.store.weights))
+
+    @property
+    def grad(self) -> Tensor:
+        """A copy of the gradient so far, in float32 or better."""
+        gradient = self._within(self.store.gradient)
+        return Tensor(_transposed(gradient) if self.transposed else gradient.copy())
+
+    def numpy(self) -> HostArray:
+        """A copy of the master weights, which are float32 when the dtype has 16 bits."""
+        return self.read(self.store.weights, self.offset)
+
+    def assign(self, values: ArrayLike | Tensor) -> None:
+        """Replace the values with others of the same shape."""
+        self.write(self.store.weights, self.offset, values)
+        if self.store.narrow is not None:
+            ops.unary(self._within(self.store.weights), self._within(self.store.narrow), "copy")
+        self.store.touch()
+
+    def read(self, flat: Array, offset: int) -> HostArray:
+        """This parameter's part of a buffer that is laid out as the weights are, such as a moment."""
+        stored = flat.view(offset, self._stored_shape).read()
+        return np.ascontiguousarray(stored.T) if self.transposed else stored
+
+    def write(self, flat: Array, offset: int, values: ArrayLike | Tensor) -> None:
+        host = np.asarray(values)
+        if host.shape != self.shape:
+            raise InputError(
+                f"cannot assign values of shape {host.shape} to a parameter of shape {self.shape}"
+            )
+        flat.view(offset, self._stored_shape).write(host.T if self.transposed else host)
+
+    def _exported(self) -> Array:
+        """A copy, so that nobody can change the weights behind the revision's back."""
+        return _transposed(self._data) if self.transposed else self._data.copy()
+
+    def _within(self, flat: Array) -> Array:
+        return flat.view(self.offset, self._stored_shape)
+
+    def _upright(self, stored: Array) -> Array:
+        return _transposed(stored) if self.transposed else stored
+
+
+class _ParameterSlot(Slot):
+    def __init__(self, like: Array, store: Store, offset: int, transposed: bool) -> None:
+        super().__init__(like)
+        self.store = store
+        self._offset = offset
+        self._transposed = transposed
+
+    def add(self, gradient: Array) -> None:
+        gradient = gradient.reshape(*self.shape)
+        if self._transposed:
+            gradient = _transposed(gradient)
+        stored = self.store.gradient.view(self._offset, gradient.shape)
+        ops.binary(stored, gradient, stored, "add")
+
+    @contextmanager
+    def accumulator(self) -> Iterator[Array]:
+        if self._transposed:
+            with super().accumulator() as buffer:
+                yield buffer
+        else:
+            yield self.store.gradient.view(self._offset, self.shape)
+
+
+def _transposed(matrix: Array) -> Array:
+    out = matrix.like(matrix.shape[::-1])
+    ops.transpose(matrix, out)
+    return out

@@ -1,0 +1,64 @@
+"""Where the gradient of one tensor is collected during a backward."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpudrop.backend import ops
+from gpudrop.backend.array import Array
+from gpudrop.backend.dtypes import DType, wide
+
+
+def converted(x: Array, dtype: DType) -> Array:
+    """`x` in `dtype`: `x` itself if it has that dtype already."""
+    if x.dtype == dtype:
+        return x
+    y = x.like(dtype=dtype)
+    ops.unary(x, y, "copy")
+    return y
+
+
+class Slot:
+    """It knows its tensor's shape but not its values, so it keeps no activation alive.
+
+    A gradient may sit in several slots at once, so nobody changes one in place.
+    """
+
+    wanted = True
+
+    def __init__(self, like: Array, tape: object = None) -> None:
+        self.backend, self.shape, self.dtype = like.backend, like.shape, like.dtype
+        self.tape = tape  # the token of the tape that recorded the tensor
+        self._gradient: Array | None = None
+
+    @property
+    def reached(self) -> bool:
+        return self._gradient is not None
+
+    def add(self, gradient: Array) -> None:
+        gradient = converted(gradient, self.dtype).reshape(*self.shape)
+        if self._gradient is not None:
+            total = gradient.like()
+            ops.binary(self._gradient, gradient, total, "add")
+            gradient = total
+        self._gradient = gradient
+
+    @contextmanager
+    def accumulator(self) -> Iterator[Array]:
+        """A wide buffer for an op to add into. For a parameter, that is its stored gradient itself."""
+        buffer = self.backend.zeros(self.shape, wide(self.dtype))
+        yield buffer
+        self.add(buffer)
+
+    def take(self) -> Array:
+        """The gradient so far, which the slot then forgets; zeros if none came."""
+        gradient, self._gradient = self._gradient, None
+        return self.backend.zeros(self.shape, self.dtype) if gradient is None else gradient
+
+
+class Untracked(Slot):
+    """The slot of a constant."""
+
+    wanted = False
+
+    def add(self, gradient: Array) -> None:
+        """Nobody asked for this gradient."""

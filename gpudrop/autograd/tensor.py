@@ -1,0 +1,175 @@
+"""The tensor that users hold: an array, and a place on a tape if it is tracked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from gpudrop.autograd.slot import Slot, converted
+from gpudrop.backend.array import Array, Shape
+from gpudrop.backend.base import Backend
+from gpudrop.backend.dtypes import DType, HostArray, wide
+from gpudrop.errors import InputError
+
+Axes = int | tuple[int, ...] | None
+
+
+class Tensor:
+    """An immutable array of floats on one device. Make one with `gpudrop.tensor`."""
+
+    __array_ufunc__ = None  # `ndarray * tensor` comes to our operators instead of looping over elements
+
+    def __init__(self, data: Array, slot: Slot | None = None) -> None:
+        self._data = data
+        self.slot = slot
+        # Fills in the values when they are first needed, unless something else has done so by then.
+        self.deferred: Callable[[], None] | None = None
+
+    @property
+    def data(self) -> Array:
+        if self.deferred is not None:
+            fill, self.deferred = self.deferred, None
+            fill()
+        return self._data
+
+    @property
+    def wide_data(self) -> Array:
+        """The values in float32 or better."""
+        return converted(self.data, wide(self.element))
+
+    @property
+    def backend(self) -> Backend:
+        return self._data.backend
+
+    @property
+    def element(self) -> DType:
+        """`dtype`, as NumPy's object."""
+        return self._data.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._data.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self._data.size
+
+    @property
+    def dtype(self) -> str:
+        return self.element.name
+
+    @property
+    def device(self) -> str:
+        return self.backend.name
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether this is a parameter, or was computed from one on a tape."""
+        return self.slot is not None
+
+    @property
+    def grad(self) -> Tensor | None:
+        """Only parameters keep a gradient."""
+        return None
+
+    def numpy(self) -> HostArray:
+        """A copy on the host. This waits for the device."""
+        return self.data.read()
+
+    def item(self) -> float:
+        if self.size != 1:
+            raise InputError(f"only a tensor of one element is a number, and this one has shape {self.shape}")
+        return float(self.numpy().reshape(()))
+
+    def detach(self) -> Tensor:
+        """The same values, untracked."""
+        return Tensor(self._exported())
+
+    def _exported(self) -> Array:
+        return self.data
+
+    def __float__(self) -> float:
+        return self.item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        if copy is False:
+            raise InputError("np.asarray copies a tensor; np.from_dlpack shares its memory")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.backend.share(self._exported()).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.backend.share(self._data).__dlpack_device__()
+
+    def __repr__(self) -> str:
+        values = self.numpy().astype(wide(self.element))
+        text = np.array2string(values, separator=", ", prefix="tensor(")
+        tracked = ", requires_grad=True" if self.requires_grad else ""
+        return f"tensor({text}, dtype={self.dtype!r}, device={self.device!r}{tracked})"
+
+    def __add__(self, other: Operand) -> Tensor:
+        return _call("add", self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return _call("add", other, self)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return _call("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return _call("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return _call("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return _call("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return _call("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return _call("div", other, self)
+
+    def __neg__(self) -> Tensor:
+        return _call("mul", self, -1)
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        return _call("matmul", self, other)
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return _call("matmul", other, self)
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return _call("sum", self, axis, keepdims=keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return _call("mean", self, axis, keepdims=keepdims)
+
+    def reshape(self, *shape: int | Shape) -> Tensor:
+        return _call("reshape", self, shape[0] if len(shape) == 1 else shape)
+
+    def astype(self, dtype: str) -> Tensor:
+        return _call("astype", self, dtype)
+
+
+Operand = Tensor | float | HostArray
+
+
+def _call(name: str, *args: object, **options: object) -> Tensor:
+    from gpudrop.autograd import arithmetic  # which is itself built on this module
+
+    return cast(Tensor, getattr(arithmetic, name)(*args, **options))

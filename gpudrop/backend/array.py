@@ -1,0 +1,79 @@
+"""A typed, row-major view of memory on some backend."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from gpudrop.backend.dtypes import DType, HostArray
+
+if TYPE_CHECKING:
+    from gpudrop.backend.base import Backend
+
+Shape = tuple[int, ...]
+
+
+class Array:
+    """Always contiguous, so that no op needs strides. It computes nothing: see `ops`."""
+
+    __slots__ = ("backend", "dtype", "lease", "memory", "offset", "shape", "size")
+
+    def __init__(
+        self, backend: Backend, memory: Any, offset: int, shape: Shape, dtype: DType, lease: object = None
+    ) -> None:
+        self.backend = backend
+        self.memory = memory  # whatever the backend's `allocate` returned
+        self.offset = offset  # in bytes
+        self.shape = shape
+        self.size = math.prod(shape)
+        self.dtype = dtype
+        self.lease = lease  # holds a place in an arena for as long as any view lives
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def view(self, start: int, shape: Shape) -> Array:
+        """The elements from `start` on, in the given shape."""
+        offset = self.offset + start * self.dtype.itemsize
+        view = Array(self.backend, self.memory, offset, shape, self.dtype, self.lease)
+        if start < 0 or start + view.size > self.size:
+            raise IndexError(f"{shape} at element {start} lies outside an array of shape {self.shape}")
+        return view
+
+    def reshape(self, *shape: int) -> Array:
+        if math.prod(shape) != self.size:
+            raise ValueError(f"cannot reshape {self.shape} to {shape}")
+        return self.view(0, shape)
+
+    def matrix(self) -> Array:
+        """The same elements with the leading axes flattened."""
+        return self.view(0, (math.prod(self.shape[:-1]), self.shape[-1]))
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(self.shape[0])
+        return self.view(start * math.prod(self.shape[1:]), (stop - start, *self.shape[1:]))
+
+    def like(self, shape: Shape | None = None, dtype: DType | None = None) -> Array:
+        """A new, unwritten array on the same backend; shape and dtype default to this one's."""
+        return self.backend.empty(
+            self.shape if shape is None else shape, self.dtype if dtype is None else dtype
+        )
+
+    def read(self) -> HostArray:
+        """A copy on the host. This waits for the device."""
+        return self.backend.read(self)
+
+    def write(self, values: HostArray) -> None:
+        self.backend.write(self, values)
+
+    def clear(self) -> None:
+        self.backend.clear(self)
+
+    def copy(self) -> Array:
+        copy = self.like()
+        self.backend.copy(self, copy)
+        return copy
+
+    def __repr__(self) -> str:
+        return f"Array({self.shape}, {self.dtype.name}, {self.backend.name})"

@@ -1,0 +1,1 @@
+"""Every op in NumPy, one module a family."""

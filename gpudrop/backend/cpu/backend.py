@@ -1,0 +1,59 @@
+"""The NumPy backend."""
+
+from typing import Any
+
+import numpy as np
+
+from gpudrop.backend.allocator import ALIGNMENT
+from gpudrop.backend.array import Array
+from gpudrop.backend.base import Backend, implementation
+from gpudrop.backend.cpu import threads
+from gpudrop.backend.dtypes import FLOAT32, HostArray
+from gpudrop.backend.table import Op
+from gpudrop.errors import OutOfMemoryError
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    description = "CPU (NumPy)"
+    default_dtype = FLOAT32
+
+    def allocate(self, nbytes: int, *, pooled: bool) -> HostArray:
+        try:
+            raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+        except MemoryError:
+            raise OutOfMemoryError(f"the host has no room for a buffer of {nbytes:,} bytes") from None
+        start = -raw.ctypes.data % ALIGNMENT
+        return raw[start : start + nbytes]
+
+    def run(self, op: Op, arguments: dict[str, Any]) -> None:
+        if self.rehearsing:
+            return
+        views = {name: self.share(v) if isinstance(v, Array) else v for name, v in arguments.items()}
+        # Non-finite values travel silently, as on a GPU, and are looked for in one place.
+        with threads.owning_blas(), np.errstate(all="ignore"):
+            implementation(self.name, op)(**views)
+
+    def synchronize(self) -> None:
+        """Ops finish before they return, so there is nothing to wait for."""
+
+    def share(self, array: Array) -> HostArray:
+        return np.ndarray(array.shape, array.dtype, array.memory, array.offset)
+
+    def adopt(self, foreign: Any) -> Array:
+        values = np.asarray(
+            foreign if isinstance(foreign, np.ndarray) else np.from_dlpack(foreign), order="C"
+        )
+        return Array(self, values.reshape(-1).view(np.uint8), 0, values.shape, values.dtype)
+
+    def _read(self, array: Array, out: HostArray) -> None:
+        out[...] = self.share(array)
+
+    def _write(self, array: Array, values: HostArray) -> None:
+        self.share(array)[...] = values
+
+    def _clear(self, array: Array) -> None:
+        array.memory[array.offset : array.offset + array.nbytes] = 0
+
+    def _copy(self, source: Array, target: Array) -> None:
+        self.share(target)[...] = self.share(source).reshape(target.shape)

@@ -1,0 +1,39 @@
+"""Cross-entropy, whose gradient takes the place of the logits."""
+
+import numpy as np
+
+from gpudrop.backend.cpu.softmax import OnlineSoftmax
+from gpudrop.backend.cpu.threads import row_pieces, spread
+from gpudrop.backend.dtypes import HostArray
+from gpudrop.backend.ops import IGNORE
+
+
+def cross_entropy(
+    logits: HostArray,
+    targets: HostArray,
+    count: HostArray,
+    losses: HostArray,
+    vocab: int,
+    upstream: HostArray | None,
+) -> None:
+    def work(rows: slice) -> None:
+        block = logits[rows, :vocab].astype(losses.dtype)
+        ignored = targets[rows] == IGNORE
+        target = np.arange(len(block)), np.where(ignored, 0, targets[rows])
+        chosen = block[target]
+        softmax = OnlineSoftmax(block.shape[:-1], block.dtype)
+        softmax.step(block)
+        losses[rows] = np.where(ignored, 0, softmax.log_sum_exp()[:, 0] - chosen)
+        if upstream is not None:
+            weight = upstream.reshape(()) / max(count.item(), 1)
+            block *= softmax.reciprocal() * weight
+            block[target] -= weight
+            block[ignored] = 0
+            logits[rows, :vocab] = block
+            logits[rows, vocab:] = 0
+
+    spread(work, row_pieces(logits.shape))
+
+
+def mean_loss(losses: HostArray, count: HostArray, out: HostArray) -> None:
+    out[...] = losses.sum() / max(count.item(), 1)

@@ -1,0 +1,48 @@
+"""Dropout masks, regenerated from the counter wherever they are needed."""
+
+import numpy as np
+
+from gpudrop import rng
+from gpudrop.backend.cpu.precision import widen
+from gpudrop.backend.cpu.threads import PIECE_ELEMENTS, cut, spread
+from gpudrop.backend.dtypes import DType, HostArray, wide
+from gpudrop.backend.ops import Mask
+
+
+def multiplier(cursor: HostArray, mask: Mask, start: int, count: int, dtype: DType) -> HostArray:
+    """Elements `start` to `start + count - 1` of the mask."""
+    kept = rng.words(mask.key, cursor.item() + mask.offset + start, count) >= np.uint64(mask.threshold)
+    values: HostArray = np.multiply(kept, dtype.type(mask.scale), dtype=dtype)
+    return values
+
+
+def dropped(x: HostArray, cursor: HostArray, mask: Mask, start: int) -> HostArray:
+    """`x` times the mask from element `start` on, rounded to `x`'s dtype."""
+    product = multiplier(cursor, mask, start, x.size, wide(x.dtype)).reshape(x.shape)
+    product *= widen(x)
+    return product.astype(x.dtype, copy=False)
+
+
+def dropout_mask(out: HostArray, cursor: HostArray, mask: Mask) -> None:
+    out = out.reshape(-1)
+
+    def work(piece: slice) -> None:
+        out[piece] = multiplier(cursor, mask, piece.start, piece.stop - piece.start, out.dtype)
+
+    spread(work, cut(out.size, PIECE_ELEMENTS))
+
+
+def dropout(x: HostArray, y: HostArray, cursor: HostArray, mask: Mask, flag: HostArray | None) -> None:
+    x, y = x.reshape(-1), y.reshape(-1)
+
+    def work(piece: slice) -> None:
+        y[piece] = dropped(x[piece], cursor, mask, piece.start)
+        if flag is not None:
+            flag_nonfinite(y[piece], flag)
+
+    spread(work, cut(x.size, PIECE_ELEMENTS))
+
+
+def flag_nonfinite(x: HostArray, flag: HostArray) -> None:
+    if not np.isfinite(x).all():
+        flag[...] = 1

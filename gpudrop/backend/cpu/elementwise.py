@@ -1,0 +1,78 @@
+"""Functions of one or two elements."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from gpudrop.backend.cpu.precision import widen
+from gpudrop.backend.cpu.threads import PIECE_ELEMENTS, cut, spread
+from gpudrop.backend.dtypes import HostArray
+from gpudrop.backend.ops import Binary, Unary
+
+_GELU_SCALE = math.sqrt(2 / math.pi)
+_GELU_CUBE = 0.044715
+
+
+def sigmoid(x: HostArray) -> HostArray:
+    out: HostArray = np.negative(x)
+    np.exp(out, out=out)
+    out += 1
+    np.divide(1, out, out=out)
+    return out
+
+
+def _gelu_gate(x: HostArray) -> HostArray:
+    """`(1 + tanh(u)) / 2`, as a sigmoid, which keeps its precision far below zero."""
+    return sigmoid(2 * _GELU_SCALE * (x + _GELU_CUBE * x * x * x))
+
+
+def _gelu_slope(x: HostArray) -> HostArray:
+    gate = _gelu_gate(x)
+    slope: HostArray = gate + x * gate * (1 - gate) * (2 * _GELU_SCALE) * (1 + 3 * _GELU_CUBE * x * x)
+    return slope
+
+
+def _silu_slope(x: HostArray) -> HostArray:
+    gate = sigmoid(x)
+    slope: HostArray = gate * (1 + x * (1 - gate))
+    return slope
+
+
+_Function = Callable[[HostArray], HostArray]
+_VALUE_AND_SLOPE: dict[Unary, tuple[_Function, _Function]] = {
+    "copy": (lambda x: x, np.ones_like),
+    "relu": (lambda x: np.where(x <= 0, 0, x), lambda x: x > 0),
+    "gelu": (lambda x: x * _gelu_gate(x), _gelu_slope),
+    "silu": (lambda x: x * sigmoid(x), _silu_slope),
+    "tanh": (np.tanh, lambda x: 1 - np.tanh(x) ** 2),
+    "sqrt": (np.sqrt, lambda x: 0.5 / np.sqrt(x)),
+}
+_BINARY: dict[Binary, Callable[[HostArray, HostArray], HostArray]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "keep": lambda a, b: np.where(b != 0, a, 0),
+}
+
+
+def unary(x: HostArray, y: HostArray, kind: Unary) -> None:
+    _map(_VALUE_AND_SLOPE[kind][0], y.reshape(-1), x.reshape(-1))
+
+
+def unary_backward(dy: HostArray, x: HostArray, dx: HostArray, kind: Unary) -> None:
+    slope = _VALUE_AND_SLOPE[kind][1]
+    _map(lambda upstream, at: upstream * slope(at), dx.reshape(-1), dy.reshape(-1), x.reshape(-1))
+
+
+def binary(a: HostArray, b: HostArray, out: HostArray, kind: Binary) -> None:
+    out = np.atleast_1d(out)
+    _map(_BINARY[kind], out, np.broadcast_to(a, out.shape), np.broadcast_to(b, out.shape))
+
+
+def _map(function: Callable[..., HostArray], out: HostArray, *operands: HostArray) -> None:
+    def work(rows: slice) -> None:
+        out[rows] = function(*(widen(operand[rows]) for operand in operands))
+
+    spread(work, cut(len(out), PIECE_ELEMENTS // max(math.prod(out.shape[1:]), 1)))

@@ -1,0 +1,63 @@
+"""The CUDA backend."""
+
+from typing import Any
+
+from gpudrop.backend.array import Array
+from gpudrop.backend.base import Backend, implementation
+from gpudrop.backend.cuda.device import DryLauncher
+from gpudrop.backend.cuda.gpu import Gpu
+from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, DType, HostArray
+from gpudrop.backend.table import Op
+from gpudrop.errors import InputError
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        self.gpu, self.card = gpu, gpu.card
+        self.description = f"{self.card.name} (sm_{self.card.arch}, {self.card.memory / 2**30:.0f} GB)"
+        self.default_dtype = BFLOAT16 if self.card.has_bfloat16 else FLOAT16
+
+    def dtype(self, dtype: object) -> DType:
+        parsed = super().dtype(dtype)
+        if parsed == BFLOAT16 and not self.card.has_bfloat16:
+            raise InputError(f"the {self.card.name} has no bfloat16, which starts at sm_80; use float16")
+        return parsed
+
+    def allocate(self, nbytes: int, *, pooled: bool) -> Any:
+        return self.gpu.allocate(nbytes, pooled=pooled)
+
+    def run(self, op: Op, arguments: dict[str, Any]) -> None:
+        implementation(self.name, op)(DryLauncher(self.card) if self.rehearsing else self.gpu, **arguments)
+
+    def synchronize(self) -> None:
+        self.gpu.synchronize()
+
+    def share(self, array: Array) -> Any:
+        self.synchronize()  # the reader may be on any stream
+        return self.gpu.view(array)
+
+    def adopt(self, foreign: Any) -> Array:
+        cupy = self.gpu.cupy
+        values = foreign if isinstance(foreign, cupy.ndarray) else cupy.from_dlpack(foreign)
+        if values.device.id != self.gpu.device.id:
+            raise InputError(
+                f"the array is on GPU {values.device.id}, but gpudrop uses GPU {self.gpu.device.id}"
+            )
+        values = values if values.flags.c_contiguous else values.copy(order="C")
+        cupy.cuda.get_current_stream().synchronize()
+        return Array(self, values.data, 0, values.shape, values.dtype)
+
+    def _read(self, array: Array, out: HostArray) -> None:
+        self.gpu.download(array, out)
+
+    def _write(self, array: Array, values: HostArray) -> None:
+        self.gpu.upload(array, values)
+
+    def _clear(self, array: Array) -> None:
+        self.gpu.clear(array)
+
+    def _copy(self, source: Array, target: Array) -> None:
+        self.gpu.copy(source, target)

@@ -1,0 +1,68 @@
+"""What the launchers talk to: a real card, or a dry one that only counts."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from gpudrop.backend.array import Array
+from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+
+Argument = Array | int | float | bool | None
+Grid = int | tuple[int, ...]
+
+C_TYPES = {FLOAT64: "double", FLOAT32: "float", BFLOAT16: "bf16", FLOAT16: "f16"}
+ACCESS_BYTES = 16
+WARP = 32
+
+
+class Card(NamedTuple):
+    name: str
+    arch: int  # 86 for sm_86
+    memory: int
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.arch >= 80
+
+
+class Kernel(NamedTuple):
+    """One form of a kernel: a template's instance, such as `rmsnorm<bf16>`, in `kernels/<file>.cu`."""
+
+    file: str
+    name: str
+
+    @classmethod
+    def of(cls, file: str, function: str, *parameters: DType | int) -> "Kernel":
+        listed = ", ".join(str(p) if isinstance(p, int) else C_TYPES[p] for p in parameters)
+        return cls(file, f"{function}<{listed}>" if parameters else function)
+
+
+class Launcher(Protocol):
+    card: Card
+
+    def launch(self, kernel: Kernel, grid: Grid, threads: int, *arguments: Argument, shared: int = 0) -> None:
+        """Start a kernel. `None` is a null pointer, and an empty grid launches nothing."""
+
+    def gemm(self, a: Array, b: Array, out: Array, transpose_a: bool, transpose_b: bool, add: bool) -> None:
+        """`ops.matmul`, for matrices with no empty side."""
+
+
+@dataclass
+class DryLauncher:
+    """Stands in during a rehearsal, in which launchers still take their workspace but nothing runs."""
+
+    card: Card
+
+    def launch(self, kernel: Kernel, grid: Grid, threads: int, *arguments: Any, shared: int = 0) -> None:
+        """Nothing runs."""
+
+    def gemm(self, a: Array, b: Array, out: Array, transpose_a: bool, transpose_b: bool, add: bool) -> None:
+        """Nothing runs."""
+
+
+def blocks(count: int, per_block: int) -> int:
+    return -(-count // per_block)
+
+
+def pack(dtype: DType) -> int:
+    """The elements in one 16-byte access."""
+    return ACCESS_BYTES // dtype.itemsize

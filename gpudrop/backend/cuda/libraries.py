@@ -1,0 +1,40 @@
+"""The only module that imports CuPy. It does so on first use, as most of gpudrop needs none of it."""
+
+from typing import Any
+
+from gpudrop.errors import DeviceError
+
+INSTALL = (
+    "from gpudrop's folder run `pip install '.[cuda13]'`, or `pip install '.[cuda12]'` if the driver is "
+    "older than 580"
+)
+
+
+def cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        cause = "is not installed" if error.name == "cupy" else f"does not load ({str(error).strip()})"
+        raise DeviceError(f"CuPy {cause}; {INSTALL}") from None
+    return cupy
+
+
+def nvrtc() -> Any:
+    cupy()
+    from cupy_backends.cuda.libs import nvrtc
+
+    try:
+        nvrtc.getVersion()
+    except (RuntimeError, OSError) as error:
+        raise DeviceError(f"NVRTC, the CUDA compiler library, does not load ({error}); {INSTALL}") from None
+    return nvrtc
+
+
+def cublas_path() -> str:
+    cupy()
+    from cuda import pathfinder
+
+    try:
+        return str(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
+    except (RuntimeError, OSError) as error:
+        raise DeviceError(f"cuBLAS does not load ({error}); {INSTALL}") from None

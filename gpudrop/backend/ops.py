@@ -1,0 +1,257 @@
+"""The table of ops: the whole seam between the model and the backends.
+
+An op allocates no result: the caller passes the arrays that it fills. Each backend implements every op.
+`T` is the dtype that the op runs in and `W` its wide partner; arithmetic is in `W`, rounded once on the way
+out. Whatever changes from step to step (tokens, cursor, rate) is an array, so launches depend on shapes alone.
+"""
+
+from typing import Literal, NamedTuple
+
+from gpudrop.backend.array import Array
+from gpudrop.backend.table import op
+
+IGNORE = -100  # the target that counts for nothing
+CHUNK = 2**15  # elements of a parameter that are reduced together, before the chunks are added in order
+
+Unary = Literal["copy", "relu", "gelu", "silu", "tanh", "sqrt"]
+Binary = Literal["add", "sub", "mul", "div", "keep"]
+
+
+class Heads(NamedTuple):
+    """A row of `qkv` holds all the query heads, then the key heads, then the value heads."""
+
+    query: int
+    kv: int
+    size: int
+
+
+class Mask(NamedTuple):
+    """Element `i` is `scale` if word `cursor + offset + i` of the stream `key` reaches `threshold`, else 0."""
+
+    key: int
+    offset: int
+    threshold: int
+    scale: float
+
+
+@op("matmul", updates="out")
+def matmul(
+    a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False, add: bool = False
+) -> None:
+    """`out = a @ b`, or with `add`, `out += a @ b`. Matrices `a` and `b` are T; `out` is T or W."""
+
+
+@op("embedding", writes="out")
+def embedding(table: Array, ids: Array, out: Array) -> None:
+    """`out[n] = table[ids[n]]`, in W."""
+
+
+@op("embedding", updates="dtable")
+def embedding_backward(dout: Array, ids: Array, order: Array, bucket_ends: Array, dtable: Array) -> None:
+    """`dtable[ids[n]] += dout[n]`.
+
+    `order` sorts `ids` stably. Where a run of equal ids begins in it, `bucket_ends` holds the run's end;
+    elsewhere 0.
+    """
+
+
+@op("dropout", writes="out")
+def dropout_mask(out: Array, cursor: Array, mask: Mask) -> None:
+    """The multiplier itself, in W. `cursor` is one uint64."""
+
+
+@op("dropout", writes="y", updates="flag")
+def dropout(x: Array, y: Array, cursor: Array, mask: Mask, flag: Array | None = None) -> None:
+    """`y = x * mask`. The `flag`, one float64, becomes 1 if `y` is not finite."""
+
+
+@op("dropout", updates="flag")
+def flag_nonfinite(x: Array, flag: Array) -> None:
+    """The `flag` becomes 1 if `x` is not finite."""
+
+
+@op("rmsnorm", writes="y rstd total", updates="flag")
+def rmsnorm(
+    x: Array,
+    gain: Array,
+    y: Array,
+    rstd: Array,
+    eps: float,
+    branch: Array | None = None,
+    total: Array | None = None,
+    cursor: Array | None = None,
+    mask: Mask | None = None,
+    flag: Array | None = None,
+) -> None:
+    """`total = x + dropout(branch)`, then `y = total * rstd * gain`, with the bits of the separate ops.
+
+    `y` and `branch` are `[rows, width]` in T, the rest W. With no branch, `x` itself is normalised.
+    """
+
+
+@op("rmsnorm", writes="dx dbranch", updates="dgain")
+def rmsnorm_backward(
+    dy: Array,
+    total: Array,
+    gain: Array,
+    rstd: Array,
+    dx: Array,
+    dgain: Array,
+    dtotal: Array | None = None,
+    dbranch: Array | None = None,
+    cursor: Array | None = None,
+    mask: Mask | None = None,
+) -> None:
+    """`dx` is the norm's gradient plus `dtotal`; `dbranch` is `dx` rounded to T, times the mask."""
+
+
+@op("rope", writes="out")
+def rope(qkv: Array, positions: Array, turns: Array, out: Array, heads: Heads, inverse: bool = False) -> None:
+    """Rotate adjacent pairs of the queries and keys; copy the values.
+
+    `qkv` is `[rows, width]`. Row `p` of `turns` (W) holds the cosine and sine of each pair at position `p`.
+    The inverse rotation is the gradient.
+    """
+
+
+@op("attention", writes="out lse")
+def attention(qkv: Array, starts: Array, out: Array, lse: Array, heads: Heads) -> None:
+    """Causal attention: query `t` of `qkv` `[batch, length, width]` sees the keys `starts[t]` to `t`.
+
+    `starts` never falls along a row. It is `t + 1` for padding, whose output is zero. `lse` is the
+    log-sum-exp of each query's scores, `[batch, query heads, length]` in W.
+    """
+
+
+@op("attention", writes="dqkv")
+def attention_backward(
+    dout: Array, qkv: Array, out: Array, lse: Array, starts: Array, ends: Array, dqkv: Array, heads: Heads
+) -> None:
+    """The gradient of `attention`. Key `t` is seen by the queries from `t` up to, not including, `ends[t]`."""
+
+
+@op("decode", updates="cache")
+def cache_store(qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
+    """Copy each token's keys and values to its position in `cache` `[batch, capacity, 2 * kv * size]`."""
+
+
+@op("decode", writes="out")
+def decode(qkv: Array, positions: Array, cache: Array, out: Array, heads: Heads) -> None:
+    """Attention of each query over the cache, up to and including its own position."""
+
+
+@op("swiglu", writes="out")
+def swiglu(gate_up: Array, out: Array) -> None:
+    """`out = silu(gate) * up`, where a row of `gate_up` is the gate and then the up projection."""
+
+
+@op("swiglu", writes="dgate_up")
+def swiglu_backward(dout: Array, gate_up: Array, dgate_up: Array) -> None:
+    """The gradient of `swiglu`."""
+
+
+@op("cross_entropy", writes="losses", updates="logits")
+def cross_entropy(
+    logits: Array, targets: Array, count: Array, losses: Array, vocab: int, upstream: Array | None = None
+) -> None:
+    """Each row's loss (W) over its first `vocab` logits; 0 where the target is `IGNORE`.
+
+    Given `upstream` (one W), the logits are overwritten with the gradient of `upstream * sum(losses) / count`,
+    which is 0 in the columns past `vocab`. `count` is one int32.
+    """
+
+
+@op("cross_entropy", writes="out")
+def mean_loss(losses: Array, count: Array, out: Array) -> None:
+    """`out = sum(losses) / count`, or 0 when the count is 0."""
+
+
+@op("clip", updates="total flag")
+def tally(loss: Array, count: Array, total: Array, flag: Array) -> None:
+    """`total += loss * count`, and the `flag` becomes 1 if that is not finite. Only `loss` is not float64."""
+
+
+@op("clip", writes="squares")
+def sum_squares(gradient: Array, chunks: Array, squares: Array) -> None:
+    """Each chunk's sum of squares, as float64. A row of `chunks` (int64) is `(start, length, decays)`."""
+
+
+@op("clip", writes="verdict", updates="flag")
+def clip_factor(squares: Array, limits: Array, verdict: Array, flag: Array) -> None:
+    """From `limits = (divisor, ceiling)`, write `verdict = (norm, divisor, factor)`, all float64.
+
+    `norm = sqrt(sum(squares)) / divisor` and `factor = min(1, ceiling / norm)`. The `flag` becomes 1 if the
+    norm is not finite.
+    """
+
+
+@op("optimizer", updates="source target")
+def fold(source: Array, target: Array) -> None:
+    """`target += source`, then `source = 0`."""
+
+
+@op("optimizer", updates="weights gradient mean square narrow")
+def adamw(
+    weights: Array,
+    gradient: Array,
+    mean: Array,
+    square: Array,
+    chunks: Array,
+    settings: Array,
+    narrow: Array | None = None,
+    verdict: Array | None = None,
+    flag: Array | None = None,
+) -> None:
+    """One AdamW step over flat W buffers, which also refreshes the 16-bit weights in `narrow`.
+
+    `settings` (float64) is `(rate / (1 - beta1^t), rate * decay, beta1, 1 - beta1, beta2, 1 - beta2,
+    1 / sqrt(1 - beta2^t), eps)`. Given a `verdict`, the step takes `gradient / divisor * factor` and leaves
+    the gradient zero; a raised `flag` then keeps everything else as it was.
+    """
+
+
+@op("optimizer", updates="weights gradient velocity narrow")
+def sgd(
+    weights: Array,
+    gradient: Array,
+    velocity: Array,
+    chunks: Array,
+    settings: Array,
+    narrow: Array | None = None,
+    verdict: Array | None = None,
+    flag: Array | None = None,
+) -> None:
+    """As `adamw`, for SGD with `settings = (rate, momentum)`."""
+
+
+@op("fingerprint", writes="sums")
+def fingerprint(weights: Array, chunks: Array, sums: Array) -> None:
+    """For each chunk, the wrapping uint64 sum of its 32-bit words, word `i` times `rng.word(0, i) | 1`."""
+
+
+@op("elementwise", writes="y")
+def unary(x: Array, y: Array, kind: Unary) -> None:
+    """`y = kind(x)`. Each array is T or W, so "copy" also converts."""
+
+
+@op("elementwise", writes="dx")
+def unary_backward(dy: Array, x: Array, dx: Array, kind: Unary) -> None:
+    """`dx = dy * kind'(x)`."""
+
+
+@op("elementwise", updates="out")
+def binary(a: Array, b: Array, out: Array, kind: Binary) -> None:
+    """`out = kind(a, b)`, each operand broadcast to `out`, which may be `a` itself. Each array is T or W.
+
+    "keep" gives `a` where `b` is not zero, and +0 elsewhere.
+    """
+
+
+@op("reduce", writes="out")
+def sum_middle(x: Array, out: Array) -> None:
+    """Sum `x` `[outer, n, inner]` (T) over its middle axis into `out` (W)."""
+
+
+@op("transpose", writes="out")
+def transpose(x: Array, out: Array) -> None:
+    """`out = x.T`, for a matrix."""

@@ -1,0 +1,1 @@
+"""Replayable dropout: the policy, the cursor and the tickets."""

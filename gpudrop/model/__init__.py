@@ -1,0 +1,1 @@
+"""The decoder: its shape, weights, forward, replay, sampling and files."""

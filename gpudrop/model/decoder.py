@@ -1,0 +1,228 @@
+"""A Llama-style decoder, written once, on the tape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from os import PathLike
+from pathlib import Path
+
+from numpy.typing import ArrayLike
+
+from gpudrop import checks
+from gpudrop.autograd.activations import swiglu
+from gpudrop.autograd.arithmetic import product
+from gpudrop.autograd.attention import attention, cached_attention, rope
+from gpudrop.autograd.embedding import lookup
+from gpudrop.autograd.losses import head_loss
+from gpudrop.autograd.parameter import Parameter
+from gpudrop.autograd.tape import paused
+from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tokens import as_ids, check_ids
+from gpudrop.backend.base import Backend
+from gpudrop.backend.dtypes import HostArray, wide
+from gpudrop.backend.select import select
+from gpudrop.dropout.policy import Policy
+from gpudrop.dropout.stream import Dropout, Mode, Transaction, is_training
+from gpudrop.dropout.ticket import Ticket
+from gpudrop.errors import InputError, StateError
+from gpudrop.model import files
+from gpudrop.model.batch import Batch, BatchRecord, upload
+from gpudrop.model.cache import KVCache
+from gpudrop.model.config import DecoderConfig
+from gpudrop.model.output import DecoderOutput
+from gpudrop.model.replay import SITES, ForwardRecord, first_of
+from gpudrop.model.residual import ResidualStream
+from gpudrop.model.sampling import Sampler
+from gpudrop.model.weights import Weights, initial_values, rope_turns
+from gpudrop.rng import Generator
+
+linear = partial(product, transposed=True)  # the weights are stored [out, in]
+
+
+class Decoder:
+    """The dtype defaults to float32 on the CPU, and on a GPU to bfloat16 (float16 before sm_80)."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        *,
+        seed: int = 0,
+        device: str | Backend = "auto",
+        dtype: str | None = None,
+    ) -> None:
+        self._build(config, device, dtype, initial_values(config, Generator(seed)))
+
+    @classmethod
+    def load(
+        cls, folder: str | PathLike[str], *, device: str | Backend = "auto", dtype: str | None = None
+    ) -> Decoder:
+        """The model that `save` wrote to a folder."""
+        model = cls.__new__(cls)
+        with files.opened(Path(folder)) as (config, values):
+            model._build(config, device, dtype, values)
+        return model
+
+    def _build(
+        self,
+        config: DecoderConfig,
+        device: str | Backend,
+        dtype: str | None,
+        values: Iterable[tuple[str, HostArray]],
+    ) -> None:
+        self.config = config
+        self.backend = select(device)
+        self._dtype = self.backend.dtype(dtype)
+        self._weights = Weights(config, self.backend, self._dtype)
+        self._turns = self.backend.reserve((config.context, config.head_layout.size), wide(self._dtype))
+        self._turns.write(rope_turns(config))
+        for name, value in values:
+            self._weights.named[name].assign(value)
+
+    @property
+    def device(self) -> str:
+        return self.backend.name
+
+    @property
+    def dtype(self) -> str:
+        return self._dtype.name
+
+    def parameters(self) -> dict[str, Parameter]:
+        return dict(self._weights.named)
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write the config and the master weights to `model.safetensors` in a folder."""
+        files.save(Path(folder), self.config, {name: p.numpy() for name, p in self._weights.named.items()})
+
+    def _hidden(
+        self, tokens: BatchRecord, words: Transaction | None = None, cache: KVCache | None = None
+    ) -> Tensor:
+        weights, heads = self._weights, self.config.head_layout
+        embedded = lookup(weights.embedding, tokens.inputs, tokens.order, tokens.bucket_ends)
+        stream = ResidualStream(embedded, self.config.norm_eps, self._dtype, words)
+        for layer, block in enumerate(weights.blocks):
+            x = linear(stream.normed(block.attention_gain), block.qkv)
+            x = rope(x, tokens.positions, self._turns, heads)
+            if cache is None:
+                x = attention(x, tokens.starts, tokens.ends, heads)
+            else:
+                x = cached_attention(x, tokens.positions, cache.layers[layer], heads)
+            stream.add(linear(x, block.output))
+
+            x = swiglu(linear(stream.normed(block.ffn_gain), block.gate_up))
+            stream.add(linear(x, block.down))
+        return stream.normed(weights.final_gain)
+
+    def _logits(self, hidden: Tensor, revision: int | None = None) -> Tensor:
+        if revision not in (None, self._weights.store.revision):
+            raise StateError(
+                "logits are computed on request, and the weights have changed since this forward"
+            )
+        return linear(hidden, self._weights.head, dtype=wide(self._dtype))
+
+    def forward(self, batch: Batch, *, mode: Mode, dropout: Dropout | None = None) -> DecoderOutput:
+        """The mean loss of a batch. If anything fails, nothing has changed, the dropout cursor included."""
+        self._check(batch)
+        config, record = self.config, None
+        active = dropout if is_training(mode) and dropout is not None and dropout.p > 0 else None
+        with nullcontext() if active is None else active.transaction() as words:
+            if active is not None and words is not None:
+                words.check(len(SITES) * config.layers * batch.inputs.size * config.width, self._dtype)
+                record = self._record(batch, active.policy, words.position, words.run)
+            tokens = upload(batch, self.backend)
+            hidden = self._hidden(tokens, words)
+            loss = head_loss(
+                hidden, self._weights.padded_head, tokens.targets, tokens.target_count, config.vocab_size
+            )
+        return DecoderOutput(
+            loss, batch.count, partial(self._logits, hidden, self._weights.store.revision), record
+        )
+
+    def replay(self, batch: Batch, tickets: Sequence[Ticket], *, run: str | None = None) -> DecoderOutput:
+        """Run a training forward again from its tickets, with the same bits and no cursor."""
+        self._check(batch)
+        first = first_of(tickets)
+        self._record(batch, Policy(first.p, first.seed), first.start, run).check(tickets)
+        again = Dropout(first.p, seed=first.seed, cursor=first.start)
+        with again.transaction(run=run):
+            return self.forward(batch, mode="train", dropout=again)
+
+    def logits(self, inputs: ArrayLike) -> Tensor:
+        """`[rows, length, vocab]` for rows of token ids, in eval mode."""
+        return self._logits(self._hidden(upload(self._check(Batch(inputs)), self.backend)))
+
+    def cache(self, *, rows: int = 1, capacity: int | None = None) -> KVCache:
+        """An empty cache for `decode`, by default with room for the whole context."""
+        most = self.config.context
+        capacity = most if capacity is None else checks.whole("capacity", capacity, most=most)
+        return KVCache(self.config, self._weights.store, self._dtype, checks.whole("rows", rows), capacity)
+
+    def decode(self, inputs: ArrayLike, cache: KVCache, *, mode: Mode = "eval") -> Tensor:
+        """Add tokens to a cache, and return the logits that follow the last of each row, `[rows, vocab]`."""
+        if is_training(mode):
+            raise InputError("cached decoding is for eval mode only: the cache holds no dropout")
+        batch = self._check(Batch(inputs))
+        cache.check(self._weights.store, batch.shape)
+        rows, length = batch.shape
+        with paused():
+            hidden = self._hidden(upload(batch, self.backend, cache.length), cache=cache).data.matrix()
+            last = hidden.like((rows, self.config.width))
+            for row in range(rows):
+                self.backend.copy(hidden[(row + 1) * length - 1 : (row + 1) * length], last[row : row + 1])
+            logits = self._logits(Tensor(last))
+        cache.length += length
+        return logits
+
+    def generate(
+        self,
+        prompt: Sequence[int] | HostArray,
+        *,
+        max_tokens: int,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        stop: int | None = None,
+    ) -> Iterator[int]:
+        """Yield up to `max_tokens` ids that follow the prompt, ending before `stop`. Temperature 0 is greedy.
+
+        When the context is full, the model goes on from its later half.
+        """
+        ids = as_ids("prompt", prompt)
+        if ids.ndim != 1 or ids.size == 0:
+            raise InputError(f"the prompt must be a list of at least one token id, not of shape {ids.shape}")
+        check_ids("prompt", ids, self.config.vocab_size)
+        sampler = Sampler(temperature, top_k, top_p, seed)
+        return self._continue(ids.tolist(), checks.whole("max_tokens", max_tokens, least=0), sampler, stop)
+
+    def _continue(self, text: list[int], count: int, sampler: Sampler, stop: int | None) -> Iterator[int]:
+        cache = self.cache(capacity=min(len(text) + count, self.config.context))
+        unseen = text[-cache.capacity :]
+        for _ in range(count):
+            if cache.length == cache.capacity:
+                cache.clear()
+                unseen = text[-max(cache.capacity // 2, 1) :]
+            token = sampler.choose(self.decode([unseen], cache).numpy()[0])
+            if token == stop:
+                return
+            text.append(token)
+            unseen = [token]
+            yield token
+
+    def _check(self, batch: Batch) -> Batch:
+        if not isinstance(batch, Batch):
+            raise InputError(f"a decoder takes a gpudrop.Batch, not a {type(batch).__name__}")
+        if batch.shape[1] > self.config.context:
+            raise InputError(
+                f"the rows have {batch.shape[1]} tokens, but the context is {self.config.context}"
+            )
+        check_ids("inputs", batch.inputs, self.config.vocab_size)
+        check_ids("targets", batch.targets, self.config.vocab_size, may_ignore=True)
+        return batch
+
+    def _record(self, batch: Batch, policy: Policy, start: int, run: str | None) -> ForwardRecord:
+        store = self._weights.store
+        return ForwardRecord(
+            self.config, self.dtype, self.device, store.serial, store.revision, run, batch, policy, start
+        )

@@ -1,0 +1,32 @@
+"""Choosing the next token. It happens on the host in float64, so a seed means the same on every device."""
+
+import numpy as np
+
+from gpudrop import checks
+from gpudrop.backend.dtypes import HostArray
+from gpudrop.errors import NonFiniteError
+from gpudrop.rng import Generator, Purpose
+
+
+class Sampler:
+    def __init__(self, temperature: float, top_k: int | None, top_p: float | None, seed: int) -> None:
+        self._temperature = checks.real("temperature", temperature, least=0)
+        self._top_k = None if top_k is None else checks.whole("top_k", top_k)
+        self._top_p = None if top_p is None else checks.real("top_p", top_p, above=0, most=1)
+        self._generator = Generator.for_purpose(seed, Purpose.SAMPLING)
+
+    def choose(self, logits: HostArray) -> int:
+        """Temperature first, then the `top_k` likeliest, then the fewest of those that reach `top_p`."""
+        if not np.isfinite(logits).all():
+            raise NonFiniteError("the model's logits are NaN or infinite, so no token can be chosen")
+        if self._temperature == 0:
+            return int(logits.argmax())
+        likeliest = np.argsort(-logits, kind="stable")[: self._top_k]
+        with np.errstate(over="ignore"):
+            scores = (logits[likeliest].astype(np.float64) - float(logits.max())) / self._temperature
+        mass = np.cumsum(np.exp(scores))
+        if self._top_p is not None:
+            mass = mass[: np.searchsorted(mass, self._top_p * mass[-1]) + 1]
+        return int(
+            likeliest[np.searchsorted(mass[:-1], self._generator.uniform(1)[0] * mass[-1], side="right")]
+        )

@@ -1,0 +1,99 @@
+"""Where a decoder's weights lie in their flat store, and the values that they start with.
+
+Matrices are stored `[out, in]`, so query, key and value lie end to end as one matrix, and so do gate and up.
+Users see the separate `[in, out]` parameters; the forward sees the fused ones. Both view the same memory.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gpudrop.autograd.creation import uniform_weights
+from gpudrop.autograd.parameter import Parameter, Store
+from gpudrop.backend.base import Backend
+from gpudrop.backend.dtypes import DType, HostArray, wide
+from gpudrop.model.config import DecoderConfig
+from gpudrop.rng import Generator
+
+_ALIGNMENT = 128  # elements: 256 bytes in the narrowest dtype
+_VOCAB_MULTIPLE = 8  # so that a row of 16-bit logits is whole 16-byte accesses
+_FUSED_WITH_NEXT = ("query", "key", "gate")
+_TABLES = ("embedding", "head")
+
+
+class Block(NamedTuple):
+    attention_gain: Parameter
+    qkv: Parameter
+    output: Parameter
+    ffn_gain: Parameter
+    gate_up: Parameter
+    down: Parameter
+
+
+class Weights:
+    def __init__(self, config: DecoderConfig, backend: Backend, dtype: DType) -> None:
+        shapes = config.parameter_shapes()
+        padded_vocab = _round_up(config.vocab_size, _VOCAB_MULTIPLE)
+        offsets = [0]
+        for name, shape in shapes.items():
+            end = offsets[-1] + (padded_vocab * config.width if name in _TABLES else math.prod(shape))
+            offsets.append(end if name.endswith(_FUSED_WITH_NEXT) else _round_up(end, _ALIGNMENT))
+        self.store = Store(backend, dtype, offsets[-1])
+        self.named = {
+            name: Parameter(
+                self.store,
+                offset,
+                shape,
+                dtype=wide(dtype) if len(shape) == 1 else dtype,
+                transposed=len(shape) == 2 and name not in _TABLES,
+                padding=following - offset - math.prod(shape),
+            )
+            for (name, shape), offset, following in zip(shapes.items(), offsets, offsets[1:], strict=False)
+        }
+
+        def fused(layer: int, *names: str) -> Parameter:
+            parts = [self.named[f"blocks.{layer}.{name}"] for name in names]
+            shape = (sum(part.shape[1] for part in parts), parts[0].shape[0])
+            return Parameter(self.store, parts[0].offset, shape, dtype=dtype)
+
+        self.embedding = self.named["embedding"]
+        self.blocks = [
+            Block(
+                self.named[f"blocks.{layer}.attention_gain"],
+                fused(layer, "query", "key", "value"),
+                fused(layer, "output"),
+                self.named[f"blocks.{layer}.ffn_gain"],
+                fused(layer, "gate", "up"),
+                fused(layer, "down"),
+            )
+            for layer in range(config.layers)
+        ]
+        self.final_gain = self.named["final_gain"]
+        self.head = self.named.get("head", self.embedding)
+        self.padded_head = Parameter(self.store, self.head.offset, (padded_vocab, config.width), dtype=dtype)
+
+
+def initial_values(config: DecoderConfig, generator: Generator) -> Iterator[tuple[str, HostArray]]:
+    """Gains of 1 and Xavier matrices; those that write to the residual stream shrink with the depth."""
+    for name, shape in config.parameter_shapes().items():
+        if len(shape) == 1:
+            yield name, np.ones(shape)
+        else:
+            values = uniform_weights(shape, generator, fan=sum(shape))
+            yield (
+                name,
+                values * (1 / math.sqrt(config.layers)) if name.endswith(("output", "down")) else values,
+            )
+
+
+def rope_turns(config: DecoderConfig) -> HostArray:
+    """`[position, head size]`: each pair's cosine and sine. Angles are float64, which far positions need."""
+    size = config.head_layout.size
+    angles = np.outer(np.arange(config.context), config.rope_base ** (-np.arange(0, size, 2) / size))
+    return np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(config.context, size)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,99 @@
+"""Parameters as spans of flat buffers, so that a decoder's whole update is one launch."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpudrop.autograd.parameter import Parameter
+from gpudrop.autograd.tensor import Tensor
+from gpudrop.backend.array import Array
+from gpudrop.backend.dtypes import INT64, HostArray
+from gpudrop.backend.ops import CHUNK
+from gpudrop.errors import InputError
+
+Parameters = Mapping[str, Tensor] | Iterable[Tensor]
+
+
+def named(parameters: Parameters) -> dict[str, Parameter]:
+    """Checked parameters by name. Those of a plain list are named by their index."""
+    if isinstance(parameters, Tensor):
+        raise InputError("give the parameters as a dict or a list, even if there is only one")
+    pairs = parameters.items() if isinstance(parameters, Mapping) else enumerate(parameters)
+    checked: dict[str, Parameter] = {}
+    names: dict[int, str] = {}
+    for key, value in pairs:
+        name = str(key)
+        if not isinstance(value, Parameter):
+            raise InputError(f"{name!r} is not a parameter; make it with requires_grad=True")
+        if names.setdefault(id(value), name) != name:
+            raise InputError(f"{names[id(value)]!r} and {name!r} are the same parameter; give it once")
+        checked[name] = value
+    if not checked:
+        raise InputError("there are no parameters")
+    if len({parameter.backend for parameter in checked.values()}) > 1:
+        raise InputError("the parameters must all be on one device")
+    return checked
+
+
+class Span:
+    """Parameters that lie end to end in one store, cut into chunks that never straddle two of them."""
+
+    def __init__(self, members: dict[str, Parameter], no_decay: Set[str]) -> None:
+        first, *_ = members.values()
+        self.members, self.store = members, first.store
+        self._range = slice(first.offset, max(member.reach for member in members.values()))
+        table = [
+            (member.offset - first.offset + start, min(CHUNK, member.size - start), name not in no_decay)
+            for name, member in members.items()
+            for start in range(0, member.size, CHUNK)
+        ]
+        self.chunks = self.store.backend.upload(np.array(table, INT64).reshape(-1, 3))
+
+    @property
+    def weights(self) -> Array:
+        return self.store.weights[self._range]
+
+    @property
+    def gradient(self) -> Array:
+        return self.store.gradient[self._range]
+
+    @property
+    def narrow(self) -> Array | None:
+        return None if self.store.narrow is None else self.store.narrow[self._range]
+
+    def buffer(self) -> Array:
+        """Lasting zeros, laid out as the weights are."""
+        return self.store.backend.reserve(self.weights.shape, self.weights.dtype)
+
+    def read(self, buffer: Array) -> Iterator[tuple[str, HostArray]]:
+        for name, member in self.members.items():
+            yield name, member.read(buffer, member.offset - self._range.start)
+
+    def write(self, buffer: Array, values: Mapping[str, HostArray]) -> None:
+        for name, member in self.members.items():
+            member.write(buffer, member.offset - self._range.start, values[name])
+
+
+def spans_of(parameters: Mapping[str, Parameter], no_decay: Set[str] = frozenset()) -> list[Span]:
+    runs: list[dict[str, Parameter]] = []
+    last = None
+    for name, parameter in parameters.items():
+        if last is None or parameter.store is not last.store or parameter.offset != last.reach:
+            runs.append({})
+        runs[-1][name] = last = parameter
+    return [Span(run, no_decay) for run in runs]
+
+
+@dataclass(frozen=True)
+class ChunkResults:
+    """One value a chunk for some spans, in parameter order: the `whole`, and each span's share of it."""
+
+    whole: Array
+    shares: list[tuple[Span, Array]]
+
+    @classmethod
+    def of(cls, spans: Sequence[Span], dtype: np.dtype[np.generic]) -> "ChunkResults":
+        edges = np.cumsum([0] + [span.chunks.shape[0] for span in spans]).tolist()
+        whole = spans[0].store.backend.empty((edges[-1],), dtype)
+        return cls(whole, [(span, whole[edges[i] : edges[i + 1]]) for i, span in enumerate(spans)])

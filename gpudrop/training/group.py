@@ -1,0 +1,114 @@
+"""A group of steps on its way to one update, for the optimizers that share an `every`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpudrop import checks
+from gpudrop.backend import ops
+from gpudrop.backend.array import Array
+from gpudrop.errors import InputError
+from gpudrop.training.clipping import judge
+from gpudrop.training.optimizers import Optimizer
+from gpudrop.training.schedule import Schedule
+
+DEFAULT_LANES = 8
+LEDGER = 4  # a group's float64 figures on the device: its summed loss, then the verdict of `ops.clip_factor`
+
+
+@dataclass(frozen=True)
+class Part:
+    """An optimizer with an `every` or a schedule of its own, in place of the trainer's."""
+
+    optimizer: Optimizer
+    every: int | None = None
+    schedule: Schedule | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.optimizer, Optimizer):
+            raise InputError(f"expected an optimizer, such as gpudrop.AdamW, not {self.optimizer!r}")
+        if self.every is not None:
+            checks.whole("every", self.every)
+        if self.schedule is not None and not callable(self.schedule):
+            raise InputError(f"a schedule is a function of the update's number, not {self.schedule!r}")
+
+
+@dataclass(frozen=True)
+class Update:
+    """One closed group. `loss` is the mean over its `count` of targets; `grad_norm` is taken before clipping.
+
+    A `skipped` update changed no weight: it had no targets, or it overflowed in float16, and then its norm or
+    its loss is not finite. `every` tells the parts of a trainer apart.
+    """
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    count: int
+    skipped: bool
+    every: int
+
+
+class Group:
+    """Gradients are summed in a fixed order, which is also one that several processes can share.
+
+    The steps are cut into lanes. A lane accumulates in place from zero, and the lanes are added in order.
+    """
+
+    def __init__(self, parts: Sequence[Part], every: int, lanes: int | None, ledger: Array) -> None:
+        self.parts, self.every = parts, every
+        self.lanes = min(every, DEFAULT_LANES if lanes is None else lanes)
+        self.loss_total, self._verdict = ledger[:1], ledger[1:]
+        self.spans = [span for part in parts for span in part.optimizer.spans]
+        self._earlier_lanes = [span.buffer() for span in self.spans] if self.lanes > 1 else []
+        self._lane_ends = {every * lane // self.lanes for lane in range(1, self.lanes)}
+        self.updates = 0
+        self.steps = self.count = 0  # of the open group
+
+    def count_step(self, targets: int) -> None:
+        self.steps += 1
+        self.count += targets
+        if self.steps in self._lane_ends:
+            for span, earlier in zip(self.spans, self._earlier_lanes, strict=True):
+                ops.fold(span.gradient, earlier)
+
+    def rates(self) -> list[float]:
+        return [
+            part.schedule(self.updates + 1) if part.schedule else part.optimizer.lr for part in self.parts
+        ]
+
+    def judge(self, divisor: float, ceiling: float | None, flag: Array) -> None:
+        """Total the lanes, and find the norm and the clipping factor."""
+        if self.steps >= min(self._lane_ends, default=math.inf):
+            for span, earlier in zip(self.spans, self._earlier_lanes, strict=True):
+                ops.fold(earlier, span.gradient)
+        judge(self.spans, divisor, math.inf if ceiling is None else ceiling, self._verdict, flag)
+
+    def launch(self, settings: Sequence[Array], flag: Array) -> None:
+        for part, prepared in zip(self.parts, settings, strict=True):
+            if self.count:
+                part.optimizer.launch(prepared, self._verdict, flag)
+            else:
+                part.optimizer.zero_grad()
+
+    def close(self, ledger: Sequence[float], lr: float, *, overflowed: bool) -> Update:
+        loss_total, norm, _, _ = ledger
+        skipped = overflowed or not self.count
+        if not skipped:
+            for part in self.parts:
+                part.optimizer.advance()
+        self.updates += 1
+        update = Update(
+            self.updates, loss_total / max(self.count, 1), norm, lr, self.count, skipped, self.every
+        )
+        self.steps = self.count = 0
+        self.loss_total.clear()
+        return update
+
+    def abandon(self) -> None:
+        for part in self.parts:
+            part.optimizer.zero_grad()
+        for buffer in (*self._earlier_lanes, self.loss_total):
+            buffer.clear()
+        self.steps = self.count = 0

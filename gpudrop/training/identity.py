@@ -1,0 +1,35 @@
+"""The record of a trainer's settings, which names its run and which a snapshot must match."""
+
+import dataclasses
+from typing import Any
+
+from gpudrop.model.decoder import Decoder
+from gpudrop.training.passes import Passes
+from gpudrop.training.schedule import CosineSchedule, Schedule
+from gpudrop.training.updater import Updater
+
+VERSION = 1
+
+
+def describe(passes: Passes, updater: Updater) -> dict[str, Any]:
+    """Only what JSON holds, so that the record is the same after a trip to disk."""
+    model, parts = passes.model, [part for group in updater.groups for part in group.parts]
+    return {
+        "version": VERSION,
+        "model": model.config.record() if isinstance(model, Decoder) else type(model).__qualname__,
+        "parameters": [[name, list(parameter.shape)] for name, parameter in passes.parameters.items()],
+        "dtype": sorted({parameter.dtype for parameter in passes.parameters.values()}),
+        "backend": passes.backend.name,
+        "dropout": passes.dropout.policy.record(),
+        "optimizers": [part.optimizer.settings() for part in parts],
+        "schedules": [_schedule(part.schedule) for part in parts],
+        "clip": updater.clip,
+        "groups": [{"every": group.every, "lanes": group.lanes} for group in updater.groups],
+        "denominator": "the group's valid targets" if updater.summed else "the batch's valid targets",
+    }
+
+
+def _schedule(schedule: Schedule | None) -> object:
+    if isinstance(schedule, CosineSchedule):
+        return {name: float(value) for name, value in dataclasses.asdict(schedule).items()}
+    return None if schedule is None else getattr(schedule, "__qualname__", type(schedule).__qualname__)

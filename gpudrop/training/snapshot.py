@@ -1,0 +1,74 @@
+"""A trainer's whole state between two groups, and the reasons to refuse one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpudrop import rng
+from gpudrop.backend.dtypes import HostArray
+from gpudrop.dropout.identity import from_bits
+from gpudrop.errors import SnapshotError
+from gpudrop.training.loss_scale import LossScale
+from gpudrop.training.optimizers import OptimizerState
+
+COMMITTED = "committed"  # the phase with no open group and no gradient
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Snapshot:
+    """A copy on the host, which shares no memory with any trainer.
+
+    `settings` is what the trainer was built with: the model, dtype and backend, the dropout policy, the
+    schedules, the grouping and the rule for its denominator. `run` is the run's identity.
+    """
+
+    phase: str | None
+    run: str
+    settings: Mapping[str, Any]
+    parameters: Mapping[str, HostArray]
+    optimizers: tuple[OptimizerState, ...]
+    updates: tuple[int, ...]  # for each distinct `every`
+    updates_remaining: int | None  # if the schedule has a `total`
+    targets: int
+    loss_scale: LossScale | None
+    dropout_cursor: int | None
+    start_cursor: int
+    words_drawn: int
+    data: str | None
+    data_cursor: int
+    batches: int
+
+    def __repr__(self) -> str:
+        return f"Snapshot(run={self.run!r}, updates={self.updates}, dropout_cursor={self.dropout_cursor})"
+
+    def check(self, *, run: str, settings: Mapping[str, Any], data: str | None) -> None:
+        """Refuse this snapshot unless it is whole, and from a trainer like the one described."""
+        if self.phase is None:
+            raise SnapshotError("missing phase: the snapshot does not say that it was taken between groups")
+        if self.phase != COMMITTED:
+            raise SnapshotError(f"uncommitted phase: the snapshot was taken in phase {self.phase!r}")
+        if self.dropout_cursor is None:
+            raise SnapshotError("missing cursor: the snapshot does not say where dropout goes on")
+        if (
+            self.dropout_cursor != self.start_cursor + self.words_drawn
+            or not 0 <= self.dropout_cursor <= rng.LAST
+        ):
+            raise SnapshotError(
+                f"wrong cursor: the dropout cursor is {self.dropout_cursor}, but {self.words_drawn} words were "
+                f"drawn from {self.start_cursor}"
+            )
+        if self.data_cursor != self.batches:
+            raise SnapshotError(
+                f"wrong batch cursor: the data is at batch {self.data_cursor}, but {self.batches} were consumed"
+            )
+        theirs, ours = (record["dropout"]["p_bits"] for record in (self.settings, settings))
+        if theirs != ours:
+            raise SnapshotError(
+                f"another probability: the snapshot drops at {from_bits(theirs)}, this trainer at {from_bits(ours)}"
+            )
+        differing = [name for name, value in settings.items() if self.settings.get(name) != value]
+        differing += ["data"] * (self.data != data)
+        if differing or self.run != run:
+            raise SnapshotError(
+                f"another run: the snapshot differs in its {', '.join(differing) or 'identity'}"
+            )

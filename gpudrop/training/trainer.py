@@ -1,0 +1,291 @@
+"""The trainer: it counts steps into groups, and turns each group into one update or into nothing at all."""
+
+import copy
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpudrop import checks
+from gpudrop.autograd.tape import Tape
+from gpudrop.autograd.tensor import Tensor
+from gpudrop.backend import ops
+from gpudrop.backend.array import Array
+from gpudrop.backend.dtypes import FLOAT64, wide
+from gpudrop.dropout.identity import digest
+from gpudrop.dropout.stream import Dropout
+from gpudrop.dropout.ticket import Ticket
+from gpudrop.errors import InputError, SnapshotError, StateError
+from gpudrop.model.batch import Batch
+from gpudrop.model.decoder import Decoder
+from gpudrop.model.output import DecoderOutput
+from gpudrop.model.replay import ForwardRecord
+from gpudrop.training.fingerprint import fingerprint_spans
+from gpudrop.training.flat import spans_of
+from gpudrop.training.group import Group, Part, Update
+from gpudrop.training.identity import describe
+from gpudrop.training.interrupts import uninterrupted
+from gpudrop.training.optimizers import Optimizer
+from gpudrop.training.passes import Evaluation, Model, Passes
+from gpudrop.training.schedule import Schedule
+from gpudrop.training.snapshot import COMMITTED, Snapshot
+from gpudrop.training.updater import Updater
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The batch's own mean `loss`, which stays on the device until it is read, and the groups that closed."""
+
+    loss: Tensor
+    count: int
+    updates: tuple[Update, ...] = ()
+    _record: ForwardRecord | None = field(default=None, repr=False)
+
+    @property
+    def update(self) -> Update | None:
+        """The update that this step made; None inside a group."""
+        return self.updates[0] if self.updates else None
+
+    @property
+    def grad_norm(self) -> float | None:
+        return self.updates[0].grad_norm if self.updates else None
+
+    @property
+    def tickets(self) -> tuple[Ticket, ...]:
+        """A decoder's dropout tickets for this step."""
+        return () if self._record is None else self._record.tickets()
+
+
+class _Progress(NamedTuple):
+    cursor: int
+    batches: int
+    targets: int
+
+
+class Trainer:
+    """`every` calls of `step`, a microbatch each, make one update.
+
+    `clip` is a ceiling on the gradient norm. `lanes` fixes the order in which a group's gradients are added.
+    `run` and `data` name the run and its data in tickets and snapshots; `run` defaults to a hash of the settings.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: Optimizer | Part | Sequence[Optimizer | Part],
+        *,
+        dropout: Dropout | None = None,
+        schedule: Schedule | None = None,
+        clip: float | None = None,
+        every: int = 1,
+        lanes: int | None = None,
+        run: str | None = None,
+        data: str | None = None,
+    ) -> None:
+        if not isinstance(dropout, Dropout | None):
+            raise InputError(f"dropout must be a gpudrop.Dropout(p, seed=...), not {dropout!r}")
+        self._passes = Passes(model, dropout or Dropout(0.0, seed=0))
+        self._updater = Updater(
+            self._parts(optimizer, schedule),
+            checks.whole("every", every),
+            None if lanes is None else checks.whole("lanes", lanes),
+            None if clip is None else checks.real("clip", clip, above=0),
+        )
+        self._optimizers = [part.optimizer for group in self._updater.groups for part in group.parts]
+        self._spans = spans_of(self._passes.parameters)
+        self._settings = describe(self._passes, self._updater)
+        self.run, self.data = run or digest(self._settings), data
+        self.batches = self.targets = 0  # consumed so far
+        self.last_update: Update | None = None
+        self._start_cursor = self.dropout.cursor
+        self._committed = self._progress()
+        self._under_way = False  # whether a step has begun to change gradients or counts
+
+    @property
+    def model(self) -> Model:
+        return self._passes.model
+
+    @property
+    def dropout(self) -> Dropout:
+        return self._passes.dropout
+
+    @property
+    def updates(self) -> int:
+        """The updates so far, skipped ones included. With parts, those of the first."""
+        return self._updater.groups[0].updates
+
+    @property
+    def loss_scale(self) -> float | None:
+        """None except in float16."""
+        return None if self._updater.loss_scale is None else self._updater.loss_scale.value
+
+    def step(self, batch: Any) -> StepResult:
+        """Forward and backward on one microbatch, and the update if that ends a group.
+
+        If the forward fails, nothing has changed. After a later failure the trainer is back at the start of
+        the group, and `batches` says where the data goes on.
+        """
+        with self._all_or_nothing():
+            # The result's own slot: the arena is reused by the next step.
+            loss = self._passes.backend.empty((), wide(self._spans[0].weights.dtype))
+            result = self._passes.run("train", batch, lambda dropout: self._microbatch(batch, dropout, loss))
+            self.batches += 1
+            self.targets += result.count
+            for group in self._updater.groups:
+                group.count_step(result.count)
+            full = [group for group in self._updater.groups if group.steps == group.every]
+            return dataclasses.replace(result, updates=self._close(full)) if full else result
+
+    def close_group(self) -> bool:
+        """Make a shorter update from the steps that are pending. Return False if there are none."""
+        return bool(self._close_pending())
+
+    def epoch(self, batches: Iterable[Any]) -> list[Update]:
+        """Step through the batches; those left over at the end make a shorter update."""
+        updates = [update for batch in batches for update in self.step(batch).updates]
+        return [*updates, *self._close_pending()]
+
+    def evaluate(self, batches: Iterable[Any]) -> Evaluation:
+        """The mean loss in eval mode, in the memory that training uses. It changes no bit of the run."""
+        return self._passes.evaluate(batches)
+
+    def fingerprint(self) -> str:
+        """`gpudrop.fingerprint` of the model's parameters."""
+        return fingerprint_spans(self._spans)
+
+    def replay(self, batch: Batch, tickets: Sequence[Ticket]) -> DecoderOutput:
+        """`Decoder.replay`, for the tickets of one of this trainer's steps."""
+        if not isinstance(self.model, Decoder):
+            raise InputError(
+                "only a Decoder replays a whole forward; replay a site with its ticket's `apply`"
+            )
+        return self.model.replay(batch, tickets, run=self.run)
+
+    def snapshot(self) -> Snapshot:
+        """A copy of the whole state, which is only taken between groups."""
+        self._check_whole()
+        if self._updater.pending:
+            raise SnapshotError("uncommitted phase: a group is open; step on, or call close_group first")
+        if any(gradient.read().any() for optimizer in self._optimizers for gradient in optimizer.gradients):
+            raise SnapshotError("uncommitted phase: the gradients are not zero; call zero_grad first")
+        total = getattr(self._updater.groups[0].parts[0].schedule, "total", None)
+        return Snapshot(
+            phase=COMMITTED,
+            run=self.run,
+            settings=copy.deepcopy(self._settings),
+            parameters={name: parameter.numpy() for name, parameter in self._passes.parameters.items()},
+            optimizers=tuple(optimizer.state() for optimizer in self._optimizers),
+            updates=tuple(group.updates for group in self._updater.groups),
+            updates_remaining=None if total is None else max(total - self.updates, 0),
+            targets=self.targets,
+            loss_scale=self._updater.loss_scale,
+            dropout_cursor=self.dropout.cursor,
+            start_cursor=self._start_cursor,
+            words_drawn=self.dropout.cursor - self._start_cursor,
+            data=self.data,
+            data_cursor=self.batches,
+            batches=self.batches,
+        )
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Copy a snapshot's state in, dropping any open group. A refusal changes nothing."""
+        if not isinstance(snapshot, Snapshot):
+            raise SnapshotError(f"restore takes what snapshot() returned, not a {type(snapshot).__name__}")
+        snapshot.check(run=self.run, settings=self._settings, data=self.data)
+        if not (
+            [[name, list(values.shape)] for name, values in snapshot.parameters.items()]
+            == self._settings["parameters"]
+            and (len(snapshot.optimizers), len(snapshot.updates))
+            == (len(self._optimizers), len(self._updater.groups))
+            and all(map(Optimizer.fits, self._optimizers, snapshot.optimizers))
+            and (snapshot.loss_scale is None) == (self._updater.loss_scale is None)
+        ):
+            raise SnapshotError("the snapshot is damaged: its state does not match its settings")
+        with uninterrupted():
+            self._updater.torn = True
+            for name, parameter in self._passes.parameters.items():
+                parameter.assign(snapshot.parameters[name])
+            for optimizer, state in zip(self._optimizers, snapshot.optimizers, strict=True):
+                optimizer.load(state)
+            for group, updates in zip(self._updater.groups, snapshot.updates, strict=True):
+                group.updates = updates
+            self._updater.loss_scale, self.last_update = snapshot.loss_scale, None
+            self._start_cursor = snapshot.start_cursor
+            self._committed = _Progress(
+                snapshot.start_cursor + snapshot.words_drawn, snapshot.batches, snapshot.targets
+            )
+            self._rewind()
+            self._updater.torn = False
+
+    def _microbatch(self, batch: Any, dropout: Dropout, loss: Array) -> StepResult:
+        backend, updater = self._passes.backend, self._updater
+        tape, flag = Tape(), backend.zeros((1,), FLOAT64)
+        tape.backward_follows = True
+        with tape, dropout.transaction(run=self.run, flag=flag):
+            output = self._passes.forward(batch, "train", dropout)
+            self._under_way = not backend.rehearsing
+        if output.count:
+            tape.backward(output.loss, np.full(output.loss.shape, updater.weight(output.count)))
+            for group in updater.groups:
+                self._passes.tally(output, group.loss_total, updater.flag)
+        ops.binary(updater.flag, flag, updater.flag, "add")
+        backend.copy(output.loss.wide_data, loss)
+        return StepResult(
+            Tensor(loss), output.count, (), output.record if isinstance(output, DecoderOutput) else None
+        )
+
+    def _close_pending(self) -> tuple[Update, ...]:
+        with self._all_or_nothing():
+            return self._close(self._updater.pending) if self._updater.pending else ()
+
+    def _close(self, groups: Sequence[Group]) -> tuple[Update, ...]:
+        self._under_way = True
+        with uninterrupted():
+            updates = self._updater.close(groups)
+            self.last_update = updates[0]
+            self._committed = self._progress()
+            self._under_way = False
+        return updates
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        self._check_whole()
+        if not self._updater.pending:
+            self._committed = self._progress()  # the caller may have moved the cursor between groups
+        try:
+            yield
+        except BaseException:
+            if self._under_way:
+                with uninterrupted():
+                    self._rewind()
+            raise
+        finally:
+            self._under_way = False
+
+    def _progress(self) -> _Progress:
+        return _Progress(self.dropout.cursor, self.batches, self.targets)
+
+    def _rewind(self) -> None:
+        self.dropout.cursor, self.batches, self.targets = self._committed
+        self._updater.abandon()
+
+    def _check_whole(self) -> None:
+        if self._updater.torn:
+            raise StateError("a failure left the weights half changed; restore a snapshot to go on")
+
+    def _parts(
+        self, given: Optimizer | Part | Sequence[Optimizer | Part], schedule: Schedule | None
+    ) -> list[Part]:
+        listed = list(given) if isinstance(given, Sequence) else [given]
+        parts = [item if isinstance(item, Part) else Part(item) for item in listed]
+        if not parts:
+            raise InputError("a trainer needs at least one optimizer")
+        known = set(map(id, self._passes.parameters.values()))
+        for part in parts:
+            for name, parameter in part.optimizer.parameters.items():
+                if id(parameter) not in known:
+                    raise InputError(f"the optimizer's parameter {name!r} is not one of this model's")
+        return [dataclasses.replace(part, schedule=part.schedule or schedule) for part in parts]

@@ -1,0 +1,86 @@
+"""Closing groups: the one place where the trainer waits for the device, and where weights change."""
+
+from collections.abc import Sequence
+
+from gpudrop.backend.dtypes import FLOAT16, FLOAT64
+from gpudrop.errors import InputError, NonFiniteError
+from gpudrop.training.group import LEDGER, Group, Part, Update
+from gpudrop.training.loss_scale import LossScale
+
+
+class Updater:
+    """Parts with the same `every` form one group, and clip together."""
+
+    def __init__(self, parts: Sequence[Part], every: int, lanes: int | None, clip: float | None) -> None:
+        parameters = [parameter for part in parts for parameter in part.optimizer.parameters.values()]
+        if len(set(map(id, parameters))) < len(parameters):
+            raise InputError("two optimizers share a parameter; each must have its own")
+        by_every: dict[int, list[Part]] = {}
+        for part in parts:
+            by_every.setdefault(part.every or every, []).append(part)
+        # One download holds all that the host needs: the non-finite flag, then each group's figures.
+        self._ledger = parameters[0].backend.reserve((1 + LEDGER * len(by_every),), FLOAT64)
+        self.flag = self._ledger[:1]
+        self._figures = [slice(1 + LEDGER * i, 1 + LEDGER * (i + 1)) for i in range(len(by_every))]
+        self.groups = [
+            Group(members, steps, lanes, self._ledger[figures])
+            for (steps, members), figures in zip(by_every.items(), self._figures, strict=True)
+        ]
+        self.clip = clip
+        self.summed = max(by_every) > 1
+        half = any(parameter.element == FLOAT16 for parameter in parameters)
+        self.loss_scale = LossScale.initial(summed=self.summed) if half else None
+        self.torn = False  # set while some weights may have moved and others not
+        self._overflowed = False
+
+    @property
+    def pending(self) -> list[Group]:
+        return [group for group in self.groups if group.steps]
+
+    def weight(self, count: int) -> float:
+        """What a mean loss over `count` targets is multiplied by on its way in, and the update divides out."""
+        return (max(count, 1) if self.summed else 1) * (self.loss_scale.value if self.loss_scale else 1)
+
+    def close(self, groups: Sequence[Group]) -> tuple[Update, ...]:
+        """All of these groups update, or none: the kernels skip by themselves when the flag is raised."""
+        rates = [group.rates() for group in groups]
+        settings = [
+            [part.optimizer.prepare(rate) for part, rate in zip(group.parts, its_rates, strict=True)]
+            for group, its_rates in zip(groups, rates, strict=True)
+        ]
+        for group in groups:
+            group.judge(self.weight(group.count), self.clip, self.flag)
+        self.torn = True
+        for group, prepared in zip(groups, settings, strict=True):
+            group.launch(prepared, self.flag)
+        ledger = self._ledger.read().tolist()
+        overflowed = bool(ledger[0])
+        if overflowed:
+            self.torn = False
+            self.flag.clear()
+            if self.loss_scale is None or self.loss_scale.value <= 1:
+                raise NonFiniteError(
+                    f"update {groups[0].updates + 1} has a loss or a gradient that is NaN or infinite; "
+                    "no weight has changed, and the trainer is back at the start of the group"
+                )
+        updates = tuple(
+            group.close(ledger[self._figures[self.groups.index(group)]], its_rates[0], overflowed=overflowed)
+            for group, its_rates in zip(groups, rates, strict=True)
+        )
+        self._adapt_scale(overflowed)
+        self.torn = False
+        return updates
+
+    def abandon(self) -> None:
+        """Drop every open group."""
+        self.flag.clear()
+        self._overflowed = False
+        for group in self.groups:
+            group.abandon()
+
+    def _adapt_scale(self, overflowed: bool) -> None:
+        # An open group's gradients carry the present scale, so it changes only when all groups are closed.
+        self._overflowed |= overflowed
+        if self.loss_scale is not None and not self.pending:
+            self.loss_scale = self.loss_scale.after(overflowed=self._overflowed)
+            self._overflowed = False
