@@ -1,0 +1,119 @@
+"""An emulated GPU: real CuPy, running the PTX of real kernels on the CPU. See docs/emulator.md."""
+
+import contextlib
+import ctypes
+
+from . import hooks
+from .cards import card_named
+from .errors import EmulatorError
+from .gpu import Gpu
+from .kernels import Order
+
+__all__ = [
+    "EmulatorError",
+    "forget",
+    "imitating",
+    "install",
+    "installed",
+    "memory_limit",
+    "only_blocks",
+    "real_gpu_present",
+    "settle",
+    "skipping_kernels",
+    "stats",
+    "thread_order",
+]
+
+_gpu = Gpu()
+_current_stream = None
+stats = _gpu.stats
+
+
+def real_gpu_present():
+    """Asks the driver directly, so that CuPy stays unimported and install() stays possible."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+def install(card="sm_86"):
+    """Imports CuPy on top of the emulator. Calls after the first change nothing."""
+    global _current_stream
+    if not installed():
+        _gpu.card = card_named(card)
+        _current_stream = hooks.attach(_gpu)
+
+
+def installed():
+    return _current_stream is not None
+
+
+def settle():
+    """Runs all queued work and raises its fault, if it has one. It does not count as a wait."""
+    _gpu.settle()
+
+
+def forget(pointer, nbytes, stream=None):
+    """Marks device bytes as unwritten, in order with the work of a stream: by default CuPy's current one."""
+    _require_installed()
+    with stream or contextlib.nullcontext():
+        _gpu.forget(_current_stream(), pointer, nbytes)
+
+
+@contextlib.contextmanager
+def imitating(card):
+    """Swaps the card. Kernels that were compiled for another one stop working meanwhile."""
+    try:
+        with _setting("card", card_named(card)):
+            hooks.forget_the_card()
+            yield
+    finally:
+        hooks.forget_the_card()
+
+
+def thread_order(order):
+    """Runs blocks and warps "forward", in "reverse", or shuffled by an integer seed."""
+    return _setting("order", Order(order))
+
+
+def only_blocks(choice):
+    """Runs only some blocks of each RawKernel.
+
+    `choice` is a function of (block, grid), both (x, y, z), or a list of linear indices and (x, y, z)
+    tuples. Negative indices count from the end, and those outside a launch's grid are ignored.
+    """
+    return _setting("block_choice", choice if callable(choice) else list(choice))
+
+
+def skipping_kernels():
+    """Checks launches and products but runs none, and lets the host read what they did not write."""
+    return _setting("skips_kernels", True)
+
+
+def memory_limit(nbytes):
+    """Sets the card's total memory, of which what is already allocated takes its share."""
+    return _setting("capacity", nbytes)
+
+
+@contextlib.contextmanager
+def _setting(name, value):
+    """Applies to the work that is submitted inside the block, which is therefore run before it ends."""
+    _require_installed()
+    settle()
+    previous = getattr(_gpu, name)
+    setattr(_gpu, name, value)
+    try:
+        yield
+    finally:
+        try:
+            settle()
+        finally:
+            setattr(_gpu, name, previous)
+
+
+def _require_installed():
+    if not installed():
+        raise RuntimeError("the emulator is not installed in this process")

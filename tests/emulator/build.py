@@ -1,0 +1,71 @@
+"""Compiles native/ into one shared library, once for each version of the sources and of the machine."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from cuda import pathfinder
+from filelock import FileLock
+
+from . import cache
+
+SOURCES = Path(__file__).parent / "native"
+FLAGS = [
+    "-std=c++20",
+    "-O2",
+    "-march=native",
+    "-ftree-vectorize",
+    "-fvect-cost-model=dynamic",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-ffp-contract=off",  # a fused multiply-add would change the bits
+    "-fwrapv",  # as PTX's signed integers do
+    "-fno-strict-aliasing",
+    "-fvisibility=hidden",
+    "-fPIC",
+    "-Wall",
+]
+
+
+def library_path():
+    headers = Path(pathfinder.find_nvidia_header_directory("cublas"))
+    inputs = [path.read_bytes() for path in [*sorted(SOURCES.iterdir()), headers / "cublas_api.h"]]
+    path = cache.folder("native") / f"{cache.digest(*inputs, repr(FLAGS).encode(), _host())}.so"
+    if not path.exists():
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                _build(path, headers)
+    return path
+
+
+def _host():
+    """What the library's use of -march=native and of the C library ties it to."""
+    features = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return repr((platform.machine(), platform.libc_ver(), features[:1])).encode()
+
+
+def _build(path, headers):
+    if not shutil.which("g++"):
+        raise RuntimeError("the emulated GPU needs g++ 11 or later")
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+
+        def compile_one(source):
+            target = Path(scratch, f"{source.stem}.o")
+            _compiler(*FLAGS, "-isystem", headers, "-c", source, "-o", target)
+            return target
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_one, sorted(SOURCES.glob("*.cpp"))))
+        _compiler("-shared", *objects, "-o", Path(scratch, path.name))
+        Path(scratch, path.name).replace(path)
+
+
+def _compiler(*arguments):
+    result = subprocess.run(["g++", *arguments], capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(f"the emulated GPU did not build:\n{result.stderr}")

@@ -1,0 +1,29 @@
+// A matrix product that the cuBLAS stand-in has accepted, waiting on a stream for its turn.
+#pragma once
+
+#include "memory.h"
+
+namespace emulator {
+
+enum class Element : u32 { kF16, kBf16, kF32, kF64 };
+
+inline u64 size_of(Element element) { return element == Element::kF64 ? 8 : element == Element::kF32 ? 4 : 2; }
+
+// Column-major, as stored: before any transposition.
+struct Matrix {
+  u8* data;
+  s64 rows, columns, stride;
+  Element element;
+  bool transposed;
+};
+
+// C = alpha op(A) op(B) + beta C. Python holds it as plain bytes.
+struct Gemm {
+  Matrix a, b, c;
+  f64 alpha, beta;
+  u64 workspace, workspace_size;
+  u64 algorithm;        // picks the order of summation
+  bool rounds_partials;  // whether a split sum passes through the output's type
+};
+
+}  // namespace emulator
