@@ -61,6 +61,7 @@ class Assembler:
         self.code, self.sources = [], []
         self.narrowest_store = {"global": 16, "shared": 16}
         self.has_fence = False
+        self.carry = self.temporary()
         self.source = ""
 
         self._module_names = {name: Register(1, row) for row, name in enumerate(SPECIAL_REGISTERS)}

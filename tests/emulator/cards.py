@@ -26,25 +26,32 @@ class Card:
         return capability // 10 == self.capability // 10 and capability <= self.capability
 
     def facts(self):
-        """Rows of (name in cudaDeviceProp, name in cudaDeviceAttr, value)."""
+        """Rows of (name in cudaDeviceProp, number in cudaDeviceAttr, value)."""
         return [
-            ("major", "ComputeCapabilityMajor", self.capability // 10),
-            ("minor", "ComputeCapabilityMinor", self.capability % 10),
-            ("multiProcessorCount", "MultiProcessorCount", self.multiprocessors),
-            ("maxThreadsPerMultiProcessor", "MaxThreadsPerMultiProcessor", self.threads_per_multiprocessor),
-            ("maxThreadsPerBlock", "MaxThreadsPerBlock", MAX_THREADS),
-            ("regsPerBlock", "MaxRegistersPerBlock", REGISTERS_PER_BLOCK),
-            ("regsPerMultiprocessor", "MaxRegistersPerMultiprocessor", REGISTERS_PER_BLOCK),
-            ("sharedMemPerBlock", "MaxSharedMemoryPerBlock", DEFAULT_SHARED_BYTES),
-            ("sharedMemPerBlockOptin", "MaxSharedMemoryPerBlockOptin", self.max_shared_bytes),
-            (
-                "sharedMemPerMultiprocessor",
-                "MaxSharedMemoryPerMultiprocessor",
-                self.shared_bytes_per_multiprocessor,
-            ),
-            ("warpSize", "WarpSize", 32),
-            ("unifiedAddressing", "UnifiedAddressing", 1),
+            ("major", 75, self.capability // 10),
+            ("minor", 76, self.capability % 10),
+            ("multiProcessorCount", 16, self.multiprocessors),
+            ("maxThreadsPerMultiProcessor", 39, self.threads_per_multiprocessor),
+            ("maxThreadsPerBlock", 1, MAX_THREADS),
+            ("maxThreadsDim", 2, MAX_BLOCK),
+            ("maxGridSize", 5, MAX_GRID),
+            ("regsPerBlock", 12, REGISTERS_PER_BLOCK),
+            ("regsPerMultiprocessor", 82, REGISTERS_PER_BLOCK),
+            ("sharedMemPerBlock", 8, DEFAULT_SHARED_BYTES),
+            ("sharedMemPerBlockOptin", 97, self.max_shared_bytes),
+            ("sharedMemPerMultiprocessor", 81, self.shared_bytes_per_multiprocessor),
+            ("warpSize", 10, 32),
+            ("unifiedAddressing", 41, 1),
+            ("memoryPoolsSupported", 115, 0),
         ]
+
+    def attributes(self):
+        """Values by cudaDeviceAttr, which gives each axis of a shape a number of its own."""
+        return {
+            first + axis: part
+            for _, first, value in self.facts()
+            for axis, part in enumerate(value if isinstance(value, tuple) else [value])
+        }
 
 
 CARDS = {

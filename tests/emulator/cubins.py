@@ -1,33 +1,35 @@
-"""Gets from a cubin back to its PTX, and reads from it what only the assembler knows."""
+"""Gets from a cubin back to its PTX, and reads from it what only ptxas knows.
+
+The PTX travels after the end of the ELF image, where NVIDIA's tools ignore it. A table keyed by the cubin
+would not do: ptxas can make one cubin of two programs that the emulator must tell apart.
+"""
 
 import struct
 
-from . import cache
 from .errors import EmulatorError
 
 ELF_MAGIC = b"\x7fELF"
+_MARKER = b"\0PTX for the emulator\0"
 _REGISTER_COUNT = 0x2F  # EIATTR_REGCOUNT
 _SIZED_RECORD = 4  # EIFMT_SVAL
 
 
-def remember(cubin, ptx):
-    cache.write_atomically(_path(cubin), ptx)
+def with_ptx(cubin, ptx):
+    """Takes and gives a cubin as CuPy's getCUBIN does: without its last byte, which is zero."""
+    return cubin + _MARKER + ptx
 
 
 def ptx_of(cubin):
-    try:
-        return _path(cubin).read_text()
-    except FileNotFoundError:
-        raise EmulatorError(
-            "bad module",
-            "this cubin is damaged or was not compiled under the emulator, so its PTX is unknown",
-        ) from None
+    _, marker, ptx = cubin.partition(_MARKER)
+    if not marker:
+        raise EmulatorError("bad module", "this cubin was not compiled under the emulator, so it has no PTX")
+    if not ptx.endswith(b"\0"):
+        raise EmulatorError("bad module", "the cubin is cut short; CuPy's getCUBIN drops its last byte")
+    return ptx.rstrip(b"\0").decode()
 
 
 def register_counts(cubin):
     """The registers a thread, by kernel name."""
-    if len(cubin) < _extent(cubin):
-        raise EmulatorError("bad module", "the cubin is cut short; CuPy's getCUBIN drops its last byte")
     sections = _sections(cubin)
     records, counts, position = sections.get(".nv.info", b""), {}, 0
     while position < len(records):
@@ -38,17 +40,6 @@ def register_counts(cubin):
             counts[_string(sections[".strtab"], name)] = count
         position += 4 + (size if form == _SIZED_RECORD else 0)
     return counts
-
-
-def _path(cubin):
-    return cache.folder("ptx") / f"{cache.digest(cubin.rstrip(bytes(1)))}.ptx"
-
-
-def _extent(elf):
-    programs, sections, _, _, program_size, program_count, size, count = struct.unpack_from(
-        "<QQIHHHHH", elf, 0x20
-    )
-    return max(programs + program_size * program_count, sections + size * count)
 
 
 def _sections(elf):

@@ -7,7 +7,6 @@ import ctypes
 import itertools
 from pathlib import Path
 
-from . import cards
 from .errors import EmulatorError
 from .kernels import Kernel, Module
 from .library import OpenHandle, SubmitGemm, library
@@ -80,20 +79,14 @@ class Runtime:
         return {name: value for name, _, value in self._gpu.card.facts()} | {
             "name": self._gpu.card.name.encode(),
             "totalGlobalMem": self._gpu.capacity,
-            "maxThreadsDim": cards.MAX_BLOCK,
-            "maxGridSize": cards.MAX_GRID,
         }
 
     def deviceGetAttribute(self, attribute, device):
         self._require_device(device)
-        values = {name: value for _, name, value in self._gpu.card.facts()}
-        for axis, block, grid in zip("XYZ", cards.MAX_BLOCK, cards.MAX_GRID, strict=True):
-            values |= {f"MaxBlockDim{axis}": block, f"MaxGridDim{axis}": grid}
-        values["MemoryPoolsSupported"] = 0
-        for name, value in values.items():
-            if getattr(self._module, f"cudaDevAttr{name}") == attribute:
-                return value
-        raise self._module.CUDARuntimeError(INVALID_VALUE)
+        values = self._gpu.card.attributes()
+        if attribute not in values:
+            raise self._module.CUDARuntimeError(INVALID_VALUE)
+        return values[attribute]
 
     def deviceSynchronize(self):
         self._gpu.wait_for_all()

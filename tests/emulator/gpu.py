@@ -100,17 +100,13 @@ class Gpu:
             self.streams.submit(stream, lambda: check(library().forget(address, size), "forget"))
 
     def recycle(self, stream, address, size):
-        """Forgets a block that the pool hands out. Its new owner may write to it on any stream, so this
-        cannot wait in a queue, and the work of its former owner has to come first.
-        """
+        """Forgets a block that the pool hands out, once the work of its former owner is done."""
         if address in self._untouched:
             self._untouched.remove(address)
-            return
-        try:
-            self.streams.wait(stream.mark())
-        except EmulatorError as fault:
-            self.hold(fault)
-        check(library().forget(address, size), "the pool")
+        elif stream.queue:
+            self.forget(stream, address, size)
+        else:  # at once, since the new owner is then free to use it on any stream
+            check(library().forget(address, size), "the pool")
 
     def copy(self, stream, target, source, size):
         self.streams.submit(

@@ -57,7 +57,7 @@ def attach(gpu):
     def current_stream():
         return runtime.stream_of(cupy.cuda.get_current_stream().ptr)
 
-    _record_cubins()
+    _keep_ptx_with_cubins()
     _watch_raw_kernels(cupy, driver)
     _watch_the_pool(cupy, gpu, current_stream)
     # CuPy would remember the first card's answer for good.
@@ -117,17 +117,11 @@ def _redirect_cublas():
     pathfinder.load_nvidia_dynamic_lib = load_or_stand_in
 
 
-def _record_cubins():
+def _keep_ptx_with_cubins():
     from cupy_backends.cuda.libs import nvrtc
 
     get_cubin = nvrtc.getCUBIN
-
-    def get_and_remember(program):
-        cubin = get_cubin(program)
-        cubins.remember(cubin, nvrtc.getPTX(program))
-        return cubin
-
-    nvrtc.getCUBIN = get_and_remember
+    nvrtc.getCUBIN = lambda program: cubins.with_ptx(get_cubin(program), nvrtc.getPTX(program))
 
 
 def _watch_raw_kernels(cupy, driver):

@@ -106,6 +106,24 @@ def _arithmetic(asm, opcode, result=None, *sources):
         asm.emit(f"{step}.{type_name}", row, row)
 
 
+@rule("add", "sub", "mad", "addc", "subc", "madc")
+def _with_carry(asm, opcode, result, *sources):
+    sets_carry, takes_carry = opcode.take("cc"), opcode.base.endswith("c")
+    if not sets_carry and not takes_carry:
+        _arithmetic(asm, opcode, result, *sources)
+        return
+    rows = [asm.row(source) for source in sources]
+    if opcode.base.startswith("mad"):
+        rows[:2] = [_computed(asm, f"mul.{opcode.take('lo', 'hi')}.{opcode.types[0]}", *rows[:2])]
+    opcode.finish()
+    name = f"{'subc' if opcode.base.startswith('sub') else 'addc'}.u{opcode.bits}"
+    rows.append(asm.carry if takes_carry else asm.row("0"))
+    carry = _computed(asm, f"carry.{name}", *rows)  # first, as the result may overwrite a source
+    asm.emit(name, asm.row(result), *rows)
+    if sets_carry:
+        asm.emit("mov.u32", asm.carry, carry)
+
+
 @rule("setp")
 def _compare(asm, opcode, results, a, b, other=None):
     (type_name,) = opcode.types

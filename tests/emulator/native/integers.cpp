@@ -98,6 +98,14 @@ void define_bit_fields() {
   });
 }
 
+template <class T>
+void define_carries() {
+  operation<T>("addc", [](T a, T b, bool carry) -> T { return a + b + carry; });
+  operation<T>("subc", [](T a, T b, bool borrow) -> T { return a - b - borrow; });
+  operation<T>("carry.addc", [](T a, T b, bool carry) { return carry ? a + b + 1 <= a : a + b < a; });
+  operation<T>("carry.subc", [](T a, T b, bool borrow) { return borrow ? a <= b : a < b; });
+}
+
 u64 join(u32 low, u32 high) { return low | u64(high) << 32; }
 
 u32 permute_bytes(u32 a, u32 b, u32 selectors) {
@@ -130,6 +138,8 @@ u32 look_up_bits(u32 a, u32 b, u32 c, u32 table) {
   define_ordered<s64, __int128>();
   define_bit_fields<u32>();
   define_bit_fields<u64>();
+  define_carries<u32>();
+  define_carries<u64>();
 
   // The assembler moves and selects every type one row at a time.
   operation<u32>("mov", [](u32 a) { return a; });
