@@ -1,100 +1,21 @@
 """Train Llama-style decoders on the GPU that you own, in runs that replay bit for bit."""
 
-from gpudrop.autograd.activations import gelu, relu, silu, sqrt, tanh
-from gpudrop.autograd.arithmetic import add, div, matmul, mean, mul, reshape, sub, sum
-from gpudrop.autograd.creation import from_dlpack, he, tensor, xavier
-from gpudrop.autograd.custom import Function
-from gpudrop.autograd.embedding import embedding
-from gpudrop.autograd.losses import cross_entropy, mse
-from gpudrop.autograd.masks import dropout_mask, inference_scale, masked_dropout
-from gpudrop.autograd.norms import layer_norm, rms_norm
-from gpudrop.autograd.parameter import Parameter
-from gpudrop.autograd.tape import Tape
-from gpudrop.autograd.tensor import Tensor
-from gpudrop.dropout.stream import Dropout
-from gpudrop.dropout.ticket import Ticket
-from gpudrop.errors import (
-    DeviceError,
-    GpudropError,
-    InputError,
-    NonFiniteError,
-    OutOfMemoryError,
-    ReplayError,
-    SnapshotError,
-    StateError,
-)
-from gpudrop.model.batch import Batch
-from gpudrop.model.config import DecoderConfig
-from gpudrop.model.decoder import Decoder
-from gpudrop.model.output import Output
-from gpudrop.rng import Generator
-from gpudrop.training.clipping import clip_grad_norm
-from gpudrop.training.fingerprint import fingerprint
-from gpudrop.training.group import Part, Update
-from gpudrop.training.optimizers import SGD, Adam, AdamW
-from gpudrop.training.passes import evaluate
-from gpudrop.training.schedule import CosineSchedule, cosine_schedule
-from gpudrop.training.snapshot import Snapshot
-from gpudrop.training.trainer import StepResult, Trainer
-from gpudrop.version import __version__
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "SGD",
-    "Adam",
-    "AdamW",
-    "Batch",
-    "CosineSchedule",
-    "Decoder",
-    "DecoderConfig",
-    "DeviceError",
-    "Dropout",
-    "Function",
-    "Generator",
-    "GpudropError",
-    "InputError",
-    "NonFiniteError",
-    "OutOfMemoryError",
-    "Output",
-    "Parameter",
-    "Part",
-    "ReplayError",
-    "Snapshot",
-    "SnapshotError",
-    "StateError",
-    "StepResult",
-    "Tape",
-    "Tensor",
-    "Ticket",
-    "Trainer",
-    "Update",
-    "__version__",
-    "add",
-    "clip_grad_norm",
-    "cosine_schedule",
-    "cross_entropy",
-    "div",
-    "dropout_mask",
-    "embedding",
-    "evaluate",
-    "fingerprint",
-    "from_dlpack",
-    "gelu",
-    "he",
-    "inference_scale",
-    "layer_norm",
-    "masked_dropout",
-    "matmul",
-    "mean",
-    "mse",
-    "mul",
-    "relu",
-    "reshape",
-    "rms_norm",
-    "silu",
-    "sqrt",
-    "sub",
-    "sum",
-    "tanh",
-    "tensor",
-    "xavier",
-]
+if TYPE_CHECKING:
+    from gpudrop._api import *  # noqa: F403
+else:
+    # The numerical libraries take a second to import, so the names load on first use and `--help` never waits.
+
+    def __getattr__(name: str) -> object:
+        if name.isidentifier() and find_spec(f"gpudrop.{name}"):
+            return import_module(f"gpudrop.{name}")
+        api = import_module("gpudrop._api")
+        if name != "__all__" and name not in api.__all__:
+            raise AttributeError(f"module 'gpudrop' has no attribute {name!r}")
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

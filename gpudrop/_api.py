@@ -1,0 +1,112 @@
+"""The public names, which `gpudrop` hands out."""
+
+from gpudrop.autograd.activations import gelu, relu, silu, sqrt, tanh
+from gpudrop.autograd.arithmetic import add, div, matmul, mean, mul, reshape, sub, sum
+from gpudrop.autograd.creation import from_dlpack, he, tensor, xavier
+from gpudrop.autograd.custom import Function
+from gpudrop.autograd.embedding import embedding
+from gpudrop.autograd.losses import cross_entropy, mse
+from gpudrop.autograd.masks import dropout_mask, inference_scale, masked_dropout
+from gpudrop.autograd.norms import layer_norm, rms_norm
+from gpudrop.autograd.parameter import Parameter
+from gpudrop.autograd.tape import Tape
+from gpudrop.autograd.tensor import Tensor
+from gpudrop.dropout.stream import Dropout
+from gpudrop.dropout.ticket import Ticket
+from gpudrop.errors import (
+    DeviceError,
+    GpudropError,
+    InputError,
+    NonFiniteError,
+    OutOfMemoryError,
+    ReplayError,
+    SnapshotError,
+    StateError,
+)
+from gpudrop.model.batch import Batch
+from gpudrop.model.config import DecoderConfig
+from gpudrop.model.decoder import Decoder
+from gpudrop.model.output import Output
+from gpudrop.rng import Generator
+from gpudrop.runs.folder import Run
+from gpudrop.runs.journal import Metrics
+from gpudrop.runs.loop import Callback, train
+from gpudrop.runs.saved import Score, load, sample, score
+from gpudrop.training.clipping import clip_grad_norm
+from gpudrop.training.fingerprint import fingerprint
+from gpudrop.training.group import Part, Update
+from gpudrop.training.optimizers import SGD, Adam, AdamW
+from gpudrop.training.passes import evaluate
+from gpudrop.training.schedule import CosineSchedule, cosine_schedule
+from gpudrop.training.snapshot import Snapshot
+from gpudrop.training.trainer import StepResult, Trainer
+from gpudrop.version import __version__
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Batch",
+    "Callback",
+    "CosineSchedule",
+    "Decoder",
+    "DecoderConfig",
+    "DeviceError",
+    "Dropout",
+    "Function",
+    "Generator",
+    "GpudropError",
+    "InputError",
+    "Metrics",
+    "NonFiniteError",
+    "OutOfMemoryError",
+    "Output",
+    "Parameter",
+    "Part",
+    "ReplayError",
+    "Run",
+    "Score",
+    "Snapshot",
+    "SnapshotError",
+    "StateError",
+    "StepResult",
+    "Tape",
+    "Tensor",
+    "Ticket",
+    "Trainer",
+    "Update",
+    "__version__",
+    "add",
+    "clip_grad_norm",
+    "cosine_schedule",
+    "cross_entropy",
+    "div",
+    "dropout_mask",
+    "embedding",
+    "evaluate",
+    "fingerprint",
+    "from_dlpack",
+    "gelu",
+    "he",
+    "inference_scale",
+    "layer_norm",
+    "load",
+    "masked_dropout",
+    "matmul",
+    "mean",
+    "mse",
+    "mul",
+    "relu",
+    "reshape",
+    "rms_norm",
+    "sample",
+    "score",
+    "silu",
+    "sqrt",
+    "sub",
+    "sum",
+    "tanh",
+    "tensor",
+    "train",
+    "xavier",
+]

@@ -1,0 +1,31 @@
+"""The `gpudrop` command: arguments in, text out. Each command has a module, which imports the rest when run."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from gpudrop.cli import evaluate, sample, terminal, train
+from gpudrop.errors import GpudropError
+
+REFUSED = 2  # the status of a usage error too
+
+app = typer.Typer(
+    help="Train Llama-style decoders on the GPU that you own, in runs that replay bit for bit.",
+    epilog="Start with `gpudrop train`, which needs no data and takes about a minute.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for name, module in {"train": train, "eval": evaluate, "sample": sample}.items():
+    app.command(name, epilog=f"\b\nExample:\n  {module.EXAMPLE}")(module.command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="gpudrop")
+    except (GpudropError, MemoryError) as error:
+        terminal.note(f"Error: {str(error) or 'this machine is out of memory'}")
+        sys.exit(REFUSED)

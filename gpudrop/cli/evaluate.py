@@ -1,0 +1,46 @@
+"""`gpudrop eval`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+import gpudrop as gd
+from gpudrop.cli import terminal
+from gpudrop.cli.options import Device, Dtype, Model
+
+EXAMPLE = "gpudrop eval runs/book other.txt --json"
+
+
+def command(
+    model: Model,
+    data: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="DATA", help="Text files. By default the run's validation split."),
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    device: Device = "auto",
+    dtype: Dtype = None,
+) -> None:
+    """Measure a model's loss over every token of some text."""
+    from gpudrop.cli.meter import Meter
+
+    def show(done: int, total: int) -> None:
+        if done:
+            meter.show(done)
+        elif not meter.started:
+            terminal.note_device(device)
+            meter.start(total)
+
+    with Meter("Target") as meter:
+        score = gd.score(model, data or (), device=device, dtype=dtype, progress=show)
+    if json:
+        terminal.result(msgspec.json.encode(score._asdict()).decode())
+    else:
+        terminal.result(
+            f"loss           {score.loss:.4f}\n"
+            f"perplexity     {score.perplexity:.4f}\n"
+            f"bits per byte  {score.bits_per_byte:.4f}\n"
+            f"targets        {score.targets:,}"
+        )

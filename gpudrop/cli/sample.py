@@ -1,0 +1,41 @@
+"""`gpudrop sample`."""
+
+from itertools import chain
+from typing import Annotated
+
+import typer
+
+import gpudrop as gd
+from gpudrop.cli import terminal
+from gpudrop.cli.options import Device, Dtype, Model
+
+EXAMPLE = 'gpudrop sample runs/book --prompt "Once upon" --temperature 0.8'
+
+
+def command(
+    model: Model,
+    prompt: Annotated[str, typer.Option(help="The text to go on from. By default a new line.")] = "",
+    max_tokens: Annotated[int, typer.Option(help="Tokens to make.")] = 300,
+    temperature: Annotated[float, typer.Option(help="Lower is tamer; 0 takes the likeliest token.")] = 1.0,
+    top_k: Annotated[int | None, typer.Option(help="Choose among this many of the likeliest tokens.")] = None,
+    top_p: Annotated[
+        float | None, typer.Option(help="Choose among the fewest tokens that have this probability.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same text.")] = 0,
+    device: Device = "auto",
+    dtype: Dtype = None,
+) -> None:
+    """Print a prompt and the text that a model writes after it."""
+    pieces = gd.sample(
+        model,
+        prompt,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        device=device,
+        dtype=dtype,
+    )
+    terminal.note_device(device)
+    terminal.stream(chain([prompt], pieces))

@@ -1,0 +1,38 @@
+"""Results go to standard output and the rest to standard error, as plain text that cannot drive a terminal."""
+
+import sys
+from collections.abc import Iterable
+from typing import TextIO
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+
+
+def result(text: str) -> None:
+    _write(sys.stdout, f"{text}\n")
+
+
+def stream(pieces: Iterable[str]) -> None:
+    """A result that is shown as it comes."""
+    try:
+        for piece in pieces:
+            _write(sys.stdout, piece)
+    finally:
+        _write(sys.stdout, "\n")
+
+
+def note(text: str) -> None:
+    _write(sys.stderr, f"{text}\n")
+
+
+def note_device(device: str) -> None:
+    """Say what `--device` came to and, if `auto` found no GPU, why."""
+    from gpudrop.backend.select import select, why_no_cuda
+
+    reason = why_no_cuda() if device == "auto" else None
+    note(f"Device: {select(device).description}" + (f", because {reason}" if reason else ""))
+
+
+def _write(file: TextIO, text: str) -> None:
+    encoding = file.encoding or "utf-8"
+    file.write(text.translate(_CONTROLS).encode(encoding, "backslashreplace").decode(encoding))
+    file.flush()

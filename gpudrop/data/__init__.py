@@ -1,0 +1,1 @@
+"""From files to batches: the text reader, the tokenizer, the corpus and its order."""

@@ -1,0 +1,126 @@
+"""All that decides a run. The command line makes its flags from these fields, so nothing heavy is imported."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from gpudrop import checks
+from gpudrop.errors import InputError
+
+AnyPath = str | os.PathLike[str]
+Paths = AnyPath | Sequence[AnyPath]
+
+DEFAULT_STEPS = 750
+DEFAULT_VAL_FRACTION = 0.1
+DEFAULT_VAL_TOKENS = 2**17  # the most that is held out unasked, so that evaluating a large corpus stays quick
+DEFAULT_WARMUP = 100
+
+DEVICE_HELP = "auto, cuda or cpu."
+DTYPE_HELP = "float64, float32, bfloat16 or float16. By default float32 on the CPU, and 16 bits on a GPU."
+
+
+def _flag(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A default of None depends on the model, the data or the device. A run stores the value that it chose."""
+
+    data: tuple[str, ...] = ()
+    model: Annotated[str, _flag("A preset: tiny, laptop, production, bridge or reference.")] = "tiny"
+    tokenizer: Annotated[str, _flag("How text becomes tokens: bytes.")] = "bytes"
+    val: Annotated[str | None, _flag("A text file to validate on, in place of a held-out tail.")] = None
+    val_fraction: Annotated[
+        float | None,
+        _flag(
+            "The share of the data, at its end, that is held out; 0 for none. "
+            f"By default {DEFAULT_VAL_FRACTION}, up to {DEFAULT_VAL_TOKENS:,} tokens."
+        ),
+    ] = None
+    context: Annotated[int | None, _flag("Tokens in a row. By default the preset's.")] = None
+    batch: Annotated[int | None, _flag("Rows in a microbatch. By default the preset's.")] = None
+    every: Annotated[int, _flag("Microbatches in an update.")] = 1
+    lanes: Annotated[
+        int | None, _flag("Runs of microbatches that an update sums apart. By default --every, up to 8.")
+    ] = None
+    steps: Annotated[int | None, _flag(f"Updates to make. By default {DEFAULT_STEPS}.")] = None
+    epochs: Annotated[int | None, _flag("Passes over the data, in place of --steps.")] = None
+    lr: Annotated[float, _flag("The peak learning rate.")] = 1e-3
+    min_lr: Annotated[float | None, _flag("The rate at the last update. By default a tenth of --lr.")] = None
+    warmup: Annotated[
+        int | None,
+        _flag(f"Updates in which the rate rises. By default a tenth of all, up to {DEFAULT_WARMUP}."),
+    ] = None
+    beta1: Annotated[float, _flag("AdamW's decay of the mean gradient.")] = 0.9
+    beta2: Annotated[float, _flag("AdamW's decay of the mean squared gradient.")] = 0.99
+    weight_decay: Annotated[float, _flag("AdamW's decay of the weights. Gains are exempt.")] = 0.1
+    clip: Annotated[float, _flag("A ceiling on the gradient norm; 0 for none.")] = 1.0
+    dropout: Annotated[float, _flag("The dropout probability.")] = 0.0
+    seed: Annotated[int, _flag("Seeds the weights, the data order and the dropout.")] = 0
+    eval_every: Annotated[
+        int, _flag("Validate after this many updates, and after the last; 0 for never.")
+    ] = 250
+    device: Annotated[str, _flag(DEVICE_HELP)] = "auto"
+    dtype: Annotated[str | None, _flag(DTYPE_HELP)] = None
+
+    @classmethod
+    def of(cls, data: Paths, **given: Any) -> Settings:
+        """Settings from a caller's keywords, in which None means the default."""
+        if unknown := given.keys() - cls.__struct_fields__:
+            name = min(unknown)
+            nearest = difflib.get_close_matches(name, cls.__struct_fields__, n=1, cutoff=0)[0]
+            raise InputError(f"there is no setting {name!r}; the nearest is {nearest!r}")
+        return cls(data=as_paths(data), **{name: value for name, value in given.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        for name, check in _CHECKS.items():
+            if (value := getattr(self, name)) is not None:
+                msgspec.structs.force_setattr(self, name, check(flag(name), value))
+        for first, second in (("steps", "epochs"), ("val", "val_fraction")):
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise InputError(f"give {flag(first)} or {flag(second)}, not both")
+        for lesser, greater in (("min_lr", "lr"), ("warmup", "steps"), ("lanes", "every")):
+            low, high = getattr(self, lesser), getattr(self, greater)
+            if low is not None and high is not None and low > high:
+                raise InputError(f"{flag(lesser)} ({low:,}) must be at most {flag(greater)} ({high:,})")
+
+
+def flag(name: str) -> str:
+    """How the command line spells a setting."""
+    return "--" + name.replace("_", "-")
+
+
+def as_paths(data: Paths) -> tuple[str, ...]:
+    """One path or several."""
+    listed = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
+    return tuple(_path("the data", item) for item in listed)
+
+
+def _path(name: str, value: object) -> str:
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    raise InputError(f"{name} must be the path of a text file, not {value!r}")
+
+
+_count = partial(checks.whole, most=2**31 - 1)
+_share = partial(checks.real, least=0, below=1)
+_size = partial(checks.real, least=0)
+
+# The model, the device and the dtype are checked by the code that knows their choices.
+_CHECKS: dict[str, Callable[[str, object], object]] = {
+    "tokenizer": partial(checks.one_of, choices=["bytes"]),
+    "val": _path,
+    "lr": partial(checks.real, above=0),
+    "seed": partial(checks.whole, least=0, most=2**64 - 1),
+    **dict.fromkeys(("context", "batch", "every", "lanes", "steps", "epochs"), _count),
+    **dict.fromkeys(("warmup", "eval_every"), partial(_count, least=0)),
+    **dict.fromkeys(("val_fraction", "beta1", "beta2", "dropout"), _share),
+    **dict.fromkeys(("min_lr", "weight_decay", "clip"), _size),
+}
