@@ -103,10 +103,10 @@ class _Loop:
         )
 
     def _report(self, metrics: Metrics) -> None:
-        with uninterrupted():
+        with uninterrupted():  # so that the callbacks see every line that the journal gets
             self._journal.append(metrics)
-        for callback in self._callbacks:
-            callback.on_update(metrics)
+            for callback in self._callbacks:
+                callback.on_update(metrics)
 
 
 def _save(model: Decoder, run: Run, step: int) -> None:

@@ -1,0 +1,167 @@
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+
+import gpudrop as gd
+from gpudrop.runs.job import Job
+
+
+def journal(run):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    lines = Path(run, "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def column(run, name):
+    return [line[name] for line in journal(run)]
+
+
+def saved_fingerprint(run):
+    return gd.fingerprint(gd.load(run, device="cpu").parameters())
+
+
+def test_the_journal_has_a_line_for_each_update_and_ends_with_the_saved_weights(train):
+    run = train(dropout=0.1, every=2, eval_every=4, lr=0.01, warmup=2, min_lr=0.002)
+    assert column(run, "step") == [1, 2, 3, 4, 5, 6]
+    assert column(run, "lr") == [gd.cosine_schedule(step, 2, 6, 0.01, 0.002) for step in range(1, 7)]
+    words_an_update = 2 * (2 * 2 * 4 * 16 * 16)
+    assert column(run, "dropout_cursor") == [step * words_an_update for step in range(1, 7)]
+    assert [line["step"] for line in journal(run) if line["val_loss"] is not None] == [4, 6]
+    assert column(run, "loss")[-1] < column(run, "loss")[0] - 0.5
+    assert column(run, "fingerprint")[-1] == saved_fingerprint(run)
+
+
+def test_a_run_equals_the_same_loop_written_by_hand(train):
+    run = train(dropout=0.2, seed=7, every=3, lanes=2, clip=0.5, beta1=0.8, beta2=0.9, weight_decay=0.3)
+    model = gd.Decoder(gd.DecoderConfig.preset("bridge", vocab_size=256), seed=7, device="cpu")
+    gains = [name for name, parameter in model.parameters().items() if len(parameter.shape) == 1]
+    trainer = gd.Trainer(
+        model,
+        gd.AdamW(model.parameters(), betas=(0.8, 0.9), weight_decay=0.3, no_decay=gains),
+        dropout=gd.Dropout(0.2, seed=7),
+        schedule=gd.CosineSchedule(0, 6, 1e-3, 1e-4),
+        clip=0.5,
+        every=3,
+        lanes=2,
+    )
+    microbatch = Job(run.record.settings).batches.microbatch
+    updates = trainer.epoch(map(microbatch, range(15))) + trainer.epoch(map(microbatch, range(15, 18)))
+    assert column(run, "loss") == [update.loss for update in updates]
+    assert saved_fingerprint(run) == trainer.fingerprint()
+
+
+def test_evaluation_changes_no_bit(train):
+    never, often = (train(dropout=0.1, every=2, eval_every=every) for every in (0, 1))
+    assert set(column(never, "val_loss")) == {None}
+    assert None not in column(often, "val_loss")
+    assert column(never, "fingerprint") == column(often, "fingerprint")
+
+
+def test_the_stored_settings_make_the_same_run_and_another_seed_does_not(train):
+    run = train(steps=None, epochs=1, batch=None, every=2)
+    stored = json.loads(Path(run, "run.json").read_text())["settings"]
+    assert {name for name, value in stored.items() if value is None} == {"val", "epochs"}
+    assert column(train(**stored), "fingerprint") == column(run, "fingerprint")
+    assert column(train(**stored | {"seed": 1}), "fingerprint")[0] != column(run, "fingerprint")[0]
+
+
+def test_epochs_see_each_target_once_and_end_with_a_shorter_update(train):
+    run = train(steps=None, epochs=2, every=4)  # 900 tokens make 57 windows, and those 15 microbatches
+    assert column(run, "epoch") == [1] * 4 + [2] * 4
+    assert column(run, "tokens")[3::4] == [899, 2 * 899]
+
+
+def test_an_update_with_no_targets_is_skipped_and_has_no_loss(train, tmp_path):
+    (tmp_path / "short.txt").write_text("abc")
+    run = train(tmp_path / "short.txt", context=1, batch=1, steps=3, val_fraction=0)
+    assert sorted((line["skipped"], line["loss"] is None) for line in journal(run)) == [
+        (False, False),
+        (False, False),
+        (True, True),
+    ]
+
+
+def test_callbacks_see_the_run_and_each_line_of_the_journal(train):
+    seen = []
+
+    class Watcher(gd.Callback):
+        on_start = on_update = staticmethod(seen.append)
+
+    run = train(callbacks=[Watcher()])
+    assert seen[0] == run
+    assert msgspec.to_builtins(seen[1:]) == journal(run)
+
+
+@pytest.mark.parametrize(
+    ("method", "call", "kept"), [("step", 6, 2), ("evaluate", 3, 3), ("fingerprint", 4, 4)]
+)
+def test_an_interrupt_saves_the_model_of_the_last_whole_update(
+    train, tmp_path, monkeypatch, method, call, kept
+):
+    settings = {"dropout": 0.1, "every": 2, "eval_every": 1}
+    unbroken = column(train(**settings), "fingerprint")
+    real, calls = getattr(gd.Trainer, method), []
+
+    def interrupting(*arguments):
+        calls.append(method)
+        if len(calls) == call:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(gd.Trainer, method, interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        train(out=tmp_path / "broken", **settings)
+    assert column(tmp_path / "broken", "fingerprint") == unbroken[:kept]
+    assert saved_fingerprint(tmp_path / "broken") == unbroken[kept - 1]
+
+
+def test_a_failure_before_the_first_update_leaves_the_folder_free(train, tmp_path, monkeypatch):
+    def no_room(*arguments):
+        raise gd.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(gd.Trainer, "step", no_room)
+    with pytest.raises(gd.OutOfMemoryError):
+        train(out=tmp_path / "run")
+    assert list((tmp_path / "run").iterdir()) == []
+
+
+@pytest.mark.parametrize(("steps", "step"), [(6, 2), (1, 1)])
+def test_a_run_that_diverges_names_the_update_and_saves_no_model(train, tmp_path, steps, step):
+    with pytest.raises(gd.NonFiniteError, match=f"update {step} .*--lr"):
+        train(out=tmp_path / "run", lr=1e300, steps=steps, eval_every=0)
+    assert column(tmp_path / "run", "step") == [1]
+    assert not (tmp_path / "run" / "model.safetensors").exists()
+
+
+def test_a_used_folder_is_refused_untouched(train):
+    run = train()
+    before = {path: path.read_bytes() for path in run.folder.iterdir()}
+    for used in (run.folder, run.folder / "run.json"):
+        with pytest.raises(gd.InputError, match="already in use"):
+            train(out=used)
+    assert {path: path.read_bytes() for path in run.folder.iterdir()} == before
+
+
+def test_runs_with_no_folder_each_get_a_fresh_one(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert [train(out=None, steps=1).folder for _ in range(2)] == [
+        Path("runs/bridge-1"),
+        Path("runs/bridge-2"),
+    ]
+
+
+def test_an_unknown_setting_is_refused_with_the_nearest_one(train):
+    with pytest.raises(gd.InputError, match="'weightdecay'; the nearest is 'weight_decay'"):
+        train(weightdecay=0.1)
+
+
+def test_a_large_corpus_holds_out_a_bounded_tail_unless_asked(train, tmp_path):
+    (tmp_path / "large.txt").write_bytes(b"ab" * 2**20)
+    runs = [
+        train(tmp_path / "large.txt", steps=1, eval_every=0, val_fraction=share) for share in (None, 0.25)
+    ]
+    assert [run.record.validation.tokens for run in runs] == [2**17, 2**19]
