@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+# The extra that this machine's first card needs, or nothing if there is none.
+# CUDA 13 takes driver 580 and compute capability 7.5.
+CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5 ? "cuda13" : "cuda12") }')
+
+# Two builds of CuPy in one environment overwrite each other. So the demo keeps one that is there, and the
+# tests, which need the CUDA 13 build, get an environment of their own wherever another build belongs.
+CUPY := $(notdir $(wildcard $(VENV)/lib/python*/site-packages/cupy*.dist-info))
+DEMO_EXTRA := $(if $(CUPY),,$(CUDA))
+TEST_VENV := $(if $(filter cuda12,$(CUDA))$(filter-out cupy_cuda13x-%,$(CUPY)),$(VENV)/test,$(VENV))
+
+.PHONY: demo test test-peers lint
+
+demo: $(VENV)/installed-demo$(CUDA:%=-%)
+	$(VENV)/bin/gpudrop train
+
+test: $(TEST_VENV)/installed-test
+	$(TEST_VENV)/bin/pytest -n auto
+
+test-peers: $(TEST_VENV)/installed-peers
+	$(TEST_VENV)/bin/pytest -m peers
+
+lint: $(TEST_VENV)/installed-test
+	$(TEST_VENV)/bin/ruff check .
+	$(TEST_VENV)/bin/ruff format --check .
+	$(TEST_VENV)/bin/mypy
+	$(TEST_VENV)/bin/lint-imports
+
+$(sort $(VENV)/bin/pip $(TEST_VENV)/bin/pip):
+	$(PYTHON) -m venv $(@:/bin/pip=)
+
+$(VENV)/installed-demo$(CUDA:%=-%): pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install -e '.$(DEMO_EXTRA:%=[%])'
+	@touch $@
+
+$(TEST_VENV)/installed-test: pyproject.toml | $(TEST_VENV)/bin/pip
+	$(TEST_VENV)/bin/pip install -e '.[test]'
+	@touch $@
+
+$(TEST_VENV)/installed-peers: pyproject.toml | $(TEST_VENV)/bin/pip
+	$(TEST_VENV)/bin/pip install -e '.[test,peers]'
+	@touch $@
