@@ -132,15 +132,15 @@ class Assembler:
         return self.rows.new(2)
 
     def address(self, operand, space):
-        """For "[base+offset]": the base's row, emit's keywords, and whether all lanes surely agree."""
+        """For "[base+offset]": the base's row, and emit's keywords."""
         base, offset = _split_offset(operand[1:-1])
         symbol = self._names.get(base) and self.named(base)
         if isinstance(symbol, Symbol):
             address = symbol.window + symbol.address + offset
-            return self.row("0"), {"offset": address}, symbol.window == WINDOWS["param"]
+            return self.row("0"), {"offset": address}
         if space in WINDOWS:
-            return self.row(base), {"offset": WINDOWS[space] + offset % 2**32}, False
-        return self.row(base), {"offset": offset, "wide": True}, False
+            return self.row(base), {"offset": WINDOWS[space] + offset % 2**32}
+        return self.row(base), {"offset": offset, "wide": True}
 
     def note_store(self, space, size):
         for name, narrowest in self.narrowest_store.items():

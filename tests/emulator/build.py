@@ -30,12 +30,15 @@ FLAGS = [
     "-fPIC",
     "-Wall",
 ]
+# Known from g++ 12, on x86 only. A vector load stalls after narrower stores to its bytes.
+OPTIONAL_FLAGS = ["-mmove-max=256", "-mstore-max=256"]
 
 
 def library_path():
     headers = Path(pathfinder.find_nvidia_header_directory("cublas"))
     inputs = [path.read_bytes() for path in [*sorted(SOURCES.iterdir()), headers / "cublas_api.h"]]
-    path = cache.folder("native") / f"{cache.digest(*inputs, repr(FLAGS).encode(), _host())}.so"
+    flags = repr(FLAGS + OPTIONAL_FLAGS).encode()
+    path = cache.folder("native") / f"{cache.digest(*inputs, flags, _host())}.so"
     if not path.exists():
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
@@ -52,11 +55,13 @@ def _host():
 def _build(path, headers):
     if not shutil.which("g++"):
         raise RuntimeError("the emulated GPU needs g++ 11 or later")
+    probe = subprocess.run(["g++", *OPTIONAL_FLAGS, "-E", "-xc++", os.devnull], capture_output=True)
+    flags = FLAGS + OPTIONAL_FLAGS if probe.returncode == 0 else FLAGS
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
 
         def compile_one(source):
             target = Path(scratch, f"{source.stem}.o")
-            _compiler(*FLAGS, "-isystem", headers, "-c", source, "-o", target)
+            _compiler(*flags, "-isystem", headers, "-c", source, "-o", target)
             return target
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:

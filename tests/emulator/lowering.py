@@ -228,10 +228,10 @@ def _transfer(asm, opcode, operand):
 
 @rule("ld")
 def _load(asm, opcode, results, address):
-    base, where, uniform = asm.address(address, opcode.take_space())
+    base, where = asm.address(address, opcode.take_space())
     access = _take_access(opcode)
     suffix, rows = _transfer(asm, opcode, results)
-    asm.emit(f"{'ldu' if uniform else 'ld'}.{suffix}", base, *rows, access=access, **where)
+    asm.emit(f"ld.{suffix}", base, *rows, access=access, **where)
     for result in elements(results):
         _extend(asm, result, opcode.types[0])
 
@@ -239,7 +239,7 @@ def _load(asm, opcode, results, address):
 @rule("st")
 def _store(asm, opcode, address, values):
     space, access = opcode.take_space(), _take_access(opcode)
-    base, where, _ = asm.address(address, space)
+    base, where = asm.address(address, space)
     suffix, rows = _transfer(asm, opcode, values)
     asm.emit(f"st.{suffix}", base, *rows, access=access, **where)
     asm.note_store(space, len(rows) * min(opcode.bits, 32) // 8)
@@ -248,7 +248,7 @@ def _store(asm, opcode, address, values):
 @rule("atom", "red")
 def _atomic(asm, opcode, *operands):
     result, address, *values = operands if opcode.base == "atom" else ("_", *operands)
-    base, where, _ = asm.address(address, opcode.take_space())
+    base, where = asm.address(address, opcode.take_space())
     _take_access(opcode)
     opcode.base = "atom"
     rows = [asm.row(operand, opcode.types[0]) for operand in (result, *values)]
@@ -265,8 +265,8 @@ def _copy_async(asm, opcode, *operands):
     elif len(operands) in (3, 4):
         target, source, size = operands[:3]
         opcode.take("L2::64B", "L2::128B", "L2::256B")
-        base, where, _ = asm.address(target, "shared")
-        source_row, source_where, _ = asm.address(source, "global")
+        base, where = asm.address(target, "shared")
+        source_row, source_where = asm.address(source, "global")
         if source_where["offset"]:
             source_row = _computed(asm, "add.u64", source_row, asm.row(str(source_where["offset"])))
         asm.emit(f"{opcode.name}.{size}", base, source_row, asm.row(operands[-1]), **where)
@@ -282,7 +282,7 @@ def _whole_warp(asm, opcode):
 
 @rule("ldmatrix")
 def _load_matrix(asm, opcode, results, address):
-    base, where, _ = asm.address(address, opcode.take_space())
+    base, where = asm.address(address, opcode.take_space())
     warp = _whole_warp(asm, opcode)
     opcode.modifiers.sort(key=lambda modifier: (modifier == "trans", modifier))
     asm.emit(opcode.name, base, *map(asm.row, elements(results)), **where, **warp)

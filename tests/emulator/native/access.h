@@ -7,80 +7,103 @@
 
 namespace emulator {
 
-// The accesses of one instruction, of kSize bytes a lane.
+// One lane's access. The functions that report faults take it by value, so that it can live in registers.
+struct Place {
+  const Region* region;
+  u64 offset;
+  int thread;
+};
+
+[[noreturn, gnu::cold]] void fail_misaligned(Place place, u32 size);
+[[noreturn, gnu::cold]] void fail_unready(Place place, u32 size);
+[[noreturn, gnu::cold]] void fail_race(Place place, const char* conflict, Stamp earlier, Stamp block_start);
+
+// The accesses of one instruction, of kSize bytes a lane. Most of a kernel's time is spent here.
 template <u32 kSize>
 class Accessor {
  public:
   Accessor(Warp& warp, const Instruction& instruction)
-      : Accessor(warp, instruction.operand[0], instruction.wide_address, instruction.offset, instruction.access) {}
+      : Accessor(warp, instruction.operand[0], instruction.wide_address, instruction.offset,
+                 instruction.access) {}
 
   Accessor(Warp& warp, u32 row, bool wide, s64 offset, Access access)
-      : warp_(warp), history_(warp.block.history), base_(warp.rows + row), offset_(offset), wide_(wide),
-        access_(access) {}
+      : warp_(warp), clock_(warp.block.history.clock()), first_thread_(warp.thread(0)), access_(access) {
+    const Row* base = warp.rows + row;
+    if (wide) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        addresses_[lane] = (base[0][lane] | u64(base[1][lane]) << 32) + offset;
+      }
+    } else {  // the sum wraps around inside the window that the offset's upper half selects
+      for (int lane = 0; lane < kLanes; ++lane) {
+        addresses_[lane] = (offset & ~s64(0xffffffff)) | u32(base[0][lane] + offset);
+      }
+    }
+  }
+
+  // Whether the whole warp names the same bytes, so that one check serves for all.
+  [[gnu::always_inline]] bool is_broadcast() {
+    if (warp_.active != kAllLanes || addresses_[0] != addresses_[kLanes - 1]) return false;
+    u64 differences = 0;
+    for (u64 address : addresses_) differences |= address ^ addresses_[0];
+    locate(0, kSize);
+    return !differences && region_.space != Space::kLocal;
+  }
 
   // Checks a read of the first `size` bytes at the lane's address, and returns them.
   [[gnu::always_inline]] const u8* read(int lane, Scope scope = kThread, u32 size = kSize) {
     locate(lane, size);
-    if (!region_.state) return data();
-    if (!all_states_are(kWritten, size)) fail_unready(size);
-    if (access_ == Access::kVolatile) return data();
-
-    Stamp access = history_.stamp(thread_, scope);
-    update_traces(size, [&](Trace trace) {
-      bool stale = access_ == Access::kNonCoherent && trace.write >= history_.launch_start;
-      if (stale || !history_.ordered(trace.write, access, horizon_)) fail_race("reads", "wrote", trace.write);
-      return Trace{trace.write, history_.merged(trace.read, access, horizon_)};
-    });
+    if (!region_.state) return untracked_data();
+    if (!all_written(size)) fail_unready(place_, size);
+    if (access_ != Access::kVolatile) trace_read(clock_.stamp(place_.thread, scope), size);
     return data();
   }
 
   [[gnu::always_inline]] void write(int lane, const void* value) {
     locate(lane, kSize);
-    if (region_.space == Space::kReadOnly) fail("out of bounds", thread_, "%s is read-only", region_.name);
-    if (region_.state) {
-      if (region_.space == Space::kShared && any_in_flight()) fail_unready(kSize);
-      if (access_ != Access::kVolatile) trace_write(value);
-      memset(state(), kWritten, kSize);
+    if (!region_.state) {
+      if (region_.space == Space::kReadOnly) {
+        fail("out of bounds", place_.thread, "%s is read-only", region_.name);
+      }
+      memcpy(untracked_data(), value, kSize);
+      return;
     }
+    if (region_.space == Space::kShared && any_in_flight()) fail_unready(place_, kSize);
+    if (access_ != Access::kVolatile) trace_write(clock_.stamp(place_.thread), value);
+    memset(state(), kWritten, kSize);
     memcpy(data(), value, kSize);
   }
 
   // Puts the bytes just written out of reach until their thread waits for `group`.
   PendingCopy hold(u32 group) {
     memset(state(), kInFlight, kSize);
-    return {state(), region_.trace_at(address_), kSize, pieces(kSize), group};
+    return {state(), trace(), kSize, pieces(kSize), group};
   }
 
  private:
   [[gnu::always_inline]] void locate(int lane, u32 size) {
-    thread_ = warp_.thread(lane);
-    // A 32-bit address wraps around inside the window that the offset's upper half selects.
-    address_ = wide_ ? (base_[0][lane] | u64(base_[1][lane]) << 32) + offset_
-                     : (offset_ & ~s64(0xffffffff)) | u32(base_[0][lane] + offset_);
-    u64 offset = address_ - region_.begin;
-    if (offset >= region_.size || size > region_.size - offset) [[unlikely]] {
-      region_ = warp_.block.memory.find(address_, size, thread_);
+    u64 address = addresses_[lane];
+    place_.thread = first_thread_ + lane;
+    place_.offset = address - region_.begin;
+    if (place_.offset >= region_.size || size > region_.size - place_.offset) [[unlikely]] {
+      place_.region = &warp_.block.memory.find(address, size, place_.thread);
+      region_ = *place_.region;
+      place_.offset = address - region_.begin;
       // Blocks may talk through global memory after a fence, in ways that stamps cannot follow.
       bool across_blocks = region_.space == Space::kGlobal && !warp_.block.launch.program->has_fence;
-      horizon_ = across_blocks ? history_.launch_start : history_.block_start;
+      horizon_ = across_blocks ? clock_.launch_start : clock_.block_start;
     }
-    if (address_ % kSize) {
-      fail("misaligned access", thread_, "%u bytes at offset %lu of %s, an address that is %lu modulo %u", kSize,
-           this->offset(), region_.name, address_ % kSize, kSize);
-    }
+    if (address % kSize) fail_misaligned(place_, kSize);
   }
 
-  u64 offset() const { return address_ - region_.begin; }
-  u8* state() const { return region_.state + offset(); }
-  u8* data() const {
-    return region_.data + offset() + (region_.space == Space::kLocal ? thread_ * region_.size : 0);
-  }
+  u8* data() const { return region_.data + place_.offset; }
+  u8* untracked_data() const { return data() + (region_.space == Space::kLocal) * place_.thread * region_.size; }
+  u8* state() const { return region_.state + place_.offset; }
+  Trace* trace() const { return region_.trace_at(region_.begin + place_.offset); }
   u32 pieces(u32 size) const { return ((size - 1) >> region_.piece_shift) + 1; }
 
-  bool all_states_are(ByteState wanted, u32 size) const {
-    u8 expected[kSize];
-    memset(expected, wanted, kSize);
-    return memcmp(state(), expected, size) == 0;
+  [[gnu::always_inline]] bool all_written(u32 size) const {
+    static_assert(kWritten == 1);
+    return __builtin_memcmp(state(), "\1\1\1\1\1\1\1\1\1\1\1\1\1\1\1\1", size) == 0;
   }
 
   bool any_in_flight() const {
@@ -92,59 +115,50 @@ class Accessor {
   // Neighbouring pieces mostly have one past, so the verdict on one serves for the next.
   template <class Update>
   [[gnu::always_inline]] void update_traces(u32 size, Update update) {
-    Trace* trace = region_.trace_at(address_);
-    Trace* end = trace + pieces(size);
+    Trace *next = trace(), *end = next + pieces(size);
     do {
-      Trace before = *trace, after = update(before);
-      do *trace++ = after;
-      while (trace != end && *trace == before);
-    } while (trace != end);
+      Trace before = *next, after = update(before);
+      do *next++ = after;
+      while (next != end && *next == before);
+    } while (next != end);
   }
 
-  [[gnu::always_inline]] void trace_write(const void* value) {
-    Stamp access = history_.stamp(thread_);
-    update_traces(kSize, [&](Trace trace) {
-      if (!history_.ordered(trace.read, access, horizon_)) fail_race("writes", "read", trace.read);
-      if (history_.ordered(trace.write, access, horizon_)) return Trace{access, trace.read};
-      // Stores of one value commute, as when many threads raise a flag.
-      if (memcmp(data(), value, kSize)) fail_race("writes", "wrote", trace.write);
-      return Trace{history_.merged(trace.write, access, horizon_), trace.read};
+  [[gnu::always_inline]] void trace_read(Stamp access, u32 size) {
+    update_traces(size, [&](Trace past) __attribute__((always_inline)) {
+      if (past.write >= clock_.launch_start && access_ == Access::kNonCoherent) {
+        fail_race(place_, "a read through the read-only cache of a write", past.write, clock_.block_start);
+      }
+      if (!clock_.ordered(past.write, access, horizon_)) {
+        fail_race(place_, "a read with no barrier after a write", past.write, clock_.block_start);
+      }
+      return Trace{past.write, clock_.merged(past.read, access, horizon_)};
     });
   }
 
-  [[noreturn, gnu::noinline]] void fail_unready(u32 size) const {
-    if (memchr(state(), kInFlight, size)) {
-      fail("async copy not awaited", thread_, "offset %lu of %s is the target of a cp.async still in flight",
-           offset(), region_.name);
-    }
-    fail("unwritten memory", thread_, "%u bytes at offset %lu of %s include some never written", size, offset(),
-         region_.name);
-  }
-
-  [[noreturn, gnu::noinline]] void fail_race(const char* does, const char* did, Stamp earlier) const {
-    char who[48];
-    if (earlier < history_.block_start || scope_of(earlier) == kGrid) {
-      snprintf(who, sizeof who, "another block");
-    } else {
-      snprintf(who, sizeof who, "thread %u%s", thread_of(earlier), scope_of(earlier) ? " and others" : "");
-    }
-    fail(region_.space == Space::kShared ? "shared-memory race" : "global-memory race", thread_,
-         "it %s offset %lu of %s, which %s %s, %s", does, offset(), region_.name, who, did,
-         access_ == Access::kNonCoherent ? "through the read-only cache" : "with no barrier between");
+  [[gnu::always_inline]] void trace_write(Stamp access, const void* value) {
+    update_traces(kSize, [&](Trace past) __attribute__((always_inline)) {
+      if (!clock_.ordered(past.read, access, horizon_)) {
+        fail_race(place_, "a write with no barrier after a read", past.read, clock_.block_start);
+      }
+      if (clock_.ordered(past.write, access, horizon_)) return Trace{access, past.read};
+      // Stores of one value commute, as when many threads raise a flag.
+      if (memcmp(data(), value, kSize)) {
+        fail_race(place_, "a write with no barrier after a write", past.write, clock_.block_start);
+      }
+      return Trace{clock_.merged(past.write, access, horizon_), past.read};
+    });
   }
 
   Warp& warp_;
-  const History& history_;
-  const Row* base_;
-  s64 offset_;
-  bool wide_;
-  Access access_;
+  const Clock clock_;
+  const int first_thread_;
+  const Access access_;
+  u64 addresses_[kLanes];
 
   // Of the latest lane. The next one is most likely in the same region.
   Region region_ = {};
+  Place place_ = {};
   Stamp horizon_ = 0;
-  u64 address_ = 0;
-  int thread_ = 0;
 };
 
 }  // namespace emulator

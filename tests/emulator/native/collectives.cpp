@@ -13,15 +13,22 @@ enum Shuffle { kUp, kDown, kButterfly, kIndex };
 template <Shuffle kMode>
 void shuffle(Warp& warp, const Instruction& instruction) {
   const Row &values = warp.rows[instruction.operand[2]], &members = warp.rows[instruction.members];
-  Row result, in_range;
+  const Row &choices = warp.rows[instruction.operand[3]], &limits = warp.rows[instruction.operand[4]];
+  Row sources, in_range, result;
   for (int lane = 0; lane < kLanes; ++lane) {
-    int b = warp.rows[instruction.operand[3]][lane] & 31, c = warp.rows[instruction.operand[4]][lane];
-    int segment = c >> 8 & 31, first = lane & segment, limit = first | (c & 31 & ~segment);
-    int source = kMode == kUp ? lane - b : kMode == kDown ? lane + b : kMode == kButterfly ? lane ^ b : first | (b & ~segment);
+    int b = choices[lane] & 31, segment = limits[lane] >> 8 & 31;
+    int first = lane & segment, limit = first | (limits[lane] & 31 & ~segment);
+    int source = kMode == kUp          ? lane - b
+                 : kMode == kDown      ? lane + b
+                 : kMode == kButterfly ? lane ^ b
+                                       : first | (b & ~segment);
     in_range[lane] = kMode == kUp ? source >= limit : source <= limit;
-    if (!in_range[lane]) source = lane;
-    // A lane that takes no part gives an undefined value, which is legal so long as nothing uses it.
-    result[lane] = (members[lane] & warp.active) >> source & 1 ? values[source] : kCanonicalNan;
+    sources[lane] = in_range[lane] ? source : lane;
+  }
+  for (int lane = 0; lane < kLanes; ++lane) result[lane] = values[sources[lane]];
+  // A lane that takes no part gives an undefined value, which is legal so long as nothing uses it.
+  for (int lane = 0; lane < kLanes; ++lane) {
+    result[lane] = (members[lane] & warp.active) >> sources[lane] & 1 ? result[lane] : kCanonicalNan;
   }
   warp.write(instruction.operand[0], result);
   warp.write(instruction.operand[1], in_range);
@@ -47,12 +54,6 @@ void sync_warp(Warp& warp, const Instruction& instruction) {
   } else {
     warp.block.history.sync_some_lanes(warp.index, warp.active, members.lane);
   }
-}
-
-void set_all(Warp& warp, const Instruction& instruction, u32 value) {
-  Row result;
-  std::fill_n(result.lane, kLanes, value);
-  warp.write(instruction.operand[0], result);
 }
 
 // A register of a fragment is an 8x8 tile, in which lane 4r + c holds cells 2c and 2c + 1 of row r.
@@ -117,7 +118,7 @@ void multiply_accumulate(Warp& warp, const Instruction& instruction) {
   define({"vote.ballot.u32"}, vote([](Mask ayes, Mask) { return ayes; }));
   define({"bar.warp"}, sync_warp);
   define({"activemask.u32"}, [](Warp& warp, const Instruction& instruction) {
-    set_all(warp, instruction, warp.active);
+    warp.write(instruction.operand[0], Row::of(warp.active));
   });
   define({"trap"}, [](Warp& warp, const Instruction&) {
     fail("trap", warp.thread(std::countr_zero(warp.active)), "the kernel stopped itself");
@@ -128,7 +129,7 @@ void multiply_accumulate(Warp& warp, const Instruction& instruction) {
     warp.block.votes += std::popcount(lanes_set(warp.rows[instruction.operand[0]]) & warp.active);
   });
   define({"bar.count"}, [](Warp& warp, const Instruction& instruction) {
-    set_all(warp, instruction, warp.block.votes_at_barrier);
+    warp.write(instruction.operand[0], Row::of(warp.block.votes_at_barrier));
   });
 
   define({"mma.m16n8k16.row.col.f32.bf16.bf16.f32"}, multiply_accumulate<bf16, 2>);

@@ -17,6 +17,12 @@ struct alignas(64) Row {
   u32 lane[kLanes];
   u32& operator[](int index) { return lane[index]; }
   u32 operator[](int index) const { return lane[index]; }
+
+  static Row of(u32 value) {
+    Row row;
+    std::fill_n(row.lane, kLanes, value);
+    return row;
+  }
 };
 
 struct Warp;
@@ -135,11 +141,16 @@ struct Warp {
   void write_active(u32 row, const Row& values);
 };
 
-// Visits the lanes of a mask, lowest first.
-template <class Visit>
-[[gnu::always_inline]] inline void for_lanes(Mask lanes, Visit visit) {
-  for (; lanes; lanes &= lanes - 1) visit(std::countr_zero(lanes));
-}
+// The lanes of a mask as a range, lowest first.
+struct Lanes {
+  Mask left;
+
+  Lanes begin() const { return *this; }
+  Lanes end() const { return {0}; }
+  int operator*() const { return std::countr_zero(left); }
+  void operator++() { left &= left - 1; }
+  bool operator==(const Lanes&) const = default;
+};
 
 // The lanes whose value is not zero.
 Mask lanes_set(const Row& row);

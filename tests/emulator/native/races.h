@@ -24,9 +24,46 @@ struct alignas(8) Trace {
   bool operator==(const Trace& other) const { return bit_cast<u64>(*this) == bit_cast<u64>(other); }
 };
 
+// When each warp last synchronised as a whole, and each thread with only some of its warp.
+struct WarpSyncs {
+  struct Partial {
+    Stamp time;
+    u32 lanes;
+  };
+  Stamp whole[kMaxThreads / 32];
+  Partial partial[kMaxThreads];
+};
+
+// The times that decide whether two accesses race. It is small, so that hot loops can keep a copy.
+struct Clock {
+  Stamp now, launch_start, block_start, barrier;
+  const WarpSyncs* syncs;
+
+  Stamp stamp(u32 thread, Scope scope = kThread) const { return now | scope | thread; }
+
+  // Whether `earlier` is sure to be over before `access`. Anything before `horizon` is.
+  [[gnu::always_inline]] bool ordered(Stamp earlier, Stamp access, Stamp horizon) const {
+    if (earlier < horizon) [[likely]] return true;
+    if (earlier < block_start || scope_of(earlier) == kGrid) return false;
+    if (earlier < barrier) return true;
+    if (scope_of(earlier) == kBlock || warp_of(earlier) != warp_of(access)) return false;
+    if (scope_of(earlier | access) == kThread && thread_of(earlier) == thread_of(access)) return true;
+    if (earlier < syncs->whole[warp_of(access)]) return true;
+    const WarpSyncs::Partial& sync = syncs->partial[thread_of(access)];
+    return earlier < sync.time && sync.lanes >> thread_of(earlier) % 32 & 1;
+  }
+
+  // One stamp that stands for both.
+  [[gnu::always_inline]] Stamp merged(Stamp earlier, Stamp access, Stamp horizon) const {
+    if (ordered(earlier, access, horizon)) return access;
+    u32 distance = earlier < block_start ? kGrid : warp_of(earlier) != warp_of(access) ? kBlock : kWarp;
+    return stamp(thread_of(access), Scope(distance > scope_of(earlier) ? distance : scope_of(earlier)));
+  }
+};
+
 class History {
  public:
-  Stamp launch_start = 0, block_start = 0;
+  const Clock& clock() const { return clock_; }
 
   // Traces are scratch space that every launch reuses: stamps from before it are harmless.
   Trace* take_traces(u64 count) {
@@ -38,66 +75,39 @@ class History {
 
   void begin_launch() {
     taken_ = 0;
-    launch_start = tick();
+    clock_.launch_start = tick();
   }
-  void begin_block() { block_start = barrier_ = tick(); }
-  void sync_block() { barrier_ = tick(); }
-  void sync_warp(u32 warp) { warp_sync_[warp] = tick(); }
+  void begin_block() { clock_.block_start = clock_.barrier = tick(); }
+  void sync_block() { clock_.barrier = tick(); }
+  void sync_warp(u32 warp) { syncs_.whole[warp] = tick(); }
   void sync_some_lanes(u32 warp, u32 lanes, const u32* partners) {
     Stamp time = tick();
     for (u32 lane = 0; lane < 32; ++lane) {
-      if (lanes >> lane & 1) partial_sync_[32 * warp + lane] = {time, partners[lane]};
+      if (lanes >> lane & 1) syncs_.partial[32 * warp + lane] = {time, partners[lane]};
     }
   }
 
-  Stamp stamp(u32 thread, Scope scope = kThread) const { return now_ | scope | thread; }
-
-  // Whether `earlier` is sure to be over before `access`. Anything before `horizon` is.
-  bool ordered(Stamp earlier, Stamp access, Stamp horizon) const {
-    if (earlier < horizon) return true;
-    if (earlier < block_start || scope_of(earlier) == kGrid) return false;
-    if (earlier < barrier_) return true;
-    if (scope_of(earlier) == kBlock || warp_of(earlier) != warp_of(access)) return false;
-    if (scope_of(earlier | access) == kThread && thread_of(earlier) == thread_of(access)) return true;
-    if (earlier < warp_sync_[warp_of(access)]) return true;
-    const PartialSync& sync = partial_sync_[thread_of(access)];
-    return earlier < sync.time && sync.lanes >> thread_of(earlier) % 32 & 1;
-  }
-
-  // One stamp that stands for both.
-  Stamp merged(Stamp earlier, Stamp access, Stamp horizon) const {
-    if (ordered(earlier, access, horizon)) return access;
-    Scope distance = earlier < block_start ? kGrid : warp_of(earlier) != warp_of(access) ? kBlock : kWarp;
-    return stamp(thread_of(access), std::max(distance, scope_of(earlier)));
-  }
-
  private:
-  struct PartialSync {
-    Stamp time;
-    u32 lanes;
-  };
   static constexpr Stamp kTick = 1 << 12;
   static constexpr u64 kCapacity = u64(1) << 37;
 
   Stamp tick() {
-    if (now_ == Stamp(-kTick)) start_over();
-    return now_ += kTick;
+    if (clock_.now == Stamp(-kTick)) start_over();
+    return clock_.now += kTick;
   }
 
   // Forgetting when the clock runs out can hide a race across that instant, but cannot invent one.
   void start_over() {
     fill_sparse(reinterpret_cast<u8*>(traces_), 0, ever_taken_ * sizeof(Trace));
-    std::fill_n(warp_sync_, 32, 0);
-    std::fill_n(partial_sync_, kMaxThreads, PartialSync{});
-    now_ = launch_start = block_start = barrier_ = kTick;
     ever_taken_ = taken_;
+    syncs_ = {};
+    clock_ = {kTick, kTick, kTick, kTick, &syncs_};
   }
 
   Trace* traces_ = reinterpret_cast<Trace*>(map_sparse(kCapacity * sizeof(Trace)));
   u64 taken_ = 0, ever_taken_ = 0;
-  Stamp now_ = 0, barrier_ = 0;
-  Stamp warp_sync_[32] = {};
-  PartialSync partial_sync_[kMaxThreads] = {};
+  WarpSyncs syncs_ = {};
+  Clock clock_ = {0, 0, 0, 0, &syncs_};
 };
 
 }  // namespace emulator

@@ -124,8 +124,6 @@ class WarpRunner {
   int first_thread() const { return warp.thread(std::countr_zero(warp.active)); }
 };
 
-void fill(Row& row, u32 value) { std::fill_n(row.lane, kLanes, value); }
-
 class BlockRunner {
  public:
   BlockRunner(const Launch& launch, History& history) : block_{launch, history, {launch, history}} {
@@ -163,7 +161,7 @@ class BlockRunner {
     const Launch& launch = block_.launch;
     const Program& program = *launch.program;
     for (u32 i = 0; i < program.constant_count; ++i) {
-      fill(warp.rows[program.constants[i].row], program.constants[i].value);
+      warp.rows[program.constants[i].row] = Row::of(program.constants[i].value);
     }
     for (int lane = 0; lane < kLanes; ++lane) {
       for (u32 axis = 0, rest = warp.thread(lane); axis < 3; rest /= launch.block[axis++]) {
@@ -174,15 +172,15 @@ class BlockRunner {
       warp.rows[kLaneId][lane] = lane;
       warp.rows[kLanesBelow][lane] = (Mask(1) << lane) - 1;
     }
-    fill(warp.rows[kWarpId], warp.index);
-    fill(warp.rows[kDynamicShared], launch.dynamic_shared_bytes);
+    warp.rows[kWarpId] = Row::of(warp.index);
+    warp.rows[kDynamicShared] = Row::of(launch.dynamic_shared_bytes);
   }
 
   void start(u64 index) {
     block_.history.begin_block();
     block_.memory.begin_block();
     for (int axis = 0; axis < 3; index /= block_.launch.grid[axis++]) {
-      for (WarpRunner& runner : runners_) fill(runner.warp.rows[kCtaid + axis], index % block_.launch.grid[axis]);
+      for (WarpRunner& runner : runners_) runner.warp.rows[kCtaid + axis] = Row::of(index % block_.launch.grid[axis]);
     }
     for (WarpRunner& runner : runners_) runner.start();
   }

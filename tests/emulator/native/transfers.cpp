@@ -8,42 +8,33 @@ namespace {
 template <class T, int kCount>
 void load(Warp& warp, const Instruction& instruction) {
   Accessor<sizeof(T) * kCount> memory(warp, instruction);
-  for_lanes(warp.active, [&](int lane) {
-    T values[kCount];
+  T values[kCount];
+  if (memory.is_broadcast()) {
+    memcpy(values, memory.read(std::countr_zero(warp.active), kWarp), sizeof values);
+    for (int i = 0; i < kCount; ++i) warp.write(instruction.operand[1 + i], Row::of(values[i]));
+    return;
+  }
+  Row* results[kCount];
+  for (int i = 0; i < kCount; ++i) results[i] = &warp.rows[instruction.operand[1 + i]];
+  for (int lane : Lanes{warp.active}) {
     memcpy(values, memory.read(lane), sizeof values);
-    for (int i = 0; i < kCount; ++i) warp.rows[instruction.operand[1 + i]][lane] = values[i];
-  });
+    for (int i = 0; i < kCount; ++i) (*results[i])[lane] = values[i];
+  }
 }
 
 template <class T, int kCount>
 void store(Warp& warp, const Instruction& instruction) {
   Accessor<sizeof(T) * kCount> memory(warp, instruction);
-  for_lanes(warp.active, [&](int lane) {
+  for (int lane : Lanes{warp.active}) {
     T values[kCount];
     for (int i = 0; i < kCount; ++i) values[i] = warp.rows[instruction.operand[1 + i]][lane];
     memory.write(lane, values);
-  });
-}
-
-// Copies a value from the first active lane to the others, after a load from one address for all.
-void broadcast(Warp& warp, const Instruction& instruction, int count, Handler load_one) {
-  Mask active = warp.active;
-  warp.active &= -active;
-  load_one(warp, instruction);
-  warp.active = active;
-  for (int i = 1; i <= count; ++i) {
-    Row values;
-    std::fill_n(values.lane, kLanes, warp.rows[instruction.operand[i]][std::countr_zero(active)]);
-    warp.write(instruction.operand[i], values);
   }
 }
 
 template <class T, int kCount>
 void define_vector(const char* type, const char* count) {
   define({"ld", count, type}, load<T, kCount>);
-  define({"ldu", count, type}, [](Warp& warp, const Instruction& instruction) {
-    broadcast(warp, instruction, kCount, load<T, kCount>);
-  });
   if constexpr (std::is_unsigned_v<T>) define({"st", count, type}, store<T, kCount>);
 }
 
@@ -105,7 +96,7 @@ template <u32 kSize>
 void copy_async(Warp& warp, const Instruction& instruction) {
   Accessor<kSize> target(warp, instruction);
   Accessor<kSize> source(warp, instruction.operand[1], true, 0, Access::kPlain);
-  for_lanes(warp.active, [&](int lane) {
+  for (int lane : Lanes{warp.active}) {
     u32 size = warp.rows[instruction.operand[2]][lane];
     if (size > kSize) fail("illegal instruction", warp.thread(lane), "src-size %u exceeds %u", size, kSize);
     u8 bytes[kSize] = {};
@@ -116,24 +107,24 @@ void copy_async(Warp& warp, const Instruction& instruction) {
     }
     target.write(lane, bytes);
     warp.pending[lane].push_back(target.hold(warp.committed_groups[lane]));
-  });
+  }
 }
 
 void commit_group(Warp& warp, const Instruction&) {
-  for_lanes(warp.active, [&](int lane) { ++warp.committed_groups[lane]; });
+  for (int lane : Lanes{warp.active}) ++warp.committed_groups[lane];
 }
 
 // A copy counts as written at the wait, so other threads still need a barrier after it.
 void wait_group(Warp& warp, const Instruction& instruction) {
-  for_lanes(warp.active, [&](int lane) {
+  for (int lane : Lanes{warp.active}) {
     u32 may_remain = warp.rows[instruction.operand[0]][lane];
     std::erase_if(warp.pending[lane], [&](const PendingCopy& copy) {
       if (copy.group + may_remain >= warp.committed_groups[lane]) return false;
       memset(copy.state, kWritten, copy.size);
-      for (u32 i = 0; i < copy.pieces; ++i) copy.traces[i].write = warp.block.history.stamp(warp.thread(lane));
+      for (u32 i = 0; i < copy.pieces; ++i) copy.traces[i].write = warp.block.history.clock().stamp(warp.thread(lane));
       return true;
     });
-  });
+  }
 }
 
 // Lanes 8m to 8m + 7 name the rows of matrix m. Lane 4r + c receives cells 2c and 2c + 1 of its row r.
