@@ -10,12 +10,15 @@ else:
     # The numerical libraries take a second to import, so the names load on first use and `--help` never waits.
 
     def __getattr__(name: str) -> object:
+        # `from gpudrop import checks` asks here first, and must not load everything that imports `checks`.
         if name.isidentifier() and find_spec(f"gpudrop.{name}"):
             return import_module(f"gpudrop.{name}")
         api = import_module("gpudrop._api")
-        if name != "__all__" and name not in api.__all__:
+        public = {name: getattr(api, name) for name in ("__all__", *api.__all__)}
+        globals().update(public)
+        if name not in public:
             raise AttributeError(f"module 'gpudrop' has no attribute {name!r}")
-        return getattr(api, name)
+        return public[name]
 
     def __dir__() -> list[str]:
         return __getattr__("__all__")
