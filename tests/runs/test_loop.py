@@ -6,6 +6,7 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.runs.job import Job
+from gpudrop.training.loss_scale import LossScale
 
 
 def journal(run):
@@ -165,3 +166,13 @@ def test_a_large_corpus_holds_out_a_bounded_tail_unless_asked(train, tmp_path):
         train(tmp_path / "large.txt", steps=1, eval_every=0, val_fraction=share) for share in (None, 0.25)
     ]
     assert [run.record.validation.tokens for run in runs] == [2**17, 2**19]
+
+
+def test_an_overflow_in_float16_is_journalled_as_a_skip_and_never_as_a_number(train, monkeypatch):
+    monkeypatch.setattr(LossScale, "initial", lambda summed: LossScale(2.0**40))
+    run = train(dtype="float16", steps=2)
+    assert [(line["skipped"], line["grad_norm"], line["loss_scale"]) for line in journal(run)] == [
+        (True, None, 2.0**39),
+        (True, None, 2.0**38),
+    ]
+    assert len(set(column(run, "fingerprint"))) == 1
