@@ -57,7 +57,7 @@ class Batch:
     @cached_property
     def identity(self) -> str:
         """A hash of the tokens and their layout."""
-        parts = (np.array(self.shape), self._inputs, self._targets, _visibility(self._documents)[1])
+        parts = (np.array(self.shape), self._inputs, self._targets, visibility(self._documents)[1])
         return hashlib.sha256(b"".join(part.astype("<i4").tobytes() for part in parts)).hexdigest()[:32]
 
     def __repr__(self) -> str:
@@ -84,14 +84,14 @@ class BatchRecord(NamedTuple):
 
 
 def upload(batch: Batch, backend: Backend, first_position: int = 0) -> BatchRecord:
-    positions, starts, ends = _visibility(batch.documents)
+    positions, starts, ends = visibility(batch.documents)
     fields = [batch.inputs, batch.targets, positions + first_position, starts, ends]
     fields += [*buckets(batch.inputs.reshape(-1)), np.array([batch.count])]
     packed = backend.upload(np.concatenate([field.reshape(-1) for field in fields], dtype=INT32))
     return BatchRecord(*(packed.view(i * batch.inputs.size, field.shape) for i, field in enumerate(fields)))
 
 
-def _visibility(documents: HostArray) -> tuple[HostArray, HostArray, HostArray]:
+def visibility(documents: HostArray) -> tuple[HostArray, HostArray, HostArray]:
     """Each token's position, the first key that it sees, and the end of the queries that see it."""
     length = documents.shape[1]
     index = np.arange(length)

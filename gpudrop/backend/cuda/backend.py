@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gpudrop.backend.allocator import ALIGNMENT
 from gpudrop.backend.array import Array
 from gpudrop.backend.base import Backend, implementation
 from gpudrop.backend.cuda.device import DryLauncher
@@ -46,9 +47,12 @@ class CudaBackend(Backend):
             raise InputError(
                 f"the array is on GPU {values.device.id}, but gpudrop uses GPU {self.gpu.device.id}"
             )
-        values = values if values.flags.c_contiguous else values.copy(order="C")
+        if not values.flags.c_contiguous:
+            values = values.copy(order="C")
         cupy.cuda.get_current_stream().synchronize()
-        return Array(self, values.data, 0, values.shape, values.dtype)
+        # Launchers judge alignment by the offset, so that a rehearsal, which has no addresses, agrees.
+        offset = values.data.ptr % ALIGNMENT
+        return Array(self, values.data - offset, offset, values.shape, values.dtype)
 
     def _read(self, array: Array, out: HostArray) -> None:
         self.gpu.download(array, out)

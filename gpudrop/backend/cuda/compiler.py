@@ -19,7 +19,8 @@ from gpudrop.backend.cuda.device import Kernel
 from gpudrop.errors import DeviceError
 
 # Without contraction the PTX says just what the GPU computes, so bits can match NumPy's and each other's.
-OPTIONS = ("-std=c++17", "--fmad=false", "--ptxas-options=-v")
+# Warning 177 is about constants that only another kernel of the same file uses.
+OPTIONS = ("-std=c++17", "--fmad=false", "--ptxas-options=-v", "--diag-suppress=177")
 
 
 class Compiled(msgspec.Struct, frozen=True):
@@ -62,8 +63,8 @@ def cache_folder() -> Path:
 
 def build(kernel: Kernel, arch: int) -> Built:
     """The cubin of a kernel for one architecture. A damaged entry in the cache is compiled again."""
-    source, headers = _unit(kernel.file)
-    inputs = [kernel.name, arch, OPTIONS, libraries.nvrtc().getVersion(), source, headers]
+    source = _expanded(f"{kernel.file}.cu", set())
+    inputs = [kernel.name, arch, OPTIONS, libraries.nvrtc().getVersion(), source]
     cubin = cache_folder() / f"{_hash(msgspec.json.encode(inputs))}.cubin"
     description = cubin.with_suffix(".json")
     try:
@@ -72,7 +73,7 @@ def build(kernel: Kernel, arch: int) -> Built:
             return Built(cubin, compiled)
     except (OSError, msgspec.DecodeError):
         pass
-    binary, compiled = _compile(kernel, arch, source, headers)
+    binary, compiled = _compile(kernel, arch, source)
     try:
         _publish(cubin, binary)
         _publish(description, msgspec.json.encode(compiled))
@@ -81,21 +82,21 @@ def build(kernel: Kernel, arch: int) -> Built:
     return Built(cubin, compiled)
 
 
-def _unit(file: str) -> tuple[str, dict[str, str]]:
-    """A file's source, and the headers that it includes, however indirectly."""
-    source, headers = sources()[f"{file}.cu"], {}
-    unread = [source]
-    while unread:
-        for name in re.findall(r'^#include "(.+)"', unread.pop(), re.MULTILINE):
-            if name not in headers:
-                headers[name] = sources()[name]
-                unread.append(headers[name])
-    return source, headers
+def _expanded(name: str, included: set[str]) -> str:
+    """A file with its headers written into it, each once, so that one string is all that a kernel depends on."""
+    included.add(name)
+    lines = [f'#line 1 "{name}"']
+    for number, line in enumerate(sources()[name].splitlines(), 1):
+        if (header := re.fullmatch(r'#include "(.+)"', line)) and header[1] not in included:
+            lines += [_expanded(header[1], included), f'#line {number + 1} "{name}"']
+        else:
+            lines.append("" if header or line == "#pragma once" else line)
+    return "\n".join(lines)
 
 
-def _compile(kernel: Kernel, arch: int, source: str, headers: dict[str, str]) -> tuple[bytes, Compiled]:
+def _compile(kernel: Kernel, arch: int, source: str) -> tuple[bytes, Compiled]:
     nvrtc = libraries.nvrtc()
-    program = nvrtc.createProgram(source, f"{kernel.file}.cu", list(headers.values()), list(headers))
+    program = nvrtc.createProgram(source, f"{kernel.file}.cu", [], [])
     try:
         nvrtc.addNameExpression(program, kernel.name)
         try:

@@ -10,8 +10,6 @@ Argument = Array | int | float | bool | None
 Grid = int | tuple[int, ...]
 
 C_TYPES = {FLOAT64: "double", FLOAT32: "float", BFLOAT16: "bf16", FLOAT16: "f16"}
-ACCESS_BYTES = 16
-WARP = 32
 
 
 class Card(NamedTuple):
@@ -22,6 +20,11 @@ class Card(NamedTuple):
     @property
     def has_bfloat16(self) -> bool:
         return self.arch >= 80
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that we ask of a block. The large data-centre cards have more."""
+        return (99 if self.arch >= 80 else 64 if self.arch >= 75 else 48) * 2**10
 
 
 class Kernel(NamedTuple):
@@ -57,12 +60,3 @@ class DryLauncher:
 
     def gemm(self, a: Array, b: Array, out: Array, transpose_a: bool, transpose_b: bool, add: bool) -> None:
         """Nothing runs."""
-
-
-def blocks(count: int, per_block: int) -> int:
-    return -(-count // per_block)
-
-
-def pack(dtype: DType) -> int:
-    """The elements in one 16-byte access."""
-    return ACCESS_BYTES // dtype.itemsize

@@ -1,0 +1,62 @@
+"""Launches of `kernels/elementwise.cu`."""
+
+import itertools
+import math
+from typing import get_args
+
+from gpudrop.backend.array import Array, Shape
+from gpudrop.backend.cuda.device import Argument, Kernel, Launcher
+from gpudrop.backend.cuda.grids import blocks, flat_packs, pack
+from gpudrop.backend.dtypes import DType
+from gpudrop.backend.ops import Binary, Unary
+
+_AXES = 3  # that the kernel broadcasts over
+
+
+def unary(gpu: Launcher, x: Array, y: Array, kind: Unary) -> None:
+    dtype = _narrowest(x, y)
+    kernel, code = Kernel.of("elementwise", "unary", dtype), get_args(Unary).index(kind)
+    gpu.launch(kernel, *flat_packs(x.size, dtype), x, x.dtype != dtype, y, y.dtype != dtype, x.size, code)
+
+
+def unary_backward(gpu: Launcher, dy: Array, x: Array, dx: Array, kind: Unary) -> None:
+    kernel, code = Kernel.of("elementwise", "unary_backward", x.dtype), get_args(Unary).index(kind)
+    gpu.launch(kernel, *flat_packs(x.size, x.dtype), dy, x, dx, x.size, code)
+
+
+def binary(gpu: Launcher, a: Array, b: Array, out: Array, kind: Binary) -> None:
+    if out.size == 0:
+        return
+    a, b, out = _merge_axes(a, b, out)
+    if len(out.shape) > _AXES:
+        for index in range(out.shape[0]):
+            left, right, result = (x if x.shape[0] == 1 else x[index : index + 1] for x in (a, b, out))
+            binary(gpu, left, right, result, kind)
+        return
+    dtype = _narrowest(a, b, out)
+    outer, middle, inner = out.shape
+    grid = flat_packs(outer * middle * blocks(inner, pack(dtype)) * pack(dtype), dtype)
+    arguments: list[Argument] = []
+    for array, sizes in ((a, _strides(a.shape)), (b, _strides(b.shape)), (out, out.shape)):
+        arguments += [array, array.dtype != dtype, *sizes]
+    gpu.launch(Kernel.of("elementwise", "binary", dtype), *grid, *arguments, get_args(Binary).index(kind))
+
+
+def _narrowest(*arrays: Array) -> DType:
+    return min((array.dtype for array in arrays), key=lambda dtype: dtype.itemsize)
+
+
+def _merge_axes(*arrays: Array) -> list[Array]:
+    """Views with as few axes as will do, but at least three: neighbours that broadcast alike become one."""
+    rank = len(arrays[-1].shape)
+    padded = [(1,) * (rank - len(array.shape)) + array.shape for array in arrays]
+    axes = [sides for sides in zip(*padded, strict=True) if sides[-1] > 1]
+    runs = [list(run) for _, run in itertools.groupby(axes, lambda sides: [side > 1 for side in sides])]
+    return [
+        array.reshape(*[1] * (_AXES - len(runs)), *(math.prod(sides[index] for sides in run) for run in runs))
+        for index, array in enumerate(arrays)
+    ]
+
+
+def _strides(shape: Shape) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) if side > 1 else 0 for axis, side in enumerate(shape)]

@@ -1,0 +1,22 @@
+"""Launches of `kernels/embedding.cu`."""
+
+from gpudrop.backend.array import Array
+from gpudrop.backend.cuda.device import Kernel, Launcher
+from gpudrop.backend.cuda.grids import WARP, blocks, pack, row_packs
+
+_BUCKET_WARPS = 4
+
+
+def embedding(gpu: Launcher, table: Array, ids: Array, out: Array) -> None:
+    rows, width = out.shape
+    kernel = Kernel.of("embedding", "embedding", out.dtype)
+    gpu.launch(kernel, *row_packs(rows, width, out.dtype), table, ids, out, width)
+
+
+def embedding_backward(
+    gpu: Launcher, dout: Array, ids: Array, order: Array, bucket_ends: Array, dtable: Array
+) -> None:
+    rows, width = dout.shape
+    kernel = Kernel.of("embedding", "embedding_backward", dout.dtype)
+    grid = rows, blocks(width, WARP * pack(dout.dtype))
+    gpu.launch(kernel, grid, _BUCKET_WARPS * WARP, dout, ids, order, bucket_ends, dtable, width)

@@ -1,0 +1,10 @@
+"""Launches of `kernels/fingerprint.cu`."""
+
+from gpudrop.backend.array import Array
+from gpudrop.backend.cuda.device import Kernel, Launcher
+from gpudrop.backend.cuda.grids import CHUNK_THREADS
+
+
+def fingerprint(gpu: Launcher, weights: Array, chunks: Array, sums: Array) -> None:
+    kernel, words = Kernel.of("fingerprint", "fingerprint"), weights.dtype.itemsize // 4
+    gpu.launch(kernel, sums.size, CHUNK_THREADS, weights, chunks, sums, words)

@@ -1,0 +1,189 @@
+"""Seeded sample calls for each family of ops, at any size."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, get_args
+
+import numpy as np
+
+from gpudrop import rng
+from gpudrop.autograd.tokens import buckets
+from gpudrop.backend.array import Shape
+from gpudrop.backend.dtypes import FLOAT64, INT32, INT64, UINT64, DType, HostArray, wide
+from gpudrop.backend.ops import CHUNK, IGNORE, Binary, Heads, Mask, Unary
+from gpudrop.backend.select import select
+from gpudrop.model.batch import visibility
+from gpudrop.selfcheck.case import Case
+
+_MASK = Mask(key=rng.key(7, rng.Purpose.DROPOUT), offset=11, threshold=rng.threshold(0.3), scale=1 / 0.7)
+_CURSOR = np.array([2**32 - 40], UINT64)  # so that the draws cross 32 bits
+
+
+class Samples:
+    """Each method yields the cases of one family in `dtype`. A backward's inputs come from NumPy's forward."""
+
+    def __init__(self, dtype: DType, seed: int = 0) -> None:
+        self.dtype, self.wide = dtype, wide(dtype)
+        self._generator = rng.Generator(seed)
+
+    def matmul(self, rows: int, depth: int, columns: int) -> Iterator[Case]:
+        """The three products of a layer: its output, its input's gradient and its weight's."""
+        x, weight, y = self._noise((rows, depth)), self._noise((columns, depth)), self._noise((rows, columns))
+        yield self._case("matmul", a=x, b=weight, out=y, transpose_b=True)
+        yield self._case("matmul", a=y, b=weight, out=x)
+        yield self._case(
+            "matmul", a=y, b=x, out=self._noise(weight.shape, self.wide), transpose_a=True, add=True
+        )
+
+    def embedding(self, rows: int, vocab: int, width: int) -> Iterator[Case]:
+        table, out = self._noise((vocab, width), self.wide), self._noise((rows, width), self.wide)
+        ids = self._below(vocab, rows)
+        order, ends = buckets(ids)
+        yield self._case("embedding", exact=True, table=table, ids=ids, out=out)
+        yield self._case("embedding_backward", dout=out, ids=ids, order=order, bucket_ends=ends, dtable=table)
+
+    def dropout(self, size: int) -> Iterator[Case]:
+        x, flag = self._noise((size,)), np.zeros(1)
+        yield self._case("dropout_mask", exact=True, out=x.astype(self.wide), cursor=_CURSOR, mask=_MASK)
+        yield self._case("dropout", exact=True, x=x, y=x, cursor=_CURSOR, mask=_MASK, flag=flag)
+        yield self._case("flag_nonfinite", exact=True, x=x, flag=flag)
+        spoiled = np.append(x[:-1], np.inf).astype(self.dtype)
+        yield self._case("flag_nonfinite", exact=True, x=spoiled, flag=flag)
+
+    def rmsnorm(self, rows: int, width: int) -> Iterator[Case]:
+        x, carried = (self._noise((rows, width), self.wide) for _ in range(2))
+        branch, dy = (self._noise((rows, width)) for _ in range(2))
+        gain, dgain = (self._noise((width,), self.wide) for _ in range(2))
+        plain: dict[str, Any] = {"x": x, "gain": gain, "y": dy, "rstd": np.zeros(rows, self.wide), "eps": 0.1}
+        draw: dict[str, Any] = {"cursor": _CURSOR, "mask": _MASK}
+        fused = self._case("rmsnorm", **plain, branch=branch, total=x, **draw, flag=np.zeros(1))
+        yield from (
+            fused,
+            self._case("rmsnorm", **plain),
+            self._case("rmsnorm", **plain, branch=branch, total=x),
+        )
+        kept = fused.run(select("cpu"))
+        back = {"dy": dy, "total": kept["total"], "gain": gain, "rstd": kept["rstd"], "dx": x, "dgain": dgain}
+        yield self._case("rmsnorm_backward", **back, dtotal=carried, dbranch=dy, **draw)
+        yield self._case("rmsnorm_backward", **back)
+
+    def rope(self, rows: int, heads: Heads) -> Iterator[Case]:
+        qkv, turns = self._qkv((rows,), heads), self._noise((9, heads.size), self.wide)
+        for inverse in (False, True):
+            positions = self._below(len(turns), rows)
+            yield self._case(
+                "rope", qkv=qkv, positions=positions, turns=turns, out=qkv, heads=heads, inverse=inverse
+            )
+
+    def attention(self, documents: HostArray, heads: Heads) -> Iterator[Case]:
+        """`documents` labels the tokens `[batch, length]`, as in a `Batch`."""
+        batch, length = documents.shape
+        _, starts, ends = (part.astype(INT32) for part in visibility(documents))
+        qkv, dout = self._qkv(documents.shape, heads), self._noise((batch, length, heads.query * heads.size))
+        lse = np.zeros((batch, heads.query, length), self.wide)
+        forward = self._case("attention", qkv=qkv, starts=starts, out=dout, lse=lse, heads=heads)
+        yield forward
+        kept = forward.run(select("cpu"))
+        yield self._case(
+            "attention_backward", dout=dout, qkv=qkv, **kept, starts=starts, ends=ends, dqkv=qkv, heads=heads
+        )
+
+    def decode(self, batch: int, length: int, before: int, capacity: int, heads: Heads) -> Iterator[Case]:
+        qkv, out = self._qkv((batch, length), heads), self._noise((batch, length, heads.query * heads.size))
+        cache = self._noise((batch, capacity, 2 * heads.kv * heads.size))
+        positions = np.tile(np.arange(before, before + length, dtype=INT32), (batch, 1))
+        yield self._case("cache_store", exact=True, qkv=qkv, positions=positions, cache=cache, heads=heads)
+        yield self._case("decode", qkv=qkv, positions=positions, cache=cache, out=out, heads=heads)
+
+    def swiglu(self, rows: int, width: int) -> Iterator[Case]:
+        gate_up, out = self._noise((rows, 2 * width), spread=4), self._noise((rows, width))
+        yield self._case("swiglu", gate_up=gate_up, out=out)
+        yield self._case("swiglu_backward", dout=out, gate_up=gate_up, dgate_up=gate_up)
+
+    def cross_entropy(self, rows: int, vocab: int, padding: int) -> Iterator[Case]:
+        targets = self._below(vocab, rows)
+        targets[0], targets[1::3] = vocab - 1, IGNORE
+        losses, count = self._noise((rows,), self.wide), np.array([np.sum(targets != IGNORE)], INT32)
+        logits = self._noise((rows, vocab + padding), spread=4)
+        given: dict[str, Any] = {"logits": logits, "targets": targets, "count": count, "losses": losses}
+        yield self._case("cross_entropy", **given, vocab=vocab, upstream=np.array(64, self.wide))
+        yield self._case("cross_entropy", **given, vocab=vocab)
+        yield self._case("mean_loss", losses=np.abs(losses), count=count, out=np.zeros((), self.wide))
+
+    def clip(self, sizes: Sequence[int]) -> Iterator[Case]:
+        chunks, flag = _chunks(sizes), np.zeros(1)
+        loss, squares = np.array(2.5, self.wide), np.abs(self._noise((len(chunks),), FLOAT64))
+        yield self._case("tally", exact=True, loss=loss, count=np.array([3.0]), total=np.ones(1), flag=flag)
+        yield self._case(
+            "sum_squares", gradient=self._noise((sum(sizes),), self.wide), chunks=chunks, squares=squares
+        )
+        for ceiling in (0.01, np.inf):
+            yield self._case(
+                "clip_factor", squares=squares, limits=np.array([3, ceiling]), verdict=np.zeros(3), flag=flag
+            )
+
+    def optimizer(self, sizes: Sequence[int]) -> Iterator[Case]:
+        weights, gradient, mean, square = (self._noise((sum(sizes),), self.wide) for _ in range(4))
+        common: dict[str, Any] = {
+            "weights": weights,
+            "gradient": gradient,
+            "chunks": _chunks(sizes),
+            "exact": True,
+        }
+        common["narrow"] = None if self.dtype == self.wide else weights.astype(self.dtype)
+        verdict, adam = np.array([9, 3, 0.7]), np.array([0.03, 0.01, 0.9, 0.1, 0.99, 0.01, 1.3, 1e-8])
+        for grouped in (
+            {"verdict": verdict, "flag": np.zeros(1)},
+            {"verdict": verdict, "flag": np.ones(1)},
+            {},
+        ):
+            yield self._case("adamw", **common, mean=mean, square=np.abs(square), settings=adam, **grouped)
+            yield self._case("sgd", **common, velocity=mean, settings=np.array([0.1, 0.9]), **grouped)
+        yield self._case("fold", exact=True, source=gradient, target=mean)
+
+    def fingerprint(self, sizes: Sequence[int]) -> Iterator[Case]:
+        weights, chunks = self._noise((sum(sizes),), self.wide), _chunks(sizes)
+        yield self._case("fingerprint", weights=weights, chunks=chunks, sums=np.zeros(len(chunks), UINT64))
+
+    def elementwise(self, left: Shape, right: Shape) -> Iterator[Case]:
+        x, dy, other = self._noise(left, spread=4), self._noise(left), self._noise(right, self.wide)
+        for kind in get_args(Unary):
+            values = np.asarray(np.abs(x)) if kind == "sqrt" else x
+            yield self._case("unary", x=values, y=x, kind=kind)
+            yield self._case("unary_backward", dy=dy, x=values, dx=x, kind=kind)
+        yield self._case("unary", exact=True, x=other, y=other.astype(self.dtype), kind="copy")
+        yield self._case("unary", exact=True, x=x, y=x.astype(self.wide), kind="copy")
+        shape = np.broadcast_shapes(left, right)
+        for kind in get_args(Binary):
+            b = np.where(other > 0, other, 0) if kind == "keep" else other
+            yield self._case("binary", exact=True, a=x, b=b, out=np.zeros(shape, self.dtype), kind=kind)
+        yield self._case("binary", exact=True, a=other, b=x, out=np.zeros(shape, self.wide), kind="sub")
+
+    def reduce(self, outer: int, n: int, inner: int) -> Iterator[Case]:
+        x = np.abs(self._noise((outer, n, inner)))
+        yield self._case("sum_middle", x=x, out=np.zeros((outer, inner), self.wide))
+
+    def transpose(self, rows: int, columns: int) -> Iterator[Case]:
+        x = self._noise((rows, columns))
+        yield self._case("transpose", exact=True, x=x, out=np.zeros((columns, rows), self.dtype))
+
+    def _case(self, op: str, /, exact: Any = False, **arguments: Any) -> Case:
+        return Case(op, self.dtype, arguments, exact)
+
+    def _noise(self, shape: Shape, dtype: DType | None = None, spread: float = 1.7) -> HostArray:
+        values = (2 * self._generator.uniform(int(np.prod(shape))) - 1) * spread
+        return values.reshape(shape).astype(self.dtype if dtype is None else dtype)
+
+    def _below(self, limit: int, count: int) -> HostArray:
+        return (self._generator.words(count) % limit).astype(INT32)
+
+    def _qkv(self, rows: Shape, heads: Heads) -> HostArray:
+        return self._noise((*rows, (heads.query + 2 * heads.kv) * heads.size))
+
+
+def _chunks(sizes: Sequence[int]) -> HostArray:
+    """Parameters of these sizes, end to end. Every other one decays."""
+    starts = np.cumsum([0, *sizes])
+    rows = [
+        (starts[i] + at, min(CHUNK, n - at), i % 2) for i, n in enumerate(sizes) for at in range(0, n, CHUNK)
+    ]
+    return np.array(rows, INT64)

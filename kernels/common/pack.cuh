@@ -1,0 +1,74 @@
+// Packs: the N neighbouring elements that one thread moves, in 16-byte accesses.
+// A pack that is cut short or misaligned goes element by element. It is the same pack for the same thread
+// either way, so no result depends on where an array lies.
+#pragma once
+#include "common/numbers.cuh"
+
+#define FOR_EACH(i, N) _Pragma("unroll") for (int i = 0; i < (N); ++i)
+
+template <class T> constexpr int PACK = 16 / sizeof(T);
+
+template <class W, int N> struct Pack {
+  W values[N];
+  DEVICE W& operator[](int i) { return values[i]; }
+  DEVICE W operator[](int i) const { return values[i]; }
+};
+
+template <class T> DEVICE void unpack(uint4 bytes, Wide<T>* out) {
+  const u32 word[4] = {bytes.x, bytes.y, bytes.z, bytes.w};
+  FOR_EACH(i, PACK<T>) {
+    if constexpr (IS_16_BIT<T>) out[i] = widen(T{static_cast<unsigned short>(word[i / 2] >> i % 2 * 16)});
+    else if constexpr (SAME<T, double>) out[i] = __hiloint2double(word[2 * i + 1], word[2 * i]);
+    else if constexpr (SAME<T, float>) out[i] = __uint_as_float(word[i]);
+    else out[i] = word[i];
+  }
+}
+
+template <class T> DEVICE uint4 repack(const Wide<T>* in) {
+  u32 word[4];
+  FOR_EACH(i, 4) {
+    if constexpr (IS_16_BIT<T>) word[i] = ptx::round_pair<T>(in[2 * i], in[2 * i + 1]);
+    else if constexpr (SAME<T, double>) word[i] = i % 2 ? __double2hiint(in[i / 2]) : __double2loint(in[i / 2]);
+    else word[i] = __float_as_uint(in[i]);
+  }
+  return make_uint4(word[0], word[1], word[2], word[3]);
+}
+
+template <int N> DEVICE bool is_whole(const void* address, i64 left) {
+  return left >= N && reinterpret_cast<u64>(address) % 16 == 0;
+}
+
+// `left` is the number of elements from `source` to the end of its row; those past it read as zero.
+template <int N, class T> DEVICE Pack<Wide<T>, N> load(const T* source, i64 left) {
+  Pack<Wide<T>, N> pack;
+  if (is_whole<N>(source, left)) {
+    FOR_EACH(i, N / PACK<T>) unpack<T>(reinterpret_cast<const uint4*>(source)[i], pack.values + i * PACK<T>);
+  } else {
+    FOR_EACH(i, N) pack[i] = i < left ? widen(source[i]) : 0;
+  }
+  return pack;
+}
+
+template <int N, class T> DEVICE void store(T* target, i64 left, const Pack<Wide<T>, N>& pack) {
+  if (is_whole<N>(target, left)) {
+    FOR_EACH(i, N / PACK<T>) reinterpret_cast<uint4*>(target)[i] = repack<T>(pack.values + i * PACK<T>);
+  } else {
+    FOR_EACH(i, N) if (i < left) target[i] = narrow<T>(pack[i]);
+  }
+}
+
+// The first element of this thread's pack, when a grid covers a flat array.
+template <int N> DEVICE i64 flat_pack() { return (i64(blockIdx.x) * blockDim.x + threadIdx.x) * N; }
+
+// This thread's pack, when a grid covers a matrix with a whole number of blocks for each row.
+template <int N> struct RowPack {
+  i64 row;
+  int column, left;
+
+  DEVICE explicit RowPack(int width) {
+    const u32 span = blockDim.x * N, blocks_a_row = (width + span - 1) / span;
+    row = blockIdx.x / blocks_a_row;
+    column = blockIdx.x % blocks_a_row * span + threadIdx.x * N;
+    left = width - column;
+  }
+};

@@ -1,0 +1,51 @@
+// Sums of x [outer, n, inner] along n, into a wide out [outer, segments, inner]. A long axis is cut into segments
+// of `each`, whose sums the launcher then sums in the same way.
+#include "common/sums.cuh"
+
+constexpr int SUM_ROWS = 32, SUM_PACKS = 8;
+
+struct Segment {
+  i64 outer, begin, end;
+
+  DEVICE Segment(i64 index, i64 n, int each) {
+    const i64 segments = (n + each - 1) / each;
+    outer = index / segments;
+    begin = index % segments * each;
+    end = min(begin + each, n);
+  }
+};
+
+// A block has SUM_PACKS packs of the columns of one segment. With `add`, the sums accumulate into `out`.
+template <class T>
+__global__ void __launch_bounds__(SUM_ROWS * SUM_PACKS)
+sum_columns(const T* x, Wide<T>* out, i64 n, i64 inner, int each, bool add) {
+  constexpr int N = PACK<T>;
+  const i64 across = (inner + SUM_PACKS * N - 1) / (SUM_PACKS * N), index = blockIdx.x / across;
+  const i64 column = (blockIdx.x % across * SUM_PACKS + threadIdx.x % SUM_PACKS) * N, left = inner - column;
+  const Segment segment(index, n, each);
+  Pack<Wide<T>, N> sum = {};
+  for (i64 row = segment.begin + threadIdx.x / SUM_PACKS; row < segment.end; row += SUM_ROWS) {
+    const auto values = load<N>(x + (segment.outer * n + row) * inner + column, left);
+    FOR_EACH(i, N) sum[i] += values[i];
+  }
+  sum_down_columns<SUM_ROWS, SUM_PACKS>(sum);
+  if (threadIdx.x >= SUM_PACKS) return;
+  if (add) {
+    const auto before = load<N>(out + index * inner + column, left);
+    FOR_EACH(i, N) sum[i] += before[i];
+  }
+  store(out + index * inner + column, left, sum);
+}
+
+// For inner = 1, where a segment is contiguous. A block has one segment, and overwrites its sum.
+template <class T> __global__ void sum_rows(const T* x, Wide<T>* out, i64 n, int each) {
+  constexpr int N = PACK<T>;
+  const Segment segment(blockIdx.x, n, each);
+  Wide<T> sum = 0;
+  for (i64 at = segment.begin + threadIdx.x * N; at < segment.end; at += blockDim.x * N) {
+    const auto values = load<N>(x + segment.outer * n + at, segment.end - at);
+    FOR_EACH(i, N) sum += values[i];
+  }
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) out[blockIdx.x] = sum;
+}

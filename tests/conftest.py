@@ -1,0 +1,49 @@
+"""Every backend test takes its device from here: "cuda" is a real GPU if there is one, else the emulated one."""
+
+import pytest
+from hypothesis import settings
+
+from tests import emulator
+
+if not emulator.real_gpu_present():
+    emulator.install()
+
+from gpudrop.backend import dtypes
+from gpudrop.backend.select import select
+from tests.strictness import forget_reused_memory
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=30)
+settings.load_profile("seeded")
+
+if emulator.installed():
+    forget_reused_memory()
+
+
+def pytest_report_header():
+    return f"cuda: {'emulated ' if emulator.installed() else ''}{select('cuda').description}"
+
+
+def pytest_collection_modifyitems(config, items):
+    """What only the emulator can do is no test of a real card."""
+    if not emulator.installed():
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("emulated")])
+        items[:] = [item for item in items if not item.get_closest_marker("emulated")]
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=list(dtypes.FLOATS))
+def dtype(request):
+    if request.param == "bfloat16" and not select("cuda").card.has_bfloat16:
+        pytest.skip("this card has no bfloat16")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _faults_fail_the_test_that_caused_them():
+    yield
+    if emulator.installed():
+        emulator.settle()
