@@ -188,7 +188,7 @@ class Runtime:
         del self._events[event]
 
     def eventRecord(self, event, stream):
-        self._events[event] = self.stream_of(stream).mark()
+        self._events[event] = self._gpu.streams.record(self.stream_of(stream))
 
     def eventQuery(self, event):
         mark = self._events[event]

@@ -3,10 +3,10 @@
 import copy
 import ctypes
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .cards import CARDS
-from .errors import EmulatorError
 from .kernels import Order, chosen_blocks
 from .library import check, library
 from .streams import Streams
@@ -30,6 +30,17 @@ class Stats:
 
     def as_dict(self):
         return copy.deepcopy(vars(self))
+
+
+@dataclass
+class CountedWork:
+    """Work that adds to the statistics whenever it is submitted to run."""
+
+    run: Callable
+    count: Callable
+
+    def __call__(self):
+        self.run()
 
 
 class Gpu:
@@ -143,8 +154,7 @@ class Gpu:
                 kernel.run(grid, block, shared_bytes, parameters, arrays, blocks, self.order)
                 self.stats.executed[kernel.lowered_name] += 1
 
-        work.count = lambda: self.stats.launches.update([kernel.name])
-        self._submit_counted(stream, work)
+        self._submit_counted(stream, CountedWork(work, lambda: self.stats.launches.update([kernel.name])))
 
     def gemm(self, stream, description, has_own_workspace):
         if not has_own_workspace:
@@ -157,8 +167,7 @@ class Gpu:
         def count():
             self.stats.gemms += 1
 
-        work.count = count
-        self._submit_counted(stream, work)
+        self._submit_counted(stream, CountedWork(work, count))
 
     def launch_graph(self, stream, graph):
         self.stats.graph_launches += 1
@@ -166,7 +175,7 @@ class Gpu:
             self._submit_counted(stream, work)
 
     def _submit_counted(self, stream, work):
-        if hasattr(work, "count") and not stream.capture:
+        if isinstance(work, CountedWork) and not stream.capture:
             work.count()
         self.streams.submit(stream, work)
 
@@ -189,7 +198,7 @@ class Gpu:
         self.streams.drain()
         self._release_freed()
 
-    def hold(self, fault: EmulatorError):
+    def hold(self, fault):
         """Keeps a fault for the next wait, when it arose where no exception can pass."""
         self._held_fault = self._held_fault or fault
 

@@ -74,6 +74,12 @@ class Streams:
             stream.submitted += 1
         self._busy[stream] = None
 
+    def record(self, stream):
+        """The mark for an event, which like any work is ordered against the default stream."""
+        if not stream.capture:
+            self.submit(stream, lambda: None)
+        return stream.mark()
+
     def follow(self, stream, mark):
         """Makes the stream's later work wait for the mark."""
         if not mark.capture:
@@ -150,7 +156,7 @@ class Streams:
         try:
             for mark in marks:
                 mark.reach()
-        except BaseException:
+        except EmulatorError:
             # What was queued after a fault would only fail in turn, and hide it.
             for stream in list(self._busy):
                 stream.queue.clear()

@@ -96,7 +96,9 @@ class Accessor {
   }
 
   u8* data() const { return region_.data + place_.offset; }
-  u8* untracked_data() const { return data() + (region_.space == Space::kLocal) * place_.thread * region_.size; }
+  u8* untracked_data() const {
+    return data() + (region_.space == Space::kLocal) * place_.thread * region_.size;
+  }
   u8* state() const { return region_.state + place_.offset; }
   Trace* trace() const { return region_.trace_at(region_.begin + place_.offset); }
   u32 pieces(u32 size) const { return ((size - 1) >> region_.piece_shift) + 1; }

@@ -68,7 +68,8 @@ const Region& AddressSpace::find(u64 address, u32 size, int thread) {
 
   // A pointer that was not passed as an array is held to its allocation.
   const Allocation* allocation = allocation_at(address);
-  if (allocation && allocation == allocation_at(address + size - 1) && regions_.size() < regions_.capacity()) {
+  if (allocation && allocation == allocation_at(address + size - 1) &&
+      regions_.size() < regions_.capacity()) {
     Range whole{u64(allocation->data), allocation->size, allocation->data, "an allocation", Space::kGlobal};
     Trace* traces = take_traces(whole.size, global_shift_);
     return regions_.emplace_back(Region{whole, allocation->state, traces, global_shift_});

@@ -50,7 +50,8 @@ bool is_operation(cublasOperation_t operation) {
 }
 
 // The stored matrix for which op(matrix) has these rows and columns.
-Matrix stored(const void* data, Element element, cublasOperation_t operation, int rows, int columns, int stride) {
+Matrix stored(const void* data, Element element, cublasOperation_t operation, int rows, int columns,
+              int stride) {
   bool transposed = operation != CUBLAS_OP_N;
   auto bytes = static_cast<u8*>(const_cast<void*>(data));
   return {bytes, transposed ? columns : rows, transposed ? rows : columns, stride, element, transposed};
@@ -67,7 +68,8 @@ u64 choose_algorithm(const cublasContext& handle, const Gemm& gemm) {
   };
   for (const Matrix& matrix : {gemm.a, gemm.b, gemm.c}) {
     u64 alignment = std::countr_zero(u64(matrix.data) | 256);
-    mix({u64(matrix.rows), u64(matrix.columns), u64(matrix.stride), u64(matrix.element), matrix.transposed, alignment});
+    mix({u64(matrix.rows), u64(matrix.columns), u64(matrix.stride), u64(matrix.element), matrix.transposed,
+         alignment});
   }
   mix({gemm.beta == 0, u64(handle.capability), handle.workspace_size, u64(handle.math_mode)});
   return hash;
@@ -120,14 +122,11 @@ cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
   if (!handle) return CUBLAS_STATUS_NOT_INITIALIZED;
   switch (mode & ~CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION) {
     case CUBLAS_DEFAULT_MATH:
-    case CUBLAS_PEDANTIC_MATH:
-      handle->math_mode = mode;
-      return CUBLAS_STATUS_SUCCESS;
+    case CUBLAS_PEDANTIC_MATH: handle->math_mode = mode; return CUBLAS_STATUS_SUCCESS;
     case CUBLAS_TENSOR_OP_MATH:
     case CUBLAS_TF32_TENSOR_OP_MATH:  // legal, but these round the inputs in ways that are not imitated
       return CUBLAS_STATUS_NOT_SUPPORTED;
-    default:
-      return CUBLAS_STATUS_INVALID_VALUE;
+    default: return CUBLAS_STATUS_INVALID_VALUE;
   }
 }
 
@@ -146,7 +145,8 @@ const char* cublasGetStatusString(cublasStatus_t status) {
 cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb, int m,
                             int n, int k, const void* alpha, const void* a, cudaDataType a_type, int lda,
                             const void* b, cudaDataType b_type, int ldb, const void* beta, void* c,
-                            cudaDataType c_type, int ldc, cublasComputeType_t compute, cublasGemmAlgo_t algo) {
+                            cudaDataType c_type, int ldc, cublasComputeType_t compute,
+                            cublasGemmAlgo_t algo) {
   if (!handle) return CUBLAS_STATUS_NOT_INITIALIZED;
   if (!is_operation(transa) || !is_operation(transb) || m < 0 || n < 0 || k < 0 || !alpha || !beta) {
     return CUBLAS_STATUS_INVALID_VALUE;

@@ -59,7 +59,8 @@ void define_arithmetic() {
   operation<T>("testp.number", [](T a) { return a == a; });
   operation<T>("testp.notanumber", [](T a) { return a != a; });
 
-  operation<T>("ftz", [](T a) { return std::abs(a) < std::numeric_limits<T>::min() ? std::copysign(T(0), a) : a; });
+  operation<T>("ftz",
+               [](T a) { return std::abs(a) < std::numeric_limits<T>::min() ? std::copysign(T(0), a) : a; });
   operation<T>("sat", [](T a) -> T { return a > 1 ? 1 : a > 0 ? a : 0; });
   operation<T>("rni", [](T a) { return std::nearbyint(a); });
   operation<T>("rzi", [](T a) { return std::trunc(a); });
@@ -87,18 +88,20 @@ void define_half() {
   half_operation<Half>("fma", [](f64 a, f64 b, f64 c) { return a * b + c; });
   half_operation<Half>("neg", [](f64 a, f64, f64) { return -a; });
   half_operation<Half>("abs", [](f64 a, f64, f64) { return std::abs(a); });
-  define({"cvt", kName<Pair<Half>>, "f32"}, lanewise([](f32 high, f32 low) {
-           return Pair<Half>{Half(low), Half(high)};
-         }));
+  define({"cvt", kName<Pair<Half>>, "f32"},
+         lanewise([](f32 high, f32 low) { return Pair<Half>{Half(low), Half(high)}; }));
 }
 
-// Floats saturate when they become integers, and a NaN becomes 0 or, with 64 bits on either side, the top bit.
+// Floats saturate when they become integers, and a NaN becomes 0 or, with 64 bits on either side, the top
+// bit.
 template <class To, class From>
 To convert(From value) {
   using Limits = std::numeric_limits<To>;
   if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
     if (value != value) return sizeof(To) == 8 || sizeof(From) == 8 ? To(1) << (8 * sizeof(To) - 1) : 0;
-    return value <= From(Limits::min()) ? Limits::min() : value >= From(Limits::max()) ? Limits::max() : To(value);
+    return value <= From(Limits::min())   ? Limits::min()
+           : value >= From(Limits::max()) ? Limits::max()
+                                          : To(value);
   } else {
     return To(value);
   }

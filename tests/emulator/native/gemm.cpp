@@ -24,13 +24,16 @@ struct Footprint {
   s64 columns, column_bytes, stride_bytes;
 
   Footprint(const Matrix& matrix, const char* name)
-      : data(matrix.data), columns(matrix.columns), column_bytes(matrix.rows * size_of(matrix.element)),
+      : data(matrix.data),
+        columns(matrix.columns),
+        column_bytes(matrix.rows * size_of(matrix.element)),
         stride_bytes(matrix.stride * size_of(matrix.element)) {
     states = states_of(u64(data), (columns - 1) * stride_bytes + column_bytes, name);
   }
 
   void require_all_written(const char* name) const {
-    for (s64 j = 0; j < columns; ++j) require_written(states + j * stride_bytes, column_bytes, j * stride_bytes, name);
+    for (s64 j = 0; j < columns; ++j)
+      require_written(states + j * stride_bytes, column_bytes, j * stride_bytes, name);
   }
 
   void mark_written() const {
@@ -129,14 +132,19 @@ void multiply(const Gemm& gemm, s64 depth) {
   }
 }
 
+// Only its two ends, since all of it would cost more than a small product does.
+void spoil_workspace(u64 address, u64 size) {
+  u8* states = states_of(address, size, "the workspace");
+  u64 end_size = std::min<u64>(size, 16 << 10);
+  memset(states, kUnwritten, end_size);
+  memset(states + size - end_size, kUnwritten, end_size);
+}
+
 }  // namespace
 
 EXPORT const Fault* emulator_gemm(const Gemm* gemm) {
   return reporting([&] {
-    if (gemm->workspace_size) {
-      fill_sparse(states_of(gemm->workspace, gemm->workspace_size, "the workspace"), kUnwritten,
-                  gemm->workspace_size);
-    }
+    if (gemm->workspace_size) spoil_workspace(gemm->workspace, gemm->workspace_size);
     Footprint c(gemm->c, "C");
     if (gemm->beta != 0) c.require_all_written("C");
     s64 depth = gemm->alpha == 0 ? 0 : gemm->a.transposed ? gemm->a.rows : gemm->a.columns;

@@ -7,7 +7,9 @@ namespace emulator {
 
 enum class Element : u32 { kF16, kBf16, kF32, kF64 };
 
-inline u64 size_of(Element element) { return element == Element::kF64 ? 8 : element == Element::kF32 ? 4 : 2; }
+inline u64 size_of(Element element) {
+  return element == Element::kF64 ? 8 : element == Element::kF32 ? 4 : 2;
+}
 
 // Column-major, as stored: before any transposition.
 struct Matrix {
@@ -22,7 +24,7 @@ struct Gemm {
   Matrix a, b, c;
   f64 alpha, beta;
   u64 workspace, workspace_size;
-  u64 algorithm;        // picks the order of summation
+  u64 algorithm;         // picks the order of summation
   bool rounds_partials;  // whether a split sum passes through the output's type
 };
 

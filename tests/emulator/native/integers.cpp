@@ -53,7 +53,7 @@ void define_ordered() {
   operation<T>("div", [](T a, T b) { return quotient(a, b); });
   operation<T>("rem", [](T a, T b) -> T { return b ? a - quotient(a, b) * b : T(-1); });
   operation<T>("mul.hi", [](T a, T b) -> T { return Wide(a) * b >> kBits<T>; });
-  operation<T>("mad.hi", [](T a, T b, T c) -> T { return (Wide(a) * b >> kBits<T>) + c; });
+  operation<T>("mad.hi", [](T a, T b, T c) -> T { return (Wide(a) * b >> kBits<T>)+c; });
   if constexpr (sizeof(T) < 8) {
     operation<T>("mul.wide", [](T a, T b) -> Wide { return Wide(a) * b; });
     operation<T>("mad.wide", [](T a, T b, Wide c) -> Wide { return Wide(a) * b + c; });
@@ -120,7 +120,8 @@ u32 permute_bytes(u32 a, u32 b, u32 selectors) {
 
 u32 look_up_bits(u32 a, u32 b, u32 c, u32 table) {
   u32 result = 0;
-  for (int i = 0; i < 8; ++i) result |= -(table >> i & 1) & (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
+  for (int i = 0; i < 8; ++i)
+    result |= -(table >> i & 1) & (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
   return result;
 }
 
@@ -149,7 +150,8 @@ u32 look_up_bits(u32 a, u32 b, u32 c, u32 table) {
   operation<u32>("lop3", [](u32 a, u32 b, u32 c, u32 table) { return look_up_bits(a, b, c, table); });
   operation<u32>("shf.l.wrap", [](u32 a, u32 b, u32 by) -> u32 { return join(a, b) << by % 32 >> 32; });
   operation<u32>("shf.r.wrap", [](u32 a, u32 b, u32 by) -> u32 { return join(a, b) >> by % 32; });
-  operation<u32>("shf.l.clamp", [](u32 a, u32 b, u32 by) -> u32 { return by < 32 ? join(a, b) << by >> 32 : a; });
+  operation<u32>("shf.l.clamp",
+                 [](u32 a, u32 b, u32 by) -> u32 { return by < 32 ? join(a, b) << by >> 32 : a; });
   operation<u32>("shf.r.clamp", [](u32 a, u32 b, u32 by) -> u32 { return by < 32 ? join(a, b) >> by : b; });
 }
 

@@ -7,22 +7,38 @@
 
 namespace emulator {
 
-template <class T> constexpr const char* kName = nullptr;
-template <> inline constexpr const char* kName<bool> = "pred";
-template <> inline constexpr const char* kName<u8> = "u8";
-template <> inline constexpr const char* kName<s8> = "s8";
-template <> inline constexpr const char* kName<u16> = "u16";
-template <> inline constexpr const char* kName<s16> = "s16";
-template <> inline constexpr const char* kName<u32> = "u32";
-template <> inline constexpr const char* kName<s32> = "s32";
-template <> inline constexpr const char* kName<u64> = "u64";
-template <> inline constexpr const char* kName<s64> = "s64";
-template <> inline constexpr const char* kName<f32> = "f32";
-template <> inline constexpr const char* kName<f64> = "f64";
-template <> inline constexpr const char* kName<f16> = "f16";
-template <> inline constexpr const char* kName<bf16> = "bf16";
-template <> inline constexpr const char* kName<Pair<f16>> = "f16x2";
-template <> inline constexpr const char* kName<Pair<bf16>> = "bf16x2";
+template <class T>
+constexpr const char* kName = nullptr;
+template <>
+inline constexpr const char* kName<bool> = "pred";
+template <>
+inline constexpr const char* kName<u8> = "u8";
+template <>
+inline constexpr const char* kName<s8> = "s8";
+template <>
+inline constexpr const char* kName<u16> = "u16";
+template <>
+inline constexpr const char* kName<s16> = "s16";
+template <>
+inline constexpr const char* kName<u32> = "u32";
+template <>
+inline constexpr const char* kName<s32> = "s32";
+template <>
+inline constexpr const char* kName<u64> = "u64";
+template <>
+inline constexpr const char* kName<s64> = "s64";
+template <>
+inline constexpr const char* kName<f32> = "f32";
+template <>
+inline constexpr const char* kName<f64> = "f64";
+template <>
+inline constexpr const char* kName<f16> = "f16";
+template <>
+inline constexpr const char* kName<bf16> = "bf16";
+template <>
+inline constexpr const char* kName<Pair<f16>> = "f16x2";
+template <>
+inline constexpr const char* kName<Pair<bf16>> = "bf16x2";
 
 template <class T>
 [[gnu::always_inline]] inline T read_lane(const Row* rows, int lane) {

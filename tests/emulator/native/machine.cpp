@@ -21,11 +21,12 @@ constexpr Row kLaneBit = [] {
 }  // namespace
 
 void Warp::write_active(u32 row, const Row& values) {
-  Row blended = rows[row];
+  Row& target = rows[row];
+  Mask lanes = active;
+#pragma GCC ivdep
   for (int lane = 0; lane < kLanes; ++lane) {
-    blended[lane] ^= (blended[lane] ^ values[lane]) & -u32((active & kLaneBit[lane]) != 0);
+    target[lane] ^= (target[lane] ^ values[lane]) & -u32((lanes & kLaneBit[lane]) != 0);
   }
-  rows[row] = blended;
 }
 
 Mask lanes_set(const Row& row) {

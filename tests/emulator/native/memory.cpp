@@ -45,7 +45,8 @@ void fill_sparse(u8* begin, u8 value, u64 size) {
     u64 head = -u64(begin) % kChunk;
     memset(begin, value, head);
     for (begin += head; begin + kChunk <= end; begin += kChunk) {
-      value ? map(begin, kChunk, MAP_FIXED, pattern_file(value)) : map(begin, kChunk, MAP_FIXED | MAP_ANONYMOUS, -1);
+      value ? map(begin, kChunk, MAP_FIXED, pattern_file(value))
+            : map(begin, kChunk, MAP_FIXED | MAP_ANONYMOUS, -1);
     }
   }
   memset(begin, value, end - begin);

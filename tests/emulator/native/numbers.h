@@ -51,13 +51,16 @@ struct f16 {
     u32 normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
     // The last bit of 0.5f is worth 2^-24, as is that of a subnormal half, so this addition rounds.
     u32 subnormal = bit_cast<u32>(bit_cast<f32>(size) + 0.5f) - bit_cast<u32>(0.5f);
-    u32 rounded = size >= bit_cast<u32>(0x1p16f) ? 0x7c00 : size < bit_cast<u32>(0x1p-14f) ? subnormal : normal;
+    u32 rounded = size >= bit_cast<u32>(0x1p16f)   ? 0x7c00
+                  : size < bit_cast<u32>(0x1p-14f) ? subnormal
+                                                   : normal;
     bits = value != value ? 0x7fff : rounded | (bit_cast<u32>(value) >> 16 & 0x8000);
   }
   operator f32() const {
     u32 shifted = u32(bits & 0x7fff) << 13;
     u32 special = (bits & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
-    return bit_cast<f32>(bit_cast<u32>(bit_cast<f32>(shifted) * 0x1p112f) | special | u32(bits & 0x8000) << 16);
+    return bit_cast<f32>(bit_cast<u32>(bit_cast<f32>(shifted) * 0x1p112f) | special |
+                         u32(bits & 0x8000) << 16);
   }
 };
 

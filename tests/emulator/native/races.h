@@ -43,7 +43,8 @@ struct Clock {
 
   // Whether `earlier` is sure to be over before `access`. Anything before `horizon` is.
   [[gnu::always_inline]] bool ordered(Stamp earlier, Stamp access, Stamp horizon) const {
-    if (earlier < horizon) [[likely]] return true;
+    if (earlier < horizon) [[likely]]
+      return true;
     if (earlier < block_start || scope_of(earlier) == kGrid) return false;
     if (earlier < barrier) return true;
     if (scope_of(earlier) == kBlock || warp_of(earlier) != warp_of(access)) return false;

@@ -10,7 +10,16 @@ namespace emulator {
 namespace {
 
 // The first rows of every program, in the order of layout.SPECIAL_REGISTERS.
-enum SpecialRow { kTid = 0, kCtaid = 3, kNtid = 6, kNctaid = 9, kLaneId = 12, kWarpId, kLanesBelow, kDynamicShared };
+enum SpecialRow {
+  kTid = 0,
+  kCtaid = 3,
+  kNtid = 6,
+  kNctaid = 9,
+  kLaneId = 12,
+  kWarpId,
+  kLanesBelow,
+  kDynamicShared
+};
 
 constexpr u32 kNowhere = ~u32(0);
 constexpr u64 kBranchLimit = 50'000'000;  // a block; far beyond what a test has time for
@@ -87,13 +96,9 @@ class WarpRunner {
           if (!members_are_here(instruction)) return groups.push_back({pc, warp.active, true});
           instruction.run(warp, instruction);
           break;
-        case Control::kBarrier:
-          return groups.push_back({pc, warp.active, true});
-        case Control::kRounded:
-          run_rounded(instruction);
-          break;
-        default:
-          return;
+        case Control::kBarrier: return groups.push_back({pc, warp.active, true});
+        case Control::kRounded: run_rounded(instruction); break;
+        default: return;
       }
       ++pc;
     }
@@ -108,7 +113,8 @@ class WarpRunner {
       strangers |= ~members[lane] & warp.active & Mask(1) << lane;
     }
     if (strangers) {
-      fail("divergent collective", warp.thread(std::countr_zero(strangers)), "it is not in its own member mask");
+      fail("divergent collective", warp.thread(std::countr_zero(strangers)),
+           "it is not in its own member mask");
     }
     // Matrix instructions need 32 lanes, even in a warp that has fewer.
     return !(awaited & ~warp.active & (instruction.control == Control::kMatrix ? kAllLanes : warp.present));
@@ -129,7 +135,8 @@ class BlockRunner {
   BlockRunner(const Launch& launch, History& history) : block_{launch, history, {launch, history}} {
     u32 threads = launch.block[0] * launch.block[1] * launch.block[2];
     u32 warps = (threads + kLanes - 1) / kLanes, rows = launch.program->row_count;
-    static std::vector<Row> register_file;  // kept, because faulting its pages in costs more than a small launch
+    static std::vector<Row>
+        register_file;  // kept, because faulting its pages in costs more than a small launch
     if (register_file.size() < u64(warps) * rows) register_file.resize(u64(warps) * rows);
     runners_.reserve(warps);
     for (u32 index = 0; index < warps; ++index) {
@@ -180,7 +187,8 @@ class BlockRunner {
     block_.history.begin_block();
     block_.memory.begin_block();
     for (int axis = 0; axis < 3; index /= block_.launch.grid[axis++]) {
-      for (WarpRunner& runner : runners_) runner.warp.rows[kCtaid + axis] = Row::of(index % block_.launch.grid[axis]);
+      for (WarpRunner& runner : runners_)
+        runner.warp.rows[kCtaid + axis] = Row::of(index % block_.launch.grid[axis]);
     }
     for (WarpRunner& runner : runners_) runner.start();
   }
@@ -191,7 +199,8 @@ class BlockRunner {
     for (WarpRunner& runner : runners_) {
       for (const Group& group : runner.groups) {
         if (block_.launch.program->code[group.pc].control != Control::kBarrier) {
-          Mask members = runner.warp.rows[block_.launch.program->code[group.pc].members][std::countr_zero(group.lanes)];
+          Mask members =
+              runner.warp.rows[block_.launch.program->code[group.pc].members][std::countr_zero(group.lanes)];
           fail_absent("divergent collective", runner, group.pc, members & ~group.lanes);
         }
         barrier = std::min(barrier, group.pc);

@@ -30,15 +30,15 @@ int used_slots;
 template <class Result, int kSlot>
 Result trampoline(s64 a, s64 b, s64 c, s64 d, s64 e, s64 f, s64 g, s64 h, s64 i, s64 j, s64 k) {
   // CuPy still frees things while Python is taking the emulator's modules apart. Those calls do nothing.
-  PyObject* object = Py_IsInitialized()
-                         ? PyObject_CallFunction(callables[kSlot], "LLLLLLLLLLL", a, b, c, d, e, f, g, h, i, j, k)
-                         : PyLong_FromLong(0);
+  PyObject* object = Py_IsInitialized() ? PyObject_CallFunction(callables[kSlot], "LLLLLLLLLLL", a, b, c, d,
+                                                                e, f, g, h, i, j, k)
+                                        : PyLong_FromLong(0);
   if constexpr (std::is_pointer_v<Result>) {
     return object;
   } else {
     if (!object) return std::is_same_v<Result, s64> ? 0 : -1;
-    Result value = std::is_same_v<Result, f32> ? Result(PyFloat_AsDouble(object))
-                                               : Result(PyLong_AsLongLong(object));
+    Result value =
+        std::is_same_v<Result, f32> ? Result(PyFloat_AsDouble(object)) : Result(PyLong_AsLongLong(object));
     Py_DecRef(object);
     return value;
   }

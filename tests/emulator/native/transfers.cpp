@@ -121,7 +121,8 @@ void wait_group(Warp& warp, const Instruction& instruction) {
     std::erase_if(warp.pending[lane], [&](const PendingCopy& copy) {
       if (copy.group + may_remain >= warp.committed_groups[lane]) return false;
       memset(copy.state, kWritten, copy.size);
-      for (u32 i = 0; i < copy.pieces; ++i) copy.traces[i].write = warp.block.history.clock().stamp(warp.thread(lane));
+      for (u32 i = 0; i < copy.pieces; ++i)
+        copy.traces[i].write = warp.block.history.clock().stamp(warp.thread(lane));
       return true;
     });
   }
@@ -132,9 +133,12 @@ template <int kMatrices, bool kTransposed>
 void load_matrix(Warp& warp, const Instruction& instruction) {
   Accessor<16> memory(warp, instruction);
   u16 cells[kMatrices][8][8];
-  for (int lane = 0; lane < 8 * kMatrices; ++lane) memcpy(cells[lane / 8][lane % 8], memory.read(lane, kWarp), 16);
+  for (int lane = 0; lane < 8 * kMatrices; ++lane)
+    memcpy(cells[lane / 8][lane % 8], memory.read(lane, kWarp), 16);
   for (int m = 0; m < kMatrices; ++m) {
-    auto cell = [&](int row, int column) -> u32 { return kTransposed ? cells[m][column][row] : cells[m][row][column]; };
+    auto cell = [&](int row, int column) -> u32 {
+      return kTransposed ? cells[m][column][row] : cells[m][row][column];
+    };
     Row& result = warp.rows[instruction.operand[1 + m]];
     for (int row = 0; row < 8; ++row) {
       for (int c = 0; c < 4; ++c) result[4 * row + c] = cell(row, 2 * c) | cell(row, 2 * c + 1) << 16;

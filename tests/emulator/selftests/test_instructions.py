@@ -140,10 +140,15 @@ def test_integer_arithmetic_matches_python(dtype):
     bits = 8 * np.dtype(dtype).itemsize
     a, b = any_bits(dtype, 1, 500), any_bits(dtype, 2, 500) >> (any_bits("u1", 3, 500) % bits).astype(dtype)
     b[(b == 0) | (b == -1)] = 3
-    operations = {f"a {symbol} b": getattr(operator, name) for symbol, name in zip(
-        ["+", "-", "*", "&", "|", "^", "<", ">="], ["add", "sub", "mul", "and_", "or_", "xor", "lt", "ge"], strict=True
-    )}  # fmt: skip
-    operations |= {
+    operations = {
+        "a + b": operator.add,
+        "a - b": operator.sub,
+        "a * b": operator.mul,
+        "a & b": operator.and_,
+        "a | b": operator.or_,
+        "a ^ b": operator.xor,
+        "a < b": operator.lt,
+        "a >= b": operator.ge,
         "a / b": lambda a, b: int(Fraction(a, b)),
         "a % b": lambda a, b: a - int(Fraction(a, b)) * b,
         "a / 7": lambda a, b: int(Fraction(a, 7)),
@@ -210,6 +215,26 @@ def test_16_bit_floats_convert_exactly_at_every_value_and_every_tie(name, dtype)
     rounded = ["narrow(a)", "pack(a, 1) >> 16", "pack(1, a)"]
     for row in evaluate(rounded, np.uint16, a, before=helpers):
         assert_same_bits(row.view(dtype), a.astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_16_bit_arithmetic_rounds_once_in_each_half_of_a_register(dtype):
+    helper = """__device__ unsigned fused(unsigned a, unsigned b, unsigned c) {
+      asm("fma.rn.HALFx2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c;
+    }""".replace("HALF", "f16" if dtype is np.float16 else "bf16")
+    inputs = np.random.default_rng(0).integers(-40, 40, (3, 2000)).astype(dtype)
+    a, b, c = inputs.astype(np.float32)
+    expected = (a * b + c).astype(dtype).view(np.uint32)
+    assert_exact({"fused(a, b, c)": expected}, np.uint32, *inputs.view(np.uint32), before=helper)
+
+
+def test_flush_to_zero_applies_only_where_it_is_asked_for():
+    helper = """__device__ float power(float x, bool flush) {
+      if (flush) asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); else asm("ex2.approx.f32 %0, %0;" : "+f"(x));
+      return x;
+    }"""
+    cases = {"power(a, false)": [8, 2.0**-130, 0], "power(a, true)": [8, 0, 0]}
+    assert_exact(cases, np.float32, np.float32([3, -130, -np.inf]), before=helper)
 
 
 def test_shuffles_and_votes_move_values_as_the_programming_guide_says():

@@ -117,7 +117,7 @@ def test_threads_know_their_place_in_three_dimensions():
 def arrival(order):
     tickets = filled(4 * 96, 0, np.int32)
     with emulator.thread_order(order):
-        take = kernel("int* next, int* tickets", "tickets[i] = atomicAdd(next, 1 + t) ;")
+        take = kernel("int* next, int* tickets", "tickets[i] = atomicAdd(next, 1 + t);")
         take((4,), (96,), (filled(1, 0, np.int32), tickets))
     return np.argsort(tickets.get()).tolist()
 

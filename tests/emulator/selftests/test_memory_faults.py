@@ -115,10 +115,9 @@ def test_unwritten_bytes_stay_unwritten_through_a_copy_and_cannot_reach_the_host
 
 
 def test_a_block_that_the_pool_hands_out_again_is_unwritten():
-    first = filled(32)
-    address = first.data.ptr
-    del first
-    second = cupy.empty(32, np.float32)
+    with cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc):
+        address = filled(32).data.ptr
+        second = cupy.empty(32, np.float32)
     assert second.data.ptr == address
     with faults("unwritten memory"):
         second.get()

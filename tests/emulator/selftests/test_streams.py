@@ -62,6 +62,12 @@ def test_the_default_stream_and_blocking_streams_follow_each_other(y):
     assert y.get()[0] == 10
 
 
+def test_an_event_on_the_default_stream_follows_blocking_streams(y, stream):
+    scale_and_add(y, cupy.cuda.Stream(), 1, 1)
+    stream.wait_event(cupy.cuda.Stream.null.record())
+    assert y.get(stream)[0] == 1
+
+
 def test_an_event_brings_along_only_the_work_before_it(y, stream, other):
     scale_and_add(y, stream, 1, 1)
     other.wait_event(stream.record())
@@ -175,3 +181,10 @@ def test_arrays_pass_through_dlpack_and_unowned_memory(stream):
         shared = cupy.from_dlpack(cupy.ndarray(4, np.float32, unowned))
     assert shared.data.ptr == x.data.ptr
     assert shared.get().tolist() == [0, 1, 2, 3]
+
+
+def test_a_destroyed_event_cannot_be_used(stream):
+    event = runtime.eventCreate()
+    runtime.eventDestroy(event)
+    with faults("invalid handle"):
+        runtime.eventRecord(event, stream.ptr)

@@ -176,6 +176,7 @@ __device__ void fetch(int stage, const float* x, int bytes = 16) {
         ),
         ("fetch(0, x + 1);", "misaligned access"),
         ("fetch(0, x + 256);", "out of bounds"),
+        ("fetch(0, x, t);", "illegal instruction"),
     ],
 )
 def test_an_async_copy_lands_only_at_its_wait(body, fault):
