@@ -31,6 +31,11 @@ class Handles(dict):
         self[handle] = value
         return handle
 
+    def replace(self, handle, value):
+        if handle not in self:
+            self.__missing__(handle)
+        self[handle] = value
+
     def __missing__(self, handle):
         raise EmulatorError("invalid handle", f"{handle:#x} was never created, or has been destroyed")
 
@@ -188,7 +193,7 @@ class Runtime:
         del self._events[event]
 
     def eventRecord(self, event, stream):
-        self._events[event] = self._gpu.streams.record(self.stream_of(stream))
+        self._events.replace(event, self._gpu.streams.record(self.stream_of(stream)))
 
     def eventQuery(self, event):
         mark = self._events[event]
