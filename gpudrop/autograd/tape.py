@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, Token
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from gpudrop.autograd.parameter import Parameter, Store
 from gpudrop.autograd.slot import Slot, Untracked
 from gpudrop.autograd.tensor import Tensor
+from gpudrop.backend import watch
 from gpudrop.backend.array import Array
 from gpudrop.errors import InputError, StateError
 
@@ -27,6 +28,13 @@ class Node(Protocol):
         """Takes the slots of the op's outputs and then those of its inputs, and adds to the latter."""
 
 
+class _Entry(NamedTuple):
+    node: Node
+    outputs: list[Slot]
+    inputs: list[Slot]
+    region: str | None  # the innermost named one that the op ran in, which its backward then runs in too
+
+
 class Tape:
     """Records what is computed from parameters inside its `with` block, for one `backward`."""
 
@@ -34,15 +42,16 @@ class Tape:
         # A promise that nothing comes between this forward and its backward, so an op may leave work to it.
         self.backward_follows = False
         self._token = object()  # what slots point to: pointing to the tape would make a cycle
-        self._entries: list[tuple[Node, list[Slot], list[Slot]]] = []
+        self._entries: list[_Entry] = []
         self._revisions: dict[Store, int] = {}
         self._spent = False
+        self._depth = 0  # of the regions around the tape itself
         self._outer: Token[Tape | None] | None = None
 
     def __enter__(self) -> Tape:
         if self._spent or self._outer is not None:
             raise StateError("this tape is recording or has run its backward; make a new one")
-        self._outer = _recording.set(self)
+        self._outer, self._depth = _recording.set(self), len(watch.place.get())
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -66,11 +75,12 @@ class Tape:
         self._spent = True
         entries, self._entries = self._entries, []
         slot.add(seed)
-        with paused():
+        with paused(), watch.region("backward"):
             while entries:
-                node, outputs, inputs = entries.pop()
-                if any(output.reached for output in outputs):
-                    node.backward(*outputs, *inputs)
+                region = entries[-1].region
+                with nullcontext() if region is None else watch.region(region):
+                    while entries and entries[-1].region == region:
+                        _run_backward(entries.pop())
 
     def _slot(self, tensor: Tensor) -> Slot | None:
         """A tensor from another tape is a constant on this one."""
@@ -87,7 +97,8 @@ class Tape:
                 self._revisions.setdefault(tensor.store, tensor.store.revision)
         results = [Slot(output, self._token) for output in outputs]
         slots = [slot or Untracked(tensor.data) for slot, tensor in zip(sources, inputs, strict=True)]
-        self._entries.append((node, results, slots))
+        within = watch.place.get()[self._depth :]
+        self._entries.append(_Entry(node, results, slots, within[-1] if within else None))
         return [Tensor(output, slot) for output, slot in zip(outputs, results, strict=True)]
 
 
@@ -113,6 +124,11 @@ def record_several(node: Node, inputs: Sequence[Tensor], outputs: Sequence[Array
 
 def record(node: Node, inputs: Sequence[Tensor], output: Array) -> Tensor:
     return record_several(node, inputs, [output])[0]
+
+
+def _run_backward(entry: _Entry) -> None:
+    if any(output.reached for output in entry.outputs):
+        entry.node.backward(*entry.outputs, *entry.inputs)
 
 
 def _upstream(output: Tensor, gradient: ArrayLike | Tensor | None) -> Array:

@@ -8,6 +8,8 @@ from typing import Any, ParamSpec
 
 import nvtx
 
+from gpudrop.backend import watch
+
 Arguments = ParamSpec("Arguments")
 
 
@@ -35,13 +37,16 @@ def op(
             signature.__name__, family, tuple(parameters), tuple(writes.split()), tuple(updates.split())
         )
         TABLE[entry.name] = entry
-        profiler_range = nvtx.annotate(entry.name, domain="gpudrop")
+        profiler_range = nvtx.annotate(entry.name, domain=watch.DOMAIN)
 
         @functools.wraps(signature)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
             arguments: dict[str, Any] = defaults | dict(zip(entry.parameters, args, strict=False)) | kwargs
+            backend = arguments[entry.parameters[0]].backend
             with profiler_range:
-                arguments[entry.parameters[0]].backend.run(entry, arguments)
+                backend.run(entry, arguments)
+            if (observer := watch.observer.get()) and not backend.rehearsing:
+                observer(entry, arguments, watch.place.get())
 
         return call
 

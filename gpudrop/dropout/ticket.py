@@ -87,7 +87,7 @@ class Ticket:
             )
 
     def _digest(self) -> str:
-        return digest(vars(self) | {"checksum": ""})
+        return digest([getattr(self, f.name) for f in dataclasses.fields(self) if f.name != "checksum"])
 
 
 def issue(policy: Policy, start: int, shape: tuple[int, ...], **identities: str | int | None) -> Ticket:

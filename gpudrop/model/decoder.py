@@ -20,9 +20,11 @@ from gpudrop.autograd.parameter import Parameter
 from gpudrop.autograd.tape import paused
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import as_ids, check_ids
+from gpudrop.backend.array import Array
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import HostArray, wide
 from gpudrop.backend.select import select
+from gpudrop.backend.watch import region
 from gpudrop.dropout.policy import Policy
 from gpudrop.dropout.stream import Dropout, Mode, Transaction, is_training
 from gpudrop.dropout.ticket import Ticket
@@ -35,7 +37,7 @@ from gpudrop.model.output import DecoderOutput
 from gpudrop.model.replay import SITES, ForwardRecord, first_of
 from gpudrop.model.residual import ResidualStream
 from gpudrop.model.sampling import Sampler
-from gpudrop.model.weights import Weights, initial_values, rope_turns
+from gpudrop.model.weights import Block, Weights, initial_values, rope_turns
 from gpudrop.rng import Generator
 
 linear = partial(product, transposed=True)  # the weights are stored [out, in]
@@ -98,21 +100,25 @@ class Decoder:
     def _hidden(
         self, tokens: BatchRecord, words: Transaction | None = None, cache: KVCache | None = None
     ) -> Tensor:
-        weights, heads = self._weights, self.config.head_layout
-        embedded = lookup(weights.embedding, tokens.inputs, tokens.order, tokens.bucket_ends)
+        embedded = lookup(self._weights.embedding, tokens.inputs, tokens.order, tokens.bucket_ends)
         stream = ResidualStream(embedded, self.config.norm_eps, self._dtype, words)
-        for layer, block in enumerate(weights.blocks):
-            x = linear(stream.normed(block.attention_gain), block.qkv)
-            x = rope(x, tokens.positions, self._turns, heads)
-            if cache is None:
-                x = attention(x, tokens.starts, tokens.ends, heads)
-            else:
-                x = cached_attention(x, tokens.positions, cache.layers[layer], heads)
-            stream.add(linear(x, block.output))
+        for layer, block in enumerate(self._weights.blocks):
+            with region(f"block {layer}"):
+                self._block(stream, block, tokens, None if cache is None else cache.layers[layer])
+        return stream.normed(self._weights.final_gain)
 
-            x = swiglu(linear(stream.normed(block.ffn_gain), block.gate_up))
-            stream.add(linear(x, block.down))
-        return stream.normed(weights.final_gain)
+    def _block(self, stream: ResidualStream, block: Block, tokens: BatchRecord, cache: Array | None) -> None:
+        heads = self.config.head_layout
+        x = linear(stream.normed(block.attention_gain), block.qkv)
+        x = rope(x, tokens.positions, self._turns, heads)
+        if cache is None:
+            x = attention(x, tokens.starts, tokens.ends, heads)
+        else:
+            x = cached_attention(x, tokens.positions, cache, heads)
+        stream.add(linear(x, block.output))
+
+        x = swiglu(linear(stream.normed(block.ffn_gain), block.gate_up))
+        stream.add(linear(x, block.down))
 
     def _logits(self, hidden: Tensor, revision: int | None = None) -> Tensor:
         if revision not in (None, self._weights.store.revision):

@@ -15,6 +15,7 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT64, wide
+from gpudrop.backend.watch import region
 from gpudrop.dropout.identity import digest
 from gpudrop.dropout.stream import Dropout
 from gpudrop.dropout.ticket import Ticket
@@ -224,7 +225,7 @@ class Trainer:
         backend, updater = self._passes.backend, self._updater
         tape, flag = Tape(), backend.zeros((1,), FLOAT64)
         tape.backward_follows = True
-        with tape, dropout.transaction(run=self.run, flag=flag):
+        with region("forward"), tape, dropout.transaction(run=self.run, flag=flag):
             output = self._passes.forward(batch, "train", dropout)
             self._under_way = not backend.rehearsing
         if output.count:
@@ -243,7 +244,7 @@ class Trainer:
 
     def _close(self, groups: Sequence[Group]) -> tuple[Update, ...]:
         self._under_way = True
-        with uninterrupted():
+        with uninterrupted(), region("optimizer"):
             updates = self._updater.close(groups)
             self.last_update = updates[0]
             self._committed = self._progress()

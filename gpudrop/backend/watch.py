@@ -1,0 +1,45 @@
+"""Named regions of the work, and a way to look at every op as it runs.
+
+Each region and each op is also an NVTX range in the `gpudrop` domain, for Nsight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import nvtx
+
+if TYPE_CHECKING:
+    from gpudrop.backend.table import Op
+
+Place = tuple[str, ...]
+Observer = Callable[["Op", Mapping[str, Any], Place], None]
+
+DOMAIN = "gpudrop"
+
+place: ContextVar[Place] = ContextVar("place", default=())
+observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+
+
+@contextmanager
+def region(name: str) -> Iterator[None]:
+    outer = place.set((*place.get(), name))
+    nvtx.push_range(name, domain=DOMAIN)
+    try:
+        yield
+    finally:
+        nvtx.pop_range(domain=DOMAIN)
+        place.reset(outer)
+
+
+@contextmanager
+def watching(watcher: Observer) -> Iterator[None]:
+    """Call `watcher(op, arguments, place)` after each op that really runs. `place` names the regions around it."""
+    outer = observer.set(watcher)
+    try:
+        yield
+    finally:
+        observer.reset(outer)

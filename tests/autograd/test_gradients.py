@@ -1,0 +1,135 @@
+"""Every differentiable function against central differences, in float64, along random directions."""
+
+import numpy as np
+import pytest
+
+import gpudrop as gd
+from gpudrop.autograd import losses
+from gpudrop.autograd.activations import swiglu
+from gpudrop.autograd.arithmetic import product
+from gpudrop.autograd.attention import attention, rope
+from gpudrop.autograd.masks import Draw, upload_cursor
+from gpudrop.autograd.norms import drop_add_norm
+from gpudrop.backend.ops import Heads
+from gpudrop.dropout.policy import Policy
+from gpudrop.model.batch import upload
+from tests.support import GROUPED, backward, gradients, weights
+
+HEADS = Heads(4, 2, 6)
+PACKED = gd.Batch(
+    inputs=[[3, 1, 3, 3, 0], [2, 2, 4, 1, 1]],
+    targets=[[1, -100, 4, 0, -100], [2, 4, 1, 1, 0]],
+    documents=[[0, 0, 1, 1, -1], [0, 0, 0, 0, 0]],
+)
+
+
+def dropped(form):
+    return lambda x: gd.Dropout(0.4, seed=1, form=form).apply(x, mode="train")[0]
+
+
+def fused_norm(x, branch, gain):
+    total, y = drop_add_norm(x, branch, Draw(upload_cursor(x.backend, 5), Policy(0.4, 1).mask(3)), gain, 1e-3)
+    return total * y
+
+
+def turned(qkv):
+    turns = qkv.backend.upload(np.random.default_rng(1).normal(size=(5, 6)))
+    return rope(qkv, upload(PACKED, qkv.backend).positions, turns, HEADS)
+
+
+def attended(qkv):
+    tokens = upload(PACKED, qkv.backend)
+    return attention(qkv, tokens.starts, tokens.ends, HEADS)
+
+
+def head_loss(x, head):
+    tokens = upload(PACKED, x.backend)
+    return losses.head_loss(x, head, tokens.targets, tokens.target_count, 5)
+
+
+FUNCTIONS = {
+    **{f.__name__: (f, [(3, 5)]) for f in (gd.relu, gd.gelu, gd.silu, gd.tanh)},
+    "sqrt": (lambda x: gd.sqrt(x * x + 0.5), [(3, 5)]),
+    **{f.__name__: (f, [(2, 1, 5), (3, 1)]) for f in (gd.add, gd.sub, gd.mul)},
+    "div": (lambda a, b: a / (b * b + 1), [(2, 1, 3, 1), (4, 1, 5)]),
+    "numbers": (lambda x: 2 - 3 / (1 + x * x) + -x / 4, [(4,)]),
+    "matmul": (gd.matmul, [(2, 3, 4), (4, 5)]),
+    "matmul of results": (lambda a, b: gd.tanh(a) @ gd.tanh(b), [(4,), (4, 5)]),
+    "linear": (lambda x, w: product(x, w, transposed=True), [(2, 3, 4), (5, 4)]),
+    "sum": (lambda x: x.sum((0, 2)) * x.sum(), [(2, 3, 4)]),
+    "mean": (lambda x: x.mean(-1, keepdims=True) * x.mean(0), [(2, 3, 4)]),
+    "reshape": (lambda x: x.reshape(-1, 2), [(2, 3, 4)]),
+    "rms_norm": (gd.rms_norm, [(2, 3, 6), (6,)]),
+    "layer_norm": (gd.layer_norm, [(3, 6), (6,), (6,)]),
+    "cross_entropy": (lambda x: gd.cross_entropy(x, PACKED.targets), [(2, 5, 7)]),
+    "mse": (gd.mse, [(3, 5), (3, 5)]),
+    "embedding": (lambda table: gd.embedding(table, PACKED.inputs), [(6, 3)]),
+    "fused dropout": (dropped("fused"), [(3, 5)]),
+    "explicit dropout": (dropped("explicit"), [(3, 5)]),
+    "masked_dropout": (lambda x: gd.masked_dropout(x, np.arange(5) % 2 == 0, 0.3), [(5,)]),
+    "inference_scale": (lambda x: gd.inference_scale(x, 0.3), [(5,)]),
+    "drop_add_norm": (fused_norm, [(2, 3, 6), (2, 3, 6), (6,)]),
+    "swiglu": (swiglu, [(2, 3, 10)]),
+    "rope": (turned, [(2, 5, 48)]),
+    "attention": (attended, [(2, 5, 48)]),
+    "head_loss": (head_loss, [(2, 5, 4), (8, 4)]),
+}
+
+
+def slope(function, step=1e-4):
+    """The five-point rule."""
+    return (8 * (function(step) - function(-step)) - (function(2 * step) - function(-2 * step))) / (12 * step)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_gradient_matches_central_differences(name, device):
+    function, shapes = FUNCTIONS[name]
+    random = np.random.default_rng(0)
+    points = [random.normal(size=shape) for shape in shapes]
+    inputs = [gd.tensor(point, device=device, requires_grad=True) for point in points]
+    with gd.Tape() as tape:
+        output = function(*inputs)
+    upstream = random.normal(size=output.shape)
+    tape.backward(output, upstream)
+
+    for index, point in enumerate(points):
+        direction = random.normal(size=point.shape)
+
+        def along(step, index=index, direction=direction):
+            moved = [
+                gd.tensor(p + step * direction if i == index else p, device=device)
+                for i, p in enumerate(points)
+            ]
+            return np.sum(function(*moved).numpy() * upstream)
+
+        assert np.sum(inputs[index].grad.numpy() * direction) == pytest.approx(slope(along), rel=1e-7)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_each_of_a_decoder_s_gradients_matches_central_differences(tied):
+    model = gd.Decoder(gd.DecoderConfig(**GROUPED.record() | {"tied": tied}), device="cpu", dtype="float64")
+    backward(model, PACKED, gd.Dropout(0.3, seed=2))
+    random = np.random.default_rng(0)
+    for name, parameter in model.parameters().items():
+        start, direction = parameter.numpy(), random.normal(size=parameter.shape)
+
+        def along(step, parameter=parameter, start=start, direction=direction):
+            parameter.assign(start + step * direction)
+            return float(model.forward(PACKED, mode="train", dropout=gd.Dropout(0.3, seed=2)).loss)
+
+        assert np.sum(parameter.grad.numpy() * direction) == pytest.approx(slope(along, 1e-5), rel=1e-7), name
+        parameter.assign(start)
+
+
+def test_the_loss_in_chunks_is_the_loss_of_the_whole_logits(device, monkeypatch):
+    monkeypatch.setattr(losses, "LOGIT_BYTES", 1)
+    tokens = np.random.default_rng(0).integers(0, 37, (11, 31))
+    batch = gd.Batch(tokens, np.where(tokens % 5 == 0, -100, tokens[::-1]))
+    chunked, whole = (gd.Decoder(GROUPED, device=device, dtype="float64") for _ in range(2))
+    loss = backward(chunked, batch).loss
+    with gd.Tape() as tape:
+        expected = gd.cross_entropy(whole.logits(batch.inputs), batch.targets)
+    tape.backward(expected)
+    assert float(loss) == pytest.approx(float(expected), rel=1e-13)
+    np.testing.assert_allclose(gradients(chunked), gradients(whole), atol=1e-14)
+    assert np.array_equal(weights(chunked), weights(whole))

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gpudrop as gd
+from gpudrop.backend.allocator import OffsetAllocator
+from gpudrop.backend.arena import Arena, measure
+from gpudrop.backend.dtypes import FLOAT32
+from gpudrop.backend.select import select
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 3000)), min_size=20, max_size=80))
+def test_live_buffers_are_aligned_and_apart_and_all_room_comes_back(actions):
+    allocator, live = OffsetAllocator(), []
+    for frees, number in actions:
+        if frees and live:
+            del live[number % len(live)]
+        else:
+            live.append(allocator.take(number))
+            assert live[-1].end - live[-1].start >= number
+        edges = [edge for pair in sorted((lease.start, lease.end) for lease in live) for edge in pair]
+        assert edges == sorted(edges)
+        assert all(edge % 256 == 0 and edge <= allocator.peak for edge in edges)
+    live.clear()
+    assert allocator.take(allocator.peak).start == 0
+
+
+def test_a_buffer_takes_the_tightest_hole():
+    allocator = OffsetAllocator()
+    leases = [allocator.take(size) for size in (1024, 256, 512, 256)]
+    del leases[2], leases[0]
+    assert allocator.take(300).start == 1280
+
+
+def test_a_view_keeps_its_buffer_and_a_dropped_buffer_is_reused(device):
+    backend = select(device)
+
+    def work(keep):
+        views = [backend.empty((1024,), FLOAT32)[:1]][:keep]
+        return views, backend.empty((1024,), FLOAT32)
+
+    assert measure(backend, lambda: work(keep=1)) == 8192
+    assert measure(backend, lambda: work(keep=0)) == 4096
+
+
+def test_a_rehearsal_changes_nothing_and_can_read_nothing(device):
+    backend = select(device)
+    array = backend.upload(np.ones(3, FLOAT32))
+    measure(backend, array.clear)
+    assert array.read().tolist() == [1, 1, 1]
+    with pytest.raises(gd.StateError, match="rehearsal"):
+        measure(backend, array.read)
+
+
+def test_the_arena_grows_to_the_largest_call_and_no_further(device):
+    backend = select(device)
+    arena = Arena(backend)
+    for size, capacity in ((64, 256), (640, 2560), (64, 2560)):
+        arena.run(size, *[lambda size=size: backend.zeros((size,), FLOAT32).shape] * 2)
+        assert arena.capacity == capacity
+    with pytest.raises(gd.StateError, match="more memory than its rehearsal"):
+        arena.run(64, lambda: backend.empty((641,), FLOAT32), lambda: None)

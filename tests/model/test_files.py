@@ -1,0 +1,69 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import gpudrop as gd
+from gpudrop.model import files
+from tests.support import GROUPED, bits, weights
+
+
+@pytest.fixture
+def saved(tmp_path):
+    gd.Decoder(GROUPED, device="cpu").save(tmp_path)
+    return tmp_path / "model.safetensors"
+
+
+def test_a_saved_model_loads_with_the_same_bits(device, dtype, tmp_path):
+    model = gd.Decoder(
+        dataclasses.replace(GROUPED, tied=False, rope_base=500), seed=1, device=device, dtype=dtype
+    )
+    model.save(tmp_path / "a" / "b")
+    loaded = gd.Decoder.load(tmp_path / "a" / "b", device=device, dtype=dtype)
+    assert loaded.config == model.config
+    assert bits(weights(loaded)) == bits(weights(model))
+    assert bits(loaded.logits([[1, 2]])) == bits(model.logits([[1, 2]]))
+
+
+def test_matrices_that_are_stored_transposed_are_saved_upright(saved):
+    key = gd.Decoder(GROUPED, device="cpu").parameters()["blocks.0.key"]
+    assert bits(load_file(saved)["blocks.0.key"]) == bits(key.numpy())
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda path: path.unlink(), "holds no saved model"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "cannot read"),
+        (lambda path: save_file({"x": np.ones(1)}, path), "not saved by gpudrop"),
+        (
+            lambda path: path.write_bytes(path.read_bytes().replace(b'version\\":1', b'version\\":9')),
+            "newer gpudrop",
+        ),
+        (
+            lambda path: path.write_bytes(path.read_bytes().replace(b'layers\\":2', b'layers\\":3')),
+            "do not match",
+        ),
+        (
+            lambda path: path.write_bytes(path.read_bytes().replace(b'layers\\":2', b'layers\\":0')),
+            "layers must be",
+        ),
+    ],
+)
+def test_a_damaged_file_is_refused_by_name(damage, cause, saved):
+    damage(saved)
+    with pytest.raises(gd.InputError, match=cause):
+        gd.Decoder.load(saved.parent, device="cpu")
+
+
+def test_a_failed_save_leaves_the_model_that_was_there(saved, monkeypatch):
+    def fill_the_disk(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(files, "save_file", fill_the_disk)
+    with pytest.raises(gd.InputError, match="No space left"):
+        gd.Decoder(GROUPED, seed=1, device="cpu").save(saved.parent)
+    assert [(path, path.read_bytes()) for path in saved.parent.iterdir()] == [(saved, before)]

@@ -1,0 +1,104 @@
+"""The decoder and its training against transformers' Llama under PyTorch's AdamW, from the same weights."""
+
+import numpy as np
+import pytest
+
+import gpudrop as gd
+from tests.support import random_batch
+
+pytestmark = pytest.mark.peers
+
+NAMES = {
+    "attention_gain": "input_layernorm",
+    "query": "self_attn.q_proj",
+    "key": "self_attn.k_proj",
+    "value": "self_attn.v_proj",
+    "output": "self_attn.o_proj",
+    "ffn_gain": "post_attention_layernorm",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+}
+TOP_NAMES = {"embedding": "model.embed_tokens", "final_gain": "model.norm", "head": "lm_head"}
+
+
+def in_their_layout(model):
+    """transformers stores `[out, in]`, and pairs element `i` of a head with `i + size / 2`."""
+    converted = {}
+    for name, parameter in model.parameters().items():
+        values = parameter.numpy()
+        if name in TOP_NAMES:
+            converted[f"{TOP_NAMES[name]}.weight"] = values
+            continue
+        _, layer, role = name.split(".")
+        if role in ("query", "key"):
+            values = values.reshape(len(values), -1, model.config.head_size // 2, 2).mT.reshape(values.shape)
+        converted[f"model.layers.{layer}.{NAMES[role]}.weight"] = values.T.copy()
+    return converted
+
+
+def twins(device, **changes):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 101, "width": 36, "layers": 3, "ffn_width": 52, "context": 48}
+    config = gd.DecoderConfig(**sizes, heads=6, kv_heads=2, head_size=8, **changes)
+    ours = gd.Decoder(config, seed=1, device=device, dtype="float32")
+    theirs = LlamaForCausalLM(
+        LlamaConfig(
+            vocab_size=101,
+            hidden_size=36,
+            num_hidden_layers=3,
+            intermediate_size=52,
+            num_attention_heads=6,
+            num_key_value_heads=2,
+            head_dim=8,
+            rms_norm_eps=config.norm_eps,
+            rope_parameters={"rope_type": "default", "rope_theta": config.rope_base},
+            tie_word_embeddings=config.tied,
+        )
+    )
+    values = in_their_layout(ours)
+    with torch.no_grad():
+        for name, parameter in theirs.named_parameters():
+            parameter.copy_(torch.from_numpy(values[name]))
+    return ours, theirs
+
+
+def test_logits_match_with_an_untied_head_and_other_constants(device):
+    import torch
+
+    ours, theirs = twins(device, tied=False, rope_base=300, norm_eps=0.01)
+    inputs = random_batch(0, 2, 48, 101).inputs
+    expected = theirs(torch.tensor(inputs).long()).logits.detach().numpy()
+    np.testing.assert_allclose(ours.logits(inputs).numpy(), expected, atol=1e-5)
+
+
+def test_twenty_float32_updates_follow_pytorch(device):
+    import torch
+
+    ours, theirs = twins(device)
+    schedule, settings = gd.CosineSchedule(4, 20, 3e-3, 3e-4), {"betas": (0.9, 0.99), "weight_decay": 0.1}
+    gains = [name for name in ours.parameters() if name.endswith("gain")]
+    trainer = gd.Trainer(
+        ours, gd.AdamW(ours.parameters(), no_decay=gains, **settings), schedule=schedule, clip=1
+    )
+    matrices, vectors = ([p for p in theirs.parameters() if p.ndim == rank] for rank in (2, 1))
+    optimizer = torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0}], **settings)
+    for step in range(1, 21):
+        batch = random_batch(step % 3, 3, 40, 101)
+        logits = theirs(torch.tensor(batch.inputs).long()).logits
+        loss = torch.nn.functional.cross_entropy(
+            logits.flatten(0, 1), torch.tensor(batch.targets).long().flatten()
+        )
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1)
+        for group in optimizer.param_groups:
+            group["lr"] = schedule(step)
+        optimizer.step()
+        optimizer.zero_grad()
+        result = trainer.step(batch)
+        assert (float(result.loss), result.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+    found = in_their_layout(ours)
+    for name, parameter in theirs.named_parameters():
+        np.testing.assert_allclose(found[name], parameter.detach().numpy(), atol=2e-5, err_msg=name)
