@@ -91,6 +91,7 @@ def test_both_backends_and_both_forms_follow_the_definition(seed, p, shape, plac
 @pytest.mark.parametrize(
     ("p", "word", "kept"),
     [(0.5, 2**63, True), (0.5, 2**63 - 1, False), (2**-54, 2**11 - 1, False), (2**-54, 2**11, True)],
+    ids=["half", "just under half", "grid point 0", "grid point 1"],
 )
 def test_equality_keeps(p, word, kept, form, device):
     cursor = cursor_of_word(3, word)

@@ -1,0 +1,54 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests.support import BRIDGE
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def output_of(capsys, monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.setattr("sys.argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+
+
+def test_every_example_has_a_test():
+    assert all(f"test_{path.stem}" in globals() for path in EXAMPLES.glob("*.py"))
+
+
+def test_tour(output_of):
+    trainer, by_hand = (line.split(": ")[1] for line in output_of("tour").splitlines()[:2])
+    assert trainer == by_hand
+    assert float(trainer.split()[0]) == pytest.approx(BRIDGE["updates"][0]["loss"], rel=1e-12)
+
+
+def test_dropout_and_replay(output_of):
+    output = output_of("dropout_and_replay")
+    assert output.count("[ 0. -8.  0.  0.]") == output.count(": True") == 2
+    assert "refused: the tickets were issued for another batch" in output
+
+
+def test_toolkit(output_of):
+    first, last = losses(output_of("toolkit"))
+    assert last < first / 10
+
+
+def test_custom_model(output_of):
+    before, after = losses(output_of("custom_model"))
+    assert after < before / 10
+
+
+def test_train_on_gpu(output_of):
+    first, *_, last = losses(output_of("train_on_gpu", "3"))
+    assert last < first
