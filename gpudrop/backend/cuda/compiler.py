@@ -3,9 +3,11 @@
 CuPy's own route is not used: it forces flush-to-zero, and its cache ignores the contents of headers.
 """
 
+import atexit
 import hashlib
 import os
 import re
+import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -21,13 +23,14 @@ from gpudrop.errors import DeviceError
 # Without contraction the PTX says just what the GPU computes, so bits can match NumPy's and each other's.
 # Warning 177 is about constants that only another kernel of the same file uses.
 OPTIONS = ("-std=c++17", "--fmad=false", "--ptxas-options=-v", "--diag-suppress=177")
+_OLDEST_ARCH = 60
 
 
 class Compiled(msgspec.Struct, frozen=True):
     symbol: str
     parameters: tuple[str, ...]  # each parameter's PTX type, such as "u32" or "f32"
     log: str
-    cubin_hash: str
+    checksum: str  # of the cubin, the symbol and the parameters
 
 
 class Built(NamedTuple):
@@ -57,24 +60,35 @@ def cache_folder() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
-        return Path(tempfile.mkdtemp(prefix="gpudrop-"))
+        folder = Path(tempfile.mkdtemp(prefix="gpudrop-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
+
+
+def target(arch: int) -> int | None:
+    """What to compile for: a cubin also runs on the later cards of its major version, which NVRTC may not know."""
+    known: tuple[int, ...] = libraries.nvrtc().getSupportedArchs()
+    return max(
+        (each for each in known if each // 10 == arch // 10 and _OLDEST_ARCH <= each <= arch), default=None
+    )
 
 
 def build(kernel: Kernel, arch: int) -> Built:
     """The cubin of a kernel for one architecture. A damaged entry in the cache is compiled again."""
     source = _expanded(f"{kernel.file}.cu", set())
-    inputs = [kernel.name, arch, OPTIONS, libraries.nvrtc().getVersion(), source]
-    cubin = cache_folder() / f"{_hash(msgspec.json.encode(inputs))}.cubin"
+    cubin = (
+        cache_folder() / f"{digest(kernel.name, arch, OPTIONS, libraries.nvrtc().getVersion(), source)}.cubin"
+    )
     description = cubin.with_suffix(".json")
     try:
         compiled = msgspec.json.decode(description.read_bytes(), type=Compiled)
-        if _hash(cubin.read_bytes()) == compiled.cubin_hash:
+        if digest(cubin.read_bytes(), compiled.symbol, compiled.parameters) == compiled.checksum:
             return Built(cubin, compiled)
-    except (OSError, msgspec.DecodeError):
+    except (OSError, ValueError, msgspec.DecodeError):
         pass
     binary, compiled = _compile(kernel, arch, source)
     try:
+        cubin.parent.mkdir(parents=True, exist_ok=True)  # a cache may be emptied at any time
         _publish(cubin, binary)
         _publish(description, msgspec.json.encode(compiled))
     except OSError as error:
@@ -96,18 +110,22 @@ def _expanded(name: str, included: set[str]) -> str:
 
 def _compile(kernel: Kernel, arch: int, source: str) -> tuple[bytes, Compiled]:
     nvrtc = libraries.nvrtc()
+    # From 12.9 NVRTC has a cache of its own wherever there is a driver, and we want its PTX and its log each time.
+    uncached = ["--no-cache"] if nvrtc.getVersion() >= (12, 9) else []
     program = nvrtc.createProgram(source, f"{kernel.file}.cu", [], [])
     try:
         nvrtc.addNameExpression(program, kernel.name)
         try:
-            nvrtc.compileProgram(program, [f"--gpu-architecture=sm_{arch}", *OPTIONS])
+            nvrtc.compileProgram(program, [f"--gpu-architecture=sm_{arch}", *OPTIONS, *uncached])
         except nvrtc.NVRTCError as error:
             log = nvrtc.getProgramLog(program).strip() or error
             raise DeviceError(f"NVRTC cannot compile {kernel.name} for sm_{arch}: {log}") from None
         symbol = nvrtc.getLoweredName(program, kernel.name)
         binary = nvrtc.getCUBIN(program) + b"\0"  # CuPy cuts the last byte, as if it ended a string
         parameters = _parameters(nvrtc.getPTX(program).decode(), symbol)
-        return binary, Compiled(symbol, parameters, nvrtc.getProgramLog(program), _hash(binary))
+        return binary, Compiled(
+            symbol, parameters, nvrtc.getProgramLog(program), digest(binary, symbol, parameters)
+        )
     finally:
         nvrtc.destroyProgram(program)
 
@@ -120,10 +138,17 @@ def _parameters(ptx: str, symbol: str) -> tuple[str, ...]:
 def _publish(path: Path, content: bytes) -> None:
     """Other processes see the whole file or none of it."""
     handle, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    with os.fdopen(handle, "wb") as file:
-        file.write(content)
-    os.replace(partial, path)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(content)
+        os.replace(partial, path)
+    except PermissionError:
+        # Windows replaces no file that is open, as it is when another process has just compiled the same kernel.
+        if path.suffix == ".cubin" and path.read_bytes() != content:
+            raise
+    finally:
+        Path(partial).unlink(missing_ok=True)
 
 
-def _hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
+def digest(*parts: object) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:32]

@@ -4,6 +4,7 @@ CuPy's products are not used: they refuse to be captured, and reset the stream, 
 """
 
 import ctypes
+import weakref
 from ctypes import byref, c_char_p, c_double, c_float, c_int, c_size_t, c_void_p
 from typing import NamedTuple
 
@@ -17,10 +18,12 @@ _COMPUTE_32F, _COMPUTE_64F = 68, 70  # 32F is true float32: TF32 needs a compute
 _DEFAULT_ALGORITHM = -1
 _NO_REDUCED_PRECISION_REDUCTION = 16  # split products are summed in float32
 _ALLOC_FAILED = 3
+_LONGEST_SIDE = 2**31 - 1  # ctypes would wrap a longer one in silence
 
 _MATRIX = [c_void_p, c_int, c_int]
 _SIGNATURES: dict[str, list[type]] = {
     "cublasCreate_v2": [c_void_p],
+    "cublasDestroy_v2": [c_void_p],
     "cublasGetVersion_v2": [c_void_p, c_void_p],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
@@ -51,6 +54,8 @@ class Cublas:
         self._library.cublasGetStatusString.restype = c_char_p
         self._handle = c_void_p()
         self._call("cublasCreate_v2", byref(self._handle))
+        # At exit the context may be gone before the handle is, and takes the handle with it.
+        weakref.finalize(self, self._library.cublasDestroy_v2, self._handle).atexit = False
         self._call("cublasSetStream_v2", self._handle, stream)
         self._call("cublasSetWorkspace_v2", self._handle, workspace, nbytes)  # setting the stream drops it
         self._call("cublasSetMathMode", self._handle, _NO_REDUCED_PRECISION_REDUCTION)
@@ -65,6 +70,8 @@ class Cublas:
         self, a: Matrix, b: Matrix, out: Matrix, transpose_a: bool, transpose_b: bool, add: bool
     ) -> None:
         """cuBLAS is column-major, so it reads each matrix as its transpose and is asked for `out.T = b.T @ a.T`."""
+        if (side := max(a.rows, a.columns, b.rows, b.columns)) > _LONGEST_SIDE:
+            raise DeviceError(f"cuBLAS cannot multiply a matrix with a side of {side:,}")
         scalar, compute = (c_double, _COMPUTE_64F) if a.dtype == FLOAT64 else (c_float, _COMPUTE_32F)
         self._call(
             "cublasGemmEx",

@@ -1,7 +1,7 @@
 """What the launchers talk to: a real card, or a dry one that only counts."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
@@ -39,6 +39,12 @@ class Kernel(NamedTuple):
         return cls(file, f"{function}<{listed}>" if parameters else function)
 
 
+class Launch(NamedTuple):
+    kernel: Kernel
+    threads: int
+    shared: int
+
+
 class Launcher(Protocol):
     card: Card
 
@@ -54,9 +60,10 @@ class DryLauncher:
     """Stands in during a rehearsal, in which launchers still take their workspace but nothing runs."""
 
     card: Card
+    launches: list[Launch] = field(default_factory=list)
 
-    def launch(self, kernel: Kernel, grid: Grid, threads: int, *arguments: Any, shared: int = 0) -> None:
-        """Nothing runs."""
+    def launch(self, kernel: Kernel, grid: Grid, threads: int, *arguments: Argument, shared: int = 0) -> None:
+        self.launches.append(Launch(kernel, threads, shared))
 
     def gemm(self, a: Array, b: Array, out: Array, transpose_a: bool, transpose_b: bool, add: bool) -> None:
         """Nothing runs."""

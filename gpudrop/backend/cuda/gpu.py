@@ -1,7 +1,10 @@
 """A real card, through CuPy: memory, transfers, kernel launches and products, all on one stream."""
 
 import ctypes
+import gc
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,10 +13,11 @@ from gpudrop.backend.array import Array
 from gpudrop.backend.cuda import compiler, libraries
 from gpudrop.backend.cuda.cublas import Cublas, Matrix, workspace_bytes
 from gpudrop.backend.cuda.device import Argument, Card, Grid, Kernel
+from gpudrop.backend.cuda.driver import what_to_install
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.errors import DeviceError, OutOfMemoryError
 
-_OLDEST_ARCH = 60
+_OUT_OF_MEMORY = 2  # the status in the runtime and in the driver
 _PINNED_BYTES = 2**22  # larger uploads are weights, which may as well wait
 _FREE_SHARED_BYTES = 48 * 2**10  # a kernel has to ask for more
 _MAX_GRID = (2**31 - 1, 65_535, 65_535)
@@ -44,12 +48,11 @@ class Gpu:
             raise DeviceError(_explain(error, runtime.driverGetVersion())) from None
         arch = 10 * properties["major"] + properties["minor"]
         self.card = Card(properties["name"].decode(), arch, properties["totalGlobalMem"])
-        supported = [known for known in libraries.nvrtc().getSupportedArchs() if known >= _OLDEST_ARCH]
-        if arch not in supported:
-            fix = (
-                "cards from sm_60 to sm_72 need the `cuda12` extra" if arch < 75 else "a newer CUDA is needed"
-            )
+        target = compiler.target(arch)
+        if target is None:
+            fix = what_to_install() if arch < 75 else "it needs a later CUDA than gpudrop's extras install"
             raise DeviceError(f"this NVRTC cannot compile for the {self.card.name} (sm_{arch}); {fix}")
+        self._target = target
         self._loaded: dict[Kernel, tuple[Any, tuple[str, ...]]] = {}
         self._uploads: deque[tuple[Any, Any]] = deque()
         self._workspace = self.allocate(workspace_bytes(self.card), pooled=False)
@@ -58,15 +61,16 @@ class Gpu:
     def allocate(self, nbytes: int, *, pooled: bool) -> Any:
         cuda = self.cupy.cuda
         try:
-            with self.device, self.stream:  # the pool keeps each stream's memory apart
+            with self._current():
                 if pooled:
                     return cuda.alloc(nbytes)
+                if nbytes > self._runtime.memGetInfo()[0]:
+                    gc.collect()  # a dropped model may still be held by a cycle; the pool does the same
                 self.cupy.get_default_memory_pool().free_all_blocks()
                 return cuda.MemoryPointer(cuda.Memory(nbytes), 0)
-        except (cuda.memory.OutOfMemoryError, self._runtime.CUDARuntimeError) as error:
-            if getattr(error, "status", None) not in (None, self._runtime.errorMemoryAllocation):
-                raise
-            free, total = self._runtime.memGetInfo()
+        except MemoryError:
+            with self._current():
+                free, total = self._runtime.memGetInfo()
             raise OutOfMemoryError(
                 f"the {self.card.name} has no room for {nbytes:,} more bytes ({free:,} of {total:,} are free); "
                 "use a smaller batch with a larger `every`, a shorter context or a smaller model"
@@ -81,7 +85,7 @@ class Gpu:
             return
         while self._uploads and self._uploads[0][0].done:
             self._uploads.popleft()
-        with self.device:
+        with self._current():
             pinned = self.cupy.cuda.alloc_pinned_memory(array.nbytes)
             ctypes.memmove(pinned.ptr, values.ctypes.data, array.nbytes)
             self._transfer(_address(array), pinned.ptr, array.nbytes, kind)
@@ -95,14 +99,12 @@ class Gpu:
         self._transfer(_address(target), _address(source), source.nbytes, self._runtime.memcpyDeviceToDevice)
 
     def clear(self, array: Array) -> None:
-        with self.device:
+        with self._current():
             self._runtime.memsetAsync(_address(array), 0, array.nbytes, self.stream.ptr)
 
     def synchronize(self) -> None:
-        try:
+        with self._current():
             self.stream.synchronize()
-        except self._runtime.CUDARuntimeError as error:
-            raise DeviceError(f"the GPU failed: {error}; `gpudrop doctor` checks the kernels") from error
 
     def launch(self, kernel: Kernel, grid: Grid, threads: int, *arguments: Argument, shared: int = 0) -> None:
         sides = (grid,) if isinstance(grid, int) else grid
@@ -110,7 +112,7 @@ class Gpu:
             return  # CuPy would launch one block
         if any(side > most for side, most in zip(sides, _MAX_GRID, strict=False)):
             raise DeviceError(f"{kernel.name} would need a grid of {sides}, which no card can launch")
-        with self.device, self.stream:
+        with self._current():
             function, types = self._loaded.get(kernel) or self._load(kernel, shared)
             # CuPy checks nothing, and would hand a Python float to a float32 parameter as half of a double.
             if len(arguments) != len(types):
@@ -119,14 +121,25 @@ class Gpu:
 
     def gemm(self, a: Array, b: Array, out: Array, transpose_a: bool, transpose_b: bool, add: bool) -> None:
         left, right, result = (Matrix(_address(x), x.dtype, *x.shape) for x in (a, b, out))
-        with self.device:
+        with self._current():
             self.cublas.gemm(left, right, result, transpose_a, transpose_b, add)
 
     def view(self, array: Array) -> Any:
         return self.cupy.ndarray(array.shape, array.dtype, array.memory + array.offset)
 
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """Our card and our stream, whose memory the pool keeps apart. A kernel's fault surfaces in any later call."""
+        try:
+            with self.device, self.stream:
+                yield
+        except (self._runtime.CUDARuntimeError, self.cupy.cuda.driver.CUDADriverError) as error:
+            if error.status == _OUT_OF_MEMORY:
+                raise OutOfMemoryError(f"the {self.card.name} is out of memory ({error})") from error
+            raise DeviceError(f"the GPU failed: {error}; `gpudrop doctor` checks the kernels") from error
+
     def _load(self, kernel: Kernel, shared: int) -> tuple[Any, tuple[str, ...]]:
-        cubin, compiled = compiler.build(kernel, self.card.arch)
+        cubin, compiled = compiler.build(kernel, self._target)
         function = self.cupy.RawModule(path=str(cubin)).get_function(compiled.symbol)
         if shared > _FREE_SHARED_BYTES:
             function.max_dynamic_shared_size_bytes = shared
@@ -144,7 +157,7 @@ class Gpu:
         raise TypeError(f"a kernel parameter of type {ptx_type} cannot take {argument!r}")
 
     def _transfer(self, target: int, source: int, nbytes: int, kind: int) -> None:
-        with self.device:
+        with self._current():
             self._runtime.memcpyAsync(target, source, nbytes, kind, self.stream.ptr)
 
 
@@ -152,10 +165,15 @@ def _address(array: Array) -> int:
     return int(array.memory.ptr + array.offset)
 
 
+def cuda_version(number: int) -> str:
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
 def _explain(error: Exception, driver: int) -> str:
     if driver == 0:
         return "no NVIDIA driver was found; if this machine has an NVIDIA card, install its driver"
     if "InsufficientDriver" in str(error):
-        supports = f"{driver // 1000}.{driver % 1000 // 10}"
-        return f"the NVIDIA driver stops at CUDA {supports}; update it, or install the `cuda12` extra"
+        return (
+            f"the NVIDIA driver stops at CUDA {cuda_version(driver)}, before this CuPy; {what_to_install()}"
+        )
     return f"CUDA does not start ({error}); check `nvidia-smi` and CUDA_VISIBLE_DEVICES"

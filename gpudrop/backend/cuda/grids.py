@@ -19,7 +19,7 @@ def pack(dtype: DType) -> int:
 
 def threads_for(width: int, dtype: DType, most: int) -> int:
     """Whole warps, with a thread for each pack of a row if that takes no more than `most`."""
-    return min(blocks(width, WARP * pack(dtype)) * WARP, most)
+    return min(max(blocks(width, WARP * pack(dtype)), 1) * WARP, most)
 
 
 def flat_packs(size: int, dtype: DType) -> tuple[int, int]:

@@ -2,12 +2,8 @@
 
 from typing import Any
 
+from gpudrop.backend.cuda.driver import what_to_install
 from gpudrop.errors import DeviceError
-
-INSTALL = (
-    "from gpudrop's folder run `pip install '.[cuda13]'`, or `pip install '.[cuda12]'` if the driver is "
-    "older than 580"
-)
 
 
 def cupy() -> Any:
@@ -15,7 +11,7 @@ def cupy() -> Any:
         import cupy
     except ImportError as error:
         cause = "is not installed" if error.name == "cupy" else f"does not load ({str(error).strip()})"
-        raise DeviceError(f"CuPy {cause}; {INSTALL}") from None
+        raise DeviceError(f"CuPy {cause}; {what_to_install()}") from None
     return cupy
 
 
@@ -26,7 +22,9 @@ def nvrtc() -> Any:
     try:
         nvrtc.getVersion()
     except (RuntimeError, OSError) as error:
-        raise DeviceError(f"NVRTC, the CUDA compiler library, does not load ({error}); {INSTALL}") from None
+        raise DeviceError(
+            f"NVRTC, the CUDA compiler library, does not load ({error}); {what_to_install()}"
+        ) from None
     return nvrtc
 
 
@@ -37,4 +35,4 @@ def cublas_path() -> str:
     try:
         return str(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
     except (RuntimeError, OSError) as error:
-        raise DeviceError(f"cuBLAS does not load ({error}); {INSTALL}") from None
+        raise DeviceError(f"cuBLAS does not load ({error}); {what_to_install()}") from None

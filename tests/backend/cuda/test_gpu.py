@@ -1,0 +1,146 @@
+"""What a user is told when the card, its driver or a library fails, and the transfers' ordering."""
+
+import gc
+import sys
+
+import numpy as np
+import pytest
+
+import gpudrop as gd
+from gpudrop.backend import ops
+from gpudrop.backend.array import Array
+from gpudrop.backend.cuda import libraries
+from gpudrop.backend.cuda.device import Kernel
+from gpudrop.backend.cuda.driver import what_to_install
+from gpudrop.backend.cuda.gpu import Gpu
+from gpudrop.backend.dtypes import FLOAT32
+from gpudrop.backend.select import select
+from tests import emulator
+
+INSUFFICIENT_DRIVER, NO_DEVICE, ILLEGAL_ADDRESS = 35, 100, 700
+
+
+@pytest.fixture
+def backend():
+    return select("cuda")
+
+
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    def install(answer):
+        program = tmp_path / "nvidia-smi"
+        program.write_text(f"#!/bin/sh\necho '{answer}'\n")
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path))
+
+    return install
+
+
+def failing_with(status):
+    def fail(*_):
+        raise libraries.cupy().cuda.runtime.CUDARuntimeError(status)
+
+    return fail
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_a_full_card_says_what_to_do_and_goes_on_working(backend, pooled):
+    with pytest.raises(
+        gd.OutOfMemoryError, match=r"no room for 17,592,186,044,416 more bytes .* smaller batch"
+    ):
+        backend.allocate(2**44, pooled=pooled)
+    assert backend.upload(np.arange(3.0)).read().tolist() == [0, 1, 2]
+
+
+@pytest.mark.emulated
+def test_memory_held_only_by_a_cycle_is_freed_before_giving_up(backend):
+    with emulator.memory_limit(emulator.stats.live_bytes + 3 * 2**32):
+        gc.disable()
+        try:
+            cycle = [backend.allocate(2**33, pooled=False)]
+            cycle.append(cycle)
+            del cycle
+            assert backend.allocate(2**33, pooled=False).ptr
+        finally:
+            gc.enable()
+
+
+@pytest.mark.parametrize("make", ["empty", "reserve"])
+def test_arrays_of_no_bytes_pass_through_every_call(backend, make):
+    x, y = (getattr(backend, make)((0, 4), FLOAT32) for _ in range(2))
+    ops.unary(x, y, "relu")
+    assert backend.adopt(backend.share(y.copy())).read().shape == (0, 4)
+
+
+def test_uploads_in_flight_keep_their_own_values(backend):
+    values, arrays = np.zeros(100), []
+    for step in range(20):
+        values[:] = step
+        arrays.append(backend.upload(values))
+    assert [set(array.read()) for array in arrays] == [{step} for step in range(20)]
+
+
+def test_a_fault_that_surfaces_in_a_copy_is_a_device_error(backend, monkeypatch):
+    array = backend.zeros((1,), FLOAT32)
+    monkeypatch.setattr(backend.gpu.cupy.cuda.runtime, "memcpyAsync", failing_with(ILLEGAL_ADDRESS))
+    with pytest.raises(gd.DeviceError, match=r"cudaErrorIllegalAddress.*gpudrop doctor"):
+        array.read()
+
+
+def test_arguments_that_cupy_would_garble_are_refused(backend):
+    x, kernel = backend.zeros((1, 1), FLOAT32), Kernel("transpose", "transpose<float>")
+    for arguments in [(x, x, 1), (x, x, 1, 1.0), (x, x, x, 1)]:
+        with pytest.raises(TypeError):
+            backend.gpu.launch(kernel, 1, 32, *arguments)
+    with pytest.raises(OverflowError):
+        backend.gpu.launch(kernel, 1, 32, x, x, 1, 2**31)
+    with pytest.raises(gd.DeviceError, match="no card can launch"):
+        backend.gpu.launch(kernel, (1, 65_536), 32, x, x, 1, 1)
+
+
+def test_a_side_too_long_for_cublas_is_refused(backend):
+    one = backend.zeros((1, 1), FLOAT32)
+    tall = Array(backend, one.memory, 0, (2**32 + 1, 1), FLOAT32)
+    with pytest.raises(gd.DeviceError, match="a side of 4,294,967,297"):
+        ops.matmul(tall, one, tall)
+
+
+@pytest.mark.parametrize(
+    ("driver", "status", "message"),
+    [
+        (0, INSUFFICIENT_DRIVER, "no NVIDIA driver was found"),
+        (12040, INSUFFICIENT_DRIVER, r"stops at CUDA 12\.4.*pip install '\.\[cuda12\]'"),
+        (13000, NO_DEVICE, "cudaErrorNoDevice.*CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_cuda_that_does_not_start_is_explained(driver, status, message, nvidia_smi, monkeypatch):
+    runtime = libraries.cupy().cuda.runtime
+    nvidia_smi("550.54.15, Tesla T4, 7.5")
+    monkeypatch.setattr(runtime, "getDeviceCount", failing_with(status))
+    monkeypatch.setattr(runtime, "driverGetVersion", lambda: driver)
+    with pytest.raises(gd.DeviceError, match=message):
+        Gpu()
+
+
+def test_missing_cupy_comes_with_the_command_that_installs_it(nvidia_smi, monkeypatch):
+    nvidia_smi("580.65.06, NVIDIA GeForce RTX 3060, 8.6")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(gd.DeviceError, match=r"CuPy is not installed.*pip install '\.\[cuda13\]'`$"):
+        Gpu()
+
+
+@pytest.mark.parametrize(
+    ("answer", "fix"),
+    [
+        ("580.65.06, Tesla T4, 7.5", "and then `pip install '.[cuda13]'`"),
+        ("581.15, NVIDIA GeForce RTX 5070, 12.0", "and then `pip install '.[cuda13]'`"),
+        ("580.65.06, NVIDIA GeForce GTX 1080, 6.1", "and then `pip install '.[cuda12]'`"),
+        ("550.54.15, Tesla T4, 7.5", "and then `pip install '.[cuda12]'`"),
+        ("515.43.04, Tesla T4, 7.5", "update the NVIDIA driver from 515.43.04 to 525"),
+        ("550.54.15, NVIDIA GeForce GTX 970, 5.2", "use `--device cpu`"),
+        ("No devices were found", "if the driver is older than 580"),
+    ],
+)
+def test_the_fix_suits_the_driver_and_the_card(answer, fix, nvidia_smi):
+    nvidia_smi(answer)
+    assert fix in what_to_install()
