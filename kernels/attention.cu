@@ -3,6 +3,8 @@
 #include "common/heads.cuh"
 #include "common/warp_rows.cuh"
 
+constexpr int FEWEST_BLOCKS = 4;  // on a multiprocessor; left to itself, ptxas spills registers to fit more
+
 // A warp that owns a query. Its task is its index in `lse`.
 template <class T> struct QueryRow {
   int position;
@@ -22,7 +24,7 @@ template <class T> struct QueryRow {
 };
 
 template <class T>
-__global__ void __launch_bounds__(ROW_WARPS * WARP)
+__global__ void __launch_bounds__(ROW_WARPS * WARP, FEWEST_BLOCKS)
 attention(const T* qkv, const int* starts, T* out, Wide<T>* lse, i64 tasks, int length, int query_heads,
           int kv_heads, int size, Wide<T> scale) {
   if (warp_task() >= tasks) return;
@@ -36,7 +38,7 @@ attention(const T* qkv, const int* starts, T* out, Wide<T>* lse, i64 tasks, int 
 
 // Writes dQ, and `delta` for the pass that follows.
 template <class T>
-__global__ void __launch_bounds__(ROW_WARPS * WARP)
+__global__ void __launch_bounds__(ROW_WARPS * WARP, FEWEST_BLOCKS)
 attention_backward_queries(const T* dout, const T* qkv, const T* out, const Wide<T>* lse, const int* starts, T* dqkv,
                            Wide<T>* delta, i64 tasks, int length, int query_heads, int kv_heads, int size,
                            Wide<T> scale) {
@@ -62,7 +64,7 @@ attention_backward_queries(const T* dout, const T* qkv, const T* out, const Wide
 
 // Writes dK and dV. A warp owns a key and its value, and goes through its group's query heads in order.
 template <class T>
-__global__ void __launch_bounds__(ROW_WARPS * WARP, 4)  // left to itself, ptxas spills to fit more blocks
+__global__ void __launch_bounds__(ROW_WARPS * WARP, FEWEST_BLOCKS)
 attention_backward_keys(const T* dout, const T* qkv, const Wide<T>* lse, const Wide<T>* delta, const int* ends,
                         T* dqkv, i64 tasks, int length, int query_heads, int kv_heads, int size, Wide<T> scale) {
   using W = Wide<T>;

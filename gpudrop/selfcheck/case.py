@@ -1,5 +1,6 @@
 """One call of one op with its inputs on the host: it serves the tests, the doctor and the benchmarks."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,10 @@ import numpy as np
 
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
-from gpudrop.backend.base import Backend
+from gpudrop.backend.base import Backend, Scratch, implementation
+from gpudrop.backend.cuda.device import Card, DryLauncher, Launch
 from gpudrop.backend.dtypes import BFLOAT16, FLOAT64, DType, HostArray
+from gpudrop.backend.select import select
 from gpudrop.backend.table import TABLE
 from gpudrop.errors import DeviceError
 
@@ -17,6 +20,7 @@ Results = dict[str, HostArray]
 
 _GUARD = 64  # elements on each side of every array
 _GUARD_BYTE = 0xA5
+_NAN_BYTE = 0xFF
 _HUGE = 1e30  # beyond this lies the log-sum-exp of an empty row
 
 
@@ -47,11 +51,21 @@ class Case:
         getattr(ops, self.op)(
             **{**self.arguments, **{name: guarded.array for name, guarded in placed.items()}}
         )
-        results = {name: guarded.read(f"{self} wrote outside `{name}`") for name, guarded in placed.items()}
+        results = {name: guarded.read(f"the op wrote outside `{name}`") for name, guarded in placed.items()}
         for name in arrays.keys() - {*entry.writes, *entry.updates}:
             if results.pop(name).tobytes() != arrays[name].tobytes():
-                raise DeviceError(f"{self} changed its input `{name}`")
+                raise DeviceError(f"the op changed its input `{name}`")
         return results
+
+    def launches(self, card: Card) -> list[Launch]:
+        """What the op would launch on a card, which need not be here."""
+        host, launcher = select("cpu"), DryLauncher(card)
+        call = inspect.signature(getattr(ops, self.op)).bind(**self.arguments)
+        call.apply_defaults()
+        with host.using(Scratch(memory=None, capacity=None)):
+            placed = {name: host.upload(v) for name, v in self.arguments.items() if isinstance(v, np.ndarray)}
+            implementation("cuda", TABLE[self.op])(launcher, **call.arguments | placed)
+        return launcher.launches
 
     def mismatch(self, found: Results, expected: Results, *, exact: bool = False) -> str | None:
         """The first difference that is more than rounding, in words."""
@@ -80,7 +94,10 @@ class _Guarded:
 
     def __init__(self, backend: Backend, values: HostArray, shift: int, is_input: bool) -> None:
         start = _GUARD + shift
-        whole = backend.empty((start + values.size + _GUARD,), values.dtype)
+        size = start + values.size + _GUARD
+        if not is_input:  # the pool hands this block out again, and it may hold an earlier run's right answer
+            backend.upload(np.full(size * values.itemsize, _NAN_BYTE, np.uint8))
+        whole = backend.empty((size,), values.dtype)
         self.array: Array = whole.view(start, values.shape)
         self._bands = whole[:start], whole[start + values.size :]
         for band in self._bands:

@@ -180,6 +180,11 @@ class Samples:
         return self._noise((*rows, (heads.query + 2 * heads.kv) * heads.size))
 
 
+def runs(*rows: Sequence[int]) -> HostArray:
+    """Document labels from each row's run lengths. A negative length is padding."""
+    return np.array([np.repeat([i if n > 0 else -1 for i, n in enumerate(row)], np.abs(row)) for row in rows])
+
+
 def _chunks(sizes: Sequence[int]) -> HostArray:
     """Parameters of these sizes, end to end. Every other one decays."""
     starts = np.cumsum([0, *sizes])

@@ -51,7 +51,9 @@ template <int N, class T> DEVICE Pack<Wide<T>, N> load(const T* source, i64 left
 
 template <int N, class T> DEVICE void store(T* target, i64 left, const Pack<Wide<T>, N>& pack) {
   if (is_whole<N>(target, left)) {
-    FOR_EACH(i, N / PACK<T>) reinterpret_cast<uint4*>(target)[i] = repack<T>(pack.values + i * PACK<T>);
+    FOR_EACH(i, N / PACK<T>) {
+      ptx::store_whole(reinterpret_cast<uint4*>(target) + i, repack<T>(pack.values + i * PACK<T>));
+    }
   } else {
     FOR_EACH(i, N) if (i < left) target[i] = narrow<T>(pack[i]);
   }

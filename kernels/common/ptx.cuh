@@ -46,6 +46,13 @@ DEVICE float exp2_approx(float x) {
   return y;
 }
 
+// One 16-byte store. Written in C++, it can be split up and merged with the stores of a pack that is cut short.
+DEVICE void store_whole(uint4* target, uint4 bytes) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :: "l"(__cvta_generic_to_global(target)), "r"(bytes.x), "r"(bytes.y), "r"(bytes.z), "r"(bytes.w)
+               : "memory");
+}
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Starts a copy of 4 or 16 bytes to shared memory, or of zeros if not `valid`. Before sm_80 it is done at once.

@@ -121,7 +121,8 @@ template <class T, int COLUMNS> struct Fragment {
     FOR_EACH(turn, WARP_ROWS * ROW_CHUNKS / WARP) {
       const int row = warp_index() * WARP_ROWS + turn * (WARP / ROW_CHUNKS) + lane_index() / ROW_CHUNKS;
       const int chunk = lane_index() % ROW_CHUNKS;
-      if (first + row < length) reinterpret_cast<uint4*>(rows + (first + row) * stride)[chunk] = *staging.at(row, chunk);
+      if (first + row >= length) continue;
+      reinterpret_cast<uint4*>(rows + (first + row) * stride)[chunk] = *staging.at(row, chunk);
     }
   }
 

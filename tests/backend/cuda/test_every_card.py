@@ -1,0 +1,93 @@
+"""Every form that a card can select fits that card, and has the instructions that it was written for."""
+
+import re
+
+import pytest
+
+from gpudrop.backend.cuda import compiler
+from gpudrop.backend.cuda.device import Kernel
+from tests.backend.cuda.forms import ARCHS, launches
+from tests.backend.cuda.machine_code import machine_code
+
+# From the table of compute capabilities in NVIDIA's programming guide.
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+STATIC_SHARED_KIB, REGISTERS_A_THREAD, REGISTERS_A_BLOCK = 48, 255, 65_536
+
+ON_TENSOR_CORES = {"flash_forward", "flash_backward_queries", "flash_backward_keys"}
+# Every other kernel must load and store 128 bits at a time. These move only a few values that way or not at all:
+# sums and flags, a transpose's columns, or the rows of a head of any size.
+NO_WIDE_LOADS = {"tally", "clip_factor", "mean_loss", "dropout_mask", "transpose", "decode_merge"}
+NO_WIDE_STORES = NO_WIDE_LOADS - {"dropout_mask"} | {
+    *("sum_squares", "sum_rows", "fingerprint", "flag_nonfinite"),
+    *("attention", "attention_backward_queries", "attention_backward_keys", "decode_parts"),
+}
+ATOMIC = r"(ATOM[GS]?|REDG?)\b"
+
+
+def function_of(kernel):
+    return kernel.name.partition("<")[0]
+
+
+def faults(launch, code, arch):
+    name, function = launch.kernel.name, function_of(launch.kernel)
+    # Registers are dealt out eight at a time, to warps in fours.
+    registers = -(-code.registers // 8) * 8 * -(-launch.threads // 128) * 128
+    if code.registers > REGISTERS_A_THREAD or registers > REGISTERS_A_BLOCK:
+        yield f"{code.registers} registers for each of {launch.threads} threads"
+    shared = code.static_shared + launch.shared
+    if code.static_shared > STATIC_SHARED_KIB * 1024 or shared > SHARED_KIB[arch] * 1024:
+        yield f"{shared} bytes of shared memory"
+    if "double" not in name and code.local > (64 if ", 128," in name else 0):
+        yield f"{code.local} bytes of local memory"
+    if code.having(ATOMIC):
+        yield "an atomic"
+    if not set(code.parameters) <= {"u8", "u32", "u64", "f32", "f64"}:
+        yield f"parameters of types {code.parameters}"
+
+    needed = [] if function in NO_WIDE_STORES else [r"STG.*\.128"]
+    if function in ON_TENSOR_CORES:
+        mma = "HMMA.1688.F32$" if arch < 80 else "HMMA.16816.F32" + (".BF16" if "bf16" in name else "$")
+        needed += [mma, "LDSM.16.M88.4", "LDSM.16.MT88.4", r"LDG\..*128" if arch < 80 else r"LDGSTS.*\.128"]
+    elif function not in NO_WIDE_LOADS:
+        needed.append(r"LDG\..*128")
+    yield from (f"no {pattern}" for pattern in needed if not code.having(pattern))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_form_fits_the_card_and_has_its_instructions(arch):
+    codes = machine_code(list(launches(arch)), arch)
+    found = [
+        f"{k.name}: {fault}"
+        for k, launch in launches(arch).items()
+        for fault in faults(launch, codes[k], arch)
+    ]
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("arch", [75, 120])
+def test_a_kernel_with_local_memory_an_atomic_and_narrow_accesses_is_found_out(arch, monkeypatch):
+    source = """__global__ void poor(float* x, int n) {
+      float table[64];
+      for (int i = 0; i < n; ++i) table[i] = x[i];
+      atomicAdd(x, table[n / 2]);
+    }"""
+    monkeypatch.setitem(compiler.sources(), "poor.cu", source)
+    kernel = Kernel("poor", "poor")
+    launch = launches(arch)[Kernel("clip", "clip_factor")]._replace(kernel=kernel, shared=2**17)
+    assert list(faults(launch, machine_code([kernel], arch)[kernel], arch)) == [
+        "131072 bytes of shared memory",
+        "256 bytes of local memory",
+        "an atomic",
+        r"no STG.*\.128",
+        r"no LDG\..*128",
+    ]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_kernel_in_the_sources_is_selected(arch):
+    declaration = r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+(?://.*\n)?)?(\w+)\("
+    written = [
+        (name, found) for name, text in compiler.sources().items() for found in re.findall(declaration, text)
+    ]
+    assert len(written) == sum(text.count("__global__") for text in compiler.sources().values())
+    assert set(written) == {(f"{kernel.file}.cu", function_of(kernel)) for kernel in launches(arch)}

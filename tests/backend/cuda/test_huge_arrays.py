@@ -1,0 +1,162 @@
+"""Offsets beyond 2^31. A small case is laid at one end of huge arrays, which the emulator keeps sparse,
+and only the blocks at that end run. They must give what NumPy gives for the small case."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from gpudrop.backend import ops
+from gpudrop.backend.array import Array
+from gpudrop.backend.ops import Heads
+from gpudrop.backend.select import select
+from gpudrop.backend.table import TABLE
+from gpudrop.selfcheck.samples import runs
+from tests import emulator
+from tests.backend.sizes import SIZES, cases
+
+pytestmark = pytest.mark.emulated
+
+
+class Stretch(NamedTuple):
+    """In the cases of `size`, every axis of this `length` grows by `extra`."""
+
+    size: tuple
+    length: int
+    extra: int
+    blocks: int = 8  # that run, at the case's end of a large grid
+    reach: int = 2**15  # the elements from that end that those blocks may read
+
+
+FLAT = 2**31 + 2**16
+STRETCHES = {
+    "embedding": [Stretch((5, 3, 40), 5, 2**26), Stretch((5, 3, 40), 3, 2**26)],
+    "dropout": [Stretch((4097,), 4097, FLAT)],
+    "rmsnorm": [Stretch((5, 2048), 5, 2**20 + 1019, reach=1025 * 2048)],
+    "rope": [Stretch((5, Heads(2, 1, 8)), 5, 2**27), Stretch((5, Heads(2, 1, 8)), 9, 2**28)],
+    "attention": [
+        Stretch((runs([5, 2]), Heads(2, 1, 2)), 1, 2**31 // 7 + 9),
+        Stretch((runs([60, 4]), Heads(2, 2, 32)), 1, 2**22 + 9, blocks=2),
+    ],
+    "decode": [Stretch((1, 2, 3, 5, Heads(8, 4, 2)), 1, 2**27 + 9)],
+    "swiglu": [Stretch((3, 40), 3, 2**26)],
+    "cross_entropy": [Stretch((4, 2**14 - 7, 7), 4, 2**17, blocks=4, reach=2**18)],
+    "clip": [Stretch(((46, 65),), 111, FLAT)],
+    "optimizer": [Stretch(((46, 65),), 111, FLAT)],
+    "fingerprint": [Stretch(((46, 65),), 111, FLAT)],
+    "elementwise": [
+        Stretch(((4097,), (4097,)), 4097, FLAT),
+        Stretch(((3, 5, 8), (5, 1)), 3, 2**29),
+    ],
+    "reduce": [
+        Stretch((3, 5, 40), 3, 2**26),
+        Stretch((3, 65, 1), 3, 2**26),
+        Stretch((1, 65, 1), 65, FLAT, blocks=2),
+        Stretch((1, 65, 2), 65, FLAT, blocks=2),
+        Stretch((1, 3, 65), 65, FLAT),
+    ],
+    "transpose": [Stretch((5, 31), 5, 2**27), Stretch((31, 5), 5, 2**27)],
+}
+
+
+def zeros_around(places, reach, shape, dtype):
+    """The rest stays unwritten, which costs the host nothing."""
+    backend, size = select("cuda"), math.prod(shape)
+    flat = Array(backend, backend.allocate(size * dtype.itemsize, pooled=False), 0, (size,), dtype)
+    for place in places:
+        flat[max(place - reach, 0) : place + 2 * reach].clear()
+    return flat.reshape(*shape)
+
+
+def temporary(shape, dtype):
+    """A launch reads the temporaries of earlier blocks that did not run, so those start as zeros."""
+    size = math.prod(shape)
+    return zeros_around([0, size], size if size <= 2**21 else 2**15, shape, dtype)
+
+
+class Stretched:
+    """Values that start at `before` along their stretched axis, with zeros around them as far as blocks reach."""
+
+    def __init__(self, values, stretch, before, *, is_input):
+        axis = values.shape.index(stretch.length)
+        shape = (*values.shape[:axis], stretch.length + stretch.extra, *values.shape[axis + 1 :])
+        outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+        starts = [(index * shape[axis] + before) * inner for index in range(outer)]
+        self.array, self._shape = zeros_around(starts, stretch.reach, shape, values.dtype), values.shape
+        self._pieces = [self.array.view(start, (stretch.length * inner,)) for start in starts]
+        if is_input:
+            for piece, part in zip(self._pieces, values.reshape(outer, -1), strict=True):
+                piece.write(part)
+
+    def read(self):
+        return np.stack([piece.read() for piece in self._pieces]).reshape(self._shape)
+
+
+def moved(case, stretched, before):
+    """The case's arguments, with those that point into the stretched arrays moved along by `before`."""
+    given = dict(case.arguments)
+    if "cursor" in given:
+        first = given[min(stretched & {"x", "dy", "out"})]
+        given["cursor"] = given["cursor"] - np.uint64(before * math.prod(first.shape[1:]))
+    if "chunks" in given:
+        given["chunks"] = given["chunks"] + [before, 0, 0]
+    for index, arrays in {"ids": {"table", "dtable"}, "positions": {"turns"}, "order": {"dout"}}.items():
+        if index in given and stretched & arrays:
+            given[index] = given[index] + before
+    if "bucket_ends" in stretched:
+        given["bucket_ends"] = given["bucket_ends"] + np.int32(before) * (given["bucket_ends"] > 0)
+    return given
+
+
+@pytest.fixture
+def sparse_card(monkeypatch):
+    backend = select("cuda")
+    monkeypatch.setattr(backend, "empty", temporary)
+    with emulator.memory_limit(2**42):
+        yield backend
+
+
+def run_only_one_end(gpu, end, count, monkeypatch):
+    launch = gpu.launch
+
+    def partly(kernel, grid, *arguments, **options):
+        blocks = grid if isinstance(grid, int) else math.prod(grid)
+        # A small grid sums up an earlier launch, and the few blocks of the norm's backward are very long.
+        some = blocks if blocks <= 256 else 1 if "rmsnorm_backward" in kernel.name else count
+        with emulator.only_blocks(range(some) if end == "first" else range(-some, 0)):
+            launch(kernel, grid, *arguments, **options)
+
+    monkeypatch.setattr(gpu, "launch", partly)
+
+
+def test_every_family_with_kernels_of_ours_is_stretched():
+    assert STRETCHES.keys() == SIZES.keys() - {"matmul"}
+
+
+@pytest.mark.parametrize("end", ["last", "first"])
+@pytest.mark.parametrize(
+    ("family", "stretch"),
+    [pytest.param(f, s, id=f"{f}-{i}") for f, listed in STRETCHES.items() for i, s in enumerate(listed)],
+)
+def test_both_ends_of_more_than_2_to_the_31_elements_match_numpy(
+    family, stretch, end, sparse_card, monkeypatch
+):
+    run_only_one_end(sparse_card.gpu, end, stretch.blocks, monkeypatch)
+    before, largest = stretch.extra if end == "last" else 0, 0
+    for case in cases(family, stretch.size, "float16"):
+        arrays = {name for name, value in case.arguments.items() if isinstance(value, np.ndarray)}
+        stretched = {name for name in arrays if stretch.length in case.arguments[name].shape}
+        if not stretched:
+            continue
+        given, writes = moved(case, stretched, before), TABLE[case.op].writes
+        huge = {
+            name: Stretched(given[name], stretch, before, is_input=name not in writes) for name in stretched
+        }
+        small = {name: sparse_card.upload(given[name]) for name in arrays - stretched}
+        getattr(ops, case.op)(**given | small | {name: each.array for name, each in huge.items()})
+
+        expected = case.run(select("cpu"))
+        assert case.mismatch({name: (huge | small)[name].read() for name in expected}, expected) is None
+        largest = max(largest, *(each.array.size for each in huge.values()))
+    assert largest > 2**31

@@ -1,0 +1,65 @@
+"""The sizes at which each family of ops is tested: around every tile, and through three turns of every loop."""
+
+import pytest
+
+from gpudrop.backend import dtypes
+from gpudrop.backend.ops import CHUNK, Heads
+from gpudrop.selfcheck.samples import Samples, runs
+
+PARAMETERS = [(1,), (6, 46, 65), (CHUNK - 1, CHUNK, CHUNK + 1)]
+TENSOR_CORE_SIZES = [
+    *[(runs([length]), Heads(2, 1, 32)) for length in (1, 63, 64, 65)],
+    *[(runs([200], [5, 70, -3, 100, -22]), Heads(2, 1, size)) for size in (32, 64, 128)],
+    (runs([-70, 130], [-200]), Heads(2, 2, 64)),
+    (runs([-65, 65], [64, 66]), Heads(1, 1, 128)),
+    (runs(*[[3, 4]] * 64), Heads(8, 2, 32)),  # two shares of two heads
+    (runs([66]), Heads(6, 2, 32)),  # three shares
+    (runs(*[[2]] * 128), Heads(6, 2, 32)),  # one share of three heads
+]
+SIZES = {
+    "matmul": [(1, 1, 1), (6, 46, 65), (65, 128, 24)],
+    "embedding": [(1, 1, 1), (33, 5, 6), (40, 3, 65), (7, 300, 1030)],
+    "dropout": [(1,), (7,), (8,), (9,), (4097,)],
+    "rmsnorm": [(1, 1), (3, 6), (4, 46), (13, 65), (5, 512), (4101, 8), (6, 3 * 4096 + 5)],
+    "rope": [(1, Heads(1, 1, 2)), (5, Heads(3, 1, 6)), (4, Heads(2, 2, 46)), (3, Heads(32, 2, 64))],
+    "attention": [
+        *[(runs([length]), Heads(1, 1, 2)) for length in (1, 31, 32, 33)],
+        (runs([100], [5, 40, -3, 30, -22], [-100]), Heads(3, 1, 6)),
+        (runs([-33, 37]), Heads(4, 2, 46)),
+        (runs([9]), Heads(1, 1, 258)),
+        *TENSOR_CORE_SIZES,
+    ],
+    "decode": [
+        (1, 1, 0, 1, Heads(1, 1, 2)),
+        (2, 1, 190, 200, Heads(4, 2, 46)),
+        (1, 1, 3, 300, Heads(3, 1, 64)),
+        (2, 66, 40, 106, Heads(16, 2, 6)),
+        (16, 1, 69, 70, Heads(128, 1, 2)),  # one part, of three turns
+        (1, 2, 600, 700, Heads(1, 1, 130)),
+    ],
+    "swiglu": [(1, 1), (3, 6), (5, 46), (2, 65), (3, 4100)],
+    "cross_entropy": [(1, 1, 0), (5, 6, 2), (4, 257, 7), (4, 65, 0), (3, 3 * 4096 + 1, 7), (1540, 3, 0)],
+    "clip": [*[(sizes,) for sizes in PARAMETERS], ((1,) * 1540,)],
+    "optimizer": [(sizes,) for sizes in PARAMETERS],
+    "fingerprint": [(sizes,) for sizes in PARAMETERS],
+    "elementwise": [
+        ((), ()),
+        ((4097,), ()),
+        ((5, 46), (46,)),
+        ((65, 1), (1, 6)),
+        ((2, 1, 3, 1, 9), (4, 1, 2, 1)),
+    ],
+    "reduce": [(1, 1, 1), (3, 65, 1), (2, 2 * 4096 + 7, 1), (2, 100, 6), (3, 33, 65), (1, 4097, 3)],
+    "transpose": [(1, 1), (31, 33), (32, 32), (65, 46)],
+}
+SMALL = {family: sizes[:3] for family, sizes in SIZES.items()} | {"attention": SIZES["attention"][4:6]}
+
+
+def listed(table):
+    return [
+        pytest.param(f, size, id=f"{f}-{i}") for f, sizes in table.items() for i, size in enumerate(sizes)
+    ]
+
+
+def cases(family, size, dtype):
+    return list(getattr(Samples(dtypes.parse(dtype)), family)(*size))
