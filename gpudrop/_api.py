@@ -32,6 +32,7 @@ from gpudrop.runs.folder import Run
 from gpudrop.runs.journal import Metrics
 from gpudrop.runs.loop import Callback, train
 from gpudrop.runs.saved import Score, load, sample, score
+from gpudrop.selfcheck.doctor import Diagnosis, doctor
 from gpudrop.training.clipping import clip_grad_norm
 from gpudrop.training.fingerprint import fingerprint
 from gpudrop.training.group import Part, Update
@@ -52,6 +53,7 @@ __all__ = [
     "Decoder",
     "DecoderConfig",
     "DeviceError",
+    "Diagnosis",
     "Dropout",
     "Function",
     "Generator",
@@ -81,6 +83,7 @@ __all__ = [
     "cosine_schedule",
     "cross_entropy",
     "div",
+    "doctor",
     "dropout_mask",
     "embedding",
     "evaluate",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from gpudrop.cli import evaluate, sample, terminal, train
+from gpudrop.cli import doctor, evaluate, sample, terminal, train
 from gpudrop.errors import GpudropError
 
 REFUSED = 2  # the status of a usage error too
@@ -19,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name, module in {"train": train, "eval": evaluate, "sample": sample}.items():
+for name, module in {"train": train, "eval": evaluate, "sample": sample, "doctor": doctor}.items():
     app.command(name, epilog=f"\b\nExample:\n  {module.EXAMPLE}")(module.command)
 
 

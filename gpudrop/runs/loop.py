@@ -15,6 +15,7 @@ from gpudrop.runs.folder import JOURNAL, Run, check_unused, create_run, discard_
 from gpudrop.runs.job import Job
 from gpudrop.runs.journal import Journal, Metrics
 from gpudrop.runs.settings import AnyPath, Paths, Settings
+from gpudrop.selfcheck.check import require_sound_kernels
 from gpudrop.training.group import Update
 from gpudrop.training.interrupts import uninterrupted
 from gpudrop.training.trainer import Trainer
@@ -42,6 +43,7 @@ def train(
     if folder is not None:
         check_unused(folder)
     job = Job(Settings.of(data, **settings))
+    require_sound_kernels(job.backend, job.backend.dtype(job.settings.dtype), job.config.head_layout.size)
     model, trainer = job.start()
     run = create_run(folder, job)
     loop = _Loop(job, trainer, Journal(run.folder / JOURNAL), callbacks)

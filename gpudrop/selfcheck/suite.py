@@ -1,0 +1,60 @@
+"""The cases that a card is checked with: quick, yet with several blocks, several turns and ragged ends."""
+
+from collections.abc import Iterator
+
+from gpudrop.backend.cuda.flash_attention import HEAD_SIZES
+from gpudrop.backend.dtypes import FLOAT64, DType, wide
+from gpudrop.backend.ops import CHUNK, Heads
+from gpudrop.selfcheck.case import Case
+from gpudrop.selfcheck.samples import Samples, runs
+
+USUAL_HEAD_SIZE = 64
+EVERY_HEAD_SIZE = (*HEAD_SIZES, 46)  # the last stands for all those that the tensor cores do not take
+
+_PARAMETERS = (46, CHUNK + 65, 4096)
+_BROADCAST = (33, 264), (264,)
+
+
+def training_cases(dtype: DType, head_size: int) -> Iterator[Case]:
+    """For the kernels that train and evaluate a decoder, and for no others."""
+    samples = Samples(dtype)
+    yield from samples.matmul(136, 200, 264)
+    yield from samples.embedding(150, 11, 264)
+    yield from samples.rmsnorm(14, 520)
+    yield from samples.rope(40, Heads(4, 2, head_size))
+    yield from _attention(samples, head_size)
+    yield from samples.swiglu(9, 2312)
+    yield from samples.cross_entropy(7, 9001, 7)
+    yield from samples.clip(_PARAMETERS)
+    yield from (case for case in samples.optimizer(_PARAMETERS) if case.op != "sgd")
+    yield from samples.fingerprint(_PARAMETERS)
+    if dtype != wide(dtype):
+        yield from _elementwise(dtype, "unary", "copy")  # makes the 16-bit weights
+    for summed in dict.fromkeys([wide(dtype), FLOAT64]):  # gradients, and the non-finite flag
+        yield from _elementwise(summed, "binary", "add")
+
+
+def all_cases(dtype: DType, head_sizes: tuple[int, ...]) -> Iterator[Case]:
+    """For every op."""
+    samples, (first, *others) = Samples(dtype), head_sizes
+    yield from training_cases(dtype, first)
+    for size in others:
+        yield from _attention(samples, size)
+    yield from samples.decode(2, 1, 190, 200, Heads(4, 2, first))
+    yield from samples.dropout(9001)
+    yield from (case for case in samples.optimizer(_PARAMETERS) if case.op == "sgd")
+    yield from samples.elementwise(*_BROADCAST)
+    yield from samples.reduce(3, 9001, 1)
+    yield from samples.reduce(2, 100, 72)
+    yield from samples.transpose(65, 46)
+
+
+def _attention(samples: Samples, size: int) -> Iterator[Case]:
+    """The keys' gradient is summed in another way when query heads share them."""
+    yield from samples.attention(runs([200]), Heads(2, 1, size))
+    yield from samples.attention(runs([5, 70, -3], [60, -18]), Heads(2, 2, size))
+
+
+def _elementwise(dtype: DType, op: str, kind: str) -> Iterator[Case]:
+    cases = Samples(dtype).elementwise(*_BROADCAST)
+    return (case for case in cases if (case.op, case.arguments["kind"]) == (op, kind))

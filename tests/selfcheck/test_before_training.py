@@ -1,0 +1,112 @@
+"""`train` checks its kernels once for each card, driver and version, and never uses one that failed."""
+
+import itertools
+
+import pytest
+
+import gpudrop as gd
+from gpudrop.backend import dtypes
+from gpudrop.backend.cuda import compiler
+from gpudrop.backend.cuda.driver import Driver
+from gpudrop.backend.cuda.gpu import Gpu
+from gpudrop.runs import loop
+from gpudrop.selfcheck import facts
+from gpudrop.selfcheck.case import Case
+from gpudrop.selfcheck.check import Checker, require_sound_kernels
+from gpudrop.selfcheck.samples import Samples
+from gpudrop.selfcheck.suite import training_cases
+
+
+@pytest.fixture
+def train(tmp_path):
+    book = tmp_path / "book.txt"
+    book.write_text("one more line\n" * 20)
+    folders = (tmp_path / f"run-{number}" for number in itertools.count())
+    small = {"model": "bridge", "device": "cuda", "batch": 2, "context": 8, "steps": 1}
+    return lambda **changes: gd.train(book, out=next(folders), **small | changes)
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """The ops of the cases that run from now on, on the card."""
+    ops, run = [], Case.run
+
+    def watched(case, backend):
+        if backend.name == "cuda":
+            ops.append(case.op)
+        return run(case, backend)
+
+    monkeypatch.setattr(Case, "run", watched)
+    return ops
+
+
+def test_a_broken_kernel_stops_every_attempt_before_a_folder_is_made(break_kernel, train, tmp_path):
+    break_kernel("swiglu.cu", "(1 - sigmoid))", "(1 + sigmoid))")
+    for _ in range(2):
+        with pytest.raises(gd.DeviceError, match="nothing was trained: swiglu_backward<"):
+            train()
+    assert not list(tmp_path.glob("run-*"))
+
+
+def test_a_broken_kernel_that_the_run_does_not_use_stops_nothing(break_kernel, train):
+    break_kernel("transpose.cu", "tile[lane][i]", "tile[i][lane]")
+    assert (train().folder / "model.safetensors").exists()
+
+
+def test_only_kernels_that_have_yet_to_pass_are_checked(new_card, checked, train):
+    train()
+    assert "adamw" in checked
+    checked.clear()
+    train()
+    assert checked == []
+    train(model="tiny")  # whose heads go to the tensor cores
+    assert set(checked) == {"attention", "attention_backward"}
+
+
+def test_a_pass_is_withdrawn_when_the_kernel_fails_later(new_card, monkeypatch):
+    checker, cases = Checker(new_card), list(Samples(dtypes.FLOAT32).transpose(3, 5))
+    checker.check(cases)
+    assert checker.has_passed(cases[0])
+    monkeypatch.setattr(Case, "mismatch", lambda *_, **__: "a fault that comes and goes")
+    checker.check(cases)
+    assert not checker.has_passed(cases[0])
+
+
+CHANGES = {
+    "card": lambda patch, backend: patch.setattr(backend, "description", "another card"),
+    "driver": lambda patch, _: patch.setattr(facts, "installed_driver", lambda: Driver("999.1", "card", 86)),
+    "CuPy": lambda patch, backend: patch.setattr(backend.gpu.cupy, "__version__", "99"),
+    "NVRTC": lambda patch, _: patch.setattr(facts.libraries.nvrtc(), "getVersion", lambda: (99, 0)),
+    "cuBLAS": lambda patch, backend: patch.setattr(type(backend.gpu.cublas), "version", 990_000),
+    "gpudrop": lambda patch, _: patch.setattr(facts, "__version__", "99"),
+    "sources": lambda patch, _: patch.setitem(compiler.sources(), "common/pack.cuh", ""),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_pass_does_not_outlast_a_change(change, new_card, monkeypatch):
+    cases = list(Samples(dtypes.FLOAT32).transpose(3, 5))
+    Checker(new_card).check(cases)
+    assert Checker(new_card).has_passed(cases[0])
+    CHANGES[change](monkeypatch, new_card)
+    assert not Checker(new_card).has_passed(cases[0])
+
+
+def test_a_full_card_is_not_blamed_on_the_kernels(new_card, monkeypatch):
+    def full(*_, **__):
+        raise gd.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(Gpu, "allocate", full)
+    with pytest.raises(gd.OutOfMemoryError, match=r"^no room$"):
+        require_sound_kernels(new_card, dtypes.FLOAT32, 8)
+
+
+@pytest.mark.parametrize("model", ["bridge", "tiny"])
+def test_a_run_compiles_just_the_kernels_that_its_check_covers(model, dtype, new_card, train, monkeypatch):
+    monkeypatch.setattr(loop, "require_sound_kernels", lambda *_: None)
+    train(model=model, dtype=dtype, dropout=0.1, every=2)
+    cases = training_cases(dtypes.parse(dtype), gd.DecoderConfig.preset(model).head_layout.size)
+    covered = {launch.kernel for case in cases for launch in case.launches(new_card.card)}
+    assert new_card.gpu._loaded.keys() <= covered
+    # No preset this small has query heads that share their keys.
+    assert all("flash_add_shares" in kernel.name for kernel in covered - new_card.gpu._loaded.keys())
