@@ -1,0 +1,1 @@
+"""Benchmarks, and the one-command check of a real GPU. Nothing here ships in the package."""

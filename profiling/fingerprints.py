@@ -1,0 +1,44 @@
+"""python -m profiling.fingerprints [--toy]: the same run made in several ways, as JSON lists of fingerprints."""
+
+import argparse
+import json
+
+from profiling.workload import Workload
+
+
+def straight(workload, trainer, update):
+    return trainer
+
+
+def restored(workload, trainer, update):
+    fresh = workload.trainer()
+    fresh.restore(trainer.snapshot())
+    return fresh
+
+
+def evaluated(workload, trainer, update):
+    trainer.evaluate(workload.group(update))
+    return trainer
+
+
+def fingerprints(workload, updates, halfway):
+    """One after each update. `halfway` gives the trainer that makes the later half of them."""
+    trainer, found = workload.trainer(), []
+    for update in range(updates):
+        if update == updates // 2:
+            trainer = halfway(workload, trainer, update)
+        trainer.epoch(workload.group(update))
+        found.append(trainer.fingerprint())
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m profiling.fingerprints")
+    parser.add_argument("--toy", action="store_true")
+    toy = parser.parse_args().toy
+    workload, ways = Workload(toy=toy), (straight, restored, evaluated)
+    print(json.dumps({way.__name__: fingerprints(workload, 4 if toy else 8, way) for way in ways}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+"""Checks and measures gpudrop on this machine's GPU, in under 8 minutes and with no network. See docs/gpu.md.
+
+It runs from a checkout in which nothing is installed or built, and imports only the standard library itself, so
+that a missing package is a finding. Each step is a process of its own, and a failure stops no later step.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+BUDGET_SECONDS = 470
+PASSED, FAILED, NOT_RUN = "passed", "FAILED", "not run"
+SANITIZER_TOOLS = ("memcheck", "synccheck", "racecheck")
+_KEPT_CHARACTERS = 6000  # of the end of a step's output
+
+
+class Runner:
+    """Runs commands within the time that is left. On the emulated GPU, the sizes are toys."""
+
+    def __init__(self, *, emulated, budget=BUDGET_SECONDS):
+        self.emulated = emulated
+        self._deadline = time.monotonic() + budget
+
+    def python(self, module, *arguments):
+        return [sys.executable, "-m", *(["tests.emulator"] if self.emulated else []), module, *arguments]
+
+    def sized(self, module):
+        return self.python(module, *(["--toy"] if self.emulated else []))
+
+    def run(self, command, limit, *, prints_json=False):
+        """A command's `status`, the end of its `output` and, if it prints JSON, that as `result`."""
+        limit = min(limit, self._deadline - time.monotonic())
+        if limit <= 0:
+            return {"status": FAILED, "note": "no time was left"}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
+        with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes) as process:
+            try:
+                out, err = process.communicate(timeout=limit)
+                note = f"exit status {process.returncode}" if process.returncode else ""
+            except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
+                _kill_with_children(process)
+                if isinstance(stop, KeyboardInterrupt):
+                    raise
+                (out, err), note = process.communicate(), f"stopped after {limit:.0f} s"
+        step = {"command": command}
+        if prints_json:
+            try:
+                step["result"], out = json.loads(out), ""
+            except ValueError:
+                note = note or "it printed no result"
+        return step | {
+            "status": FAILED if note else PASSED,
+            "note": note,
+            "output": (err + out)[-_KEPT_CHARACTERS:],
+        }
+
+
+def _kill_with_children(process):
+    if os.name == "nt":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+    else:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def doctor(runner):
+    forms = [] if runner.emulated else ["--all"]
+    step = runner.run(runner.python("gpudrop", "doctor", "--json", *forms), 120, prints_json=True)
+    if result := step.get("result"):
+        step["note"] = (result["problems"] or [f"{len(result['passed'])} kernel forms"])[0]
+    return step
+
+
+def fingerprints(runner):
+    """Every way of making the run, in each of two processes, must give one list of fingerprints."""
+    found = {}
+    for process in (1, 2):
+        step = runner.run(runner.sized("profiling.fingerprints"), 40, prints_json=True)
+        if step["status"] != PASSED:
+            return step
+        found |= {f"{way} in process {process}": values for way, values in step["result"].items()}
+    first = next(iter(found.values()))
+    if differing := [way for way, values in found.items() if values != first]:
+        return {"status": FAILED, "note": f"other bits when {', '.join(differing)}", "result": found}
+    if len(set(first)) == 1:
+        return {"status": FAILED, "note": "the weights never changed", "result": found}
+    return {"status": PASSED, "note": f"{len(found)} runs of {len(first)} updates agree", "result": found}
+
+
+def benchmarks(runner):
+    return runner.run(runner.sized("profiling.benchmark"), 100, prints_json=True)
+
+
+def cuda_tests(runner):
+    # With no card the tests would fall back on the emulator, and pass.
+    probe = "import sys, tests.emulator as e; sys.exit(not e.real_gpu_present())"
+    if not runner.emulated and (step := runner.run([sys.executable, "-c", probe], 20))["status"] != PASSED:
+        return step | {"note": "the tests find no real GPU"}
+    if runner.emulated:
+        chosen = ["tests/backend/test_cuda_matches_numpy.py", "-k", "swiglu"]
+    else:
+        needs_no_card = ("emulator", "faults", "profiling", "backend/cuda/test_every_card.py")
+        chosen = ["-k", "cuda or selfcheck", *(f"--ignore=tests/{path}" for path in needs_no_card)]
+        chosen += ["-n", "4"] if find_spec("xdist") else []
+    step = runner.run(
+        runner.python("pytest", "-q", "--tb=line", "--continue-on-collection-errors", *chosen), 150
+    )
+    if step["status"] == PASSED:
+        step["note"] = step["output"].splitlines()[-1]
+    return step
+
+
+def sanitizer(runner):
+    folders = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin"])
+    program = shutil.which("compute-sanitizer", path=folders)
+    if runner.emulated or program is None:
+        return {
+            "status": NOT_RUN,
+            "note": "it needs a real GPU" if runner.emulated else "it is not installed",
+        }
+    # Libraries probe the driver with calls that are meant to fail.
+    options = ["--error-exitcode", "1", "--report-api-errors", "no", *runner.python("gpudrop", "doctor")]
+    tools = {tool: runner.run([program, "--tool", tool, *options], 60) for tool in SANITIZER_TOOLS}
+    failed = [f"{tool}: {step['note']}" for tool, step in tools.items() if step["status"] != PASSED]
+    return {"status": FAILED if failed else PASSED, "note": "; ".join(failed or tools), "result": tools}
+
+
+STEPS = (doctor, fingerprints, benchmarks, cuda_tests, sanitizer)
+
+
+def check(runner, out, steps=STEPS):
+    """The file is written after every step, so that it survives whatever ends the machine's time."""
+    report = {"emulated": runner.emulated, "steps": {}}
+    for step in steps:
+        print(f"Running {step.__name__}", file=sys.stderr, flush=True)
+        began = time.monotonic()
+        report["steps"][step.__name__] = step(runner) | {"seconds": round(time.monotonic() - began, 1)}
+        out.write_text(json.dumps(report, indent=2) + "\n", "utf-8")
+    return report
+
+
+def table(report):
+    steps = report["steps"]
+    if report["emulated"]:
+        yield "EMULATED: no GPU ran this, and its figures say nothing about one."
+    for name, fact in steps.get("doctor", {}).get("result", {}).get("facts", {}).items():
+        yield f"{name:14}{fact}"
+    yield ""
+    for name, step in steps.items():
+        yield f"{name:14}{step['status']:9}{step['seconds']:6.0f} s  {step['note']}".rstrip()
+    if rows := steps.get("benchmarks", {}).get("result", {}).get("rows"):
+        yield f"\n{'':22}{'median ms':>10}{'p10':>10}{'p90':>10}"
+        yield from (_figures(row) + "  (emulated)" * report["emulated"] for row in rows)
+
+
+def _figures(row):
+    rates = [f"{row[unit]:,.1f} {unit}" for unit in ("GB/s", "TFLOP/s", "tokens/s") if unit in row]
+    shares = [f"{row[f'of_{peak}']:.0%} of {peak}" for peak in ("copy", "gemm") if f"of_{peak}" in row]
+    times = "".join(f"{row[key]:10.3f}" for key in ("median_ms", "p10_ms", "p90_ms"))
+    return f"{row['name'].partition('(')[0]:22}{times}  {', '.join(rates + shares)}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="default: %(default)s")
+    parser.add_argument(
+        "--emulated", action="store_true", help="try the script on the emulated GPU, at toy sizes"
+    )
+    options = parser.parse_args()
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    report = check(Runner(emulated=options.emulated), options.out)
+    print("\n".join(table(report)))
+    sys.exit(any(step["status"] == FAILED for step in report["steps"].values()))
+
+
+if __name__ == "__main__":
+    main()
