@@ -80,13 +80,13 @@ template <class T> __global__ void unary_backward(const T* dy, const T* x, T* dx
 
 // `out` is [outer, middle, inner]. An operand has a stride for each axis, 0 where it is broadcast.
 template <class T>
-__global__ void binary(const void* a, bool a_wide, i64 a_outer, i64 a_middle, i64 a_inner,
-                       const void* b, bool b_wide, i64 b_outer, i64 b_middle, i64 b_inner,
+__global__ void binary(const void* a, bool a_wide, i64 a_outer, i64 a_middle, int a_inner,
+                       const void* b, bool b_wide, i64 b_outer, i64 b_middle, int b_inner,
                        void* out, bool out_wide, i64 outer, i64 middle, i64 inner, int kind) {
   constexpr int N = PACK<T>;
   const i64 padded = (inner + N - 1) / N * N, row = flat_pack<N>() / padded, column = flat_pack<N>() % padded;
   if (row >= outer * middle) return;
-  const auto operand = [&](const void* array, bool wide, i64 by_outer, i64 by_middle, i64 by_inner) {
+  const auto operand = [&](const void* array, bool wide, i64 by_outer, i64 by_middle, int by_inner) {
     const i64 at = row / middle * by_outer + row % middle * by_middle + column * by_inner;
     auto values = read<T>(array, wide, at, by_inner ? inner - column : 1);
     if (!by_inner) FOR_EACH(i, N) values[i] = values[0];

@@ -31,11 +31,11 @@ template <class W> struct RowSlice {
   }
 
   // Adds `count` rows, at most a warp's worth, each times the `weight` of the lane with its index.
-  template <class T> DEVICE void add_rows(W weight, const T* rows, i64 stride, int count, int size) {
+  template <class T> DEVICE void add_rows(W weight, const T* rows, int stride, int count, int size) {
     __shared__ W weights[ROW_WARPS][WARP];
     weights[warp_index()][lane_index()] = weight;
     __syncwarp();
-    for (int row = 0; row < min(count, WARP); ++row) add(weights[warp_index()][row], rows + row * stride, size);
+    for (int row = 0; row < min(count, WARP); ++row, rows += stride) add(weights[warp_index()][row], rows, size);
     __syncwarp();  // the next call writes the same cells
   }
 

@@ -9,7 +9,6 @@ from gpudrop.backend import dtypes
 from gpudrop.backend.cuda import compiler
 from gpudrop.backend.cuda.driver import Driver
 from gpudrop.backend.cuda.gpu import Gpu
-from gpudrop.runs import loop
 from gpudrop.selfcheck import facts
 from gpudrop.selfcheck.case import Case
 from gpudrop.selfcheck.check import Checker, require_sound_kernels
@@ -103,7 +102,7 @@ def test_a_full_card_is_not_blamed_on_the_kernels(new_card, monkeypatch):
 
 @pytest.mark.parametrize("model", ["bridge", "tiny"])
 def test_a_run_compiles_just_the_kernels_that_its_check_covers(model, dtype, new_card, train, monkeypatch):
-    monkeypatch.setattr(loop, "require_sound_kernels", lambda *_: None)
+    monkeypatch.setattr(Checker, "has_passed", lambda *_: True)
     train(model=model, dtype=dtype, dropout=0.1, every=2)
     cases = training_cases(dtypes.parse(dtype), gd.DecoderConfig.preset(model).head_layout.size)
     covered = {launch.kernel for case in cases for launch in case.launches(new_card.card)}

@@ -9,6 +9,8 @@ import pytest
 
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
+from gpudrop.backend.cuda import rmsnorm
+from gpudrop.backend.dtypes import FLOAT16, FLOAT32
 from gpudrop.backend.ops import Heads
 from gpudrop.backend.select import select
 from gpudrop.backend.table import TABLE
@@ -27,6 +29,8 @@ class Stretch(NamedTuple):
     extra: int
     blocks: int = 8  # that run, at the case's end of a large grid
     reach: int = 2**15  # the elements from that end that those blocks may read
+    pieces: int = 1  # the equal parts of a grid that each have such an end
+    backwards: tuple[str, ...] = ()  # kernels whose first block is at the last end
 
 
 FLAT = 2**31 + 2**16
@@ -37,7 +41,9 @@ STRETCHES = {
     "rope": [Stretch((5, Heads(2, 1, 8)), 5, 2**27), Stretch((5, Heads(2, 1, 8)), 9, 2**28)],
     "attention": [
         Stretch((runs([5, 2]), Heads(2, 1, 2)), 1, 2**31 // 7 + 9),
-        Stretch((runs([60, 4]), Heads(2, 2, 32)), 1, 2**22 + 9, blocks=2),
+        Stretch((runs([5, 3]), Heads(1, 1, 4)), 8, 2**29 + 8, blocks=2),
+        Stretch((runs([60, 4]), Heads(4, 2, 32)), 1, 2**23 + 9, reach=2**18),
+        Stretch((runs([60, 4]), Heads(1, 1, 32)), 64, 2**26 + 64, blocks=1, backwards=("forward", "queries")),
     ],
     "decode": [Stretch((1, 2, 3, 5, Heads(8, 4, 2)), 1, 2**27 + 9)],
     "swiglu": [Stretch((3, 40), 3, 2**26)],
@@ -47,14 +53,16 @@ STRETCHES = {
     "fingerprint": [Stretch(((46, 65),), 111, FLAT)],
     "elementwise": [
         Stretch(((4097,), (4097,)), 4097, FLAT),
-        Stretch(((3, 5, 8), (5, 1)), 3, 2**29),
+        Stretch(((3, 5, 8), (5, 1)), 3, FLAT),
+        Stretch(((5, 2), (2,)), 5, FLAT),
+        Stretch(((2, 3, 9), (3, 1)), 9, FLAT - 9, pieces=6),
     ],
     "reduce": [
         Stretch((3, 5, 40), 3, 2**26),
         Stretch((3, 65, 1), 3, 2**26),
         Stretch((1, 65, 1), 65, FLAT, blocks=2),
         Stretch((1, 65, 2), 65, FLAT, blocks=2),
-        Stretch((1, 3, 65), 65, FLAT),
+        Stretch((1, 3, 65), 65, 2 * FLAT),
     ],
     "transpose": [Stretch((5, 31), 5, 2**27), Stretch((31, 5), 5, 2**27)],
 }
@@ -93,7 +101,7 @@ class Stretched:
         return np.stack([piece.read() for piece in self._pieces]).reshape(self._shape)
 
 
-def moved(case, stretched, before):
+def moved(case, stretch, stretched, before):
     """The case's arguments, with those that point into the stretched arrays moved along by `before`."""
     given = dict(case.arguments)
     if "cursor" in given:
@@ -104,6 +112,8 @@ def moved(case, stretched, before):
     for index, arrays in {"ids": {"table", "dtable"}, "positions": {"turns"}, "order": {"dout"}}.items():
         if index in given and stretched & arrays:
             given[index] = given[index] + before
+    if "starts" in given and given["starts"].shape[1] == stretch.length:
+        given |= {name: given[name] + before for name in given.keys() & {"starts", "ends"}}
     if "bucket_ends" in stretched:
         given["bucket_ends"] = given["bucket_ends"] + np.int32(before) * (given["bucket_ends"] > 0)
     return given
@@ -117,14 +127,16 @@ def sparse_card(monkeypatch):
         yield backend
 
 
-def run_only_one_end(gpu, end, count, monkeypatch):
+def run_only_one_end(gpu, end, stretch, monkeypatch):
     launch = gpu.launch
 
     def partly(kernel, grid, *arguments, **options):
         blocks = grid if isinstance(grid, int) else math.prod(grid)
-        # A small grid sums up an earlier launch, and the few blocks of the norm's backward are very long.
-        some = blocks if blocks <= 256 else 1 if "rmsnorm_backward" in kernel.name else count
-        with emulator.only_blocks(range(some) if end == "first" else range(-some, 0)):
+        count = 1 if "rmsnorm_backward" in kernel.name else stretch.blocks  # whose few blocks are very long
+        part, last = blocks // stretch.pieces, end == "last"
+        last ^= any(name in kernel.name for name in stretch.backwards)
+        chosen = [i * part + last * (part - count) + j for i in range(stretch.pieces) for j in range(count)]
+        with emulator.only_blocks(range(blocks) if blocks <= 256 else chosen):
             launch(kernel, grid, *arguments, **options)
 
     monkeypatch.setattr(gpu, "launch", partly)
@@ -142,14 +154,14 @@ def test_every_family_with_kernels_of_ours_is_stretched():
 def test_both_ends_of_more_than_2_to_the_31_elements_match_numpy(
     family, stretch, end, sparse_card, monkeypatch
 ):
-    run_only_one_end(sparse_card.gpu, end, stretch.blocks, monkeypatch)
+    run_only_one_end(sparse_card.gpu, end, stretch, monkeypatch)
     before, largest = stretch.extra if end == "last" else 0, 0
     for case in cases(family, stretch.size, "float16"):
         arrays = {name for name, value in case.arguments.items() if isinstance(value, np.ndarray)}
         stretched = {name for name in arrays if stretch.length in case.arguments[name].shape}
         if not stretched:
             continue
-        given, writes = moved(case, stretched, before), TABLE[case.op].writes
+        given, writes = moved(case, stretch, stretched, before), TABLE[case.op].writes
         huge = {
             name: Stretched(given[name], stretch, before, is_input=name not in writes) for name in stretched
         }
@@ -160,3 +172,17 @@ def test_both_ends_of_more_than_2_to_the_31_elements_match_numpy(
         assert case.mismatch({name: (huge | small)[name].read() for name in expected}, expected) is None
         largest = max(largest, *(each.array.size for each in huge.values()))
     assert largest > 2**31
+
+
+@pytest.mark.parametrize("family", ["rmsnorm"])
+def test_the_partial_sums_of_a_very_wide_norm_lie_beyond_2_to_the_31(family, sparse_card, monkeypatch):
+    rows, width, partials = 4093, 2**21 + 2**12, []  # the last of 1,024 blocks has the last row alone
+    monkeypatch.setattr(rmsnorm, "add_rows", lambda gpu, partial, total: partials.append(partial))
+    dy, total, dx = (zeros_around([], 0, (rows, width), dtype) for dtype in (FLOAT16, FLOAT32, FLOAT32))
+    dy[-1:].write(np.full(width, 2))
+    total[-1:].write(np.full(width, 3))
+    gain, rstd = (sparse_card.upload(np.ones(size, FLOAT32)) for size in (width, rows))
+    with emulator.only_blocks([-1]):
+        ops.rmsnorm_backward(dy, total, gain, rstd, dx, gain.like())
+    assert partials[0].size > 2**31 + width
+    assert (partials[0][-1:].read() == 6).all()

@@ -90,7 +90,7 @@ class History {
 
  private:
   static constexpr Stamp kTick = 1 << 12;
-  static constexpr u64 kCapacity = u64(1) << 37;
+  static constexpr u64 kCapacity = u64(1) << 38;
 
   Stamp tick() {
     if (clock_.now == Stamp(-kTick)) start_over();
