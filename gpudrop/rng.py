@@ -81,13 +81,16 @@ class Generator:
     def for_purpose(cls, seed: int, purpose: Purpose, *, cursor: int = 0) -> "Generator":
         return cls(key(check_word("seed", seed), purpose), cursor=cursor)
 
-    def words(self, count: int) -> NDArray[np.uint64]:
-        """The next `count` words."""
+    def take(self, count: int) -> int:
+        """Move past `count` words, and return the cursor of the first."""
         count = checks.whole("count", count, least=0)
         check_range(self.cursor, count)
-        drawn = words(self.seed, self.cursor, count)
         self.cursor += count
-        return drawn
+        return self.cursor - count
+
+    def words(self, count: int) -> NDArray[np.uint64]:
+        """The next `count` words."""
+        return words(self.seed, self.take(count), count)
 
     def uniform(self, count: int) -> NDArray[np.float64]:
         """The next `count` values in [0, 1), each from the top 53 bits of a word."""

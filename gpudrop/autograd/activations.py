@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from gpudrop.autograd.arithmetic import alike
+from gpudrop.autograd.recompute import offering
+from gpudrop.autograd.recording import record
 from gpudrop.autograd.slot import Slot
-from gpudrop.autograd.tape import record
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
@@ -36,16 +37,19 @@ def sqrt(x: Tensor) -> Tensor:
 
 def _unary(kind: Unary, x: Tensor) -> Tensor:
     alike(kind, x)
-    values = x.data
-    y = values.like()
-    ops.unary(values, y, kind)
-    return record(_Unary(kind, values), [x], y)
+    node = _Unary(kind, x.data)
+    return offering(node, record(node, [x], node.output()))
 
 
 @dataclass
 class _Unary:
     kind: Unary
     x: Array
+
+    def output(self) -> Array:
+        y = self.x.like()
+        ops.unary(self.x, y, self.kind)
+        return y
 
     def backward(self, dy: Slot, dx: Slot) -> None:
         through = self.x.like()
@@ -55,17 +59,21 @@ class _Unary:
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """`silu(gate) * up`, where the last axis holds the gate and then the up projection."""
-    rows = gate_up.data.matrix()
-    out = rows.like((*gate_up.shape[:-1], gate_up.shape[-1] // 2))
-    ops.swiglu(rows, out.matrix())
-    return record(_SwiGlu(rows), [gate_up], out)
+    node = _SwiGlu(gate_up.data)
+    return offering(node, record(node, [gate_up], node.output()))
 
 
 @dataclass
 class _SwiGlu:
     gate_up: Array
 
+    def output(self) -> Array:
+        *rows, width = self.gate_up.shape
+        out = self.gate_up.like((*rows, width // 2))
+        ops.swiglu(self.gate_up.matrix(), out.matrix())
+        return out
+
     def backward(self, dout: Slot, dgate_up: Slot) -> None:
         through = self.gate_up.like()
-        ops.swiglu_backward(dout.take().matrix(), self.gate_up, through)
+        ops.swiglu_backward(dout.take().matrix(), self.gate_up.matrix(), through.matrix())
         dgate_up.add(through)

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from gpudrop.autograd.creation import tensor
+from gpudrop.autograd.recompute import Kept, fetch, keep
+from gpudrop.autograd.recording import record
 from gpudrop.autograd.slot import Slot, converted
-from gpudrop.autograd.tape import record
 from gpudrop.autograd.tensor import Axes, Operand, Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
@@ -79,25 +80,28 @@ def product(x: Tensor, weight: Tensor, *, transposed: bool = False, dtype: DType
     rows, matrix = x.data.matrix(), weight.data
     y = rows.like((*x.shape[:-1], weight.shape[0 if transposed else 1]), dtype)
     ops.matmul(rows, matrix, y.matrix(), transpose_b=transposed)
-    return record(_Product(rows, matrix, transposed), [x, weight], y)
+    return record(_Product(keep(x), matrix, transposed), [x, weight], y)
 
 
 @dataclass
 class _Product:
-    x: Array
+    x: Kept
     weight: Array
     transposed: bool
 
     def backward(self, dy: Slot, dx: Slot, dweight: Slot) -> None:
-        g = converted(dy.take(), self.x.dtype).matrix()
+        g = converted(dy.take(), self.weight.dtype).matrix()
         if dweight.wanted:
-            with dweight.accumulator() as total:
-                first, second = (g, self.x) if self.transposed else (self.x, g)
-                ops.matmul(first, second, total, transpose_a=True, add=True)
+            self._to_weight(fetch(self.x).matrix(), g, dweight)
         if dx.wanted:
-            through = self.x.like()
-            ops.matmul(g, self.weight, through, transpose_b=not self.transposed)
+            through = g.like(dx.shape)
+            ops.matmul(g, self.weight, through.matrix(), transpose_b=not self.transposed)
             dx.add(through)
+
+    def _to_weight(self, x: Array, g: Array, dweight: Slot) -> None:
+        first, second = (g, x) if self.transposed else (x, g)
+        with dweight.accumulator() as total:
+            ops.matmul(first, second, total, transpose_a=True, add=True)
 
 
 def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:

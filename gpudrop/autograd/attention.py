@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from gpudrop.autograd.recording import record
 from gpudrop.autograd.slot import Slot
-from gpudrop.autograd.tape import record
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array

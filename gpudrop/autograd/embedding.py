@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpudrop.autograd.arithmetic import alike, astype
+from gpudrop.autograd.recording import record
 from gpudrop.autograd.slot import Slot
-from gpudrop.autograd.tape import record
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import as_ids, buckets, check_ids
 from gpudrop.backend import ops

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpudrop.autograd.arithmetic import alike, combine, mean
+from gpudrop.autograd.recording import current, record
 from gpudrop.autograd.slot import Slot
-from gpudrop.autograd.tape import record, recording
 from gpudrop.autograd.tensor import Operand, Tensor
 from gpudrop.autograd.tokens import as_ids, check_ids
 from gpudrop.backend import ops
@@ -72,8 +72,8 @@ def head_loss(x: Tensor, head: Tensor, targets: Array, count: Array, vocab: int)
     node = _HeadLoss(
         rows, head.data, targets.reshape(targets.size), count, vocab, rows.like((), wide(rows.dtype))
     )
-    loss, tape = record(node, [x, head], node.loss), recording()
-    if tape is not None and tape.backward_follows:
+    loss, recording = record(node, [x, head], node.loss), current()
+    if recording is not None and recording.backward_follows:
         loss.deferred = node.evaluate
     else:
         node.evaluate()

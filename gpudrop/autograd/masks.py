@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 
 from gpudrop import checks, rng
 from gpudrop.autograd.arithmetic import alike, combine
+from gpudrop.autograd.recompute import once
+from gpudrop.autograd.recording import record
 from gpudrop.autograd.slot import Slot
-from gpudrop.autograd.tape import record
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
@@ -27,6 +28,9 @@ class Draw(NamedTuple):
     mask: Mask
     flag: Array | None = None
     explicit: bool = False
+
+    def after(self, words: int) -> "Draw":
+        return self._replace(mask=self.mask._replace(offset=self.mask.offset + words))
 
 
 def drop(x: Tensor, draw: Draw) -> Tensor:
@@ -81,13 +85,9 @@ def dropout_mask(
     sides = tuple(checks.whole("each side", side, least=0) for side in np.atleast_1d(shape).tolist())
     backend = select(device)
     count = int(np.prod(sides, dtype=object))
-    rng.check_range(generator.cursor, count)
-    draw = Draw(
-        upload_cursor(backend, generator.cursor), Mask(generator.seed, 0, rng.threshold(p), 1 / (1 - p))
-    )
-    mask = multiplier(draw, sides, backend.dtype(dtype))
-    generator.cursor += count
-    return mask
+    element = backend.dtype(dtype)
+    mask = Mask(generator.seed, 0, rng.threshold(p), 1 / (1 - p))
+    return multiplier(Draw(upload_cursor(backend, once(lambda: generator.take(count))), mask), sides, element)
 
 
 def masked_dropout(x: Tensor, mask: ArrayLike, p: float, *, eps: float = 1e-6) -> Tensor:

@@ -7,8 +7,9 @@ import numpy as np
 from gpudrop import checks
 from gpudrop.autograd.arithmetic import alike, astype, mean
 from gpudrop.autograd.masks import Draw, drop
+from gpudrop.autograd.recompute import offering
+from gpudrop.autograd.recording import record, record_several
 from gpudrop.autograd.slot import Slot
-from gpudrop.autograd.tape import record, record_several
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
@@ -35,10 +36,8 @@ def layer_norm(
 
 def norm(x: Tensor, gain: Tensor, eps: float, dtype: DType) -> Tensor:
     """The RMS norm of a wide `x`, rounded to `dtype`."""
-    rows, scale = x.data.matrix(), gain.wide_data
-    y, rstd = rows.like(x.shape, dtype), rows.like(rows.shape[:1])
-    ops.rmsnorm(rows, scale, y.matrix(), rstd, eps)
-    return record(_Norm(rows, scale, rstd), [x, gain], y)
+    node = _Norm.of(x.data, gain, eps, dtype)
+    return offering(node, record(node, [x, gain], node.output()))
 
 
 @dataclass
@@ -46,11 +45,23 @@ class _Norm:
     x: Array
     gain: Array
     rstd: Array
+    eps: float
+    dtype: DType
+
+    @classmethod
+    def of(cls, x: Array, gain: Tensor, eps: float, dtype: DType) -> "_Norm":
+        return cls(x, gain.wide_data, x.like(x.matrix().shape[:1]), eps, dtype)
+
+    def output(self) -> Array:
+        y = self.x.like(dtype=self.dtype)
+        ops.rmsnorm(self.x.matrix(), self.gain, y.matrix(), self.rstd, self.eps)
+        return y
 
     def backward(self, dy: Slot, dx: Slot, dgain: Slot) -> None:
-        through = self.x.like()
+        rows = self.x.matrix()
+        through = rows.like()
         with dgain.accumulator() as total:
-            ops.rmsnorm_backward(dy.take().matrix(), self.x, self.gain, self.rstd, through, total)
+            ops.rmsnorm_backward(dy.take().matrix(), rows, self.gain, self.rstd, through, total)
         dx.add(through)
 
 
@@ -60,29 +71,25 @@ def drop_add_norm(x: Tensor, branch: Tensor, draw: Draw | None, gain: Tensor, ep
         summed = x + drop(branch, draw)
         return [summed, norm(summed, gain, eps, branch.element)]
     cursor, mask, flag = (None, None, None) if draw is None else draw[:3]
-    rows, scale = x.data.matrix(), gain.wide_data
-    total, y, rstd = x.data.like(), branch.data.like(), rows.like(rows.shape[:1])
-    ops.rmsnorm(rows, scale, y.matrix(), rstd, eps, branch.data.matrix(), total.matrix(), cursor, mask, flag)
-    return record_several(
-        _DropAddNorm(total.matrix(), scale, rstd, cursor, mask), [x, branch, gain], [total, y]
-    )
+    kept, y = _Norm.of(x.data.like(), gain, eps, branch.element), branch.data.like()
+    fused = branch.data.matrix(), kept.x.matrix(), cursor, mask, flag
+    ops.rmsnorm(x.data.matrix(), kept.gain, y.matrix(), kept.rstd, eps, *fused)
+    total, normed = record_several(_DropAddNorm(kept, cursor, mask), [x, branch, gain], [kept.x, y])
+    return [total, offering(kept, normed)]
 
 
 @dataclass
 class _DropAddNorm:
-    total: Array
-    gain: Array
-    rstd: Array
+    norm: _Norm
     cursor: Array | None
     mask: Mask | None
 
     def backward(self, dtotal: Slot, dy: Slot, dx: Slot, dbranch: Slot, dgain: Slot) -> None:
-        g, carried = dy.take().matrix(), dtotal.take().matrix() if dtotal.reached else None
-        to_x, to_branch = self.total.like(), g.like()
+        g, rows = dy.take().matrix(), self.norm.x.matrix()
+        to_x, to_branch = rows.like(), g.like()
+        fused = dtotal.take().matrix() if dtotal.reached else None, to_branch, self.cursor, self.mask
         with dgain.accumulator() as total:
-            ops.rmsnorm_backward(
-                g, self.total, self.gain, self.rstd, to_x, total, carried, to_branch, self.cursor, self.mask
-            )
+            ops.rmsnorm_backward(g, rows, self.norm.gain, self.norm.rstd, to_x, total, *fused)
         dx.add(to_x)
         dbranch.add(to_branch)
 

@@ -30,14 +30,14 @@ class Store:
 
     def __init__(self, backend: Backend, dtype: DType, size: int) -> None:
         self.backend = backend
-        self.weights = backend.reserve((size,), wide(dtype))
-        self.narrow = None if dtype == wide(dtype) else backend.reserve((size,), dtype)
+        self.weights = backend.reserve((size,), wide(dtype), "weights")
+        self.narrow = None if dtype == wide(dtype) else backend.reserve((size,), dtype, "weights")
         self.serial = self.revision = next(_serials)
 
     @cached_property
     def gradient(self) -> Array:
         """Made on first use: a model that only samples never pays for it."""
-        return self.backend.reserve(self.weights.shape, self.weights.dtype)
+        return self.backend.reserve(self.weights.shape, self.weights.dtype, "gradients")
 
     def touch(self) -> None:
         """Note that the weights changed. No revision is ever used twice."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -16,6 +16,12 @@ from gpudrop.errors import InputError
 Axes = int | tuple[int, ...] | None
 
 
+class Recipe(Protocol):
+    """The node of an op that can make its output again, with the same bits, from what it keeps anyway."""
+
+    def output(self) -> Array: ...
+
+
 class Tensor:
     """An immutable array of floats on one device. Make one with `gpudrop.tensor`."""
 
@@ -24,6 +30,7 @@ class Tensor:
     def __init__(self, data: Array, slot: Slot | None = None) -> None:
         self._data = data
         self.slot = slot
+        self.recipe: Recipe | None = None
         # Fills in the values when they are first needed, unless something else has done so by then.
         self.deferred: Callable[[], None] | None = None
 

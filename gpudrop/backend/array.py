@@ -33,11 +33,12 @@ class Array:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    def view(self, start: int, shape: Shape) -> Array:
-        """The elements from `start` on, in the given shape."""
-        offset = self.offset + start * self.dtype.itemsize
-        view = Array(self.backend, self.memory, offset, shape, self.dtype, self.lease)
-        if start < 0 or start + view.size > self.size:
+    def view(self, start: int, shape: Shape, dtype: DType | None = None) -> Array:
+        """The memory from element `start` on, in the given shape, and as another dtype if one is given."""
+        skipped = start * self.dtype.itemsize
+        element = self.dtype if dtype is None else dtype
+        view = Array(self.backend, self.memory, self.offset + skipped, shape, element, self.lease)
+        if start < 0 or skipped + view.nbytes > self.nbytes:
             raise IndexError(f"{shape} at element {start} lies outside an array of shape {self.shape}")
         return view
 

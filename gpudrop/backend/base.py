@@ -33,6 +33,7 @@ class Backend(ABC):
     name: str  # "cpu" or "cuda", which is also the package that holds its ops
     description: str
     default_dtype: DType
+    holds_values = True  # a dry backend does not, so there is no point in computing any for it
 
     def __init__(self) -> None:
         self._scratch: ContextVar[Scratch | None] = ContextVar("scratch", default=None)
@@ -75,8 +76,11 @@ class Backend(ABC):
         array.write(values)
         return array
 
-    def reserve(self, shape: Shape, dtype: DType) -> Array:
-        """Zeros that last: never in an arena, and back with the system as soon as they are dropped."""
+    def reserve(self, shape: Shape, dtype: DType, part: str) -> Array:
+        """Zeros that last: never in an arena, and back with the system as soon as they are dropped.
+
+        `part` is the line of a memory plan that they count under.
+        """
         with self.using(None):
             array = Array(
                 self, self.allocate(math.prod(shape) * dtype.itemsize, pooled=False), 0, shape, dtype
@@ -105,6 +109,10 @@ class Backend(ABC):
             raise ValueError(f"cannot copy {source} to {target}")
         if source.size and not self.rehearsing:
             self._copy(source, target)
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None] | None:
+        """A call that repeats the launches of `work`, which are not run now; None if this backend has no graphs."""
+        return None
 
     @abstractmethod
     def allocate(self, nbytes: int, *, pooled: bool) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -10,8 +9,9 @@ from typing import Literal
 from gpudrop import checks, rng
 from gpudrop.autograd.arithmetic import alike
 from gpudrop.autograd.masks import Draw, drop, upload_cursor
+from gpudrop.autograd.recompute import once
 from gpudrop.autograd.tensor import Tensor
-from gpudrop.backend.array import Array, Shape
+from gpudrop.backend.array import Array
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import FLOAT64, DType, wide
 from gpudrop.dropout.policy import Policy
@@ -92,9 +92,15 @@ class Dropout:
         if not is_training(mode) or self.p == 0 or x.size == 0:
             return x, None
         with self.transaction() as words:
-            start = words.position
-            y = drop(x, words.draw(x.backend, x.shape, x.element))
-        return y, issue(self._policy, start, x.shape, run=words.run)
+
+            def drawn() -> tuple[Draw, Ticket]:
+                start = words.position
+                return words.draw(x.backend, x.size, x.element), issue(
+                    self._policy, start, x.shape, run=words.run
+                )
+
+            draw, ticket = once(drawn)
+            return drop(x, draw), ticket
 
     @contextmanager
     def transaction(self, *, run: str | None = None, flag: Array | None = None) -> Iterator[Transaction]:
@@ -119,12 +125,6 @@ class Dropout:
             if outermost:
                 self._open = None
 
-    def __copy__(self) -> Dropout:
-        """The same stream at the same place, with a cursor of its own."""
-        twin = object.__new__(Dropout)
-        vars(twin).update(vars(self), _open=None)
-        return twin
-
     def __repr__(self) -> str:
         return f"Dropout({self.p!r}, seed={self.seed}, cursor={self.cursor}, form={self.form!r})"
 
@@ -147,35 +147,33 @@ class Transaction:
         """The candidate cursor."""
         return self._start + self.drawn
 
-    def check(self, entries: int, dtype: DType) -> None:
-        """Refuse a demand for this many more elements, if the stream or the caller's limits cannot meet it."""
+    def take(self, entries: int, dtype: DType) -> int:
+        """Take this many words, if the stream and the caller's limits allow it. Return the offset of the first."""
         rng.check_range(self.position, entries)
+        drawn = self.drawn + entries
+        mask_bytes = self.mask_bytes + (entries * wide(dtype).itemsize if self._explicit else 0)
         for limit, unit, demand, allowed in (
-            ("max_entries", "mask entries", self.drawn + entries, self._max_entries),
-            ("max_bytes", "bytes of masks", self.mask_bytes + self._bytes(entries, dtype), self._max_bytes),
+            ("max_entries", "mask entries", drawn, self._max_entries),
+            ("max_bytes", "bytes of masks", mask_bytes, self._max_bytes),
         ):
             if allowed is not None and demand > allowed:
                 raise InputError(f"this forward needs {demand:,} {unit}, but {limit} is {allowed:,}")
+        self.drawn, self.mask_bytes = drawn, mask_bytes
+        return drawn - entries
 
-    def draw(self, backend: Backend, shape: Shape, dtype: DType) -> Draw:
-        entries = math.prod(shape)
-        self.check(entries, dtype)
+    def draw(self, backend: Backend, entries: int, dtype: DType) -> Draw:
+        """Take words, and describe them to the kernels."""
+        offset = self.take(entries, dtype)
         if self._cursor is None:
             self._cursor = upload_cursor(backend, self._start)
         if self._flag is None:
             self._flag = backend.zeros((1,), FLOAT64)
         if not self._cursor.backend is self._flag.backend is backend:
             raise InputError("the dropout sites of one forward must all be on one device")
-        draw = Draw(self._cursor, self._policy.mask(self.drawn), self._flag, self._explicit)
-        self.drawn += entries
-        self.mask_bytes += self._bytes(entries, dtype)
-        return draw
+        return Draw(self._cursor, self._policy.mask(offset), self._flag, self._explicit)
 
     def check_finite(self) -> None:
         if self._flag is not None and self._flag.read().item():
             raise NonFiniteError(
                 "an input or an output of dropout is NaN or infinite; the cursor has not moved"
             )
-
-    def _bytes(self, entries: int, dtype: DType) -> int:
-        return entries * wide(dtype).itemsize if self._explicit else 0

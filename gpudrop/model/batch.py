@@ -1,6 +1,7 @@
 """A batch of token rows on the host, and the record of it that a forward uploads."""
 
 import hashlib
+import math
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpudrop.autograd.tokens import as_ids, buckets
-from gpudrop.backend.array import Array
+from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import INT32, HostArray
 from gpudrop.backend.ops import IGNORE
@@ -83,12 +84,21 @@ class BatchRecord(NamedTuple):
     target_count: Array
 
 
-def upload(batch: Batch, backend: Backend, first_position: int = 0) -> BatchRecord:
+def pack(batch: Batch, first_position: int = 0) -> HostArray:
     positions, starts, ends = visibility(batch.documents)
     fields = [batch.inputs, batch.targets, positions + first_position, starts, ends]
     fields += [*buckets(batch.inputs.reshape(-1)), np.array([batch.count])]
-    packed = backend.upload(np.concatenate([field.reshape(-1) for field in fields], dtype=INT32))
-    return BatchRecord(*(packed.view(i * batch.inputs.size, field.shape) for i, field in enumerate(fields)))
+    return np.concatenate([field.reshape(-1) for field in fields], dtype=INT32)
+
+
+def unpack(packed: Array, shape: Shape) -> BatchRecord:
+    size = math.prod(shape)
+    shapes = [shape] * 5 + [(size,), (size,), (1,)]
+    return BatchRecord(*(packed.view(index * size, field) for index, field in enumerate(shapes)))
+
+
+def upload(batch: Batch, backend: Backend) -> BatchRecord:
+    return unpack(backend.upload(pack(batch)), batch.shape)
 
 
 def visibility(documents: HostArray) -> tuple[HostArray, HostArray, HostArray]:

@@ -1,9 +1,10 @@
-"""A Llama-style decoder, written once, on the tape."""
+"""The decoder that users hold: it checks what they give it, and hands the arithmetic to its network."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -11,36 +12,31 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from gpudrop import checks
-from gpudrop.autograd.activations import swiglu
-from gpudrop.autograd.arithmetic import product
-from gpudrop.autograd.attention import attention, cached_attention, rope
-from gpudrop.autograd.embedding import lookup
-from gpudrop.autograd.losses import head_loss
 from gpudrop.autograd.parameter import Parameter
-from gpudrop.autograd.tape import paused
+from gpudrop.autograd.recompute import once
+from gpudrop.autograd.recording import recording_to
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import as_ids, check_ids
+from gpudrop.backend.arena import Arena
 from gpudrop.backend.array import Array
 from gpudrop.backend.base import Backend
-from gpudrop.backend.dtypes import HostArray, wide
+from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.select import select
 from gpudrop.backend.watch import region
 from gpudrop.dropout.policy import Policy
-from gpudrop.dropout.stream import Dropout, Mode, Transaction, is_training
+from gpudrop.dropout.stream import Dropout, Mode, is_training
 from gpudrop.dropout.ticket import Ticket
 from gpudrop.errors import InputError, StateError
 from gpudrop.model import files
-from gpudrop.model.batch import Batch, BatchRecord, upload
+from gpudrop.model.batch import Batch, pack, unpack, upload
 from gpudrop.model.cache import KVCache
 from gpudrop.model.config import DecoderConfig
+from gpudrop.model.network import Network
 from gpudrop.model.output import DecoderOutput
 from gpudrop.model.replay import SITES, ForwardRecord, first_of
-from gpudrop.model.residual import ResidualStream
 from gpudrop.model.sampling import Sampler
-from gpudrop.model.weights import Block, Weights, initial_values, rope_turns
+from gpudrop.model.weights import initial_values
 from gpudrop.rng import Generator
-
-linear = partial(product, transposed=True)  # the weights are stored [out, in]
 
 
 class Decoder:
@@ -75,11 +71,10 @@ class Decoder:
     ) -> None:
         self.config = config
         self.backend = select(device)
-        self._dtype = self.backend.dtype(dtype)
-        self._weights = Weights(config, self.backend, self._dtype)
-        self._turns = self.backend.reserve((config.context, config.head_layout.size), wide(self._dtype))
-        self._turns.write(rope_turns(config))
-        for name, value in values:
+        self.network = Network(config, self.backend, self.backend.dtype(dtype))
+        self._weights = self.network.weights
+        self._arena: Callable[[], Arena | None] = lambda: None
+        for name, value in values if self.backend.holds_values else ():
             self._weights.named[name].assign(value)
 
     @property
@@ -88,7 +83,7 @@ class Decoder:
 
     @property
     def dtype(self) -> str:
-        return self._dtype.name
+        return self.network.dtype.name
 
     def parameters(self) -> dict[str, Parameter]:
         return dict(self._weights.named)
@@ -97,86 +92,57 @@ class Decoder:
         """Write the config and the master weights to `model.safetensors` in a folder."""
         files.save(Path(folder), self.config, {name: p.numpy() for name, p in self._weights.named.items()})
 
-    def _hidden(
-        self, tokens: BatchRecord, words: Transaction | None = None, cache: KVCache | None = None
-    ) -> Tensor:
-        embedded = lookup(self._weights.embedding, tokens.inputs, tokens.order, tokens.bucket_ends)
-        stream = ResidualStream(embedded, self.config.norm_eps, self._dtype, words)
-        for layer, block in enumerate(self._weights.blocks):
-            with region(f"block {layer}"):
-                self._block(stream, block, tokens, None if cache is None else cache.layers[layer])
-        return stream.normed(self._weights.final_gain)
-
-    def _block(self, stream: ResidualStream, block: Block, tokens: BatchRecord, cache: Array | None) -> None:
-        heads = self.config.head_layout
-        x = linear(stream.normed(block.attention_gain), block.qkv)
-        x = rope(x, tokens.positions, self._turns, heads)
-        if cache is None:
-            x = attention(x, tokens.starts, tokens.ends, heads)
-        else:
-            x = cached_attention(x, tokens.positions, cache, heads)
-        stream.add(linear(x, block.output))
-
-        x = swiglu(linear(stream.normed(block.ffn_gain), block.gate_up))
-        stream.add(linear(x, block.down))
-
-    def _logits(self, hidden: Tensor, revision: int | None = None) -> Tensor:
-        if revision not in (None, self._weights.store.revision):
-            raise StateError(
-                "logits are computed on request, and the weights have changed since this forward"
-            )
-        return linear(hidden, self._weights.head, dtype=wide(self._dtype))
-
     def forward(self, batch: Batch, *, mode: Mode, dropout: Dropout | None = None) -> DecoderOutput:
         """The mean loss of a batch. If anything fails, nothing has changed, the dropout cursor included."""
-        self._check(batch)
-        config, record = self.config, None
-        active = dropout if is_training(mode) and dropout is not None and dropout.p > 0 else None
-        with nullcontext() if active is None else active.transaction() as words:
-            if active is not None and words is not None:
-                words.check(len(SITES) * config.layers * batch.inputs.size * config.width, self._dtype)
-                record = self._record(batch, active.policy, words.position, words.run)
+        self.check(batch)
+        draw = record = None
+        with ExitStack() as forward:
+            if is_training(mode) and dropout is not None and dropout.p:
+                words = forward.enter_context(dropout.transaction())
+                record = self.record(batch, dropout.policy, words.position, words.run)
+                draw = once(partial(words.draw, self.backend, self.dropout_words(batch), self.network.dtype))
             tokens = upload(batch, self.backend)
-            hidden = self._hidden(tokens, words)
-            loss = head_loss(
-                hidden, self._weights.padded_head, tokens.targets, tokens.target_count, config.vocab_size
-            )
-        return DecoderOutput(
-            loss, batch.count, partial(self._logits, hidden, self._weights.store.revision), record
-        )
+            hidden = self.network.hidden(tokens, draw)
+            loss = self.network.loss(hidden, tokens)
+        logits = partial(self._logits_of, hidden, self._weights.store.revision)
+        return DecoderOutput(loss, batch.count, logits, record)
 
     def replay(self, batch: Batch, tickets: Sequence[Ticket], *, run: str | None = None) -> DecoderOutput:
         """Run a training forward again from its tickets, with the same bits and no cursor."""
-        self._check(batch)
+        self.check(batch)
         first = first_of(tickets)
-        self._record(batch, Policy(first.p, first.seed), first.start, run).check(tickets)
+        self.record(batch, Policy(first.p, first.seed), first.start, run).check(tickets)
         again = Dropout(first.p, seed=first.seed, cursor=first.start)
         with again.transaction(run=run):
             return self.forward(batch, mode="train", dropout=again)
 
     def logits(self, inputs: ArrayLike) -> Tensor:
         """`[rows, length, vocab]` for rows of token ids, in eval mode."""
-        return self._logits(self._hidden(upload(self._check(Batch(inputs)), self.backend)))
+        return self.network.logits(self.network.hidden(upload(self.check(Batch(inputs)), self.backend)))
 
     def cache(self, *, rows: int = 1, capacity: int | None = None) -> KVCache:
         """An empty cache for `decode`, by default with room for the whole context."""
         most = self.config.context
         capacity = most if capacity is None else checks.whole("capacity", capacity, most=most)
-        return KVCache(self.config, self._weights.store, self._dtype, checks.whole("rows", rows), capacity)
+        return KVCache(self.network, self.arena(), checks.whole("rows", rows), capacity)
 
     def decode(self, inputs: ArrayLike, cache: KVCache, *, mode: Mode = "eval") -> Tensor:
         """Add tokens to a cache, and return the logits that follow the last of each row, `[rows, vocab]`."""
         if is_training(mode):
             raise InputError("cached decoding is for eval mode only: the cache holds no dropout")
-        batch = self._check(Batch(inputs))
+        batch = self.check(Batch(inputs))
         cache.check(self._weights.store, batch.shape)
         rows, length = batch.shape
-        with paused():
-            hidden = self._hidden(upload(batch, self.backend, cache.length), cache=cache).data.matrix()
+
+        def work(packed: Array) -> Array:
+            hidden = self.network.hidden(unpack(packed, batch.shape), cache=cache.layers).data.matrix()
             last = hidden.like((rows, self.config.width))
             for row in range(rows):
                 self.backend.copy(hidden[(row + 1) * length - 1 : (row + 1) * length], last[row : row + 1])
-            logits = self._logits(Tensor(last))
+            return self.network.logits(Tensor(last)).data
+
+        with region("sampling"), recording_to(None):
+            logits = Tensor(cache.programs.prepare("decode", work, [pack(batch, cache.length)])())
         cache.length += length
         return logits
 
@@ -216,7 +182,25 @@ class Decoder:
             unseen = [token]
             yield token
 
-    def _check(self, batch: Batch) -> Batch:
+    def _logits_of(self, hidden: Tensor, revision: int) -> Tensor:
+        if revision != self._weights.store.revision:
+            raise StateError(
+                "logits are computed on request, and the weights have changed since this forward"
+            )
+        return self.network.logits(hidden)
+
+    # The rest is shared with the trainer, and is not public.
+
+    def arena(self) -> Arena:
+        """The scratch memory of this model's trainers and caches. It goes when the last of them does."""
+        arena = self._arena() or Arena(self.backend)
+        self._arena = weakref.ref(arena)
+        return arena
+
+    def dropout_words(self, batch: Batch) -> int:
+        return len(SITES) * self.config.layers * batch.inputs.size * self.config.width
+
+    def check(self, batch: Batch) -> Batch:
         if not isinstance(batch, Batch):
             raise InputError(f"a decoder takes a gpudrop.Batch, not a {type(batch).__name__}")
         if batch.shape[1] > self.config.context:
@@ -227,7 +211,7 @@ class Decoder:
         check_ids("targets", batch.targets, self.config.vocab_size, may_ignore=True)
         return batch
 
-    def _record(self, batch: Batch, policy: Policy, start: int, run: str | None) -> ForwardRecord:
+    def record(self, batch: Batch, policy: Policy, start: int, run: str | None) -> ForwardRecord:
         store = self._weights.store
         return ForwardRecord(
             self.config, self.dtype, self.device, store.serial, store.revision, run, batch, policy, start

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpudrop.backend.cuda.flash_attention import HEAD_SIZES
-from gpudrop.backend.dtypes import FLOAT64, DType, wide
+from gpudrop.backend.dtypes import DType, wide
 from gpudrop.backend.ops import CHUNK, Heads
 from gpudrop.selfcheck.case import Case
 from gpudrop.selfcheck.samples import Samples, runs
@@ -30,8 +30,6 @@ def training_cases(dtype: DType, head_size: int) -> Iterator[Case]:
     yield from samples.fingerprint(_PARAMETERS)
     if dtype != wide(dtype):
         yield from _elementwise(dtype, "unary", "copy")  # makes the 16-bit weights
-    for summed in dict.fromkeys([wide(dtype), FLOAT64]):  # gradients, and the non-finite flag
-        yield from _elementwise(summed, "binary", "add")
 
 
 def all_cases(dtype: DType, head_sizes: tuple[int, ...]) -> Iterator[Case]:

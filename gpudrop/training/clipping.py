@@ -18,7 +18,7 @@ def clip_grad_norm(parameters: Parameters, ceiling: float) -> float:
     spans = spans_of(named(parameters))
     backend = spans[0].store.backend
     report = backend.zeros((4,), FLOAT64)
-    judge(spans, 1, ceiling, report[:3], report[3:])
+    judge(spans, backend.upload(np.array([1, ceiling], FLOAT64)), report[:3], report[3:])
     norm, _, factor, failed = report.read().tolist()
     if failed:
         raise NonFiniteError(f"the gradient norm is {norm}; the gradients are as they were")
@@ -30,11 +30,9 @@ def clip_grad_norm(parameters: Parameters, ceiling: float) -> float:
     return float(norm)
 
 
-def judge(spans: Sequence[Span], divisor: float, ceiling: float, verdict: Array, flag: Array) -> None:
+def judge(spans: Sequence[Span], limits: Array, verdict: Array, flag: Array) -> None:
     """Leave the verdict of `ops.clip_factor` on the device, without waiting for it."""
     squares = ChunkResults.of(spans, FLOAT64)
     for span, share in squares.shares:
         ops.sum_squares(span.gradient, span.chunks, share)
-    ops.clip_factor(
-        squares.whole, verdict.backend.upload(np.array([divisor, ceiling], FLOAT64)), verdict, flag
-    )
+    ops.clip_factor(squares.whole, limits, verdict, flag)

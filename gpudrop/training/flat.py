@@ -43,12 +43,10 @@ class Span:
         first, *_ = members.values()
         self.members, self.store = members, first.store
         self._range = slice(first.offset, max(member.reach for member in members.values()))
-        table = [
-            (member.offset - first.offset + start, min(CHUNK, member.size - start), name not in no_decay)
-            for name, member in members.items()
-            for start in range(0, member.size, CHUNK)
-        ]
-        self.chunks = self.store.backend.upload(np.array(table, INT64).reshape(-1, 3))
+        table = np.concatenate(
+            [_chunks(m.offset - first.offset, m.size, name not in no_decay) for name, m in members.items()]
+        )
+        self.chunks = self.store.backend.upload(table)
 
     @property
     def weights(self) -> Array:
@@ -62,9 +60,9 @@ class Span:
     def narrow(self) -> Array | None:
         return None if self.store.narrow is None else self.store.narrow[self._range]
 
-    def buffer(self) -> Array:
+    def buffer(self, part: str) -> Array:
         """Lasting zeros, laid out as the weights are."""
-        return self.store.backend.reserve(self.weights.shape, self.weights.dtype)
+        return self.store.backend.reserve(self.weights.shape, self.weights.dtype, part)
 
     def read(self, buffer: Array) -> Iterator[tuple[str, HostArray]]:
         for name, member in self.members.items():
@@ -73,6 +71,11 @@ class Span:
     def write(self, buffer: Array, values: Mapping[str, HostArray]) -> None:
         for name, member in self.members.items():
             member.write(buffer, member.offset - self._range.start, values[name])
+
+
+def _chunks(offset: int, size: int, decays: bool) -> HostArray:
+    starts = np.arange(0, size, CHUNK, dtype=INT64)
+    return np.stack([offset + starts, np.minimum(size - starts, CHUNK), np.full_like(starts, decays)], axis=1)
 
 
 def spans_of(parameters: Mapping[str, Parameter], no_decay: Set[str] = frozenset()) -> list[Span]:

@@ -1,7 +1,6 @@
 """A group of steps on its way to one update, for the optimizers that share an `every`."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gpudrop import checks
@@ -61,32 +60,43 @@ class Group:
         self.lanes = min(every, DEFAULT_LANES if lanes is None else lanes)
         self.loss_total, self._verdict = ledger[:1], ledger[1:]
         self.spans = [span for part in parts for span in part.optimizer.spans]
-        self._earlier_lanes = [span.buffer() for span in self.spans] if self.lanes > 1 else []
+        self._earlier_lanes = [span.buffer("gradients") for span in self.spans] if self.lanes > 1 else []
         self._lane_ends = {every * lane // self.lanes for lane in range(1, self.lanes)}
         self.updates = 0
         self.steps = self.count = 0  # of the open group
 
+    @property
+    def lane_ending(self) -> bool:
+        """Whether the step in hand is the last of a lane, other than the last lane."""
+        return self.steps + 1 in self._lane_ends
+
+    @property
+    def has_earlier_lanes(self) -> bool:
+        return any(end <= self.steps for end in self._lane_ends)
+
+    def end_lane(self) -> None:
+        for span, earlier in zip(self.spans, self._earlier_lanes, strict=True):
+            ops.fold(span.gradient, earlier)
+
     def count_step(self, targets: int) -> None:
         self.steps += 1
         self.count += targets
-        if self.steps in self._lane_ends:
-            for span, earlier in zip(self.spans, self._earlier_lanes, strict=True):
-                ops.fold(span.gradient, earlier)
 
     def rates(self) -> list[float]:
         return [
             part.schedule(self.updates + 1) if part.schedule else part.optimizer.lr for part in self.parts
         ]
 
-    def judge(self, divisor: float, ceiling: float | None, flag: Array) -> None:
+    def judge(self, limits: Array, flag: Array) -> None:
         """Total the lanes, and find the norm and the clipping factor."""
-        if self.steps >= min(self._lane_ends, default=math.inf):
+        if self.has_earlier_lanes:
             for span, earlier in zip(self.spans, self._earlier_lanes, strict=True):
                 ops.fold(earlier, span.gradient)
-        judge(self.spans, divisor, math.inf if ceiling is None else ceiling, self._verdict, flag)
+        judge(self.spans, limits, self._verdict, flag)
 
-    def launch(self, settings: Sequence[Array], flag: Array) -> None:
-        for part, prepared in zip(self.parts, settings, strict=True):
+    def launch(self, settings: Iterator[Array], flag: Array) -> None:
+        """Takes one of the `settings` for each part."""
+        for part, prepared in zip(self.parts, settings, strict=False):
             if self.count:
                 part.optimizer.launch(prepared, self._verdict, flag)
             else:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from gpudrop.model.decoder import Decoder
-from gpudrop.training.passes import Passes
+from gpudrop.training.passes.eager import Passes
 from gpudrop.training.schedule import CosineSchedule, Schedule
 from gpudrop.training.updater import Updater
 

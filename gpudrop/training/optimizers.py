@@ -49,22 +49,22 @@ class Optimizer(ABC):
         )  # running products: `pow` rounds differently from one libm to another
         self.spans = spans_of(self.parameters, self.no_decay)
         self.backend = self.spans[0].store.backend
-        self._buffers = [[span.buffer() for _ in self._BUFFERS] for span in self.spans]
+        self._buffers = [[span.buffer("moments") for _ in self._BUFFERS] for span in self.spans]
         self.gradients = [span.gradient for span in self.spans]
 
     def step(self) -> None:
         """Move the parameters by their gradients, at the rate `lr`."""
-        self.launch(self.prepare(self.lr))
+        self.launch(self.backend.upload(self.prepare(self.lr)))
         self.advance()
 
     def zero_grad(self) -> None:
         for gradient in self.gradients:
             gradient.clear()
 
-    def prepare(self, lr: float) -> Array:
-        """The next step's settings, on the device. This is all that a step allocates."""
+    def prepare(self, lr: float) -> HostArray:
+        """The next step's settings, for its kernel to read from device memory."""
         lr = checks.real("the learning rate", lr, least=0)
-        return self.backend.upload(np.array(self._step_settings(lr), FLOAT64))
+        return np.array(self._step_settings(lr), FLOAT64)
 
     def launch(self, settings: Array, verdict: Array | None = None, flag: Array | None = None) -> None:
         """Start the step. See `ops.adamw` for what a verdict and a flag do."""

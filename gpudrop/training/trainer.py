@@ -4,17 +4,10 @@ import copy
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gpudrop import checks
-from gpudrop.autograd.tape import Tape
-from gpudrop.autograd.tensor import Tensor
-from gpudrop.backend import ops
-from gpudrop.backend.array import Array
-from gpudrop.backend.dtypes import FLOAT64, wide
+from gpudrop.autograd.recording import RECOMPUTE, Recompute
 from gpudrop.backend.watch import region
 from gpudrop.dropout.identity import digest
 from gpudrop.dropout.stream import Dropout
@@ -23,41 +16,17 @@ from gpudrop.errors import InputError, SnapshotError, StateError
 from gpudrop.model.batch import Batch
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.output import DecoderOutput
-from gpudrop.model.replay import ForwardRecord
 from gpudrop.training.fingerprint import fingerprint_spans
 from gpudrop.training.flat import spans_of
 from gpudrop.training.group import Group, Part, Update
 from gpudrop.training.identity import describe
 from gpudrop.training.interrupts import uninterrupted
 from gpudrop.training.optimizers import Optimizer
-from gpudrop.training.passes import Evaluation, Model, Passes
+from gpudrop.training.passes import passes_for
+from gpudrop.training.passes.eager import Evaluation, Model, StepResult
 from gpudrop.training.schedule import Schedule
 from gpudrop.training.snapshot import COMMITTED, Snapshot
 from gpudrop.training.updater import Updater
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """The batch's own mean `loss`, which stays on the device until it is read, and the groups that closed."""
-
-    loss: Tensor
-    count: int
-    updates: tuple[Update, ...] = ()
-    _record: ForwardRecord | None = field(default=None, repr=False)
-
-    @property
-    def update(self) -> Update | None:
-        """The update that this step made; None inside a group."""
-        return self.updates[0] if self.updates else None
-
-    @property
-    def grad_norm(self) -> float | None:
-        return self.updates[0].grad_norm if self.updates else None
-
-    @property
-    def tickets(self) -> tuple[Ticket, ...]:
-        """A decoder's dropout tickets for this step."""
-        return () if self._record is None else self._record.tickets()
 
 
 class _Progress(NamedTuple):
@@ -70,6 +39,7 @@ class Trainer:
     """`every` calls of `step`, a microbatch each, make one update.
 
     `clip` is a ceiling on the gradient norm. `lanes` fixes the order in which a group's gradients are added.
+    `recompute` is the tape's; `capture` runs a decoder's steps as CUDA graphs. Neither changes a bit.
     `run` and `data` name the run and its data in tickets and snapshots; `run` defaults to a hash of the settings.
     """
 
@@ -83,12 +53,16 @@ class Trainer:
         clip: float | None = None,
         every: int = 1,
         lanes: int | None = None,
+        recompute: Recompute = "none",
+        capture: bool = True,
         run: str | None = None,
         data: str | None = None,
     ) -> None:
         if not isinstance(dropout, Dropout | None):
             raise InputError(f"dropout must be a gpudrop.Dropout(p, seed=...), not {dropout!r}")
-        self._passes = Passes(model, dropout or Dropout(0.0, seed=0))
+        checks.one_of("recompute", recompute, RECOMPUTE)
+        self._recompute = recompute
+        self._passes = passes_for(model, dropout or Dropout(0.0, seed=0), capture=capture)
         self._updater = Updater(
             self._parts(optimizer, schedule),
             checks.whole("every", every),
@@ -130,9 +104,10 @@ class Trainer:
         the group, and `batches` says where the data goes on.
         """
         with self._all_or_nothing():
-            # The result's own slot: the arena is reused by the next step.
-            loss = self._passes.backend.empty((), wide(self._spans[0].weights.dtype))
-            result = self._passes.run("train", batch, lambda dropout: self._microbatch(batch, dropout, loss))
+            with region("microbatch"):
+                finish = self._passes.begin_step(batch, self._updater, self.run, self._recompute)
+                self._under_way = True
+                result = finish()
             self.batches += 1
             self.targets += result.count
             for group in self._updater.groups:
@@ -221,23 +196,6 @@ class Trainer:
             self._rewind()
             self._updater.torn = False
 
-    def _microbatch(self, batch: Any, dropout: Dropout, loss: Array) -> StepResult:
-        backend, updater = self._passes.backend, self._updater
-        tape, flag = Tape(), backend.zeros((1,), FLOAT64)
-        tape.backward_follows = True
-        with region("forward"), tape, dropout.transaction(run=self.run, flag=flag):
-            output = self._passes.forward(batch, "train", dropout)
-            self._under_way = not backend.rehearsing
-        if output.count:
-            tape.backward(output.loss, np.full(output.loss.shape, updater.weight(output.count)))
-            for group in updater.groups:
-                self._passes.tally(output, group.loss_total, updater.flag)
-        ops.binary(updater.flag, flag, updater.flag, "add")
-        backend.copy(output.loss.wide_data, loss)
-        return StepResult(
-            Tensor(loss), output.count, (), output.record if isinstance(output, DecoderOutput) else None
-        )
-
     def _close_pending(self) -> tuple[Update, ...]:
         with self._all_or_nothing():
             return self._close(self._updater.pending) if self._updater.pending else ()
@@ -245,7 +203,7 @@ class Trainer:
     def _close(self, groups: Sequence[Group]) -> tuple[Update, ...]:
         self._under_way = True
         with uninterrupted(), region("optimizer"):
-            updates = self._updater.close(groups)
+            updates = self._updater.close(groups, self._passes.programs)
             self.last_update = updates[0]
             self._committed = self._progress()
             self._under_way = False
@@ -256,10 +214,11 @@ class Trainer:
         self._check_whole()
         if not self._updater.pending:
             self._committed = self._progress()  # the caller may have moved the cursor between groups
+        cursor = self.dropout.cursor
         try:
             yield
         except BaseException:
-            if self._under_way:
+            if self._under_way or self.dropout.cursor != cursor:
                 with uninterrupted():
                     self._rewind()
             raise

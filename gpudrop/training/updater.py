@@ -1,8 +1,16 @@
 """Closing groups: the one place where the trainer waits for the device, and where weights change."""
 
+import math
 from collections.abc import Sequence
 
-from gpudrop.backend.dtypes import FLOAT16, FLOAT64
+import numpy as np
+
+from gpudrop.autograd.tape import Tape
+from gpudrop.autograd.tensor import Tensor
+from gpudrop.backend import ops
+from gpudrop.backend.array import Array
+from gpudrop.backend.dtypes import FLOAT16, FLOAT64, DType, HostArray
+from gpudrop.backend.program import Programs
 from gpudrop.errors import InputError, NonFiniteError
 from gpudrop.training.group import LEDGER, Group, Part, Update
 from gpudrop.training.loss_scale import LossScale
@@ -19,7 +27,7 @@ class Updater:
         for part in parts:
             by_every.setdefault(part.every or every, []).append(part)
         # One download holds all that the host needs: the non-finite flag, then each group's figures.
-        self._ledger = parameters[0].backend.reserve((1 + LEDGER * len(by_every),), FLOAT64)
+        self._ledger = parameters[0].backend.reserve((1 + LEDGER * len(by_every),), FLOAT64, "workspace")
         self.flag = self._ledger[:1]
         self._figures = [slice(1 + LEDGER * i, 1 + LEDGER * (i + 1)) for i in range(len(by_every))]
         self.groups = [
@@ -41,18 +49,44 @@ class Updater:
         """What a mean loss over `count` targets is multiplied by on its way in, and the update divides out."""
         return (max(count, 1) if self.summed else 1) * (self.loss_scale.value if self.loss_scale else 1)
 
-    def close(self, groups: Sequence[Group]) -> tuple[Update, ...]:
+    def figures(self, count: int, dtype: DType) -> list[HostArray]:
+        """What `accumulate` needs on the device, for a loss of `dtype` over `count` targets."""
+        return [np.array(self.weight(count), dtype), np.array([count], FLOAT64)]
+
+    def accumulate(self, tape: Tape, loss: Tensor, weight: Array, count: Array) -> None:
+        tape.backward(loss, Tensor(weight.reshape(*loss.shape)))
+        for group in self.groups:
+            ops.tally(loss.data, count, group.loss_total, self.flag)
+
+    @property
+    def lanes_ending(self) -> tuple[bool, ...]:
+        return tuple(group.lane_ending for group in self.groups)
+
+    def end_lanes(self) -> None:
+        for group in self.groups:
+            if group.lane_ending:
+                group.end_lane()
+
+    def close(self, groups: Sequence[Group], programs: Programs) -> tuple[Update, ...]:
         """All of these groups update, or none: the kernels skip by themselves when the flag is raised."""
         rates = [group.rates() for group in groups]
-        settings = [
-            [part.optimizer.prepare(rate) for part, rate in zip(group.parts, its_rates, strict=True)]
-            for group, its_rates in zip(groups, rates, strict=True)
-        ]
-        for group in groups:
-            group.judge(self.weight(group.count), self.clip, self.flag)
-        self.torn = True
-        for group, prepared in zip(groups, settings, strict=True):
-            group.launch(prepared, self.flag)
+        inputs = [np.array([self.weight(group.count), self.clip or math.inf], FLOAT64) for group in groups]
+        for group, its_rates in zip(groups, rates, strict=True):
+            inputs += [
+                part.optimizer.prepare(rate) for part, rate in zip(group.parts, its_rates, strict=True)
+            ]
+
+        def work(*arrays: Array) -> None:
+            given = iter(arrays)
+            for group in groups:
+                group.judge(next(given), self.flag)
+            self.torn = not self.flag.backend.rehearsing
+            for group in groups:
+                group.launch(given, self.flag)
+
+        kind = "update", *((group.every, group.has_earlier_lanes, group.count > 0) for group in groups)
+        programs.prepare(kind, work, inputs)()
+        self.torn = True  # a graph runs none of the Python above
         ledger = self._ledger.read().tolist()
         overflowed = bool(ledger[0])
         if overflowed:

@@ -56,7 +56,7 @@ def test_a_backward_that_would_be_wrong_is_refused(x):
         tape.backward(y)
     with pytest.raises(gd.InputError, match=r"has shape \(3,\)"):
         tape.backward(y, [1, 1, 1])
-    with pytest.raises(gd.StateError, match="not computed from a parameter on this tape"):
+    with pytest.raises(gd.StateError, match="computed from a parameter on this tape"):
         tape.backward(y.sum())
     x.assign([5, 5])
     with pytest.raises(gd.StateError, match="weights changed"):

@@ -5,8 +5,10 @@ from hypothesis import strategies as st
 
 import gpudrop as gd
 from gpudrop.backend.allocator import OffsetAllocator
-from gpudrop.backend.arena import Arena, measure
+from gpudrop.backend.arena import Arena
 from gpudrop.backend.dtypes import FLOAT32
+from gpudrop.backend.program import Programs
+from gpudrop.backend.rehearsal import rehearse
 from gpudrop.backend.select import select
 
 
@@ -40,24 +42,28 @@ def test_a_view_keeps_its_buffer_and_a_dropped_buffer_is_reused(device):
         views = [backend.empty((1024,), FLOAT32)[:1]][:keep]
         return views, backend.empty((1024,), FLOAT32)
 
-    assert measure(backend, lambda: work(keep=1)) == 8192
-    assert measure(backend, lambda: work(keep=0)) == 4096
+    assert rehearse(backend, lambda: work(keep=1)).nbytes == 8192
+    assert rehearse(backend, lambda: work(keep=0)).nbytes == 4096
 
 
 def test_a_rehearsal_changes_nothing_and_can_read_nothing(device):
     backend = select(device)
     array = backend.upload(np.ones(3, FLOAT32))
-    measure(backend, array.clear)
+    rehearse(backend, array.clear)
     assert array.read().tolist() == [1, 1, 1]
     with pytest.raises(gd.StateError, match="rehearsal"):
-        measure(backend, array.read)
+        rehearse(backend, array.read)
 
 
 def test_the_arena_grows_to_the_largest_call_and_no_further(device):
     backend = select(device)
-    arena = Arena(backend)
-    for size, capacity in ((64, 256), (640, 2560), (64, 2560)):
-        arena.run(size, *[lambda size=size: backend.zeros((size,), FLOAT32).shape] * 2)
-        assert arena.capacity == capacity
+    programs = Programs(Arena(backend), capture=False)
+
+    def run(kind, size):
+        return programs.prepare(kind, lambda _: backend.zeros((size,), FLOAT32), [np.zeros(1)])()
+
+    for size, capacity in ((64, 512), (640, 2816), (64, 2816)):
+        assert run(size, size).read().tolist() == [0] * size
+        assert programs.arena.largest.nbytes == capacity
     with pytest.raises(gd.StateError, match="more memory than its rehearsal"):
-        arena.run(64, lambda: backend.empty((641,), FLOAT32), lambda: None)
+        run(64, 641)

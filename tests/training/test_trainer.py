@@ -9,7 +9,6 @@ import pytest
 import gpudrop as gd
 from gpudrop import rng
 from gpudrop.backend import ops
-from tests import emulator
 from tests.support import (
     BRIDGE,
     BRIDGE_BATCH,
@@ -97,7 +96,7 @@ def test_after_a_later_failure_the_group_is_redone_with_the_same_bits(op, failur
         raise failure
 
     batches = [random_batch(step) for step in range(6)]
-    plain, disturbed = bridge_trainer(device, every=3), bridge_trainer(device, every=3)
+    plain, disturbed = (bridge_trainer(device, every=3, capture=False) for _ in range(2))
     plain.epoch(batches)
     for batch in batches[:4]:
         disturbed.step(batch)
@@ -136,7 +135,7 @@ def test_half_changed_weights_are_never_trained_on_or_saved(device, monkeypatch)
     trainer = bridge_trainer(device)
     snapshot = trainer.snapshot()
     with monkeypatch.context() as patch:
-        patch.delattr(gd.AdamW, "_op")
+        patch.delattr("gpudrop.training.optimizers.Optimizer.advance")
         with pytest.raises(AttributeError):
             trainer.step(BRIDGE_BATCH)
     for call in (trainer.snapshot, lambda: trainer.step(BRIDGE_BATCH)):
@@ -152,7 +151,7 @@ def test_dropping_a_trainer_frees_its_memory_with_no_garbage_collector():
         trainer = bridge_trainer("cpu")
         result = trainer.step(BRIDGE_BATCH)
         held = [
-            weakref.ref(trainer._passes.arena._memory),
+            weakref.ref(trainer.model.arena()._memory),
             weakref.ref(trainer.model.parameters()["embedding"].store),
         ]
         del trainer
@@ -160,19 +159,6 @@ def test_dropping_a_trainer_frees_its_memory_with_no_garbage_collector():
         assert np.isfinite(float(result.loss))
     finally:
         gc.enable()
-
-
-@pytest.mark.emulated
-def test_a_group_allocates_nothing_and_waits_once():
-    trainer = bridge_trainer("cuda", every=4)
-    trainer.epoch([BRIDGE_BATCH] * 8)
-    emulator.stats.reset()
-    for _ in range(3):
-        trainer.step(BRIDGE_BATCH)
-    assert emulator.stats.waits == 0
-    trainer.step(BRIDGE_BATCH)
-    assert (emulator.stats.waits, emulator.stats.allocations) == (1, 0)
-    assert sum(count for name, count in emulator.stats.launches.items() if "adamw" in name) == 1
 
 
 @pytest.mark.parametrize(

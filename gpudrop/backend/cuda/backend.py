@@ -1,10 +1,12 @@
 """The CUDA backend."""
 
+from collections.abc import Callable
 from typing import Any
 
 from gpudrop.backend.allocator import ALIGNMENT
 from gpudrop.backend.array import Array
 from gpudrop.backend.base import Backend, implementation
+from gpudrop.backend.cuda import graph
 from gpudrop.backend.cuda.device import DryLauncher
 from gpudrop.backend.cuda.gpu import Gpu
 from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, DType, HostArray
@@ -32,6 +34,9 @@ class CudaBackend(Backend):
 
     def run(self, op: Op, arguments: dict[str, Any]) -> None:
         implementation(self.name, op)(DryLauncher(self.card) if self.rehearsing else self.gpu, **arguments)
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        return graph.capture(self.gpu.device, self.gpu.stream, work)
 
     def synchronize(self) -> None:
         self.gpu.synchronize()

@@ -1,0 +1,120 @@
+"""Making activations again in backward instead of keeping them. It never changes a bit.
+
+At "cheap", an op whose output follows quickly from what it keeps anyway offers that recipe to the next op.
+At "block", a function marked `recomputable` keeps only its inputs, and runs again in backward.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from gpudrop.autograd.recording import FORGOTTEN, Node, Recording, current, recording_to
+from gpudrop.autograd.slot import Slot
+from gpudrop.autograd.tensor import Recipe, Tensor
+from gpudrop.backend import watch
+from gpudrop.backend.array import Array
+from gpudrop.errors import InputError, StateError
+
+Result = TypeVar("Result", bound=Tensor | Sequence[Tensor])
+Value = TypeVar("Value")
+
+Kept = Array | Recipe
+
+_draws: ContextVar[tuple[deque[Any], bool] | None] = ContextVar("draws", default=None)
+
+
+def offering(recipe: Recipe, output: Tensor) -> Tensor:
+    """Let later ops keep `recipe` in place of this output's values."""
+    recording = current()
+    if recording is not None and recording.recompute != "none" and output.requires_grad:
+        output.recipe = recipe
+    return output
+
+
+def keep(x: Tensor) -> Kept:
+    return x.recipe or x.data
+
+
+def fetch(kept: Kept) -> Array:
+    return kept if isinstance(kept, Array) else kept.output()
+
+
+def recomputable(function: Callable[..., Result], *inputs: Any) -> Result:
+    """Call `function(*inputs)`, which returns a tensor or several. Under `recompute="block"` it is called twice.
+
+    The second call gets the first one's dropout masks, and moves no cursor. It must have no other side effect.
+    """
+    outer = current()
+    if outer is None or outer.recompute != "block":
+        return function(*inputs)
+    node, first = _Rerun(outer.token, function, inputs), _Forgetful(outer.token, revisions=outer.revisions)
+    with recording_to(first), _remembering(node.draws, again=False):
+        result = function(*inputs)
+    outputs = [output.slot or Slot(output.data) for output in _tensors(result)]
+    for slot in first.made:
+        slot.tape = outer.token if slot in outputs else FORGOTTEN
+    outer.add(node, outputs, [])
+    return result
+
+
+def once(draw: Callable[[], Value]) -> Value:
+    """`draw()`, except in the second call of a recomputable function, which gets what the first one drew."""
+    state = _draws.get()
+    if state is None:
+        return draw()
+    drawn, again = state
+    if not again:
+        drawn.append(draw())
+    elif not drawn:
+        raise StateError("a recomputable function drew more masks the second time than the first")
+    value: Value = drawn.popleft() if again else drawn[-1]
+    return value
+
+
+@dataclass
+class _Forgetful(Recording):
+    """Tracks tensors as usual, and drops every node at once."""
+
+    made: list[Slot] = field(default_factory=list)
+
+    def add(self, node: Node, outputs: Sequence[Slot], inputs: Sequence[Slot]) -> None:
+        self.made += outputs
+
+
+@dataclass
+class _Rerun:
+    token: object
+    function: Callable[..., Any]
+    inputs: Sequence[Any]
+    draws: deque[Any] = field(default_factory=deque)
+
+    def backward(self, *doutputs: Slot) -> None:
+        # With the tape's own token, gradients reach the same slots in the same order as if all had been kept.
+        second = Recording(self.token)
+        with watch.region("recompute"), recording_to(second), _remembering(self.draws, again=True):
+            slots = [output.slot for output in _tensors(self.function(*self.inputs))]
+        for slot, doutput in zip(slots, doutputs, strict=True):
+            if slot is not None and doutput.reached:
+                slot.add(doutput.take())
+        second.run_backward()
+
+
+@contextmanager
+def _remembering(drawn: deque[Any], *, again: bool) -> Iterator[None]:
+    outer = _draws.set((drawn, again))
+    try:
+        yield
+    finally:
+        _draws.reset(outer)
+
+
+def _tensors(result: object) -> Sequence[Tensor]:
+    outputs: Sequence[Any] = result if isinstance(result, Sequence) else [result]
+    if not all(isinstance(output, Tensor) for output in outputs):
+        raise InputError("a recomputable function must return a tensor, or a tuple of tensors")
+    return outputs

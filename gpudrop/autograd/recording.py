@@ -1,0 +1,117 @@
+"""What a tape writes down, and the backward pass over it. It knows no ops: it only holds their nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from gpudrop.autograd.parameter import Parameter, Store
+from gpudrop.autograd.slot import Slot, Untracked
+from gpudrop.autograd.tensor import Tensor
+from gpudrop.backend import watch
+from gpudrop.backend.array import Array
+from gpudrop.errors import StateError
+
+Recompute = Literal["none", "cheap", "block"]
+RECOMPUTE: tuple[Recompute, ...] = ("none", "cheap", "block")  # each keeps less than the one before
+
+FORGOTTEN = object()  # the tape of a tensor whose node was dropped, to be made again
+
+_current: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+class Node(Protocol):
+    """A dataclass whose fields are all that an op keeps for its gradient."""
+
+    @property
+    def backward(self) -> Callable[..., None]:
+        """Takes the slots of the op's outputs and then those of its inputs, and adds to the latter."""
+
+
+class Entry(NamedTuple):
+    node: Node
+    outputs: Sequence[Slot]
+    inputs: Sequence[Slot]
+    region: str | None  # the innermost named one that the op ran in, which its backward then runs in too
+
+
+@dataclass
+class Recording:
+    token: object = field(default_factory=object)  # what slots point to: pointing here would make a cycle
+    recompute: Recompute = "none"
+    # A promise that nothing comes between this forward and its backward, so an op may leave work to it.
+    backward_follows: bool = False
+    entries: list[Entry] = field(default_factory=list)
+    revisions: dict[Store, int] = field(default_factory=dict)
+    depth: int = field(default_factory=lambda: len(watch.place.get()))  # of the regions around the recording
+
+    def slot(self, tensor: Tensor) -> Slot | None:
+        """A tensor from another tape is a constant on this one."""
+        if isinstance(tensor, Parameter):
+            return tensor.slot
+        if tensor.slot is not None and tensor.slot.tape is FORGOTTEN:
+            raise StateError(
+                "a tensor left a recomputable function without being returned, so it has no gradient"
+            )
+        return tensor.slot if tensor.slot is not None and tensor.slot.tape is self.token else None
+
+    def record(self, node: Node, inputs: Sequence[Tensor], outputs: Sequence[Array]) -> list[Tensor]:
+        sources = [self.slot(tensor) for tensor in inputs]
+        if not any(sources):
+            return [Tensor(output) for output in outputs]
+        for tensor in inputs:
+            if isinstance(tensor, Parameter):
+                self.revisions.setdefault(tensor.store, tensor.store.revision)
+        results = [Slot(output, self.token) for output in outputs]
+        self.add(node, results, [slot or Untracked(t.data) for slot, t in zip(sources, inputs, strict=True)])
+        return [Tensor(output, slot) for output, slot in zip(outputs, results, strict=True)]
+
+    def add(self, node: Node, outputs: Sequence[Slot], inputs: Sequence[Slot]) -> None:
+        within = watch.place.get()[self.depth :]
+        self.entries.append(Entry(node, outputs, inputs, within[-1] if within else None))
+
+    def run_backward(self) -> None:
+        """Each entry is dropped as soon as it has run, and with it what its node kept."""
+        entries, self.entries = self.entries, []
+        with recording_to(None):
+            while entries:
+                region = entries[-1].region
+                with nullcontext() if region is None else watch.region(region):
+                    while entries and entries[-1].region == region:
+                        _run(entries.pop())
+
+
+def _run(entry: Entry) -> None:
+    if any(output.reached for output in entry.outputs):
+        entry.node.backward(*entry.outputs, *entry.inputs)
+
+
+def current() -> Recording | None:
+    return _current.get()
+
+
+@contextmanager
+def recording_to(recording: Recording | None) -> Iterator[None]:
+    """With None, nothing inside is recorded, even within a tape's block."""
+    outer = _current.set(recording)
+    try:
+        yield
+    finally:
+        _current.reset(outer)
+
+
+def record_several(node: Node, inputs: Sequence[Tensor], outputs: Sequence[Array]) -> list[Tensor]:
+    """Wrap an op's outputs. They are tracked if a tape is recording and any input is tracked on it."""
+    recording = _current.get()
+    return (
+        [Tensor(output) for output in outputs]
+        if recording is None
+        else recording.record(node, inputs, outputs)
+    )
+
+
+def record(node: Node, inputs: Sequence[Tensor], output: Array) -> Tensor:
+    return record_several(node, inputs, [output])[0]

@@ -1,0 +1,97 @@
+"""Programs: work that depends on shapes alone, and so can be measured beforehand and captured as a graph."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar, cast
+
+import numpy as np
+
+from gpudrop.backend import watch
+from gpudrop.backend.arena import Arena
+from gpudrop.backend.array import Array, Shape
+from gpudrop.backend.base import Backend
+from gpudrop.backend.dtypes import DType, HostArray
+from gpudrop.backend.rehearsal import NOTHING, Need, rehearse
+
+Result = TypeVar("Result", Array, None)
+Work = Callable[..., Array | None]
+
+_MOST_PROGRAMS = 32  # so that batches of ever new shapes do not pile up graphs
+_INPUT_ALIGNMENT = 16
+
+
+@dataclass
+class _Program:
+    need: Need
+    result: tuple[int, Shape, DType] | None  # where in the arena the work leaves it
+    has_run: bool = False
+    graph: Callable[[], None] | None = None
+    generation: int | None = None  # of the arena, when the graph was captured
+
+
+class Programs:
+    """Runs work in an arena: eagerly the first time, which loads its kernels, and from then on as a graph.
+
+    Work takes its inputs as device arrays, and may return one array. All else that it does must follow from
+    its `kind` and the inputs' shapes, since a graph repeats the launches and never the Python.
+    """
+
+    def __init__(self, arena: Arena, *, capture: bool = True) -> None:
+        self.arena, self.capture = arena, capture
+        self._programs: dict[Hashable, _Program] = {}
+
+    def prepare(
+        self, kind: Hashable, work: Callable[..., Result], inputs: Sequence[HostArray]
+    ) -> Callable[[], Result]:
+        """Find all the memory that the work needs, and return a call that runs it and copies its result out."""
+        key = kind, *(values.shape for values in inputs)
+        program = self._programs.pop(key, None) or _rehearsed(self.arena.backend, work, inputs)
+        self._programs[key] = program
+        if len(self._programs) > _MOST_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        self.arena.make_room(program.need)
+        result = None if program.result is None else self.arena.backend.empty(*program.result[1:])
+        return cast(Callable[[], Result], partial(self._run, program, work, inputs, result))
+
+    def _run(
+        self, program: _Program, work: Work, inputs: Sequence[HostArray], result: Array | None
+    ) -> Array | None:
+        backend, scratch = self.arena.backend, self.arena.scratch()
+        with backend.using(scratch):
+            arrays = _upload(backend, inputs)  # first, so always to the same place
+            eager = not (self.capture and program.has_run and watch.observer.get() is None)
+            if not eager and program.generation != self.arena.generation:
+                program.graph = backend.capture(lambda: work(*arrays))
+                program.generation = self.arena.generation
+            if eager or program.graph is None:
+                work(*arrays)
+                program.has_run = True
+            else:
+                program.graph()
+        if program.result is not None and result is not None:
+            backend.copy(Array(backend, scratch.memory, *program.result), result)
+        return result
+
+
+def _rehearsed(backend: Backend, work: Work, inputs: Sequence[HostArray]) -> _Program:
+    program = _Program(NOTHING, None)
+
+    def dry() -> None:
+        arrays = _upload(backend, inputs)
+        if (result := work(*arrays)) is not None:
+            program.result = result.offset, result.shape, result.dtype
+
+    program.need = rehearse(backend, dry)
+    return program
+
+
+def _upload(backend: Backend, inputs: Sequence[HostArray]) -> list[Array]:
+    """All the inputs in one transfer."""
+    with watch.region("data"):
+        parts = [values.tobytes() + bytes(-values.nbytes % _INPUT_ALIGNMENT) for values in inputs]
+        packed = backend.upload(np.frombuffer(b"".join(parts), np.uint8))
+    starts = np.cumsum([0, *map(len, parts)]).tolist()
+    return [
+        packed.view(start, values.shape, values.dtype) for start, values in zip(starts, inputs, strict=False)
+    ]

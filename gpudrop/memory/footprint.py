@@ -1,0 +1,100 @@
+"""What a run takes, found by running it on a dry backend. There is no formula to keep in step with the code."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from gpudrop.autograd.recording import Recompute
+from gpudrop.backend import dtypes
+from gpudrop.backend.cuda.device import Card
+from gpudrop.backend.dry import DryBackend
+from gpudrop.backend.rehearsal import Need
+from gpudrop.dropout.stream import Dropout
+from gpudrop.errors import InputError
+from gpudrop.model.batch import Batch
+from gpudrop.model.config import DecoderConfig
+from gpudrop.model.decoder import Decoder
+from gpudrop.training.optimizers import AdamW
+from gpudrop.training.trainer import Trainer
+
+PARTS = ("weights", "gradients", "moments", "activations", "workspace", "kv_cache", "batch")
+MOST_TOKENS = 2**22  # of a microbatch, whose ids are real even here
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """All that decides a run's memory. With no `card` it runs on the CPU."""
+
+    config: DecoderConfig
+    card: Card | None
+    dtype: str
+    batch: int
+    every: int = 1
+    lanes: int | None = None
+    dropout: float = 0.0
+    recompute: Recompute = "none"
+
+    @property
+    def tokens(self) -> int:
+        """Of one microbatch."""
+        return self.batch * self.config.context
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes by part at the peak of training, evaluation and sampling together.
+
+    `peak_at` names where the peak falls, and `kept` is the activations that a forward leaves for its backward.
+    """
+
+    parts: dict[str, int]
+    peak_at: str
+    kept: int
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+
+@lru_cache(maxsize=64)
+def footprint(work: Workload) -> Footprint:
+    if work.tokens > MOST_TOKENS:
+        raise InputError(
+            f"a microbatch of {work.tokens:,} tokens is beyond the {MOST_TOKENS:,} that gpudrop takes; "
+            "use a smaller --batch with a larger --every"
+        )
+    backend = DryBackend(work.card)
+    model = Decoder(work.config, device=backend, dtype=work.dtype)
+    trainer = Trainer(
+        model,
+        AdamW(model.parameters()),
+        dropout=Dropout(work.dropout, seed=0),
+        every=work.every,
+        lanes=work.lanes,
+        recompute=work.recompute,
+    )
+    ids = np.zeros((work.batch, work.config.context), np.int32)
+    trainer.epoch([Batch(ids, ids)])
+    trainer.fingerprint()
+    kept = model.arena().largest.kept
+    trainer.evaluate([Batch(ids, ids)])
+    cache = model.cache()
+    model.decode(ids[:1], cache)
+
+    held, need = backend.held(), model.arena().largest
+    held.update(_scratch_by_part(need))
+    return Footprint({part: held[part] for part in PARTS}, ", ".join(need.place), kept)
+
+
+def explicit_mask_bytes(work: Workload) -> int:
+    """What one forward's masks would hold in the explicit form. Training uses the fused form, which holds none."""
+    site = work.tokens * work.config.width * dtypes.wide(dtypes.parse(work.dtype)).itemsize
+    return 2 * work.config.layers * site if work.dropout else 0
+
+
+def _scratch_by_part(need: Need) -> dict[str, int]:
+    """Workspace is the rest of the arena: backward's temporaries, and the holes between buffers."""
+    batch = sum(size for place, size in need.live.items() if "data" in place)
+    activations = sum(size for place, size in need.live.items() if {"forward", "recompute"} & {*place})
+    return {"batch": batch, "activations": activations, "workspace": need.nbytes - batch - activations}

@@ -1,0 +1,61 @@
+"""Running our own decoder on one batch. It depends on shapes alone, so it runs in the arena, as a graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpudrop.autograd.masks import Draw
+from gpudrop.autograd.recording import Recompute
+from gpudrop.autograd.tape import Tape
+from gpudrop.autograd.tensor import Tensor
+from gpudrop.backend import ops
+from gpudrop.backend.array import Array
+from gpudrop.backend.dtypes import FLOAT64, UINT64, wide
+from gpudrop.backend.watch import region
+from gpudrop.model.batch import pack, unpack
+from gpudrop.model.decoder import Decoder
+from gpudrop.training.passes.eager import Passes, StepResult
+from gpudrop.training.updater import Updater
+
+
+class DecoderPasses(Passes):
+    model: Decoder
+
+    def begin_step(
+        self, batch: Any, updater: Updater, run: str, recompute: Recompute
+    ) -> Callable[[], StepResult]:
+        model, network, dropout = self.model, self.model.network, self.dropout
+        shape, explicit = model.check(batch).shape, dropout.form == "explicit"
+
+        def work(packed: Array, cursor: Array, weight: Array, count: Array) -> Array:
+            tokens = unpack(packed, shape)
+            draw = Draw(cursor, dropout.policy.mask(0), updater.flag, explicit) if dropout.p else None
+            with region("forward"), Tape(recompute=recompute) as tape:
+                tape.recording.backward_follows = True
+                loss = network.loss(network.hidden(tokens, draw), tokens)
+            updater.accumulate(tape, loss, weight, count)
+            updater.end_lanes()
+            return loss.data
+
+        with dropout.transaction(run=run) as words:
+            with region("data"):
+                figures = updater.figures(batch.count, wide(network.dtype))
+                inputs = [pack(batch), np.array([words.position], UINT64), *figures]
+            record = None
+            if dropout.p:
+                record = model.record(batch, dropout.policy, words.position, run)
+                words.take(model.dropout_words(batch), network.dtype)
+            kind = "step", shape, explicit, recompute, updater.lanes_ending
+            launch = self.programs.prepare(kind, work, inputs)
+        return lambda: StepResult(Tensor(launch()), batch.count, (), record)
+
+    def _count_in(self, batch: Any) -> int:
+        network, shape = self.model.network, self.model.check(batch).shape
+
+        def work(packed: Array, count: Array) -> None:
+            tokens = unpack(packed, shape)
+            ops.tally(network.loss(network.hidden(tokens), tokens).data, count, self._total, self._flag)
+
+        self.programs.prepare(("evaluation", shape), work, [pack(batch), np.array([batch.count], FLOAT64)])()
+        return int(batch.count)
