@@ -76,7 +76,7 @@ class Backend(ABC):
         array.write(values)
         return array
 
-    def reserve(self, shape: Shape, dtype: DType, part: str) -> Array:
+    def reserve(self, shape: Shape, dtype: DType, part: str = "workspace") -> Array:
         """Zeros that last: never in an arena, and back with the system as soon as they are dropped.
 
         `part` is the line of a memory plan that they count under.

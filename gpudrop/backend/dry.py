@@ -55,7 +55,7 @@ class DryBackend(Backend):
         self._pool |= Counter(block.nbytes for block in self._pooled)
         return memory
 
-    def reserve(self, shape: Shape, dtype: DType, part: str) -> Array:
+    def reserve(self, shape: Shape, dtype: DType, part: str = "workspace") -> Array:
         array = super().reserve(shape, dtype, part)
         array.memory.part = part
         return array

@@ -30,6 +30,7 @@ def training_cases(dtype: DType, head_size: int) -> Iterator[Case]:
     yield from samples.fingerprint(_PARAMETERS)
     if dtype != wide(dtype):
         yield from _elementwise(dtype, "unary", "copy")  # makes the 16-bit weights
+    yield from _elementwise(wide(dtype), "binary", "add")  # joins two gradients of one tensor
 
 
 def all_cases(dtype: DType, head_sizes: tuple[int, ...]) -> Iterator[Case]:

@@ -27,7 +27,7 @@ class Updater:
         for part in parts:
             by_every.setdefault(part.every or every, []).append(part)
         # One download holds all that the host needs: the non-finite flag, then each group's figures.
-        self._ledger = parameters[0].backend.reserve((1 + LEDGER * len(by_every),), FLOAT64, "workspace")
+        self._ledger = parameters[0].backend.reserve((1 + LEDGER * len(by_every),), FLOAT64)
         self.flag = self._ledger[:1]
         self._figures = [slice(1 + LEDGER * i, 1 + LEDGER * (i + 1)) for i in range(len(by_every))]
         self.groups = [

@@ -78,7 +78,7 @@ class Passes:
         self.parameters = named(model.parameters())
         self.backend = next(iter(self.parameters.values())).backend
         self.programs = Programs(arena or Arena(self.backend), capture=capture)
-        evaluation = self.backend.reserve((2,), FLOAT64, "workspace")
+        evaluation = self.backend.reserve((2,), FLOAT64)
         self._evaluation, self._total, self._flag = evaluation, evaluation[:1], evaluation[1:]
 
     def begin_step(
