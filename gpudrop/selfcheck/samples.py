@@ -1,5 +1,6 @@
 """Seeded sample calls for each family of ops, at any size."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
@@ -16,6 +17,7 @@ from gpudrop.selfcheck.case import Case
 
 _MASK = Mask(key=rng.key(7, rng.Purpose.DROPOUT), offset=11, threshold=rng.threshold(0.3), scale=1 / 0.7)
 _CURSOR = np.array([2**32 - 40], UINT64)  # so that the draws cross 32 bits
+_PERIOD = 1_000_003  # noise repeats after this prime, so that a benchmark's large arrays are quick to make
 
 
 class Samples:
@@ -170,8 +172,8 @@ class Samples:
         return Case(op, self.dtype, arguments, exact)
 
     def _noise(self, shape: Shape, dtype: DType | None = None, spread: float = 1.7) -> HostArray:
-        values = (2 * self._generator.uniform(int(np.prod(shape))) - 1) * spread
-        return values.reshape(shape).astype(self.dtype if dtype is None else dtype)
+        values = (2 * self._generator.uniform(min(math.prod(shape), _PERIOD)) - 1) * spread
+        return np.resize(values.astype(self.dtype if dtype is None else dtype), shape)
 
     def _below(self, limit: int, count: int) -> HostArray:
         return (self._generator.words(count) % limit).astype(INT32)
