@@ -56,6 +56,10 @@ class Footprint:
     def peak(self) -> int:
         return sum(self.parts.values())
 
+    def of(self, name: str) -> int:
+        """One part, or the "state": the weights, gradients and moments together."""
+        return sum(self.parts[part] for part in (PARTS[:3] if name == "state" else [name]))
+
 
 @lru_cache(maxsize=64)
 def footprint(work: Workload) -> Footprint:

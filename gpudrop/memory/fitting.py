@@ -1,0 +1,73 @@
+"""Choosing the settings that fit a budget, and the nearest ones when none do."""
+
+import bisect
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpudrop.autograd.recording import RECOMPUTE
+from gpudrop.memory.budget import Budget, size
+from gpudrop.memory.footprint import Workload, footprint
+
+_AMPLE_TOKENS = 2**15  # of a microbatch: a larger one is no faster
+
+
+def fit(asked: Workload, budget: Budget, *, recompute: bool, batch: bool, lanes: bool) -> Workload | None:
+    """The fastest workload that fits, changing only what the flags allow and never the tokens in an update.
+
+    Less recomputation comes first, then a larger batch. One lane, which saves a gradient buffer but cannot be
+    shared between processes, is the last resort.
+    """
+    if _least_state(asked) > budget.total:
+        return None
+    levels = RECOMPUTE[RECOMPUTE.index(asked.recompute) :] if recompute else (asked.recompute,)
+    for lane_count in (asked.lanes, 1) if lanes else (asked.lanes,):
+        for level in levels:
+            work = replace(asked, lanes=lane_count, recompute=level)
+            choices = list(_splits(work)) if batch else [work]
+            # With one microbatch there is one gradient buffer, so the largest batch may fit where no other does.
+            if _fits(choices[0], budget):
+                return choices[0]
+            first = bisect.bisect_left(choices, True, lo=1, key=lambda choice: _fits(choice, budget))
+            if first < len(choices):
+                return choices[first]
+    return None
+
+
+def advice(asked: Workload, budget: Budget) -> str:
+    """The nearest flags that would fit: the same update if that can be had, else a shorter context."""
+    if _least_state(asked) > budget.total:
+        return f"its weights, gradients and moments alone take {size(_least_state(asked))}; choose a smaller --model"
+    context = asked.config.context
+    while context:
+        shorter = replace(asked, config=replace(asked.config, context=context))
+        for batch in (False, True):
+            if found := fit(shorter, budget, recompute=True, batch=batch, lanes=True):
+                return f"it fits with {_flags(asked, found)}"
+        context //= 2
+    return "no batch or context is small enough; choose a smaller --model"
+
+
+def _fits(work: Workload, budget: Budget) -> bool:
+    return budget.excess(footprint(work)) is None
+
+
+def _least_state(work: Workload) -> int:
+    """What no setting can save. A short row makes the dry run quick, whatever the model."""
+    least = replace(work, config=replace(work.config, context=1), batch=1, every=1, lanes=None, recompute="none")
+    return footprint(least).of("state")
+
+
+def _splits(work: Workload) -> Iterator[Workload]:
+    """The ways to cut an update's rows into equal microbatches, the largest first."""
+    rows = work.batch * work.every
+    for batch in range(min(rows, max(_AMPLE_TOKENS // work.config.context, 1)), 0, -1):
+        if rows % batch == 0:
+            yield replace(work, batch=batch, every=rows // batch)
+
+
+def _flags(asked: Workload, found: Workload) -> str:
+    before, after = (
+        {"context": w.config.context, "batch": w.batch, "every": w.every, "lanes": w.lanes, "recompute": w.recompute}
+        for w in (asked, found)
+    )
+    return " ".join(f"--{name} {value}" for name, value in after.items() if value != before[name])
