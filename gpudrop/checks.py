@@ -47,3 +47,10 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
     raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def instance(name: str, value: object, kind: type) -> None:
+    """Refuse anything but an object of one of gpudrop's classes."""
+    if not isinstance(value, kind):
+        found = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+        raise InputError(f"{name} must be a gpudrop.{kind.__name__}, not a {found}")

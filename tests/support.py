@@ -1,6 +1,8 @@
 """What many tests share: the published figures, small models, and ways to compare bits."""
 
 import json
+import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -86,3 +88,13 @@ def reference_word(key, cursor):
 
 def reference_key(seed, purpose):
     return reference_word(seed ^ 0x9E3779B97F4A7C15 * purpose % 2**64, 0)
+
+
+@contextmanager
+def ctrl_c():
+    """Gives a call that presses it. A test run in the background inherits a SIGINT that is ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield lambda: signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from gpudrop import checks
 from gpudrop.autograd.parameter import Parameter, Store
-from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tensor import Tensor, as_numbers
 from gpudrop.backend import dtypes
 from gpudrop.backend.array import Shape
 from gpudrop.backend.base import Backend
@@ -31,7 +31,7 @@ def tensor(
 
     The dtype defaults to that of a float array, and to float32 for anything else.
     """
-    host = _numbers(values)
+    host = as_numbers(values)
     if dtype is None:
         typed = isinstance(values, np.ndarray | np.generic | Tensor) and host.dtype.name in dtypes.FLOATS
         dtype = host.dtype.name if typed else "float32"
@@ -78,6 +78,7 @@ def uniform_weights(shape: Shape, generator: Generator, fan: int) -> HostArray:
 
 
 def _drawn(shape: Shape, generator: Generator, fan: int, dtype: str, device: str | Backend) -> Tensor:
+    checks.instance("the generator", generator, Generator)
     backend = select(device)
     backend.dtype(dtype)  # a refusal must come before the generator moves
     return tensor(uniform_weights(shape, generator, fan), dtype=dtype, device=backend, requires_grad=True)
@@ -87,13 +88,3 @@ def _matrix(shape: Shape) -> Shape:
     if not isinstance(shape, tuple | list) or len(shape) != 2:
         raise InputError(f"the shape of a weight matrix is (in, out), not {shape!r}")
     return tuple(checks.whole("each side of a weight matrix", side) for side in shape)
-
-
-def _numbers(values: ArrayLike | Tensor) -> HostArray:
-    try:
-        host = np.asarray(values)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"a tensor needs a rectangular array of numbers on the host: {error}") from None
-    if host.dtype.kind not in "biuf" and host.dtype != dtypes.BFLOAT16:
-        raise InputError(f"a tensor holds real numbers, not {host.dtype}")
-    return host

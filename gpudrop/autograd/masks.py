@@ -18,7 +18,7 @@ from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import UINT64, DType, wide
 from gpudrop.backend.ops import Mask
 from gpudrop.backend.select import select
-from gpudrop.errors import InputError
+from gpudrop.errors import InputError, NonFiniteError
 
 
 class Draw(NamedTuple):
@@ -65,6 +65,12 @@ def multiplier(draw: Draw, shape: Shape, dtype: DType) -> Tensor:
     return Tensor(out)
 
 
+def check_finite(flag: Array) -> None:
+    """This waits for the device."""
+    if flag.read().item():
+        raise NonFiniteError("an input or an output of dropout is NaN or infinite; no cursor has moved")
+
+
 def upload_cursor(backend: Backend, cursor: int) -> Array:
     return backend.upload(np.array([cursor], UINT64))
 
@@ -82,6 +88,7 @@ def dropout_mask(
     Below float64 the mask is float32, since 16 bits would round the scale.
     """
     p = checks.real("p", p, least=0, below=1)
+    checks.instance("the generator", generator, rng.Generator)
     sides = tuple(checks.whole("each side", side, least=0) for side in np.atleast_1d(shape).tolist())
     backend = select(device)
     count = int(np.prod(sides, dtype=object))

@@ -29,6 +29,8 @@ def layer_norm(
 ) -> Tensor:
     """The RMS norm of `x` less its mean, plus `bias`."""
     widened, gain = _operands("layer_norm", x, gain)
+    if bias is not None and np.shape(bias) != gain.shape:
+        raise InputError(f"layer_norm: the bias has shape {np.shape(bias)}, but the gain has {gain.shape}")
     centred = widened - mean(widened, -1, keepdims=True)
     y = norm(centred, gain, checks.real("eps", eps, least=0), widened.element)
     return astype(y if bias is None else y + bias, x.dtype)

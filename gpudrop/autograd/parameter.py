@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpudrop.autograd.slot import Slot
-from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tensor import Tensor, as_numbers
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
@@ -33,6 +33,8 @@ class Store:
         self.weights = backend.reserve((size,), wide(dtype), "weights")
         self.narrow = None if dtype == wide(dtype) else backend.reserve((size,), dtype, "weights")
         self.serial = self.revision = next(_serials)
+        self.in_open_group: Callable[[], bool] = lambda: False  # whether a trainer is summing its gradients
+        self.has_stray_gradients = False  # from a backward that was no trainer's
 
     @cached_property
     def gradient(self) -> Array:
@@ -105,7 +107,7 @@ class Parameter(Tensor):
         return np.ascontiguousarray(stored.T) if self.transposed else stored
 
     def write(self, flat: Array, offset: int, values: ArrayLike | Tensor) -> None:
-        host = np.asarray(values)
+        host = as_numbers(values)
         if host.shape != self.shape:
             raise InputError(
                 f"cannot assign values of shape {host.shape} to a parameter of shape {self.shape}"

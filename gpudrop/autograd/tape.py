@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpudrop import checks
+from gpudrop.autograd.parameter import Parameter, Store
 from gpudrop.autograd.recording import RECOMPUTE, Recompute, Recording, recording_to
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend.array import Array
@@ -49,10 +50,23 @@ class Tape:
             raise StateError("this is not a tensor that was computed from a parameter on this tape")
         if any(store.revision != revision for store, revision in self.recording.revisions.items()):
             raise StateError("the weights changed between the forward and its backward")
+        if not self.recording.backward_follows:
+            self._claim_gradients(
+                [*self.recording.revisions, *([output.store] if isinstance(output, Parameter) else [])]
+            )
         slot.add(_upstream(output, gradient))
         self._spent = True
         with region("backward"):
             self.recording.run_backward()
+
+    @staticmethod
+    def _claim_gradients(stores: list[Store]) -> None:
+        if any(store.in_open_group() for store in stores):
+            raise StateError(
+                "a trainer is summing these gradients, so no other backward may add to them yet"
+            )
+        for store in stores:
+            store.has_stray_gradients = True
 
 
 def _upstream(output: Tensor, gradient: ArrayLike | Tensor | None) -> Array:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from numbers import Number
 from typing import Any, Protocol, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gpudrop.autograd.slot import Slot, converted
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
-from gpudrop.backend.dtypes import DType, HostArray, wide
+from gpudrop.backend.dtypes import BFLOAT16, DType, HostArray, wide
 from gpudrop.errors import InputError
 
 Axes = int | tuple[int, ...] | None
@@ -107,6 +109,14 @@ class Tensor:
     def __bool__(self) -> bool:
         return bool(self.item())
 
+    def __eq__(self, other: object) -> bool:
+        """Tensors are equal only to themselves. Against numbers, a plain False would pass for a mask."""
+        if isinstance(other, Number | np.ndarray):
+            raise InputError("a tensor is not compared element by element; compare its numpy() or its item()")
+        return self is other
+
+    __hash__ = object.__hash__
+
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
 
@@ -174,6 +184,16 @@ class Tensor:
 
 
 Operand = Tensor | float | HostArray
+
+
+def as_numbers(values: ArrayLike | Tensor) -> HostArray:
+    try:
+        host = np.asarray(values)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"a tensor needs a rectangular array of numbers on the host: {error}") from None
+    if host.dtype.kind not in "biuf" and host.dtype != BFLOAT16:
+        raise InputError(f"a tensor holds real numbers, not {host.dtype}")
+    return host
 
 
 def _call(name: str, *args: object, **options: object) -> Tensor:

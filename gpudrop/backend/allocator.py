@@ -1,8 +1,18 @@
 """Places buffers at offsets. The same requests always get the same places."""
 
+import weakref
 from bisect import bisect
+from dataclasses import dataclass
 
 ALIGNMENT = 256
+
+
+@dataclass(eq=False)
+class Lease:
+    """A range of offsets, which is free again when the last array that views it goes."""
+
+    start: int
+    end: int
 
 
 class OffsetAllocator:
@@ -12,8 +22,15 @@ class OffsetAllocator:
         self.peak = 0
         self._top = 0
         self._holes: list[tuple[int, int]] = []  # (start, end) below the top: sorted, never touching
+        self._out: dict[weakref.ref[Lease], tuple[int, int]] = {}
+        self._dropped: list[weakref.ref[Lease]] = []
 
-    def take(self, nbytes: int) -> "Lease":
+    def collect(self) -> None:
+        while self._dropped:
+            self.give_back(*self._out.pop(self._dropped.pop()))
+
+    def take(self, nbytes: int) -> Lease:
+        self.collect()
         size = -(-max(nbytes, 1) // ALIGNMENT) * ALIGNMENT
         fits = [(end - start, index) for index, (start, end) in enumerate(self._holes) if end - start >= size]
         if fits:
@@ -24,7 +41,10 @@ class OffsetAllocator:
             start = self._top
             self._top += size
             self.peak = max(self.peak, self._top)
-        return Lease(self, start, start + size)
+        lease = Lease(start, start + size)
+        # No Python runs when a lease goes: a Ctrl-C that landed in a finalizer would be lost, and the range too.
+        self._out[weakref.ref(lease, self._dropped.append)] = lease.start, lease.end
+        return lease
 
     def give_back(self, start: int, end: int) -> None:
         index = bisect(self._holes, (start, end))
@@ -37,17 +57,3 @@ class OffsetAllocator:
             self._top = start
         else:
             self._holes.insert(index, (start, end))
-
-
-class Lease:
-    """A range of offsets, given back when the last array that views it goes."""
-
-    __slots__ = ("_allocator", "end", "start")
-
-    def __init__(self, allocator: OffsetAllocator, start: int, end: int) -> None:
-        self._allocator = allocator
-        self.start = start
-        self.end = end
-
-    def __del__(self) -> None:
-        self._allocator.give_back(self.start, self.end)

@@ -1,6 +1,7 @@
 """What every backend provides: memory, transfers, and a way to run the ops of the table."""
 
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -27,6 +28,7 @@ class Scratch:
     memory: Any
     capacity: int | None
     allocator: OffsetAllocator = field(default_factory=OffsetAllocator)
+    capturing: bool = False
 
 
 class Backend(ABC):
@@ -37,6 +39,11 @@ class Backend(ABC):
 
     def __init__(self) -> None:
         self._scratch: ContextVar[Scratch | None] = ContextVar("scratch", default=None)
+        # Threads share one stream and a model's one arena, so they take turns: an op or a program at a time.
+        self.turn = threading.RLock()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("device memory is not pickled or deep-copied; use numpy(), save() or a snapshot")
 
     def dtype(self, dtype: object) -> DType:
         """The dtype that a user's argument means here."""
@@ -54,6 +61,12 @@ class Backend(ABC):
     def rehearsing(self) -> bool:
         scratch = self._scratch.get()
         return scratch is not None and scratch.capacity is None
+
+    @property
+    def computing(self) -> bool:
+        """Whether ops run, rather than being rehearsed or captured."""
+        scratch = self._scratch.get()
+        return scratch is None or not (self.rehearsing or scratch.capturing)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         """An unwritten temporary, in the arena if one is in use."""
@@ -93,22 +106,26 @@ class Backend(ABC):
             raise StateError("a value was read during a rehearsal, which computes nothing")
         out = np.empty(array.shape, array.dtype)
         if array.size:
-            self._read(array, out)
+            with self.turn:
+                self._read(array, out)
         return out
 
     def write(self, array: Array, values: HostArray) -> None:
         if array.size and not self.rehearsing:
-            self._write(array, np.ascontiguousarray(values, array.dtype).reshape(array.shape))
+            with self.turn:
+                self._write(array, np.ascontiguousarray(values, array.dtype).reshape(array.shape))
 
     def clear(self, array: Array) -> None:
         if array.size and not self.rehearsing:
-            self._clear(array)
+            with self.turn:
+                self._clear(array)
 
     def copy(self, source: Array, target: Array) -> None:
         if (source.size, source.dtype) != (target.size, target.dtype):
             raise ValueError(f"cannot copy {source} to {target}")
         if source.size and not self.rehearsing:
-            self._copy(source, target)
+            with self.turn:
+                self._copy(source, target)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None] | None:
         """A call that repeats the launches of `work`, which are not run now; None if this backend has no graphs."""

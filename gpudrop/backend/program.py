@@ -1,7 +1,7 @@
 """Programs: work that depends on shapes alone, and so can be measured beforehand and captured as a graph."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar, cast
 
@@ -46,31 +46,33 @@ class Programs:
     ) -> Callable[[], Result]:
         """Find all the memory that the work needs, and return a call that runs it and copies its result out."""
         key = kind, *(values.shape for values in inputs)
-        program = self._programs.pop(key, None) or _rehearsed(self.arena.backend, work, inputs)
-        self._programs[key] = program
-        if len(self._programs) > _MOST_PROGRAMS:
-            del self._programs[next(iter(self._programs))]
-        self.arena.make_room(program.need)
+        with self.arena.backend.turn:
+            program = self._programs.pop(key, None) or _rehearsed(self.arena.backend, work, inputs)
+            self._programs[key] = program
+            if len(self._programs) > _MOST_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+            self.arena.make_room(program.need)
         result = None if program.result is None else self.arena.backend.empty(*program.result[1:])
         return cast(Callable[[], Result], partial(self._run, program, work, inputs, result))
 
     def _run(
         self, program: _Program, work: Work, inputs: Sequence[HostArray], result: Array | None
     ) -> Array | None:
-        backend, scratch = self.arena.backend, self.arena.scratch()
-        with backend.using(scratch):
+        backend = self.arena.backend
+        with backend.turn, backend.using(scratch := self.arena.scratch()):
             arrays = _upload(backend, inputs)  # first, so always to the same place
             eager = not (self.capture and program.has_run and watch.observer.get() is None)
             if not eager and program.generation != self.arena.generation:
-                program.graph = backend.capture(lambda: work(*arrays))
+                with backend.using(replace(scratch, capturing=True)):
+                    program.graph = backend.capture(lambda: work(*arrays))
                 program.generation = self.arena.generation
             if eager or program.graph is None:
                 work(*arrays)
                 program.has_run = True
             else:
                 program.graph()
-        if program.result is not None and result is not None:
-            backend.copy(Array(backend, scratch.memory, *program.result), result)
+            if program.result is not None and result is not None:
+                backend.copy(Array(backend, scratch.memory, *program.result), result)
         return result
 
 

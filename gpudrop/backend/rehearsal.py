@@ -41,6 +41,7 @@ class _Census(OffsetAllocator):
 
     def take(self, nbytes: int) -> Lease:
         place = tuple(name for name in watch.place.get() if name != "rehearsal")
+        self.collect()
         if self.kept is None and "backward" in place:
             self.kept = sum(size for made_in, size in self._live.items() if "forward" in made_in)
         lease = super().take(nbytes)

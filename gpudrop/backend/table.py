@@ -43,7 +43,7 @@ def op(
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
             arguments: dict[str, Any] = defaults | dict(zip(entry.parameters, args, strict=False)) | kwargs
             backend = arguments[entry.parameters[0]].backend
-            with profiler_range:
+            with backend.turn, profiler_range:
                 backend.run(entry, arguments)
             if (observer := watch.observer.get()) and not backend.rehearsing:
                 observer(entry, arguments, watch.place.get())

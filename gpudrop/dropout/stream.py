@@ -8,7 +8,7 @@ from typing import Literal
 
 from gpudrop import checks, rng
 from gpudrop.autograd.arithmetic import alike
-from gpudrop.autograd.masks import Draw, drop, upload_cursor
+from gpudrop.autograd.masks import Draw, check_finite, drop, upload_cursor
 from gpudrop.autograd.recompute import once
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend.array import Array
@@ -16,7 +16,7 @@ from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import FLOAT64, DType, wide
 from gpudrop.dropout.policy import Policy
 from gpudrop.dropout.ticket import Ticket, issue
-from gpudrop.errors import InputError, NonFiniteError, StateError
+from gpudrop.errors import InputError, StateError
 
 Mode = Literal["train", "eval"]
 Form = Literal["fused", "explicit"]
@@ -173,7 +173,5 @@ class Transaction:
         return Draw(self._cursor, self._policy.mask(offset), self._flag, self._explicit)
 
     def check_finite(self) -> None:
-        if self._flag is not None and self._flag.read().item():
-            raise NonFiniteError(
-                "an input or an output of dropout is NaN or infinite; the cursor has not moved"
-            )
+        if self._flag is not None:
+            check_finite(self._flag)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from gpudrop import rng
-from gpudrop.autograd.masks import Draw, drop, upload_cursor
+from gpudrop import checks, rng
+from gpudrop.autograd.masks import Draw, check_finite, drop, upload_cursor
 from gpudrop.autograd.tensor import Tensor
-from gpudrop.backend.dtypes import HostArray
+from gpudrop.backend.dtypes import FLOAT64, HostArray
 from gpudrop.dropout.identity import bits, digest, from_bits
 from gpudrop.dropout.policy import MAPPING, PLACEMENT, Policy
 from gpudrop.errors import ReplayError
@@ -61,9 +61,13 @@ class Ticket:
     def apply(self, x: Tensor) -> Tensor:
         """Replay this site on `x`, with its gradient."""
         self.verify()
+        checks.instance("the input", x, Tensor)
         if x.shape != self.shape:
             raise ReplayError(f"the ticket is for shape {self.shape}, not {x.shape}")
-        return drop(x, Draw(upload_cursor(x.backend, self.start), Policy(self.p, self.seed).mask(0)))
+        mask, flag = Policy(self.p, self.seed).mask(0), x.backend.zeros((1,), FLOAT64)
+        y = drop(x, Draw(upload_cursor(x.backend, self.start), mask, flag))
+        check_finite(flag)
+        return y
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -53,7 +53,9 @@ def _fits(work: Workload, budget: Budget) -> bool:
 
 def _least_state(work: Workload) -> int:
     """What no setting can save. A short row makes the dry run quick, whatever the model."""
-    least = replace(work, config=replace(work.config, context=1), batch=1, every=1, lanes=None, recompute="none")
+    least = replace(
+        work, config=replace(work.config, context=1), batch=1, every=1, lanes=None, recompute="none"
+    )
     return footprint(least).of("state")
 
 
@@ -67,7 +69,13 @@ def _splits(work: Workload) -> Iterator[Workload]:
 
 def _flags(asked: Workload, found: Workload) -> str:
     before, after = (
-        {"context": w.config.context, "batch": w.batch, "every": w.every, "lanes": w.lanes, "recompute": w.recompute}
+        {
+            "context": w.config.context,
+            "batch": w.batch,
+            "every": w.every,
+            "lanes": w.lanes,
+            "recompute": w.recompute,
+        }
         for w in (asked, found)
     )
     return " ".join(f"--{name} {value}" for name, value in after.items() if value != before[name])

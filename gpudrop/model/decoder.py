@@ -50,6 +50,7 @@ class Decoder:
         device: str | Backend = "auto",
         dtype: str | None = None,
     ) -> None:
+        checks.instance("the config", config, DecoderConfig)
         self._build(config, device, dtype, initial_values(config, Generator(seed)))
 
     @classmethod
@@ -95,6 +96,8 @@ class Decoder:
     def forward(self, batch: Batch, *, mode: Mode, dropout: Dropout | None = None) -> DecoderOutput:
         """The mean loss of a batch. If anything fails, nothing has changed, the dropout cursor included."""
         self.check(batch)
+        if dropout is not None:
+            checks.instance("dropout", dropout, Dropout)
         draw = record = None
         with ExitStack() as forward:
             if is_training(mode) and dropout is not None and dropout.p:
@@ -201,8 +204,7 @@ class Decoder:
         return len(SITES) * self.config.layers * batch.inputs.size * self.config.width
 
     def check(self, batch: Batch) -> Batch:
-        if not isinstance(batch, Batch):
-            raise InputError(f"a decoder takes a gpudrop.Batch, not a {type(batch).__name__}")
+        checks.instance("a decoder's batch", batch, Batch)
         if batch.shape[1] > self.config.context:
             raise InputError(
                 f"the rows have {batch.shape[1]} tokens, but the context is {self.config.context}"

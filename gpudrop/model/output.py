@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 from gpudrop import checks
+from gpudrop.autograd.recording import current
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.dropout.ticket import Ticket
+from gpudrop.errors import InputError
 from gpudrop.model.replay import ForwardRecord
 
 
@@ -18,6 +19,8 @@ class Output:
     count: int = 1
 
     def __post_init__(self) -> None:
+        if not isinstance(self.loss, Tensor) or self.loss.size != 1:
+            raise InputError("forward must return the loss as a tensor of one element, or an Output with one")
         self.count = checks.whole("count", self.count, least=0)
 
 
@@ -29,12 +32,15 @@ class DecoderOutput(Output):
     ) -> None:
         super().__init__(loss, count)
         self._logits = logits
+        self._made: Tensor | None = None
         self.record = record
 
-    @cached_property
+    @property
     def logits(self) -> Tensor:
         """`[rows, length, vocab]`, in float32 or better. Ask before the weights change."""
-        return self._logits()
+        if self._made is None or (current() is not None and not self._made.requires_grad):
+            self._made = self._logits()  # those that were made off the tape would carry no gradient on it
+        return self._made
 
     @property
     def tickets(self) -> tuple[Ticket, ...]:

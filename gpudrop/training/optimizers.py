@@ -14,6 +14,7 @@ from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT64, HostArray
 from gpudrop.errors import InputError
 from gpudrop.training.flat import Parameters, named, spans_of
+from gpudrop.training.interrupts import uninterrupted
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Optimizer(ABC):
     """What the optimizers share. It counts its own steps, and knows nothing of groups."""
 
     _BUFFERS: ClassVar[tuple[str, ...]]
+    _SETTINGS: ClassVar[tuple[str, ...]]  # the attributes that may be changed between steps
     _op: ClassVar[Callable[..., None]]
 
     def __init__(
@@ -37,8 +39,8 @@ class Optimizer(ABC):
     ) -> None:
         self.lr = checks.real("lr", lr, least=0)
         self.parameters = named(parameters)
-        self.no_decay = frozenset([no_decay] if isinstance(no_decay, str) else no_decay)
-        if unknown := self.no_decay - self.parameters.keys():
+        self._no_decay = frozenset([no_decay] if isinstance(no_decay, str) else no_decay)
+        if unknown := self._no_decay - self.parameters.keys():
             raise InputError(
                 f"no_decay takes names of these parameters, and {min(map(repr, unknown))} is not one"
             )
@@ -47,15 +49,17 @@ class Optimizer(ABC):
         self._powers = (1.0,) * len(
             betas
         )  # running products: `pow` rounds differently from one libm to another
-        self.spans = spans_of(self.parameters, self.no_decay)
+        self.spans = spans_of(self.parameters, self._no_decay)
         self.backend = self.spans[0].store.backend
         self._buffers = [[span.buffer("moments") for _ in self._BUFFERS] for span in self.spans]
         self.gradients = [span.gradient for span in self.spans]
 
     def step(self) -> None:
         """Move the parameters by their gradients, at the rate `lr`."""
-        self.launch(self.backend.upload(self.prepare(self.lr)))
-        self.advance()
+        settings = self.backend.upload(self.prepare(self.lr))
+        with uninterrupted():
+            self.launch(settings)
+            self.advance()
 
     def zero_grad(self) -> None:
         for gradient in self.gradients:
@@ -81,7 +85,10 @@ class Optimizer(ABC):
             span.store.touch()
 
     def settings(self) -> dict[str, Any]:
-        return {"kind": type(self).__name__, "lr": self.lr, "parameters": list(self.parameters)}
+        """In the types that JSON has."""
+        values = {name: getattr(self, name) for name in self._SETTINGS}
+        listed = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+        return {"kind": type(self).__name__, **listed, "parameters": list(self.parameters)}
 
     def state(self) -> OptimizerState:
         buffers: dict[str, dict[str, HostArray]] = {name: {} for name in self._BUFFERS}
@@ -96,13 +103,17 @@ class Optimizer(ABC):
         found = {
             kind: {name: part.shape for name, part in parts.items()} for kind, parts in state.buffers.items()
         }
-        return found == dict.fromkeys(self._BUFFERS, shapes) and len(state.powers) == len(self.betas)
+        complete = state.settings.keys() >= {*self._SETTINGS} and len(state.powers) == len(self.betas)
+        return complete and found == dict.fromkeys(self._BUFFERS, shapes)
 
     def load(self, state: OptimizerState) -> None:
         for span, arrays in zip(self.spans, self._buffers, strict=True):
             for name, array in zip(self._BUFFERS, arrays, strict=True):
                 span.write(array, state.buffers[name])
-        self.lr, self.steps, self._powers = state.settings["lr"], state.steps, tuple(state.powers)
+        for name in self._SETTINGS:
+            value = state.settings[name]
+            setattr(self, name, tuple(value) if isinstance(value, list) else value)
+        self.steps, self._powers = state.steps, tuple(state.powers)
 
     def _next_powers(self) -> tuple[float, ...]:
         return tuple(power * beta for power, beta in zip(self._powers, self.betas, strict=True))
@@ -115,14 +126,12 @@ class SGD(Optimizer):
     """`v = momentum * v + g`, then `w -= lr * v`."""
 
     _BUFFERS = ("velocity",)
+    _SETTINGS = ("lr", "momentum")
     _op = ops.sgd
 
     def __init__(self, parameters: Parameters, lr: float = 1e-3, *, momentum: float = 0.0) -> None:
         self.momentum = checks.real("momentum", momentum, least=0)
         super().__init__(parameters, lr)
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"momentum": self.momentum}
 
     def _step_settings(self, lr: float) -> list[float]:
         return [lr, self.momentum]
@@ -132,6 +141,7 @@ class AdamW(Optimizer):
     """Bias-corrected Adam with decoupled weight decay, which spares the parameters named in `no_decay`."""
 
     _BUFFERS = ("mean", "square")
+    _SETTINGS = ("lr", "betas", "eps", "weight_decay")
     _op = ops.adamw
 
     def __init__(
@@ -152,12 +162,7 @@ class AdamW(Optimizer):
         super().__init__(parameters, lr, checked, no_decay)
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {
-            "betas": list(self.betas),
-            "eps": self.eps,
-            "weight_decay": self.weight_decay,
-            "no_decay": sorted(self.no_decay),
-        }
+        return super().settings() | {"no_decay": sorted(self._no_decay)}
 
     def _step_settings(self, lr: float) -> list[float]:
         (beta1, beta2), (power1, power2) = self.betas, self._next_powers()

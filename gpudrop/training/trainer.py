@@ -28,6 +28,11 @@ from gpudrop.training.schedule import Schedule
 from gpudrop.training.snapshot import COMMITTED, Snapshot
 from gpudrop.training.updater import Updater
 
+_PARTS_LOST = (
+    "A part with a larger `every` lost the steps that it had summed before the last update of another part; "
+    "restore a snapshot to go on with the bits of an unbroken run."
+)
+
 
 class _Progress(NamedTuple):
     cursor: int
@@ -58,12 +63,13 @@ class Trainer:
         run: str | None = None,
         data: str | None = None,
     ) -> None:
-        if not isinstance(dropout, Dropout | None):
-            raise InputError(f"dropout must be a gpudrop.Dropout(p, seed=...), not {dropout!r}")
+        if dropout is not None:
+            checks.instance("dropout", dropout, Dropout)
         checks.one_of("recompute", recompute, RECOMPUTE)
         self._recompute = recompute
         self._passes = passes_for(model, dropout or Dropout(0.0, seed=0), capture=capture)
         self._updater = Updater(
+            self._passes.parameters,
             self._parts(optimizer, schedule),
             checks.whole("every", every),
             None if lanes is None else checks.whole("lanes", lanes),
@@ -107,6 +113,7 @@ class Trainer:
             with region("microbatch"):
                 finish = self._passes.begin_step(batch, self._updater, self.run, self._recompute)
                 self._under_way = True
+                self._updater.claim_gradients()
                 result = finish()
             self.batches += 1
             self.targets += result.count
@@ -217,8 +224,13 @@ class Trainer:
         cursor = self.dropout.cursor
         try:
             yield
-        except BaseException:
-            if self._under_way or self.dropout.cursor != cursor:
+        except BaseException as error:
+            # The cursor shows an interrupt that came between taking a step's words and marking it under way.
+            if self._under_way or self.dropout.cursor not in (cursor, self._committed.cursor):
+                if any(
+                    group.steps > self.batches - self._committed.batches for group in self._updater.groups
+                ):
+                    error.add_note(_PARTS_LOST)
                 with uninterrupted():
                     self._rewind()
             raise

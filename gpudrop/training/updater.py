@@ -1,10 +1,12 @@
 """Closing groups: the one place where the trainer waits for the device, and where weights change."""
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from gpudrop.autograd.parameter import Parameter
 from gpudrop.autograd.tape import Tape
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
@@ -12,6 +14,7 @@ from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT16, FLOAT64, DType, HostArray
 from gpudrop.backend.program import Programs
 from gpudrop.errors import InputError, NonFiniteError
+from gpudrop.training.flat import spans_of
 from gpudrop.training.group import LEDGER, Group, Part, Update
 from gpudrop.training.loss_scale import LossScale
 
@@ -19,15 +22,25 @@ from gpudrop.training.loss_scale import LossScale
 class Updater:
     """Parts with the same `every` form one group, and clip together."""
 
-    def __init__(self, parts: Sequence[Part], every: int, lanes: int | None, clip: float | None) -> None:
-        parameters = [parameter for part in parts for parameter in part.optimizer.parameters.values()]
-        if len(set(map(id, parameters))) < len(parameters):
+    def __init__(
+        self,
+        parameters: Mapping[str, Parameter],
+        parts: Sequence[Part],
+        every: int,
+        lanes: int | None,
+        clip: float | None,
+    ) -> None:
+        """`parameters` are all of the model's. Those that no part has are frozen."""
+        trained = [parameter for part in parts for parameter in part.optimizer.parameters.values()]
+        if len(owned := set(trained)) < len(trained):
             raise InputError("two optimizers share a parameter; each must have its own")
+        self._frozen = spans_of({name: one for name, one in parameters.items() if one not in owned})
+        self._stores = {parameter.store for parameter in parameters.values()}
         by_every: dict[int, list[Part]] = {}
         for part in parts:
             by_every.setdefault(part.every or every, []).append(part)
         # One download holds all that the host needs: the non-finite flag, then each group's figures.
-        self._ledger = parameters[0].backend.reserve((1 + LEDGER * len(by_every),), FLOAT64)
+        self._ledger = trained[0].backend.reserve((1 + LEDGER * len(by_every),), FLOAT64)
         self.flag = self._ledger[:1]
         self._figures = [slice(1 + LEDGER * i, 1 + LEDGER * (i + 1)) for i in range(len(by_every))]
         self.groups = [
@@ -36,7 +49,7 @@ class Updater:
         ]
         self.clip = clip
         self.summed = max(by_every) > 1
-        half = any(parameter.element == FLOAT16 for parameter in parameters)
+        half = any(parameter.element == FLOAT16 for parameter in parameters.values())
         self.loss_scale = LossScale.initial(summed=self.summed) if half else None
         self.torn = False  # set while some weights may have moved and others not
         self._overflowed = False
@@ -48,6 +61,15 @@ class Updater:
     def weight(self, count: int) -> float:
         """What a mean loss over `count` targets is multiplied by on its way in, and the update divides out."""
         return (max(count, 1) if self.summed else 1) * (self.loss_scale.value if self.loss_scale else 1)
+
+    def claim_gradients(self) -> None:
+        """Before a step's backward: drop what others left in the gradients, and keep them out while a group is open."""
+        if any(store.has_stray_gradients for store in self._stores):
+            self.abandon()
+        me = weakref.ref(self)
+        for store in self._stores:
+            store.has_stray_gradients = False
+            store.in_open_group = lambda: (updater := me()) is not None and bool(updater.pending)
 
     def figures(self, count: int, dtype: DType) -> list[HostArray]:
         """What `accumulate` needs on the device, for a loss of `dtype` over `count` targets."""
@@ -80,9 +102,10 @@ class Updater:
             given = iter(arrays)
             for group in groups:
                 group.judge(next(given), self.flag)
-            self.torn = not self.flag.backend.rehearsing
+            self.torn = self.flag.backend.computing
             for group in groups:
                 group.launch(given, self.flag)
+            self._clear_frozen()
 
         kind = "update", *((group.every, group.has_earlier_lanes, group.count > 0) for group in groups)
         programs.prepare(kind, work, inputs)()
@@ -95,7 +118,7 @@ class Updater:
             if self.loss_scale is None or self.loss_scale.value <= 1:
                 raise NonFiniteError(
                     f"update {groups[0].updates + 1} has a loss or a gradient that is NaN or infinite; "
-                    "no weight has changed, and the trainer is back at the start of the group"
+                    "it changed no weight, and the trainer is back at its last update"
                 )
         updates = tuple(
             group.close(ledger[self._figures[self.groups.index(group)]], its_rates[0], overflowed=overflowed)
@@ -111,6 +134,11 @@ class Updater:
         self._overflowed = False
         for group in self.groups:
             group.abandon()
+        self._clear_frozen()
+
+    def _clear_frozen(self) -> None:
+        for span in self._frozen:
+            span.gradient.clear()
 
     def _adapt_scale(self, overflowed: bool) -> None:
         # An open group's gradients carry the present scale, so it changes only when all groups are closed.

@@ -186,6 +186,10 @@ def x(*shape, dtype="float32", device="cpu"):
         (lambda: gd.tensor(1, dtype="int8"), "dtype must be one of"),
         (lambda: gd.tensor(1, device="gpu"), "device must be one of"),
         (lambda: gd.xavier((2, 2, 2), gd.Generator(0)), r"\(in, out\)"),
+        (lambda: gd.xavier((2, 2), np.random.default_rng()), "must be a gpudrop.Generator, not a numpy"),
+        (lambda: gd.layer_norm(x(2), None, x(3, 1)), "bias has shape"),
+        (lambda: x(2) != 0, "not compared element by element"),
+        (lambda: parameter([1, 2], "cpu").assign([None, None]), "real numbers"),
         (lambda: float(x(2)), "one element"),
     ],
 )

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -67,3 +69,12 @@ def test_the_arena_grows_to_the_largest_call_and_no_further(device):
         assert programs.arena.largest.nbytes == capacity
     with pytest.raises(gd.StateError, match="more memory than its rehearsal"):
         run(64, 641)
+
+
+def test_no_python_runs_when_a_buffer_is_dropped_so_no_interrupt_can_be_lost_there():
+    allocator, calls = OffsetAllocator(), []
+    lease = allocator.take(1)
+    sys.setprofile(lambda frame, event, argument: calls.append(event))
+    del lease
+    sys.setprofile(None)
+    assert ("call" in calls, allocator.take(1).start) == (False, 0)

@@ -58,3 +58,9 @@ def test_other_text_and_other_shapes_are_refused(drawn):
             gd.Ticket.from_json(text)
     with pytest.raises(gd.ReplayError, match="altered"):
         gd.Ticket.from_json(ticket.to_json().replace("3fd0", "3fe0"))
+
+
+def test_a_replayed_site_refuses_values_that_are_not_finite(drawn):
+    x, _, ticket = drawn
+    with pytest.raises(gd.NonFiniteError):
+        ticket.apply(x / 0)

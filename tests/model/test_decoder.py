@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 
@@ -160,3 +162,26 @@ def test_a_batch_is_an_immutable_copy():
 def test_a_malformed_batch_is_refused(arguments, cause):
     with pytest.raises(gd.InputError, match=cause):
         bridge_model("cpu").forward(gd.Batch(*arguments), mode="eval")
+
+
+def test_logits_that_were_first_read_off_the_tape_are_tracked_on_it():
+    with gd.Tape() as tape:
+        out = bridge_model("cpu").forward(BRIDGE_BATCH, mode="train")
+    assert not out.logits.requires_grad
+    with tape:
+        assert out.logits.requires_grad
+
+
+def test_arguments_of_the_wrong_kind_are_named():
+    for call, cause in [
+        (lambda: gd.Decoder("bridge"), "config must be a gpudrop.DecoderConfig, not a str"),
+        (lambda: bridge_model("cpu").forward([[1]], mode="eval"), "must be a gpudrop.Batch, not a list"),
+        (
+            lambda: bridge_model("cpu").forward(BRIDGE_BATCH, mode="train", dropout=0.1),
+            "gpudrop.Dropout, not a float",
+        ),
+    ]:
+        with pytest.raises(gd.InputError, match=cause):
+            call()
+    with pytest.raises(TypeError, match="use numpy"):
+        copy.deepcopy(bridge_model("cpu"))

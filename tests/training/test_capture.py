@@ -81,3 +81,14 @@ def test_a_block_takes_at_most_28_launches_and_the_optimizer_one():
 
     assert 0 < (launches(2) - launches(1)).total() <= 28
     assert sum(count for name, count in launches(2).items() if "adamw" in name) == 1
+
+
+def test_a_failure_while_the_update_is_captured_tears_no_weights(monkeypatch):
+    trainer = trainer_of()
+    trainer.step(random_batch(0))
+    before = state(trainer)
+    with monkeypatch.context() as patch:
+        patch.delattr(gd.AdamW, "_op")
+        with pytest.raises(AttributeError):
+            trainer.step(random_batch(1))
+    assert state(trainer) == before

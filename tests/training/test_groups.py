@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gpudrop as gd
-from tests.support import GROUPED, backward, bits, gradients, random_batch, state, weights
+from tests.support import GROUPED, backward, bits, ctrl_c, gradients, random_batch, state, weights
 
 
 def decoder(device, dtype="float64"):
@@ -212,3 +212,25 @@ def test_the_loss_scale_waits_for_every_open_group(device):
     assert trainer.loss_scale == scale
     trainer.step(((1, 3), 1))
     assert (float(model.a), float(model.b), trainer.loss_scale) == (-1, -2, scale / 2)
+
+
+def test_a_held_interrupt_keeps_a_slower_part_s_sum_and_a_failure_says_that_it_is_lost(device, monkeypatch):
+    def trainer():
+        named = list((model := decoder(device)).parameters().values())
+        parts = [gd.SGD(named[:3]), gd.Part(gd.SGD(named[3:]), every=3)]
+        return gd.Trainer(model, parts, dropout=gd.Dropout(0.1, seed=0))
+
+    plain, disturbed, batches = trainer(), trainer(), [random_batch(seed) for seed in range(3)]
+    plain.epoch(batches)
+    advance = gd.SGD.advance
+    with monkeypatch.context() as patch, ctrl_c() as press:
+        patch.setattr(gd.SGD, "advance", lambda self: (press(), advance(self)))
+        with pytest.raises(KeyboardInterrupt):
+            disturbed.step(batches[0])
+    disturbed.epoch(batches[1:])
+    assert state(disturbed) == state(plain)
+
+    disturbed.step(batches[0])
+    monkeypatch.delattr("gpudrop.training.group.Group.rates")
+    with pytest.raises(AttributeError, match="lost the steps that it had summed"):
+        disturbed.step(batches[1])

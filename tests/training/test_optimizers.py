@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpudrop as gd
-from tests.support import GROUPED, VECTORS, backward, bits, random_batch, weights
+from tests.support import GROUPED, VECTORS, backward, bits, ctrl_c, random_batch, weights
 
 TOOLKIT = VECTORS["toolkit"]
 
@@ -136,3 +136,13 @@ def test_bad_settings_are_refused_before_any_change(make, cause):
     with pytest.raises(gd.InputError, match=cause):
         make(model.parameters())
     assert bits(weights(model)) == before
+
+
+def test_ctrl_c_inside_a_step_waits_for_its_end(monkeypatch):
+    parameters = [with_gradient([1], [1], "cpu") for _ in range(2)]
+    optimizer, op = gd.SGD(parameters, 0.5), gd.SGD._op
+    with ctrl_c() as press:
+        monkeypatch.setattr(gd.SGD, "_op", lambda *arguments: (op(*arguments), press()))
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+    assert ([float(parameter) for parameter in parameters], optimizer.steps) == ([0.5, 0.5], 1)

@@ -133,3 +133,19 @@ def test_each_refusal_is_named_and_changes_nothing(device):
         with pytest.raises(gd.SnapshotError, match=cause):
             trainer.restore(snapshot)
         assert state(trainer) == before
+
+
+def test_a_restore_brings_back_the_optimizer_s_settings():
+    model = gd.Decoder(TENSOR_CORE, device="cpu")
+    optimizer = gd.AdamW(model.parameters())
+    trainer = gd.Trainer(model, optimizer)
+    snapshot = trainer.snapshot()
+    optimizer.lr = optimizer.weight_decay = optimizer.eps = 0.5
+    optimizer.betas = 0.5, 0.5
+    trainer.restore(snapshot)
+    assert (optimizer.lr, optimizer.weight_decay, optimizer.eps, optimizer.betas) == (
+        1e-3,
+        0.01,
+        1e-8,
+        (0.9, 0.999),
+    )

@@ -1,7 +1,6 @@
 import gc
-import os
-import signal
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from tests.support import (
     backward,
     bits,
     bridge_trainer,
+    ctrl_c,
     gradients,
     random_batch,
     state,
@@ -116,18 +116,10 @@ def test_after_a_later_failure_the_group_is_redone_with_the_same_bits(op, failur
 def test_ctrl_c_inside_an_update_waits_for_its_end(device, monkeypatch):
     plain, disturbed, launch = bridge_trainer(device), bridge_trainer(device), gd.AdamW.launch
     plain.step(BRIDGE_BATCH)
-
-    def interrupted(*arguments):
-        launch(*arguments)
-        os.kill(os.getpid(), signal.SIGINT)
-
-    monkeypatch.setattr(gd.AdamW, "launch", interrupted)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
+    with ctrl_c() as press:
+        monkeypatch.setattr(gd.AdamW, "launch", lambda *arguments: (launch(*arguments), press()))
         with pytest.raises(KeyboardInterrupt):
             disturbed.step(BRIDGE_BATCH)
-    finally:
-        signal.signal(signal.SIGINT, before)
     assert state(disturbed) == state(plain)
 
 
@@ -176,3 +168,32 @@ def test_dropping_a_trainer_frees_its_memory_with_no_garbage_collector():
 def test_bad_settings_are_refused(options, cause):
     with pytest.raises(gd.InputError, match=cause):
         bridge_trainer("cpu", **options)
+
+
+def test_gradients_that_a_trainer_did_not_make_never_enter_its_update(device):
+    plain, disturbed = bridge_trainer(device, every=2), bridge_trainer(device, every=2)
+    model = disturbed.model
+    gd.Trainer(model, gd.SGD([model.parameters()["final_gain"]], 0)).epoch([BRIDGE_BATCH] * 3)
+    assert not gradients(model).any()
+    backward(model, BRIDGE_BATCH)
+    disturbed.step(BRIDGE_BATCH)
+    with pytest.raises(gd.StateError, match="a trainer is summing"):
+        backward(model, BRIDGE_BATCH)
+    disturbed.step(BRIDGE_BATCH)
+    plain.epoch([BRIDGE_BATCH] * 2)
+    assert state(disturbed) == state(plain)
+
+
+def test_threads_that_share_a_model_take_turns():
+    model = bridge_trainer("cpu").model
+
+    def text(seed):
+        return list(model.generate([seed], max_tokens=40, seed=seed))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(text, range(4))) == list(map(text, range(4)))
+
+
+def test_a_float16_model_has_a_loss_scale_even_if_only_its_gains_train():
+    model = gd.Decoder(TENSOR_CORE, device="cpu", dtype="float16")
+    assert gd.Trainer(model, gd.SGD([model.parameters()["final_gain"]])).loss_scale > 1

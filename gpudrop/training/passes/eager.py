@@ -127,8 +127,7 @@ class Passes:
 
     def _forward(self, batch: Any, mode: Mode) -> Output:
         result = self.model.forward(batch, mode=mode, dropout=self.dropout)
-        if not isinstance(result, Output):
-            result = Output(getattr(result, "loss", result), getattr(result, "count", 1))
-        if not isinstance(result.loss, Tensor) or result.loss.size != 1:
-            raise InputError("forward must return the loss as a tensor of one element, or an Output with one")
-        return result
+        if isinstance(result, Output):
+            return result
+        count = getattr(result, "count", 1)
+        return Output(getattr(result, "loss", result), 1 if callable(count) else count)  # as a tuple's is
