@@ -12,7 +12,7 @@ _MULTIPLIERS = rng.words(0, 0, 2 * CHUNK) | np.uint64(1)  # a float64 is two wor
 
 def fingerprint(weights: HostArray, chunks: HostArray, sums: HostArray) -> None:
     def work(index: int, chunk: slice) -> None:
-        words = weights[chunk].view(np.uint32).astype(np.uint64)
-        sums[index] = np.dot(words, _MULTIPLIERS[: words.size])
+        words = weights[chunk].view(np.uint32)
+        sums[index] = np.einsum("i,i", words, _MULTIPLIERS[: words.size])  # faster than `dot` on integers
 
     each_chunk(chunks, work)
