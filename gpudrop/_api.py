@@ -9,6 +9,7 @@ from gpudrop.autograd.losses import cross_entropy, mse
 from gpudrop.autograd.masks import dropout_mask, inference_scale, masked_dropout
 from gpudrop.autograd.norms import layer_norm, rms_norm
 from gpudrop.autograd.parameter import Parameter
+from gpudrop.autograd.recompute import recomputable
 from gpudrop.autograd.tape import Tape
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.dropout.stream import Dropout
@@ -28,19 +29,25 @@ from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.output import Output
 from gpudrop.rng import Generator
+from gpudrop.runs.callback import Callback
+from gpudrop.runs.diff import Comparison, diff
 from gpudrop.runs.folder import Run
 from gpudrop.runs.journal import Metrics
-from gpudrop.runs.loop import Callback, train
+from gpudrop.runs.replay import Replay, replay
+from gpudrop.runs.report import report
 from gpudrop.runs.saved import Score, load, sample, score
+from gpudrop.runs.tensorboard import TensorBoard
+from gpudrop.runs.train import resume, train
 from gpudrop.selfcheck.doctor import Diagnosis, doctor
 from gpudrop.training.clipping import clip_grad_norm
 from gpudrop.training.fingerprint import fingerprint
 from gpudrop.training.group import Part, Update
 from gpudrop.training.optimizers import SGD, Adam, AdamW
 from gpudrop.training.passes import evaluate
+from gpudrop.training.passes.eager import StepResult
 from gpudrop.training.schedule import CosineSchedule, cosine_schedule
 from gpudrop.training.snapshot import Snapshot
-from gpudrop.training.trainer import StepResult, Trainer
+from gpudrop.training.trainer import Trainer
 from gpudrop.version import __version__
 
 __all__ = [
@@ -49,6 +56,7 @@ __all__ = [
     "AdamW",
     "Batch",
     "Callback",
+    "Comparison",
     "CosineSchedule",
     "Decoder",
     "DecoderConfig",
@@ -65,6 +73,7 @@ __all__ = [
     "Output",
     "Parameter",
     "Part",
+    "Replay",
     "ReplayError",
     "Run",
     "Score",
@@ -74,6 +83,7 @@ __all__ = [
     "StepResult",
     "Tape",
     "Tensor",
+    "TensorBoard",
     "Ticket",
     "Trainer",
     "Update",
@@ -82,6 +92,7 @@ __all__ = [
     "clip_grad_norm",
     "cosine_schedule",
     "cross_entropy",
+    "diff",
     "div",
     "doctor",
     "dropout_mask",
@@ -99,8 +110,12 @@ __all__ = [
     "mean",
     "mse",
     "mul",
+    "recomputable",
     "relu",
+    "replay",
+    "report",
     "reshape",
+    "resume",
     "rms_norm",
     "sample",
     "score",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from gpudrop.cli import doctor, evaluate, sample, terminal, train
+from gpudrop.cli import diff, doctor, evaluate, replay, report, resume, sample, terminal, train
 from gpudrop.errors import GpudropError
 
 REFUSED = 2  # the status of a usage error too
@@ -19,13 +19,24 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name, module in {"train": train, "eval": evaluate, "sample": sample, "doctor": doctor}.items():
+_COMMANDS = {
+    "train": train,
+    "resume": resume,
+    "eval": evaluate,
+    "sample": sample,
+    "replay": replay,
+    "diff": diff,
+    "report": report,
+    "doctor": doctor,
+}
+for name, module in _COMMANDS.items():
     app.command(name, epilog=f"\b\nExample:\n  {module.EXAMPLE}")(module.command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="gpudrop")
+        with terminal.showing_warnings():
+            app(arguments, prog_name="gpudrop")
     except (GpudropError, MemoryError) as error:
         terminal.note(f"Error: {str(error) or 'this machine is out of memory'}")
         sys.exit(REFUSED)

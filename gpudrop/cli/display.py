@@ -1,58 +1,82 @@
-"""What a person sees of a run while it trains."""
+"""What a person sees of a run while it trains, and when it stops."""
 
 from collections import deque
+from collections.abc import Callable
 
 from gpudrop.cli import terminal
 from gpudrop.cli.meter import Meter
+from gpudrop.errors import GpudropError, NonFiniteError
+from gpudrop.runs.callback import Callback
 from gpudrop.runs.folder import Run
 from gpudrop.runs.journal import Metrics
-from gpudrop.runs.loop import Callback
+from gpudrop.runs.shell import command_line
+from gpudrop.runs.splits import MANUAL
 
 _SPEED_UPDATES = 20  # the speed is taken over this many
 
 
 class Display(Callback):
-    def __init__(self, meter: Meter, device: str) -> None:
-        self._meter, self._device = meter, device
-        self._recent: deque[tuple[int, float]] = deque(maxlen=_SPEED_UPDATES)
+    def __init__(self, device: str | None) -> None:
+        self._meter, self._device = Meter("Update"), device
+        self._recent: deque[Metrics] = deque(maxlen=_SPEED_UPDATES + 1)
         self._run: Run | None = None
-        self._last: Metrics | None = None
+        self._saved = 0
 
-    def on_start(self, run: Run) -> None:
-        self._run = run
+    def follow(self, training: Callable[[], Run]) -> Run:
+        """Run `training`, which has this among its callbacks, and say how it ended."""
+        try:
+            with self._meter:
+                run = training()
+        except (KeyboardInterrupt, SystemExit):
+            terminal.note(f"Interrupted. {self._summary() if self._run else 'Nothing was changed.'}")
+            raise
+        except GpudropError as error:
+            if self._saved and not isinstance(error, NonFiniteError):
+                terminal.note(self._summary())
+            raise
+        terminal.result(self._summary() if self._run else f"{run.folder} has already got that far")
+        return run
+
+    def on_start(self, run: Run, step: int) -> None:
+        self._run, self._saved = run, step
         record, settings = run.record, run.record.settings
         source = f"{len(settings.data)} file{'s' * (len(settings.data) > 1)}"
-        terminal.note_device(self._device)
+        terminal.note_device(self._device or settings.device)
         terminal.note(
             f"Model:  {settings.model}, {record.config.parameter_count:,} parameters, {settings.dtype}\n"
-            f"Data:   {source if settings.data else 'the manual that comes with Python'}, "
-            f"{record.training.tokens:,} tokens to train on and "
+            f"Data:   {source if settings.data else MANUAL}, {record.training.tokens:,} tokens to train on and "
             f"{record.validation.tokens if record.validation else 0:,} to validate\n"
             f"Run:    {run.folder}, {settings.steps:,} updates of "
             f"{settings.every} x {settings.batch} x {settings.context} tokens"
+            + (f", going on after update {step:,}" if step else "")
         )
-        self._meter.start(settings.steps or 0)
+        self._meter.start(settings.steps or 0, step)
 
     def on_update(self, metrics: Metrics) -> None:
-        self._recent.append((metrics.tokens - (self._last.tokens if self._last else 0), metrics.seconds))
-        self._last = metrics
-        tokens, seconds = map(sum, zip(*self._recent, strict=True))
+        self._recent.append(metrics)
+        first, *later = self._recent
+        seconds = sum(line.seconds for line in later)
         self._meter.show(
             metrics.step,
-            f"loss {_figure(metrics.loss)}  rate {metrics.lr:.2e}  "
-            f"gradient norm {_figure(metrics.grad_norm)}  {tokens / seconds:,.0f} tokens/s",
+            f"loss {terminal.figure(metrics.loss)}  rate {metrics.lr:.2e}  "
+            f"gradient norm {terminal.figure(metrics.grad_norm)}"
+            + (f"  {(metrics.tokens - first.tokens) / seconds:,.0f} tokens/s" if seconds else ""),
         )
         if metrics.val_loss is not None:
             terminal.note(f"Validation loss after update {metrics.step:,}: {metrics.val_loss:.4f}")
 
-    def summary(self) -> str:
-        """Where the run got to."""
-        if self._run is None or self._last is None:
-            return "Nothing was saved, as no update was made."
-        last = self._last
-        validation = "" if last.val_loss is None else f", validation loss {last.val_loss:.4f}"
-        return f"Saved {self._run.folder} after update {last.step:,}: loss {_figure(last.loss)}{validation}"
+    def on_save(self, step: int) -> None:
+        self._saved = step
 
-
-def _figure(value: float | None) -> str:
-    return "none" if value is None else f"{value:.4f}"
+    def _summary(self) -> str:
+        """What is on the disk, and how to go on if the run is not finished."""
+        assert self._run is not None
+        folder, last = self._run.folder, self._recent[-1] if self._recent else None
+        if last is None or last.step != self._saved:
+            text = f"The last snapshot of {folder} is from after update {self._saved:,}"
+        else:
+            validation = "" if last.val_loss is None else f", validation loss {last.val_loss:.4f}"
+            text = f"Saved {folder} after update {last.step:,}: loss {terminal.figure(last.loss)}{validation}"
+        if self._saved == self._run.record.settings.steps:
+            return text
+        return f"{text}\nTo go on: {command_line('resume', folder)}"

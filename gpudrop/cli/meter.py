@@ -20,21 +20,23 @@ class Meter(AbstractContextManager["Meter"]):
     def __init__(self, unit: str) -> None:
         self._unit = unit
         self._live = Live(console=Console(stderr=True), transient=True, redirect_stdout=False)
-        self._total = self._lines = 0
+        self._total = self._before = self._lines = 0
         self._began = time.perf_counter()
 
     @property
     def started(self) -> bool:
         return self._total > 0
 
-    def start(self, total: int) -> None:
-        self._total, self._began = total, time.perf_counter()
+    def start(self, total: int, before: int = 0) -> None:
+        """`before` of the `total` were done already."""
+        self._total, self._before, self._began = total, before, time.perf_counter()
+        self._lines = before * _PLAIN_LINES // max(total, 1)
         if self._live.console.is_interactive:
             self._live.start()
 
     def show(self, done: int, figures: str = "") -> None:
         elapsed = time.perf_counter() - self._began
-        left = _duration(elapsed / done * (self._total - done))
+        left = _duration(elapsed / (done - self._before) * (self._total - done))
         place = f"{self._unit} {done:,}/{self._total:,}  {left} left"
         if self._live.is_started:
             self._live.update(Group(Text(place), Text(figures), ProgressBar(self._total, done, _BAR_WIDTH)))

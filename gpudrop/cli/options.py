@@ -1,27 +1,54 @@
 """The arguments and flags that commands share."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, get_args
 
 import msgspec
 import typer
 
-from gpudrop.runs.settings import DEVICE_HELP, DTYPE_HELP, Settings, flag
+from gpudrop.errors import InputError
+from gpudrop.runs.settings import CHANGEABLE, DEVICE_HELP, DTYPE_HELP, Settings, flag
+
+Command = Callable[..., None]
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The folder of a run, or of a saved model.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
+StopAfter = Annotated[
+    int | None, typer.Option(help="Save and stop after this update. The schedule stays as it is.")
+]
+Data = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="PATH...", help="Where the run's text files are now, in their first order."),
+]
+MoreData = Annotated[list[Path] | None, typer.Argument(metavar="--data PATH", hidden=True)]
 Device = Annotated[str, typer.Option(help=DEVICE_HELP)]
 Dtype = Annotated[str | None, typer.Option(help=DTYPE_HELP)]
 
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+def moved_data(data: list[Path] | None, more: list[Path] | None) -> list[Path]:
+    """A flag takes one value, so the further paths of `--data A B` arrive as arguments."""
+    if more and not data:
+        raise InputError(f"name one run, and {more[0]} is a second; paths of data go after --data")
+    return [*(data or ()), *(more or ())]
+
+
+def with_settings(command: Command) -> Command:
     """Turn a command's `**settings` into one flag for each described field of `Settings`."""
+    return _with_flags(command, _flags())
+
+
+def with_changes(command: Command) -> Command:
+    """The same for the settings that a resume may change. Each is None unless it is given."""
+    return _with_flags(command, (one.replace(default=None) for one in _flags() if one.name in CHANGEABLE))
+
+
+def _with_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command:
     signature = inspect.signature(command)
-    own = [parameter for parameter in signature.parameters.values() if parameter.name != "settings"]
-    flags = list(_flags())
-    command.__signature__ = signature.replace(parameters=own + flags)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
+    parameters = [*(own for own in signature.parameters.values() if own.name != "settings"), *flags]
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
 
 

@@ -1,7 +1,9 @@
 """Results go to standard output and the rest to standard error, as plain text that cannot drive a terminal."""
 
+import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TextIO
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
@@ -30,6 +32,32 @@ def note_device(device: str) -> None:
 
     reason = why_no_cuda() if device == "auto" else None
     note(f"Device: {select(device).description}" + (f", because {reason}" if reason else ""))
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    logger, handler = logging.getLogger("gpudrop"), _Warnings()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"Warning: {record.getMessage()}")
+
+
+def figure(value: float | None) -> str:
+    return "none" if value is None else f"{value:.4f}"
+
+
+def columns(rows: Iterable[Sequence[object]]) -> list[str]:
+    """Rows as indented lines whose cells line up."""
+    cells = [["none" if cell is None else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
 
 
 def _write(file: TextIO, text: str) -> None:

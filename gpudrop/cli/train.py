@@ -7,7 +7,7 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.cli.options import with_settings
+from gpudrop.cli.options import StopAfter, with_settings
 
 EXAMPLE = "gpudrop train book.txt --out runs/book --steps 2000"
 
@@ -18,6 +18,7 @@ def command(
     out: Annotated[
         Path | None, typer.Option(help="A new or empty folder for the run. By default a fresh one in runs/.")
     ] = None,
+    stop_after: StopAfter = None,
     **settings: Any,
 ) -> None:
     """Train a decoder on text files.
@@ -25,18 +26,12 @@ def command(
     With no data it trains on the manual that comes with Python, and ends with a sample.
     """
     from gpudrop.cli.display import Display
-    from gpudrop.cli.meter import Meter
 
-    meter = Meter("Update")
-    display = Display(meter, settings["device"])
-    try:
-        with meter:
-            run = gd.train(data or (), out=out, callbacks=[display], **settings)
-    except KeyboardInterrupt:
-        terminal.note(f"Interrupted. {display.summary()}")
-        raise
-    terminal.result(display.summary())
-    if not data:
+    display = Display(settings["device"])
+    run = display.follow(
+        lambda: gd.train(data or (), out=out, stop_after=stop_after, callbacks=[display], **settings)
+    )
+    if not data and stop_after is None:
         used = run.record.settings
         terminal.result("\nA sample of what it learned:\n")
         terminal.stream(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -44,12 +44,16 @@ class Corpus:
     def load(cls, path: Path) -> Corpus:
         try:
             stored = load(path.read_bytes())
-            return cls(stored["tokens"], stored["starts"])
+            tokens, starts = stored["tokens"], stored["starts"]
         except (OSError, SafetensorError, KeyError) as error:
             raise InputError(f"cannot read {path}: {error}") from error
+        if (tokens.ndim, tokens.dtype.kind, starts.ndim, starts.dtype) != (1, "u", 1, INT64):
+            raise InputError(f"cannot read {path}: it does not hold token ids and the starts of documents")
+        return cls(tokens, starts)
 
-    def save(self, path: Path) -> None:
-        path.write_bytes(save({"tokens": self.tokens, "starts": self.starts}))
+    def serialized(self) -> bytes:
+        """What `load` reads."""
+        return save({"tokens": self.tokens, "starts": self.starts})
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -66,6 +70,9 @@ class Corpus:
         hashed.update(self.tokens.data)
         return hashed.hexdigest()[:32]
 
+    def documents(self) -> Iterator[Corpus]:
+        return (Corpus(tokens, self.starts[:1]) for tokens in np.split(self.tokens, self.starts[1:]))
+
     def split(self, at: int) -> tuple[Corpus, Corpus]:
         """The tokens before `at`, and the rest."""
         return (
@@ -81,9 +88,7 @@ class Corpus:
 
         The tiling begins at token `shift` and goes round the end, so that any shift covers each token once.
         """
-        rows, context = shape
-        firsts = np.pad(windows * context, (0, rows - len(windows)), constant_values=len(self))
-        along = firsts[:, None] + np.arange(context + 1)
+        along = self._along(windows, shape)
         laps, positions = np.divmod(along + shift, len(self))
         tokens = self.tokens[positions].astype(INT32)
         documents = laps * len(self.starts) + np.searchsorted(self.starts, positions, side="right")
@@ -94,3 +99,13 @@ class Corpus:
             np.where(predicted, tokens[:, 1:], IGNORE),
             np.where(real, documents[:, :-1], _PADDING),
         )
+
+    def positions(self, windows: HostArray, shape: tuple[int, int], shift: int = 0) -> HostArray:
+        """Where in the corpus each input of that `batch` lies."""
+        return np.asarray((self._along(windows, shape)[:, :-1] + shift) % len(self))
+
+    def _along(self, windows: HostArray, shape: tuple[int, int]) -> HostArray:
+        """How far along the tiling each row's inputs and last target are. Padding lies past its end."""
+        rows, context = shape
+        firsts = np.pad(windows * context, (0, rows - len(windows)), constant_values=len(self))
+        return np.asarray(firsts[:, None] + np.arange(context + 1))

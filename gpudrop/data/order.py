@@ -27,10 +27,11 @@ class Shuffled:
 
     def microbatch(self, index: int) -> Batch:
         """Microbatches count from 0, through all the epochs."""
-        epoch, place = divmod(index, self.microbatches_an_epoch)
-        order, shift = self._draw(epoch)
-        rows = self.shape[0]
-        return self._corpus.batch(order[place * rows : (place + 1) * rows], self.shape, shift)
+        return self._corpus.batch(*self._cut(index))
+
+    def positions(self, index: int) -> HostArray:
+        """Where in the corpus each input of a microbatch lies."""
+        return self._corpus.positions(*self._cut(index))
 
     def group(self, step: int) -> range:
         """The indices of the microbatches of an update, which counts from 1. An epoch's last may have fewer."""
@@ -41,6 +42,12 @@ class Shuffled:
     def epoch(self, step: int) -> int:
         """The epoch of an update. Both count from 1."""
         return (step - 1) // self.updates_an_epoch + 1
+
+    def _cut(self, index: int) -> tuple[HostArray, tuple[int, int], int]:
+        epoch, place = divmod(index, self.microbatches_an_epoch)
+        order, shift = self._draw(epoch)
+        rows = self.shape[0]
+        return order[place * rows : (place + 1) * rows], self.shape, shift
 
     def _draw_epoch(self, epoch: int) -> tuple[HostArray, int]:
         order = Generator.for_purpose(self._seed, Purpose.CORPUS_ORDER, cursor=epoch * self._windows)

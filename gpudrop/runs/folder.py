@@ -1,64 +1,26 @@
-"""A run's folder, and the record in it that says what the run is."""
-
-from __future__ import annotations
+"""A run's folder: claiming one, filling it, and finding the run in it."""
 
 import itertools
-import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.tokenizer import ByteTokenizer
 from gpudrop.errors import InputError
-from gpudrop.model.config import DecoderConfig
-from gpudrop.runs.job import Job
-from gpudrop.runs.settings import Settings
-from gpudrop.version import __version__
+from gpudrop.runs.disk import PARTIAL, encode_json, failing_to, read_json, sync_folder, write_whole
+from gpudrop.runs.lock import LOCK, locked
+from gpudrop.runs.record import VERSION, Record, Split, Versioned
+from gpudrop.runs.settings import AnyPath
+from gpudrop.runs.shell import command_line
 
-VERSION = 1
 RECORD = "run.json"
 JOURNAL = "metrics.jsonl"
 VALIDATION = "validation.safetensors"
-
-
-class Split(msgspec.Struct, frozen=True):
-    tokens: int
-    identity: str
-
-    @classmethod
-    def of(cls, corpus: Corpus) -> Split:
-        return cls(len(corpus), corpus.identity)
-
-
-class _Versioned(msgspec.Struct, frozen=True):
-    version: int
-
-
-class Record(_Versioned, frozen=True, kw_only=True):
-    """What `run.json` holds. Its `version` covers the settings and every other file of the run."""
-
-    gpudrop: str
-    hardware: str
-    settings: Settings
-    config: DecoderConfig
-    tokenizer: ByteTokenizer
-    training: Split
-    validation: Split | None
-
-    @classmethod
-    def of(cls, job: Job) -> Record:
-        return cls(
-            version=VERSION,
-            gpudrop=__version__,
-            hardware=job.backend.description,
-            settings=job.settings,
-            config=job.config,
-            tokenizer=job.tokenizer,
-            training=Split.of(job.training),
-            validation=None if job.validation is None else Split.of(job.validation),
-        )
+SNAPSHOTS = "snapshots"
+REPORT = "report.png"
+_BEFORE_THE_RECORD = {LOCK, VALIDATION, VALIDATION + PARTIAL, RECORD + PARTIAL}
 
 
 @dataclass(frozen=True)
@@ -73,50 +35,63 @@ class Run:
 
 
 def check_unused(folder: Path) -> None:
-    try:
-        used = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
-    except OSError as error:
-        raise InputError(f"cannot use {folder} for the run: {error.strerror}") from error
-    if used:
-        raise InputError(f"{folder} is already in use; give --out a new or empty folder")
+    """A folder is free if it is empty, or holds only what a `train` left that died before it had a record."""
+    with failing_to("use", folder):
+        names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+        free = not names or (LOCK in names and names <= _BEFORE_THE_RECORD)
+        if not free or folder.is_file():
+            or_resume = f", or go on with `{command_line('resume', folder)}`" if RECORD in names else ""
+            raise InputError(f"{folder} is already in use; give --out a new or empty folder{or_resume}")
 
 
-def create_run(folder: Path | None, job: Job) -> Run:
-    """With no folder, the first free one of `runs/<model>-1`, `-2` and so on."""
-    record = Record.of(job)
-    # The standard library writes this file, as it can spell a path that is not valid UTF-8.
-    text = json.dumps(msgspec.to_builtins(record), indent=2)
-    try:
-        folder = folder or _fresh_folder(job.settings.model)
+@contextmanager
+def claimed(folder: Path | None, model: str) -> Iterator[Path]:
+    """A free folder, locked. With none given, the first of `runs/<model>-1`, `-2` and so on."""
+    with failing_to("write", folder or Path("runs")):
+        folder = folder or _fresh_folder(model)
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / RECORD).open("x", encoding="ascii") as file:  # only one of two racing processes wins
-            print(text, file=file)
-        if job.validation is not None:
-            job.validation.save(folder / VALIDATION)
-    except OSError as error:
-        raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from error
+        sync_folder(folder.parent)
+    with locked(folder):
+        check_unused(folder)  # another process may have come and gone since the first look
+        yield folder
+
+
+def create_run(folder: Path, record: Record, validation: Corpus | None) -> Run:
+    """The record comes last, as it is what makes the folder a run."""
+    if validation is not None:
+        write_whole(folder / VALIDATION, validation.serialized())
+    return write_record(folder, record)
+
+
+def write_record(folder: Path, record: Record) -> Run:
+    write_whole(folder / RECORD, encode_json(record))
     return Run(folder, record)
 
 
-def discard_run(run: Run) -> None:
-    """Take back what `create_run` wrote, so that the folder can be used again."""
-    for name in (VALIDATION, RECORD):
-        (run.folder / name).unlink(missing_ok=True)
+def discard_run(folder: Path) -> None:
+    """Take back a run that made no update, so that the folder can be used again."""
+    shutil.rmtree(folder / SNAPSHOTS, ignore_errors=True)
+    with suppress(OSError):
+        for name in (JOURNAL, RECORD, VALIDATION):
+            (folder / name).unlink(missing_ok=True)
 
 
 def find_run(folder: Path) -> Run | None:
     """The run in a folder, or None if it has no record."""
     path = folder / RECORD
-    if not path.is_file():
-        return None
-    try:
-        stored = json.loads(path.read_bytes())
-        version = msgspec.convert(stored, _Versioned).version
-        if version == VERSION:
-            return Run(folder, msgspec.convert(stored, Record))
-    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
-    raise InputError(f"{path} has format version {version}, which needs a newer gpudrop")
+    with failing_to("read", path):
+        if not path.exists():
+            return None
+    if (version := read_json(path, Versioned).version) != VERSION:
+        raise InputError(f"{path} has format version {version}, which needs a newer gpudrop")
+    return Run(folder, read_json(path, Record))
+
+
+def open_run(folder: AnyPath) -> Run:
+    run = find_run(Path(folder))
+    if run is None:
+        raise InputError(f"{Path(folder)} is not the folder of a run: there is no {RECORD} in it")
+    return run
 
 
 def read_validation(run: Run) -> Corpus | None:

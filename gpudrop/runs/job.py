@@ -1,6 +1,8 @@
-"""From settings to a job that is ready to train, or to a refusal. Nothing here writes a file."""
+"""From settings to a job that is ready to train, or to a refusal. Nothing here writes to a run."""
 
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -11,22 +13,21 @@ from gpudrop.backend.base import Backend
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.dtypes import DType, wide
 from gpudrop.backend.select import select
-from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Shuffled, in_order
-from gpudrop.data.text import python_manual
 from gpudrop.data.tokenizer import ByteTokenizer
+from gpudrop.dropout.policy import Policy
 from gpudrop.dropout.stream import Dropout
 from gpudrop.errors import InputError
 from gpudrop.model.batch import Batch
 from gpudrop.model.config import PRESETS, DecoderConfig
 from gpudrop.model.decoder import Decoder
-from gpudrop.runs.settings import (
-    DEFAULT_STEPS,
-    DEFAULT_VAL_FRACTION,
-    DEFAULT_VAL_TOKENS,
-    DEFAULT_WARMUP,
-    Settings,
-)
+from gpudrop.runs.environment import environment
+from gpudrop.runs.folder import Run
+from gpudrop.runs.journal import Metrics
+from gpudrop.runs.record import VERSION, Record, Split
+from gpudrop.runs.settings import DEFAULT_STEPS, DEFAULT_WARMUP, Settings
+from gpudrop.runs.splits import read_splits
+from gpudrop.selfcheck.check import require_sound_kernels
 from gpudrop.training.group import DEFAULT_LANES
 from gpudrop.training.optimizers import AdamW
 from gpudrop.training.schedule import CosineSchedule
@@ -36,16 +37,20 @@ _PRESET_ROWS = {"reference": 16, "bridge": 8, "tiny": 12}  # larger presets take
 
 
 class Job:
-    """`settings` has every choice filled in, so that it makes the same job whatever the defaults become."""
+    """`settings` has every choice filled in, so that it makes the same job whatever the defaults become.
 
-    def __init__(self, asked: Settings) -> None:
+    `earlier` is the run that the job goes on with or replays, if it is not a new one.
+    """
+
+    def __init__(self, asked: Settings, earlier: Run | None = None) -> None:
         self.tokenizer = ByteTokenizer()
         self.config = _config(asked, self.tokenizer)
         self.backend = select(asked.device)
-        dtype = self.backend.dtype(asked.dtype)
-        _check_room(self.config, self.backend, dtype)
+        self._dtype = self.backend.dtype(asked.dtype)
+        _check_room(self.config, self.backend, self._dtype)
 
-        self.training, self.validation, val_fraction = _splits(asked, self.tokenizer, self.config.context)
+        splits = read_splits(asked, self.tokenizer, self.config.context, earlier)
+        self.training, self.validation = splits.training, splits.validation
         self.batches = Shuffled(
             self.training,
             rows=asked.batch or _PRESET_ROWS.get(asked.model, 1),
@@ -60,7 +65,7 @@ class Job:
             asked,
             data=tuple(map(_absolute, asked.data)),
             val=None if asked.val is None else _absolute(asked.val),
-            val_fraction=val_fraction,
+            val_fraction=splits.fraction,
             context=self.config.context,
             batch=self.batches.shape[0],
             lanes=asked.lanes or min(asked.every, DEFAULT_LANES),
@@ -69,13 +74,26 @@ class Job:
             min_lr=min_lr,
             warmup=warmup,
             device=self.backend.name,
-            dtype=dtype.name,
+            dtype=self._dtype.name,
         )
         self.schedule = CosineSchedule(warmup, steps, asked.lr, min_lr)
+        self.record = Record(
+            version=VERSION,
+            settings=self.settings,
+            config=self.config,
+            dropout=Policy(asked.dropout, asked.seed).record(),
+            tokenizer=self.tokenizer,
+            sources=splits.sources,
+            training=Split.of(self.training),
+            validation=None if self.validation is None else Split.of(self.validation),
+            environment=environment(self.backend),
+        ).identified()
+        self._identity = (self.record if earlier is None else earlier.record).identity
 
     def start(self) -> tuple[Decoder, Trainer]:
         """The model and its trainer, as they are before update 1."""
         settings = self.settings
+        require_sound_kernels(self.backend, self._dtype, self.config.head_layout.size)
         model = Decoder(self.config, seed=settings.seed, device=self.backend, dtype=settings.dtype)
         optimizer = AdamW(
             model.parameters(),
@@ -92,6 +110,7 @@ class Job:
             clip=settings.clip or None,
             every=settings.every,
             lanes=settings.lanes,
+            run=self._identity,
             data=self.training.identity,
         )
 
@@ -99,13 +118,42 @@ class Job:
         """The microbatches of an update."""
         return map(self.batches.microbatch, self.batches.group(step))
 
-    def validation_after(self, step: int) -> Iterator[Batch] | None:
-        """The batches to evaluate after an update, if an evaluation is due."""
+    def update(self, trainer: Trainer, group: Iterable[Batch]) -> Metrics:
+        """Make the next update from its microbatches, and return its line for the journal."""
+        began = time.perf_counter()
+        (update,) = trainer.epoch(group)
+        return Metrics(
+            step=update.step,
+            epoch=self.batches.epoch(update.step),
+            loss=_finite(update.loss) if update.count else None,
+            grad_norm=_finite(update.grad_norm),
+            lr=update.lr,
+            tokens=trainer.targets,
+            dropout_cursor=trainer.dropout.cursor,
+            fingerprint=trainer.fingerprint(),
+            skipped=update.skipped,
+            loss_scale=trainer.loss_scale,
+            seconds=round(time.perf_counter() - began, 6),
+        )
+
+    def validates_after(self, step: int) -> bool:
         every = self.settings.eval_every
-        if self.validation is None or not every or (step % every and step != self.schedule.total):
+        return every > 0 and (step % every == 0 or step == self.schedule.total)
+
+    def validate(self, trainer: Trainer) -> float | None:
+        """The loss over the validation split, if there is one."""
+        if self.validation is None:
             return None
         rows, context = self.batches.shape
-        return in_order(self.validation, rows=rows, context=context)
+        return trainer.evaluate(in_order(self.validation, rows=rows, context=context)).loss
+
+    def plan(self) -> str:
+        """What the job asks of its device's memory."""
+        rows, context = self.batches.shape
+        return (
+            f"{_state(self.config, self._dtype)}, and more for microbatches of {rows:,} x {context:,} tokens "
+            f"in {self._dtype.name}"
+        )
 
 
 def _config(settings: Settings, tokenizer: ByteTokenizer) -> DecoderConfig:
@@ -114,46 +162,33 @@ def _config(settings: Settings, tokenizer: ByteTokenizer) -> DecoderConfig:
     return DecoderConfig.preset(preset, vocab_size=tokenizer.vocab_size, **changes)
 
 
-def _check_room(config: DecoderConfig, backend: Backend, dtype: DType) -> None:
+def _state_bytes(config: DecoderConfig, dtype: DType) -> int:
     """A lower bound: the master weights, their gradients, two moments, and any 16-bit copy."""
     narrow = 0 if dtype == wide(dtype) else dtype.itemsize
-    needed = config.parameter_count * (4 * wide(dtype).itemsize + narrow)
+    return config.parameter_count * (4 * wide(dtype).itemsize + narrow)
+
+
+def _state(config: DecoderConfig, dtype: DType) -> str:
+    return (
+        f"a model of {config.parameter_count:,} parameters needs {_state_bytes(config, dtype) / 2**30:,.2f} GB "
+        "for its weights, gradients and moments alone"
+    )
+
+
+def _check_room(config: DecoderConfig, backend: Backend, dtype: DType) -> None:
     if isinstance(backend, CudaBackend):
         holder, room = f"the {backend.card.name}", backend.card.memory
     else:
         holder, room = "this machine", psutil.virtual_memory().total
-    if needed > room:
+    if _state_bytes(config, dtype) > room:
         raise InputError(
-            f"a model of {config.parameter_count:,} parameters needs {needed / 2**30:,.1f} GB for its weights, "
-            f"gradients and moments alone, and {holder} has {room / 2**30:,.1f} GB; choose a smaller --model"
+            f"{_state(config, dtype)}, and {holder} has {room / 2**30:,.1f} GB; choose a smaller --model"
         )
-
-
-def _splits(
-    settings: Settings, tokenizer: ByteTokenizer, context: int
-) -> tuple[Corpus, Corpus | None, float | None]:
-    """The training tokens, the validation tokens, and the fraction that was held out."""
-    whole = (
-        Corpus.read(settings.data, tokenizer) if settings.data else Corpus.of([python_manual()], tokenizer)
-    )
-    training, validation, fraction = whole, None, settings.val_fraction
-    if settings.val is not None:
-        validation = Corpus.read([settings.val], tokenizer)
-    elif fraction != 0:
-        fraction = fraction or min(DEFAULT_VAL_FRACTION, DEFAULT_VAL_TOKENS / len(whole))
-        training, validation = whole.split(int(len(whole) * (1 - fraction)))
-
-    if training.targets < context:
-        held_out = f" after {len(whole) - len(training):,} are held out" if fraction else ""
-        raise InputError(
-            f"the data is too short: it has {len(training):,} tokens to train on{held_out}, and one row takes "
-            f"{context + 1:,}; give more text, or a smaller --context"
-        )
-    if validation is not None and validation.targets < 1:
-        fix = "a larger --val-fraction, or 0 for none" if fraction else "a longer --val file"
-        raise InputError(f"the validation split is too short to hold a target; give {fix}")
-    return training, validation, fraction
 
 
 def _absolute(path: str) -> str:
     return str(Path(path).absolute())
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

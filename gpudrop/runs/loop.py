@@ -1,129 +1,123 @@
-"""The training loop: an update, a line in the journal, and in the end a saved model."""
+"""The training loop: an update, a line in the journal, and now and then a snapshot."""
 
+import logging
 import math
 import time
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 
-import numpy as np
 from msgspec.structs import replace
 
-from gpudrop.errors import NonFiniteError
-from gpudrop.model.decoder import Decoder
-from gpudrop.runs.folder import JOURNAL, Run, check_unused, create_run, discard_run
+from gpudrop.errors import InputError, NonFiniteError
+from gpudrop.model.batch import Batch
+from gpudrop.runs.callback import Callback
+from gpudrop.runs.folder import JOURNAL, Run
 from gpudrop.runs.job import Job
-from gpudrop.runs.journal import Journal, Metrics
-from gpudrop.runs.settings import AnyPath, Paths, Settings
-from gpudrop.selfcheck.check import require_sound_kernels
-from gpudrop.training.group import Update
+from gpudrop.runs.journal import Journal, Metrics, append_line
+from gpudrop.runs.report import report
+from gpudrop.runs.settings import DEFAULT_SAVE_MINUTES
+from gpudrop.runs.shell import command_line
+from gpudrop.runs.snapshots import Snapshots
+from gpudrop.runs.stopping import StopRequest, stopping_gently
 from gpudrop.training.interrupts import uninterrupted
 from gpudrop.training.trainer import Trainer
 
-
-class Callback:
-    """Watches a run. Override the methods that you need."""
-
-    def on_start(self, run: Run) -> None:
-        """The settings and the data were accepted, and the folder is made."""
-
-    def on_update(self, metrics: Metrics) -> None:
-        """An update is in the journal."""
+_log = logging.getLogger(__name__)
 
 
-def train(
-    data: Paths = (), *, out: AnyPath | None = None, callbacks: Sequence[Callback] = (), **settings: Any
-) -> Run:
-    """Train a decoder on text files, or with none on Python's manual, and save it in the folder `out`.
+class Loop:
+    """The caller holds the run's lock, and the `journal` ends where the trainer stands."""
 
-    The settings are the flags of `gpudrop train`, as in `min_lr=1e-4`. On Ctrl-C the model is saved as its
-    last update left it, and the `KeyboardInterrupt` goes on.
-    """
-    folder = None if out is None else Path(out)
-    if folder is not None:
-        check_unused(folder)
-    job = Job(Settings.of(data, **settings))
-    require_sound_kernels(job.backend, job.backend.dtype(job.settings.dtype), job.config.head_layout.size)
-    model, trainer = job.start()
-    run = create_run(folder, job)
-    loop = _Loop(job, trainer, Journal(run.folder / JOURNAL), callbacks)
-    try:
-        for callback in callbacks:
-            callback.on_start(run)
-        loop.finish()
-        _save(model, run, trainer.updates)
-    except KeyboardInterrupt:
-        if trainer.updates:
-            with uninterrupted():
-                loop.catch_up()
-                _save(model, run, trainer.updates)
-        raise
-    finally:
-        if not trainer.updates:
-            discard_run(run)
-    return run
+    def __init__(
+        self, run: Run, job: Job, trainer: Trainer, journal: Journal, callbacks: Sequence[Callback]
+    ) -> None:
+        self._run, self._job, self._trainer = run, job, trainer
+        self._journal, self._callbacks = journal, callbacks
+        self._snapshots = Snapshots(run)
+        self._best = min((m.val_loss for m in journal.values() if m.val_loss is not None), default=math.inf)
+        self._saved_at = time.monotonic()
 
-
-class _Loop:
-    def __init__(self, job: Job, trainer: Trainer, journal: Journal, callbacks: Sequence[Callback]) -> None:
-        self._job, self._trainer, self._journal, self._callbacks = job, trainer, journal, callbacks
-        self._began = time.perf_counter()  # the update in hand
-
-    def finish(self) -> None:
-        """Make the updates that remain."""
-        job, trainer = self._job, self._trainer
-        for step in range(trainer.updates + 1, job.schedule.total + 1):
-            self._began = time.perf_counter()
+    def run(self, stop_after: int | None) -> None:
+        last = min(stop_after or self._job.schedule.total, self._job.schedule.total)
+        with ExitStack() as ending, stopping_gently() as stop:
+            for callback in self._callbacks:
+                callback.on_start(self._run, self._trainer.updates)
+                ending.callback(callback.on_end)
+            if not self._snapshots.steps():
+                self._save()
             try:
-                (update,) = trainer.epoch(job.group(step))
-                metrics = self._measure(update)
-                if (batches := job.validation_after(step)) is not None:
-                    metrics = replace(metrics, val_loss=trainer.evaluate(batches).loss)
+                self._train_through(last, stop)
             except NonFiniteError as error:
-                raise _diverged(step) from error
-            self._report(metrics)
+                leave_report(self._run)
+                raise self._diverged(error) from error
+            leave_report(self._run)
 
-    def catch_up(self) -> None:
-        """Journal an update whose line an interrupt cut off, so that the last line describes the weights."""
-        update = self._trainer.last_update
-        if update is not None and update.step > self._journal.last_step:
-            self._report(self._measure(update))
+    def _train_through(self, last: int, stop: StopRequest) -> None:
+        for step in range(self._trainer.updates + 1, last + 1):
+            metrics = self._job.update(self._trainer, self._group(step, stop))
+            try:
+                if self._job.validates_after(step):
+                    metrics = replace(metrics, val_loss=self._job.validate(self._trainer))
+            except NonFiniteError:
+                self._enter(metrics)
+                raise _SpoiledError from None
+            self._enter(metrics)
+            if self._is_best(metrics) or self._save_is_due(step) or step == last or stop.signal:
+                self._save()
+                if stop.signal:
+                    break
 
-    def _measure(self, update: Update) -> Metrics:
-        return Metrics(
-            step=update.step,
-            epoch=self._job.batches.epoch(update.step),
-            loss=_finite(update.loss) if update.count else None,
-            grad_norm=_finite(update.grad_norm),
-            lr=update.lr,
-            tokens=self._trainer.targets,
-            dropout_cursor=self._trainer.dropout.cursor,
-            fingerprint=self._trainer.fingerprint(),
-            skipped=update.skipped,
-            loss_scale=self._trainer.loss_scale,
-            seconds=round(time.perf_counter() - self._began, 6),
-        )
+    def _group(self, step: int, stop: StopRequest) -> Iterator[Batch]:
+        for batch in self._job.group(step):
+            yield batch
+            stop.acknowledge()
 
-    def _report(self, metrics: Metrics) -> None:
+    def _enter(self, metrics: Metrics) -> None:
         with uninterrupted():  # so that the callbacks see every line that the journal gets
-            self._journal.append(metrics)
+            append_line(self._run.folder / JOURNAL, metrics)
+            self._journal[metrics.step] = metrics
             for callback in self._callbacks:
                 callback.on_update(metrics)
 
+    def _is_best(self, metrics: Metrics) -> bool:
+        if metrics.val_loss is None or metrics.val_loss >= self._best:
+            return False
+        self._best = metrics.val_loss
+        return True
 
-def _save(model: Decoder, run: Run, step: int) -> None:
-    # An update is judged by its gradients, so weights that it overflowed would show only in the next one.
-    if not all(np.isfinite(parameter.numpy()).all() for parameter in model.parameters().values()):
-        raise _diverged(step)
-    model.save(run.folder)
+    def _save_is_due(self, step: int) -> bool:
+        every = self._job.settings.save_every
+        if every is None:
+            return time.monotonic() - self._saved_at >= 60 * DEFAULT_SAVE_MINUTES
+        return every > 0 and step % every == 0
+
+    def _save(self) -> None:
+        step, snapshot = self._trainer.updates, self._trainer.snapshot()
+        # An update is judged by its gradients, so weights that it overflowed would show only in the next one.
+        if not snapshot.is_finite():
+            raise _SpoiledError
+        self._snapshots.save(step, snapshot)
+        self._saved_at = time.monotonic()
+        for callback in self._callbacks:
+            callback.on_save(step)
+        self._snapshots.prune(self._journal)
+
+    def _diverged(self, error: NonFiniteError) -> NonFiniteError:
+        step = self._trainer.updates + (not isinstance(error, _SpoiledError))
+        return NonFiniteError(
+            f"update {step:,} gave values that are NaN or infinite, and no snapshot holds them; "
+            f"`{command_line('replay', self._run.folder, '--step', step)}` shows where they began, "
+            "and a lower --lr or a longer --warmup may avoid them"
+        )
 
 
-def _diverged(step: int) -> NonFiniteError:
-    return NonFiniteError(
-        f"update {step:,} gave values that are NaN or infinite, so no model was saved; "
-        "try a lower --lr or a longer --warmup"
-    )
+class _SpoiledError(NonFiniteError):
+    """The last update went through, and what it left is of no use."""
 
 
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def leave_report(run: Run) -> None:
+    """A picture that cannot be drawn is no reason to call a saved run a failure."""
+    try:
+        report(run)
+    except InputError as error:
+        _log.warning("%s", error)

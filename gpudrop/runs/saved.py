@@ -1,6 +1,8 @@
 """Using a model on disk: loading it, scoring text with it, and sampling from it."""
 
+import logging
 import math
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -11,9 +13,14 @@ from gpudrop.data.tokenizer import ByteTokenizer
 from gpudrop.errors import InputError
 from gpudrop.model.batch import Batch
 from gpudrop.model.decoder import Decoder
-from gpudrop.runs.folder import Run, find_run, read_validation
+from gpudrop.runs.folder import SNAPSHOTS, Run, find_run, read_validation
 from gpudrop.runs.settings import AnyPath, Paths, as_paths
+from gpudrop.runs.shell import command_line
+from gpudrop.runs.snapshot_files import damage
+from gpudrop.runs.snapshots import Snapshots
 from gpudrop.training.passes import evaluate
+
+_log = logging.getLogger(__name__)
 
 
 class Score(NamedTuple):
@@ -26,10 +33,8 @@ class Score(NamedTuple):
 
 
 def load(model: AnyPath, *, device: str = "auto", dtype: str | None = None) -> Decoder:
-    """The decoder of a run, or of a folder that `Decoder.save` wrote."""
-    if not Path(model).is_dir():
-        raise InputError(f"{Path(model)} is not a folder; give the folder of a run or of a saved model")
-    return Decoder.load(model, device=device, dtype=dtype)
+    """The decoder of a run's newest whole snapshot, of one snapshot, or of a folder that `Decoder.save` wrote."""
+    return Decoder.load(_locate(Path(model))[0], device=device, dtype=dtype)
 
 
 def score(
@@ -94,9 +99,34 @@ def sample(
     return tokenizer.decode(ids)
 
 
+def _locate(model: Path) -> tuple[Path, Run | None]:
+    """The folder that holds a model's weights, and its run if it has one."""
+    if not os.path.isdir(model):
+        raise InputError(f"{model} is not a folder; give the folder of a run or of a saved model")
+    if (run := find_run(model)) is not None:
+        return _newest(run), run
+    above = model.resolve().parent
+    run = find_run(above.parent) if above.name == SNAPSHOTS else None
+    if run is not None and model.resolve().name.isdigit() and (cause := damage(model)):
+        raise InputError(f"the snapshot {model} is damaged: {cause}")
+    return model, run
+
+
+def _newest(run: Run) -> Path:
+    snapshots, steps = Snapshots(run), run.record.settings.steps or 0
+    step = snapshots.newest()
+    if step is None:
+        raise InputError(
+            f"{run.folder} has no whole snapshot; `{command_line('resume', run.folder)}` trains it anew"
+        )
+    if step < steps:
+        _log.warning("%s is not finished: this is its model after update %d of %d", run.folder, step, steps)
+    return snapshots.path(step)
+
+
 def _open(model: AnyPath, device: str, dtype: str | None) -> tuple[Decoder, ByteTokenizer, Run | None]:
-    run = find_run(Path(model))
-    decoder = load(model, device=device, dtype=dtype)
+    folder, run = _locate(Path(model))
+    decoder = Decoder.load(folder, device=device, dtype=dtype)
     tokenizer = ByteTokenizer() if run is None else run.record.tokenizer
     if decoder.config.vocab_size != tokenizer.vocab_size:
         raise InputError(

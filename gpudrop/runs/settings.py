@@ -21,6 +21,12 @@ DEFAULT_STEPS = 750
 DEFAULT_VAL_FRACTION = 0.1
 DEFAULT_VAL_TOKENS = 2**17  # the most that is held out unasked, so that evaluating a large corpus stays quick
 DEFAULT_WARMUP = 100
+DEFAULT_SAVE_MINUTES = 10
+DEFAULT_DIFF_SECONDS = 60.0
+
+# A resume may be given these anew, and has a flag for each. Only the device can change a bit, and that is drift.
+CHANGEABLE = ("eval_every", "save_every", "keep", "device")
+PATHS = ("data", "val")  # where the data lies; a run is held to what it says
 
 DEVICE_HELP = "auto, cuda or cpu."
 DTYPE_HELP = "float64, float32, bfloat16 or float16. By default float32 on the CPU, and 16 bits on a GPU."
@@ -67,17 +73,33 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     eval_every: Annotated[
         int, _flag("Validate after this many updates, and after the last; 0 for never.")
     ] = 250
+    save_every: Annotated[
+        int | None,
+        _flag(f"Save after this many updates; 0 for never. By default every {DEFAULT_SAVE_MINUTES} minutes."),
+    ] = None
+    keep: Annotated[int, _flag("Snapshots to keep, besides the best by validation loss.")] = 2
     device: Annotated[str, _flag(DEVICE_HELP)] = "auto"
     dtype: Annotated[str | None, _flag(DTYPE_HELP)] = None
 
     @classmethod
     def of(cls, data: Paths, **given: Any) -> Settings:
         """Settings from a caller's keywords, in which None means the default."""
+        return cls(data=as_paths(data), **cls._named(given))
+
+    def changed(self, **given: Any) -> Settings:
+        """These settings with a resume's changes, in which None means no change."""
+        changes = self._named(given)
+        if fixed := changes.keys() - set(CHANGEABLE):
+            raise InputError(f"{flag(min(fixed))} is fixed when a run starts; train a new run to change it")
+        return Settings(**msgspec.structs.asdict(self) | changes)
+
+    @classmethod
+    def _named(cls, given: dict[str, Any]) -> dict[str, Any]:
         if unknown := given.keys() - cls.__struct_fields__:
             name = min(unknown)
             nearest = difflib.get_close_matches(name, cls.__struct_fields__, n=1, cutoff=0)[0]
             raise InputError(f"there is no setting {name!r}; the nearest is {nearest!r}")
-        return cls(data=as_paths(data), **{name: value for name, value in given.items() if value is not None})
+        return {name: value for name, value in given.items() if value is not None}
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -119,8 +141,8 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "val": _path,
     "lr": partial(checks.real, above=0),
     "seed": partial(checks.whole, least=0, most=2**64 - 1),
-    **dict.fromkeys(("context", "batch", "every", "lanes", "steps", "epochs"), _count),
-    **dict.fromkeys(("warmup", "eval_every"), partial(_count, least=0)),
+    **dict.fromkeys(("context", "batch", "every", "lanes", "steps", "epochs", "keep"), _count),
+    **dict.fromkeys(("warmup", "eval_every", "save_every"), partial(_count, least=0)),
     **dict.fromkeys(("val_fraction", "beta1", "beta2", "dropout"), _share),
     **dict.fromkeys(("min_lr", "weight_decay", "clip"), _size),
 }

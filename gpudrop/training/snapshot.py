@@ -1,8 +1,11 @@
 """A trainer's whole state between two groups, and the reasons to refuse one."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from gpudrop import rng
 from gpudrop.backend.dtypes import HostArray
@@ -41,6 +44,13 @@ class Snapshot:
     def __repr__(self) -> str:
         return f"Snapshot(run={self.run!r}, updates={self.updates}, dropout_cursor={self.dropout_cursor})"
 
+    def is_finite(self) -> bool:
+        """Whether no weight, and nothing that an optimizer keeps, is NaN or infinite."""
+        buffers = [buffer for optimizer in self.optimizers for buffer in optimizer.buffers.values()]
+        return all(
+            np.isfinite(values).all() for named in (self.parameters, *buffers) for values in named.values()
+        )
+
     def check(self, *, run: str, settings: Mapping[str, Any], data: str | None) -> None:
         """Refuse this snapshot unless it is whole, and from a trainer like the one described."""
         if self.phase is None:
@@ -61,11 +71,13 @@ class Snapshot:
             raise SnapshotError(
                 f"wrong batch cursor: the data is at batch {self.data_cursor}, but {self.batches} were consumed"
             )
-        theirs, ours = (record["dropout"]["p_bits"] for record in (self.settings, settings))
-        if theirs != ours:
-            raise SnapshotError(
-                f"another probability: the snapshot drops at {from_bits(theirs)}, this trainer at {from_bits(ours)}"
-            )
+        match self.settings:  # which may have come from a file
+            case {"dropout": {"p_bits": str(theirs)}} if re.fullmatch("[0-9a-f]{16}", theirs):
+                if theirs != (ours := settings["dropout"]["p_bits"]):
+                    raise SnapshotError(
+                        f"another probability: the snapshot drops at {from_bits(theirs)}, "
+                        f"this trainer at {from_bits(ours)}"
+                    )
         differing = [name for name, value in settings.items() if self.settings.get(name) != value]
         differing += ["data"] * (self.data != data)
         if differing or self.run != run:

@@ -30,11 +30,12 @@ def test_runs_have_the_same_fingerprints_at_any_thread_count():
     assert fingerprints("1") == fingerprints("2")
 
 
-@pytest.mark.skipif(os.name != "posix", reason="Ctrl-C cannot be sent to one process on Windows")
-def test_ctrl_c_saves_the_model_trained_so_far():
-    settings = "train book.txt --model bridge --device cpu --steps 1000000 --eval-every 2 --out run"
+@pytest.mark.skipif(os.name != "posix", reason="a signal cannot be sent to one process on Windows")
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_finishes_the_update_saves_and_prints_the_command_to_go_on(number, status):
+    settings = "train book.txt --model bridge --device cpu --steps 1000000 --every 2 --eval-every 2 --val-fraction 0.01"
     with subprocess.Popen(
-        [*GPUDROP, *settings.split()],
+        [*GPUDROP, *settings.split(), "--out", "my run"],
         stderr=subprocess.PIPE,
         text=True,
         # A test run in the background would hand down an ignored SIGINT.
@@ -42,14 +43,17 @@ def test_ctrl_c_saves_the_model_trained_so_far():
     ) as process:
         try:
             next(line for line in process.stderr if line.startswith("Validation"))
-            process.send_signal(signal.SIGINT)
+            with pytest.raises(gd.InputError, match="another process is training"):
+                gd.resume("my run")
+            process.send_signal(number)
             err = process.communicate(timeout=60)[1]
         finally:
             process.kill()
-    assert process.returncode == 130
-    assert f"Interrupted. Saved run after update {len(fingerprints('run')):,}" in err
+    assert process.returncode == status
+    assert f"Interrupted. Saved my run after update {len(fingerprints('my run')):,}" in err
+    assert err.endswith("To go on: gpudrop resume 'my run'\n")
     assert "Traceback" not in err
-    assert gd.fingerprint(gd.load("run", device="cpu").parameters()) == fingerprints("run")[-1]
+    assert gd.fingerprint(gd.load("my run", device="cpu").parameters()) == fingerprints("my run")[-1]
 
 
 def test_help_imports_no_numerical_library():
@@ -62,4 +66,9 @@ def test_help_imports_no_numerical_library():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "Usage: gpudrop" in done.stdout
     assert "typer" in imported
-    assert not imported & {"numpy", "ml_dtypes", "cupy"}
+    assert not imported & {"numpy", "ml_dtypes", "cupy", "matplotlib", "tensorboard"}
+
+
+def test_the_library_loads_matplotlib_and_tensorboard_only_when_they_are_used():
+    program = "import sys, gpudrop; gpudrop.report; print({'matplotlib', 'tensorboard'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

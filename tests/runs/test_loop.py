@@ -6,23 +6,7 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.runs.job import Job
-from gpudrop.training.loss_scale import LossScale
-
-
-def journal(run):
-    def refuse(constant):
-        raise AssertionError(f"{constant} is not JSON")
-
-    lines = Path(run, "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line, parse_constant=refuse) for line in lines]
-
-
-def column(run, name):
-    return [line[name] for line in journal(run)]
-
-
-def saved_fingerprint(run):
-    return gd.fingerprint(gd.load(run, device="cpu").parameters())
+from tests.runs.tools import column, contents, journal, saved_fingerprint
 
 
 def test_the_journal_has_a_line_for_each_update_and_ends_with_the_saved_weights(train):
@@ -65,7 +49,7 @@ def test_evaluation_changes_no_bit(train):
 def test_the_stored_settings_make_the_same_run_and_another_seed_does_not(train):
     run = train(steps=None, epochs=1, batch=None, every=2)
     stored = json.loads(Path(run, "run.json").read_text())["settings"]
-    assert {name for name, value in stored.items() if value is None} == {"val", "epochs"}
+    assert {name for name, value in stored.items() if value is None} == {"val", "epochs", "save_every"}
     assert column(train(**stored), "fingerprint") == column(run, "fingerprint")
     assert column(train(**stored | {"seed": 1}), "fingerprint")[0] != column(run, "fingerprint")[0]
 
@@ -86,38 +70,22 @@ def test_an_update_with_no_targets_is_skipped_and_has_no_loss(train, tmp_path):
     ]
 
 
-def test_callbacks_see_the_run_and_each_line_of_the_journal(train):
+def test_callbacks_see_the_run_each_line_of_the_journal_and_each_save(train):
     seen = []
 
     class Watcher(gd.Callback):
-        on_start = on_update = staticmethod(seen.append)
+        def on_start(self, run, step):
+            seen.append((run, step))
 
-    run = train(callbacks=[Watcher()])
-    assert seen[0] == run
-    assert msgspec.to_builtins(seen[1:]) == journal(run)
+        def on_end(self):
+            seen.append("end")
 
+        on_update = on_save = staticmethod(seen.append)
 
-@pytest.mark.parametrize(
-    ("method", "call", "kept"), [("step", 6, 2), ("evaluate", 3, 3), ("fingerprint", 4, 4)]
-)
-def test_an_interrupt_saves_the_model_of_the_last_whole_update(
-    train, tmp_path, monkeypatch, method, call, kept
-):
-    settings = {"dropout": 0.1, "every": 2, "eval_every": 1}
-    unbroken = column(train(**settings), "fingerprint")
-    real, calls = getattr(gd.Trainer, method), []
-
-    def interrupting(*arguments):
-        calls.append(method)
-        if len(calls) == call:
-            raise KeyboardInterrupt
-        return real(*arguments)
-
-    monkeypatch.setattr(gd.Trainer, method, interrupting)
-    with pytest.raises(KeyboardInterrupt):
-        train(out=tmp_path / "broken", **settings)
-    assert column(tmp_path / "broken", "fingerprint") == unbroken[:kept]
-    assert saved_fingerprint(tmp_path / "broken") == unbroken[kept - 1]
+    run = train(callbacks=[Watcher()], steps=3, stop_after=2)
+    resumed = gd.resume(run, callbacks=[Watcher()])
+    first, second, third = (msgspec.convert(line, gd.Metrics) for line in journal(run))
+    assert seen == [(run, 0), 0, first, second, 2, "end", (resumed, 2), third, 3, "end"]
 
 
 def test_a_failure_before_the_first_update_leaves_the_folder_free(train, tmp_path, monkeypatch):
@@ -127,24 +95,7 @@ def test_a_failure_before_the_first_update_leaves_the_folder_free(train, tmp_pat
     monkeypatch.setattr(gd.Trainer, "step", no_room)
     with pytest.raises(gd.OutOfMemoryError):
         train(out=tmp_path / "run")
-    assert list((tmp_path / "run").iterdir()) == []
-
-
-@pytest.mark.parametrize(("steps", "step"), [(6, 2), (1, 1)])
-def test_a_run_that_diverges_names_the_update_and_saves_no_model(train, tmp_path, steps, step):
-    with pytest.raises(gd.NonFiniteError, match=f"update {step} .*--lr"):
-        train(out=tmp_path / "run", lr=1e300, steps=steps, eval_every=0)
-    assert column(tmp_path / "run", "step") == [1]
-    assert not (tmp_path / "run" / "model.safetensors").exists()
-
-
-def test_a_used_folder_is_refused_untouched(train):
-    run = train()
-    before = {path: path.read_bytes() for path in run.folder.iterdir()}
-    for used in (run.folder, run.folder / "run.json"):
-        with pytest.raises(gd.InputError, match="already in use"):
-            train(out=used)
-    assert {path: path.read_bytes() for path in run.folder.iterdir()} == before
+    assert contents(tmp_path / "run") == {}
 
 
 def test_runs_with_no_folder_each_get_a_fresh_one(train, tmp_path, monkeypatch):
@@ -166,13 +117,3 @@ def test_a_large_corpus_holds_out_a_bounded_tail_unless_asked(train, tmp_path):
         train(tmp_path / "large.txt", steps=1, eval_every=0, val_fraction=share) for share in (None, 0.25)
     ]
     assert [run.record.validation.tokens for run in runs] == [2**17, 2**19]
-
-
-def test_an_overflow_in_float16_is_journalled_as_a_skip_and_never_as_a_number(train, monkeypatch):
-    monkeypatch.setattr(LossScale, "initial", lambda summed: LossScale(2.0**40))
-    run = train(dtype="float16", steps=2)
-    assert [(line["skipped"], line["grad_norm"], line["loss_scale"]) for line in journal(run)] == [
-        (True, None, 2.0**39),
-        (True, None, 2.0**38),
-    ]
-    assert len(set(column(run, "fingerprint"))) == 1

@@ -84,7 +84,6 @@ def test_a_saved_model_reads_text_only_if_its_ids_are_bytes(book, tmp_path):
         ("run.json", lambda old: old.replace(b'"batch": 4', b'"batch": 0'), "--batch must be"),
         ("validation.safetensors", lambda old: old[:-1], "cannot read"),
         ("validation.safetensors", lambda old: old[:-1] + b"?", "is damaged"),
-        ("model.safetensors", lambda old: old[:-1], "cannot read"),
     ],
 )
 def test_a_damaged_file_is_refused_by_name(train, name, damage, message):

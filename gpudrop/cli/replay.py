@@ -1,0 +1,104 @@
+"""`gpudrop replay`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+import gpudrop as gd
+from gpudrop.cli import terminal
+from gpudrop.cli.options import Data, MoreData, Run, moved_data
+
+EXAMPLE = "gpudrop replay runs/book --step 1200"
+MISMATCH = 1
+
+
+def command(
+    run: Run,
+    step: Annotated[int, typer.Option(help="The update to look at.")],
+    more: MoreData = None,
+    data: Data = None,
+    device: Annotated[str | None, typer.Option(help="auto, cuda or cpu. By default the run's.")] = None,
+) -> None:
+    """Compute an update again, check it against the journal, and show what went into it."""
+    from gpudrop.cli.meter import Meter
+
+    with Meter("Update") as meter:
+        replay = gd.replay(
+            run,
+            step,
+            data=moved_data(data, more),
+            device=device,
+            progress=lambda done, total: meter.show(done) if done else meter.start(total),
+        )
+    for section in (_batch, _worst_tokens, _gradient_norms, _tickets, _verdict):
+        if lines := list(section(replay)):
+            terminal.result("\n".join(lines) + "\n" * (section is not _verdict))
+    if replay.mismatch:
+        raise typer.Exit(MISMATCH)
+
+
+def _batch(replay: gd.Replay) -> Iterator[str]:
+    yield "Batch (microbatch.row, file:line, text)"
+    yield from terminal.columns(
+        (f"{piece.microbatch}.{piece.row}", f"{piece.source}:{piece.line}", repr(piece.text))
+        for piece in replay.passages
+    )
+
+
+def _worst_tokens(replay: gd.Replay) -> Iterator[str]:
+    if replay.worst_tokens:
+        yield "Worst tokens (loss, file:line, token, the text before it)"
+        yield from terminal.columns(
+            (f"{token.loss:.4f}", f"{token.source}:{token.line}", repr(token.text), repr(token.before))
+            for token in replay.worst_tokens
+        )
+
+
+def _gradient_norms(replay: gd.Replay) -> Iterator[str]:
+    yield "Gradient norms, before clipping"
+    yield from terminal.columns((name, f"{norm:.4g}") for name, norm in replay.gradient_norms.items())
+
+
+def _tickets(replay: gd.Replay) -> Iterator[str]:
+    issued = [(number, ticket) for number, tickets in enumerate(replay.tickets, 1) for ticket in tickets]
+    if not issued:
+        yield "Dropout tickets: none, as dropout is off"
+        return
+    first = issued[0][1]
+    yield f"Dropout tickets (p {first.p:g}, seed {first.seed}, key {first.key:#018x}, shape {first.shape})"
+    yield from terminal.columns(
+        (f"microbatch {number}", f"block {t.layer}", f"{t.site}", f"words {t.start:,} to {t.end - 1:,}")
+        for number, t in issued
+    )
+
+
+def _verdict(replay: gd.Replay) -> Iterator[str]:
+    if (metrics := replay.metrics) is None:
+        yield f"Update {replay.step:,} fails on values that are NaN or infinite."
+    else:
+        yield (
+            f"Update {replay.step:,}: loss {terminal.figure(metrics.loss)}, gradient norm "
+            f"{terminal.figure(metrics.grad_norm)}, rate {metrics.lr:.2e}, fingerprint {metrics.fingerprint}"
+            + ", skipped"
+            * metrics.skipped
+        )
+    if overflow := replay.overflow:
+        yield (
+            f"The first non-finite value is in `{overflow.output}` of the op {overflow.op}: "
+            f"{', '.join([f'microbatch {overflow.microbatch}', *overflow.place])}."
+        )
+        if overflow.inherited:
+            yield f"The weights were not finite before it began, so replay update {replay.step - 1:,} too."
+    checked = replay.step - (not replay.journalled)
+    if mismatch := replay.mismatch:
+        yield f"Update {mismatch.step:,} does not match the journal:"
+        yield from terminal.columns([("", "journal", "replay"), *mismatch.differences])
+    elif checked > replay.start + 1:
+        yield f"Updates {replay.start + 1:,} to {checked:,} match the journal."
+    elif checked > replay.start:
+        yield f"Update {checked:,} matches the journal."
+    if not replay.journalled:
+        yield f"The journal has no line for update {replay.step:,}."

@@ -1,0 +1,20 @@
+"""How Python code watches a run."""
+
+from gpudrop.runs.folder import Run
+from gpudrop.runs.journal import Metrics
+
+
+class Callback:
+    """Watches a run. Override the methods that you need."""
+
+    def on_start(self, run: Run, step: int) -> None:
+        """Training starts after update `step`, which is 0 for a new run. Any later lines were taken back."""
+
+    def on_update(self, metrics: Metrics) -> None:
+        """An update is in the journal."""
+
+    def on_save(self, step: int) -> None:
+        """The snapshot after update `step` is whole on the disk."""
+
+    def on_end(self) -> None:
+        """Training has ended, for whatever reason."""

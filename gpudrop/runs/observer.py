@@ -1,0 +1,72 @@
+"""Looking inside one update, op by op, without changing a bit of it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpudrop.backend import ops
+from gpudrop.backend.array import Array
+from gpudrop.backend.dtypes import FLOAT64, FLOATS, HostArray
+from gpudrop.backend.table import Op
+from gpudrop.backend.watch import Place
+from gpudrop.model.batch import Batch
+from gpudrop.model.decoder import Decoder
+
+
+class Overflow(NamedTuple):
+    """The first op whose `output` was NaN or infinite. `place` is such as `("backward", "block 3")`.
+
+    `microbatch` counts from 1. `inherited` says that an earlier update had left weights that were not finite.
+    """
+
+    op: str
+    output: str
+    place: Place
+    microbatch: int
+    inherited: bool
+
+
+class Observer:
+    """For `watching`. It keeps each microbatch's losses by token, the gradients' norms and the first overflow."""
+
+    def __init__(self, model: Decoder) -> None:
+        self.losses: dict[int, HostArray] = {}
+        self.gradient_norms: dict[str, float] = {}
+        self.overflow: Overflow | None = None
+        self._parameters = model.parameters()
+        self._flag = model.backend.reserve((1,), FLOAT64)
+        self._inherited = not all(np.isfinite(p.numpy()).all() for p in self._parameters.values())
+        self._microbatch = 0
+
+    def counting(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for self._microbatch, batch in enumerate(batches, 1):
+            yield batch
+
+    def __call__(self, op: Op, arguments: Mapping[str, Any], place: Place) -> None:
+        if op.name == "flag_nonfinite":
+            return
+        if op.name == "mean_loss":
+            self.losses[self._microbatch] = arguments["losses"].read()
+        elif (
+            op.name == "clip_factor"
+        ):  # the group's gradients are summed, and the optimizer has yet to clear them
+            self._measure_gradients(divisor=arguments["limits"].read()[0])
+        for name in () if self.overflow else (*op.writes, *op.updates):
+            if not self._is_finite(arguments[name]):
+                within = tuple(region for region in place if region != "microbatch")
+                self.overflow = Overflow(op.name, name, within, self._microbatch, self._inherited)
+                break
+
+    def _is_finite(self, array: Array | None) -> bool:
+        """The device looks, so that only the flag comes to the host."""
+        if array is None or array.dtype not in FLOATS.values():
+            return True
+        ops.flag_nonfinite(array, self._flag)
+        return not self._flag.read().item()
+
+    def _measure_gradients(self, divisor: float) -> None:
+        for name, parameter in self._parameters.items():
+            gradient = parameter.read(parameter.store.gradient, parameter.offset).astype(FLOAT64)
+            with np.errstate(all="ignore"):
+                self.gradient_norms[name] = float(np.sqrt(np.square(gradient).sum()) / divisor)

@@ -1,0 +1,92 @@
+"""What a run is: the record that `run.json` holds."""
+
+from __future__ import annotations
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from gpudrop.data.corpus import Corpus
+from gpudrop.data.tokenizer import ByteTokenizer
+from gpudrop.dropout.identity import digest
+from gpudrop.model.config import DecoderConfig
+from gpudrop.runs.environment import Environment
+from gpudrop.runs.settings import CHANGEABLE, PATHS, Settings, flag
+
+VERSION = 1
+
+Facts = dict[str, str | int | float | bool | None]
+
+
+class Split(msgspec.Struct, frozen=True):
+    tokens: int
+    identity: str
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> Split:
+        return cls(len(corpus), corpus.identity)
+
+    def __str__(self) -> str:
+        return f"{self.tokens:,} tokens with hash {self.identity}"
+
+
+class Source(msgspec.Struct, frozen=True):
+    """One file of the data. Its name is only for people to read."""
+
+    name: str
+    content: Split
+
+
+class Resumption(msgspec.Struct, frozen=True):
+    """The run went on after update `step`. `drift` says that the environment was not the one before."""
+
+    step: int
+    drift: bool
+    environment: Environment
+
+
+class Versioned(msgspec.Struct, frozen=True):
+    version: int
+
+
+class Record(Versioned, frozen=True, kw_only=True):
+    """Its `version` covers the settings and every other file of the run."""
+
+    identity: str = ""
+    settings: Settings
+    config: DecoderConfig
+    dropout: dict[str, str | int]
+    tokenizer: ByteTokenizer
+    sources: tuple[Source, ...]
+    training: Split
+    validation: Split | None
+    environment: Environment
+    resumes: tuple[Resumption, ...] = ()
+
+    def identified(self) -> Record:
+        return replace(self, identity=digest(self.fixed()))
+
+    def fixed(self) -> Facts:
+        """All that is settled when a run starts, by the names that a person knows."""
+        settings = asdict(self.settings)
+        return {
+            **{flag(name): value for name, value in settings.items() if name not in (*PATHS, *CHANGEABLE)},
+            **{f"the model's {name}": value for name, value in self.config.record().items()},
+            **{f"dropout's {name}": value for name, value in self.dropout.items()},
+            **{
+                f"the tokenizer's {name}": value
+                for name, value in msgspec.to_builtins(self.tokenizer).items()
+            },
+            "the training data": str(self.training),
+            "the validation data": None if self.validation is None else str(self.validation),
+        }
+
+    def environment_of(self, step: int) -> Environment:
+        """Where an update was made."""
+        later = [resumption.environment for resumption in self.resumes if resumption.step < step]
+        return later[-1] if later else self.environment
+
+    def resumed(self, step: int, settings: Settings, environment: Environment) -> Record:
+        """The record of the run as it goes on after update `step`. Resumes whose work was lost are forgotten."""
+        earlier = [resumption for resumption in self.resumes if resumption.step < step]
+        latest = Resumption(step, environment != self.environment_of(step), environment)
+        return replace(self, settings=settings, resumes=(*earlier, latest))

@@ -1,0 +1,76 @@
+"""Making an earlier run's job and trainer again, and refusing when they would not be the same."""
+
+import dataclasses
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpudrop.errors import InputError, SnapshotError
+from gpudrop.model.decoder import Decoder
+from gpudrop.runs.differences import Difference, differences, then_and_now
+from gpudrop.runs.folder import RECORD, Run
+from gpudrop.runs.job import Job
+from gpudrop.runs.record import Facts
+from gpudrop.runs.settings import Paths, as_paths
+from gpudrop.runs.snapshot_files import read_snapshot, recorded_facts
+from gpudrop.runs.snapshots import Snapshots
+from gpudrop.training.trainer import Trainer
+
+
+def reopen(run: Run, snapshot: int | None, step: int, data: Paths = (), **changes: Any) -> Job:
+    """The job of a run, to go on from a snapshot or, with None, from the start.
+
+    It takes the kind of device that made update `step`, or failing a GPU the CPU, which then shows as drift.
+    """
+    stored = run.record.settings
+    if snapshot is not None:
+        check_record(run, snapshot)
+    paths = as_paths(data) or tuple(str(run.folder / path) for path in stored.data)
+    device = "auto" if run.record.environment_of(step).get("backend") == "cuda" else "cpu"
+    job = Job(replace(stored, data=paths, device=device).changed(**changes), run)
+    _check_same(run, job.record.fixed(), run.record.fixed())
+    return job
+
+
+def check_record(run: Run, snapshot: int) -> None:
+    """Hold `run.json` to what it said when a snapshot was written. A later gpudrop may know more facts."""
+    facts = recorded_facts(Snapshots(run).path(snapshot))
+    _check_same(run, facts, {name: fact for name, fact in run.record.fixed().items() if name in facts})
+
+
+def drift(run: Run, job: Job, step: int) -> list[Difference]:
+    """How this process differs from the one that made an update."""
+    then, now = run.record.environment_of(step), job.record.environment
+    found = differences(then, now)
+    return [one for one in found if None not in one] or found  # another device has other libraries altogether
+
+
+def restored(run: Run, job: Job, snapshot: int | None) -> tuple[Decoder, Trainer]:
+    """The model and its trainer as they were at a snapshot or, with None, at the start."""
+    model, trainer = job.start()
+    if snapshot is not None:
+        folder = Snapshots(run).path(snapshot)
+        state = read_snapshot(folder)
+        consumed = job.batches.group(snapshot).stop if snapshot else 0
+        try:
+            if state.updates != (snapshot,) or snapshot > job.schedule.total:
+                raise SnapshotError(f"it is not the state after update {snapshot:,} of this run")
+            if state.batches != consumed:
+                raise SnapshotError(
+                    f"wrong batch cursor: its updates take {consumed:,}, not {state.batches:,}"
+                )
+            if [optimizer.settings for optimizer in state.optimizers] != state.settings.get("optimizers"):
+                raise SnapshotError("its optimizer does not have the run's settings")
+            # Whether another device will do is the caller's to judge.
+            trainer.restore(dataclasses.replace(state, settings={**state.settings, "backend": model.device}))
+        except SnapshotError as error:
+            raise SnapshotError(f"cannot use the snapshot {folder}: {error}") from error
+    return model, trainer
+
+
+def _check_same(run: Run, then: Facts, now: Facts) -> None:
+    if changed := differences(then, now):
+        raise InputError(
+            f"{run.folder / RECORD} has changed since the run began: {then_and_now(changed)}; "
+            "put it back, or train a new run"
+        )

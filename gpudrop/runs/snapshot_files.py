@@ -1,0 +1,154 @@
+"""The files of one snapshot. With its weights in `Decoder.save`'s form, its folder is also a saved model."""
+
+import hashlib
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from gpudrop.backend.dtypes import HostArray
+from gpudrop.errors import InputError, SnapshotError
+from gpudrop.model import files
+from gpudrop.runs.disk import encode_json, failing_to, read_json, sync_file, write_whole
+from gpudrop.runs.journal import Count
+from gpudrop.runs.record import Facts, Record
+from gpudrop.training.loss_scale import LossScale
+from gpudrop.training.optimizers import OptimizerState
+from gpudrop.training.snapshot import Snapshot
+
+OPTIMIZER = "optimizer.safetensors"
+STATE = "state.json"
+CHECKSUMS = "SHA256SUMS"
+_CHECKED = (files.FILE, OPTIMIZER, STATE)
+
+
+class _Optimizer(msgspec.Struct):
+    settings: dict[str, Any]
+    steps: Count
+    powers: tuple[Annotated[float, Meta(ge=0, le=1)], ...]
+
+
+class _LossScale(msgspec.Struct):
+    value: Annotated[float, Meta(ge=1, le=2.0**64)]
+    clean_updates: Count
+
+
+class _Progress(msgspec.Struct, kw_only=True):
+    """The fields of a `Snapshot` that JSON holds as they are."""
+
+    phase: str | None = None
+    run: str
+    settings: dict[str, Any]
+    updates: tuple[Count, ...]
+    updates_remaining: Count | None
+    targets: Count
+    dropout_cursor: int | None = None
+    start_cursor: int
+    words_drawn: int
+    data: str | None
+    data_cursor: Count
+    batches: Count
+
+
+class _State(_Progress, kw_only=True):
+    optimizers: tuple[_Optimizer, ...]
+    loss_scale: _LossScale | None
+    record: Facts  # so that a later change to `run.json` can be shown
+
+
+def write_snapshot(folder: Path, snapshot: Snapshot, record: Record) -> None:
+    files.save(folder, record.config, dict(snapshot.parameters))
+    moments = {
+        f"{index}/{kind}/{name}": values
+        for index, optimizer in enumerate(snapshot.optimizers)
+        for kind, buffer in optimizer.buffers.items()
+        for name, values in buffer.items()
+    }
+    with failing_to("write", folder / OPTIMIZER):
+        try:
+            save_file(moments, folder / OPTIMIZER)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        sync_file(folder / OPTIMIZER)
+    scale = snapshot.loss_scale
+    state = _State(
+        **_progress(snapshot),
+        optimizers=tuple(_Optimizer(dict(o.settings), o.steps, o.powers) for o in snapshot.optimizers),
+        loss_scale=None if scale is None else _LossScale(scale.value, scale.clean_updates),
+        record=record.fixed(),
+    )
+    write_whole(folder / STATE, encode_json(state))
+    for name in (files.FILE, OPTIMIZER):
+        with suppress(OSError):  # safetensors makes files that only their owner can read
+            shutil.copymode(folder / STATE, folder / name)
+    write_whole(folder / CHECKSUMS, b"".join(_checksum_line(folder, name) for name in _CHECKED))
+
+
+def damage(folder: Path) -> str | None:
+    """What is wrong with a snapshot's files, or None if they are as they were written.
+
+    A file that is there but cannot be read raises, as the fault may be the drive's and may pass.
+    """
+    with failing_to("read", folder):
+        if missing := [name for name in (*_CHECKED, CHECKSUMS) if not (folder / name).is_file()]:
+            return f"{missing[0]} is missing"
+        with (folder / CHECKSUMS).open("rb") as sums:
+            for name in _CHECKED:
+                line = _checksum_line(folder, name)
+                if sums.read(len(line)) != line:
+                    return f"{name} does not match {CHECKSUMS}"
+    return None
+
+
+def recorded_facts(folder: Path) -> Facts:
+    """`Record.fixed` as it was when the snapshot was written."""
+    return read_json(folder / STATE, _State).record
+
+
+def read_weights(folder: Path) -> dict[str, HostArray]:
+    with files.opened(folder) as (_, weights):
+        return dict(weights)
+
+
+def read_snapshot(folder: Path) -> Snapshot:
+    state, moments = read_json(folder / STATE, _State), _read_moments(folder / OPTIMIZER)
+    scale = state.loss_scale
+    return Snapshot(
+        **_progress(state),
+        parameters=read_weights(folder),
+        optimizers=tuple(
+            OptimizerState(o.settings, o.steps, o.powers, moments.get(str(index), {}))
+            for index, o in enumerate(state.optimizers)
+        ),
+        loss_scale=None if scale is None else LossScale(scale.value, scale.clean_updates),
+    )
+
+
+def _progress(holder: Snapshot | _State) -> dict[str, Any]:
+    return {name: getattr(holder, name) for name in _Progress.__struct_fields__}
+
+
+def _read_moments(path: Path) -> dict[str, dict[str, dict[str, HostArray]]]:
+    """By optimizer, then by buffer, then by parameter."""
+    moments: dict[str, dict[str, dict[str, HostArray]]] = {}
+    try:
+        with safe_open(path, framework="numpy") as file:
+            for key in file.offset_keys():
+                if key.count("/") < 2 or file.get_slice(key).get_dtype() not in ("F32", "F64"):
+                    raise SnapshotError(f"{path} is damaged: {key!r} is not an optimizer's buffer")
+                index, kind, name = key.split("/", 2)
+                moments.setdefault(index, {}).setdefault(kind, {})[name] = file.get_tensor(key)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    return moments
+
+
+def _checksum_line(folder: Path, name: str) -> bytes:
+    """As `sha256sum` writes it."""
+    with failing_to("read", folder / name), (folder / name).open("rb") as file:
+        return f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n".encode()

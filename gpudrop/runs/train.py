@@ -1,0 +1,157 @@
+"""Starting a run, and going on with one."""
+
+import gc
+import logging
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpudrop import checks
+from gpudrop.errors import InputError, NonFiniteError, OutOfMemoryError
+from gpudrop.runs.callback import Callback
+from gpudrop.runs.differences import then_and_now
+from gpudrop.runs.folder import (
+    JOURNAL,
+    REPORT,
+    Run,
+    check_unused,
+    claimed,
+    create_run,
+    discard_run,
+    open_run,
+    write_record,
+)
+from gpudrop.runs.job import Job
+from gpudrop.runs.journal import Journal, read_journal, write_journal
+from gpudrop.runs.lock import locked
+from gpudrop.runs.loop import Loop, leave_report
+from gpudrop.runs.reopen import check_record, drift, reopen, restored
+from gpudrop.runs.settings import AnyPath, Paths, Settings
+from gpudrop.runs.shell import command_line
+from gpudrop.runs.snapshots import Snapshots
+
+_log = logging.getLogger(__name__)
+
+
+def train(
+    data: Paths = (),
+    *,
+    out: AnyPath | None = None,
+    stop_after: int | None = None,
+    callbacks: Sequence[Callback] = (),
+    **settings: Any,
+) -> Run:
+    """Train a decoder on text files, or with none on Python's manual, in the folder `out`.
+
+    The settings are the flags of `gpudrop train`, as in `min_lr=1e-4`. `stop_after` saves and stops after that
+    update. Ctrl-C does the same after the update in hand, and then the `KeyboardInterrupt` goes on.
+    """
+    folder = None if out is None else Path(out)
+    if folder is not None:
+        check_unused(folder)
+    _check_stop(stop_after)
+    job = Job(Settings.of(data, **settings))
+    return _on_the_device(job, partial(_begin, job, folder, stop_after, callbacks))
+
+
+def resume(
+    run: AnyPath,
+    *,
+    data: Paths = (),
+    stop_after: int | None = None,
+    allow_drift: bool = False,
+    callbacks: Sequence[Callback] = (),
+    **changes: Any,
+) -> Run:
+    """Go on from a run's newest whole snapshot, with the bits that it would have had unbroken.
+
+    `data` says where the training files are now. `changes` are the settings that may differ from here on,
+    such as `save_every`. Another device or library gives other bits, so it needs `allow_drift`.
+    """
+    _check_stop(stop_after)
+    with locked(open_run(run).folder):
+        run = open_run(run)  # as the last writer left it
+        snapshots, last = (
+            Snapshots(run),
+            min(filter(None, (stop_after, run.record.settings.steps)), default=1),
+        )
+        snapshot = snapshots.newest()
+        journal = read_journal(run.folder / JOURNAL, through=snapshot or 0)
+        if snapshot is not None and snapshot >= last:
+            check_record(run, snapshot)
+            _tidy(run, journal)
+            return run
+        job = reopen(run, snapshot, snapshot or 0, data, **changes)
+        if (drifted := drift(run, job, snapshot or 0)) and not allow_drift:
+            raise InputError(
+                f"the bits will differ from those of an unbroken run, as {then_and_now(drifted)}; "
+                f"to go on all the same, run `{command_line('resume', run.folder, '--allow-drift')}`"
+            )
+        if snapshot is None:
+            _log.warning("%s has no whole snapshot, so it starts again from update 1", run.folder)
+        return _on_the_device(job, partial(_go_on, run, job, snapshot, journal, stop_after, callbacks))
+
+
+def _begin(job: Job, out: Path | None, stop_after: int | None, callbacks: Sequence[Callback]) -> Run:
+    _, trainer = job.start()
+    with claimed(out, job.settings.model) as folder:
+        try:
+            run = create_run(folder, job.record, job.validation)
+            Loop(run, job, trainer, {}, callbacks).run(stop_after)
+        except Exception as error:
+            if not trainer.updates and not isinstance(error, NonFiniteError):  # which `replay` can explain
+                discard_run(folder)
+            raise
+    return run
+
+
+def _go_on(
+    run: Run,
+    job: Job,
+    snapshot: int | None,
+    journal: Journal,
+    stop_after: int | None,
+    callbacks: Sequence[Callback],
+) -> Run:
+    _, trainer = restored(run, job, snapshot)
+    # All that could refuse is behind us, and each of these writes can be done again after a crash.
+    Snapshots(run).set_aside(after=snapshot)
+    write_journal(run.folder / JOURNAL, journal.values())
+    settings = replace(job.settings, data=tuple(_portable(path, run.folder) for path in job.settings.data))
+    run = write_record(run.folder, run.record.resumed(trainer.updates, settings, job.record.environment))
+    Loop(run, job, trainer, journal, callbacks).run(stop_after)
+    return run
+
+
+def _tidy(run: Run, journal: Journal) -> None:
+    """What a run that died just after its last snapshot left undone."""
+    Snapshots(run).prune(journal)
+    if not (run.folder / REPORT).exists():
+        leave_report(run)
+
+
+def _on_the_device(job: Job, work: Callable[[], Run]) -> Run:
+    """A notebook keeps its last traceback, whose frames must not keep the trainer and with it the card."""
+    try:
+        return work()
+    except (KeyboardInterrupt, SystemExit, OutOfMemoryError) as error:
+        traceback.clear_frames(error.__traceback__)
+        gc.collect()
+        if isinstance(error, OutOfMemoryError):
+            raise OutOfMemoryError(f"{error}; {job.plan()}") from error
+        raise
+
+
+def _portable(path: str, folder: Path) -> str:
+    """Data inside the run's folder is named from there, so that it moves with the run."""
+    inside = Path(path).is_relative_to(folder.absolute())
+    return Path(path).relative_to(folder.absolute()).as_posix() if inside else path
+
+
+def _check_stop(stop_after: int | None) -> None:
+    if stop_after is not None:
+        checks.whole("--stop-after", stop_after)
