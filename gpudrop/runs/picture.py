@@ -4,7 +4,7 @@ import io
 import itertools
 import os
 from collections.abc import Sequence
-from typing import Final
+from typing import Literal
 
 import numpy as np
 from matplotlib import font_manager
@@ -24,7 +24,7 @@ _TITLES = {
     "lr": "Learning rate",
     "speed": "Tokens a second",
 }
-_DASHES: Final = ("-", "--", "-.")  # for when the ten colours run out
+_DASHES: tuple[Literal["-", "--", "-."], ...] = ("-", "--", "-.")  # for when the ten colours run out
 _SMOOTHED_POINTS = 100  # a noisy curve is drawn faint, under about this many means
 _LABEL_LENGTH = 48
 _LARGEST = 1e100  # an axis that reaches much further overflows

@@ -28,7 +28,11 @@ class Snapshots:
 
     def steps(self) -> list[int]:
         with failing_to("read", self._folder):
-            names = [path.name for path in self._folder.iterdir()] if self._folder.is_dir() else []
+            names = (
+                [path.name for path in self._folder.iterdir() if path.is_dir()]
+                if self._folder.is_dir()
+                else []
+            )
         return sorted(int(name) for name in names if re.fullmatch(r"[0-9]{8}|[1-9][0-9]{8,}", name))
 
     def newest(self, through: int | None = None) -> int | None:
@@ -37,6 +41,8 @@ class Snapshots:
             if through is None or step <= through:
                 if (cause := damage(self.path(step))) is None:
                     return step
+                if step not in self.steps():  # the run is training, and has a newer one by now
+                    return self.newest(through)
                 _log.warning("the snapshot %s is damaged, and will not be used: %s", self.path(step), cause)
         return None
 

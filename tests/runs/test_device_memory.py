@@ -24,7 +24,7 @@ def held_bytes():
 
 
 def test_any_allocation_can_fail_with_the_plan_and_no_half_update_saved(grouped, tmp_path, monkeypatch):
-    unbroken, allocate = grouped(**ON_THE_GPU), Gpu.allocate
+    unbroken, allocate, resumed_after = grouped(**ON_THE_GPU), Gpu.allocate, set()
     for failing in itertools.count():
         folder, calls = tmp_path / f"short-{failing}", itertools.count()
 
@@ -43,10 +43,11 @@ def test_any_allocation_can_fail_with_the_plan_and_no_half_update_saved(grouped,
         assert message.startswith("the card has no room; a model of 1,148 parameters needs")
         assert "microbatches of 2 x 8 tokens" in message
         if (folder / "run.json").exists():
-            if step := snapshots(folder)[-1]:
+            resumed_after.add(step := snapshots(folder)[-1])
+            if step:
                 assert saved_fingerprint(folder) == column(unbroken, "fingerprint")[step - 1]
             assert outcome(gd.resume(folder)) == outcome(unbroken)
-    assert snapshots(tmp_path / f"short-{failing - 1}") == [0, 1]  # the last failure came in update 2
+    assert 1 in resumed_after
 
 
 @pytest.mark.emulated

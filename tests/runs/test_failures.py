@@ -15,6 +15,7 @@ import gpudrop as gd
 from gpudrop.model import files
 from gpudrop.runs import loop, snapshot_files
 from gpudrop.runs.disk import failing_to
+from gpudrop.runs.snapshots import Snapshots
 from tests.runs.tools import (
     SNAPSHOT_FILES,
     After,
@@ -259,3 +260,17 @@ def test_a_nan_names_its_update_and_is_neither_saved_nor_logged(grouped, tmp_pat
     assert all(
         np.isfinite(p.numpy()).all() for p in gd.load(tmp_path / "run", device="cpu").parameters().values()
     )
+
+
+def test_a_reader_whose_snapshot_is_pruned_under_it_takes_the_newer_one(grouped, monkeypatch, caplog):
+    run, steps = grouped(keep=1, stop_after=2), Snapshots.steps
+
+    def listed_just_before_a_save(snapshots):
+        monkeypatch.setattr(Snapshots, "steps", steps)
+        listed = steps(snapshots)
+        gd.resume(run)
+        return listed
+
+    monkeypatch.setattr(Snapshots, "steps", listed_just_before_a_save)
+    assert saved_fingerprint(run) == column(run, "fingerprint")[5]
+    assert "damaged" not in caplog.text
