@@ -49,7 +49,7 @@ def test_a_broken_kernel_stops_every_attempt_before_a_folder_is_made(break_kerne
 
 def test_a_broken_kernel_that_the_run_does_not_use_stops_nothing(break_kernel, train):
     break_kernel("transpose.cu", "tile[lane][i]", "tile[i][lane]")
-    assert (train().folder / "model.safetensors").exists()
+    assert len((train().folder / "metrics.jsonl").read_text().splitlines()) == 1
 
 
 def test_only_kernels_that_have_yet_to_pass_are_checked(new_card, checked, train):
