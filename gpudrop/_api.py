@@ -33,6 +33,7 @@ from gpudrop.runs.callback import Callback
 from gpudrop.runs.diff import Comparison, diff
 from gpudrop.runs.folder import Run
 from gpudrop.runs.journal import Metrics
+from gpudrop.runs.plan import Plan, plan
 from gpudrop.runs.replay import Replay, replay
 from gpudrop.runs.report import report
 from gpudrop.runs.saved import Score, load, sample, score
@@ -73,6 +74,7 @@ __all__ = [
     "Output",
     "Parameter",
     "Part",
+    "Plan",
     "Replay",
     "ReplayError",
     "Run",
@@ -110,6 +112,7 @@ __all__ = [
     "mean",
     "mse",
     "mul",
+    "plan",
     "recomputable",
     "relu",
     "replay",

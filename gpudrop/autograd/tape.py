@@ -62,9 +62,7 @@ class Tape:
     @staticmethod
     def _claim_gradients(stores: list[Store]) -> None:
         if any(store.in_open_group() for store in stores):
-            raise StateError(
-                "a trainer is summing these gradients, so no other backward may add to them yet"
-            )
+            raise StateError("a trainer is summing these gradients, so no other backward may add to them yet")
         for store in stores:
             store.has_stray_gradients = True
 

@@ -16,9 +16,10 @@ import numpy as np
 from gpudrop.backend import dtypes
 from gpudrop.backend.allocator import OffsetAllocator
 from gpudrop.backend.array import Array, Shape
+from gpudrop.backend.cuda.device import Card
 from gpudrop.backend.dtypes import DType, HostArray
 from gpudrop.backend.table import Op
-from gpudrop.errors import StateError
+from gpudrop.errors import InputError, StateError
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Scratch:
 class Backend(ABC):
     name: str  # "cpu" or "cuda", which is also the package that holds its ops
     description: str
-    default_dtype: DType
+    card: Card | None = None
     holds_values = True  # a dry backend does not, so there is no point in computing any for it
 
     def __init__(self) -> None:
@@ -45,9 +46,18 @@ class Backend(ABC):
     def __reduce__(self) -> NoReturn:
         raise TypeError("device memory is not pickled or deep-copied; use numpy(), save() or a snapshot")
 
+    @property
+    def default_dtype(self) -> DType:
+        if self.card is None:
+            return dtypes.FLOAT32
+        return dtypes.BFLOAT16 if self.card.has_bfloat16 else dtypes.FLOAT16
+
     def dtype(self, dtype: object) -> DType:
         """The dtype that a user's argument means here."""
-        return self.default_dtype if dtype is None else dtypes.parse(dtype)
+        parsed = self.default_dtype if dtype is None else dtypes.parse(dtype)
+        if parsed == dtypes.BFLOAT16 and self.card is not None and not self.card.has_bfloat16:
+            raise InputError(f"the {self.card.name} has no bfloat16, which starts at sm_80; use float16")
+        return parsed
 
     @contextmanager
     def using(self, scratch: Scratch | None) -> Iterator[None]:

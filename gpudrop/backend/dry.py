@@ -8,7 +8,7 @@ from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend, implementation
 from gpudrop.backend.cuda.cublas import workspace_bytes
 from gpudrop.backend.cuda.device import Card, DryLauncher
-from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, HostArray
+from gpudrop.backend.dtypes import DType, HostArray
 from gpudrop.backend.table import Op
 from gpudrop.errors import StateError
 
@@ -32,8 +32,7 @@ class DryBackend(Backend):
         super().__init__()
         self.name = "cpu" if card is None else "cuda"
         self.description = "a dry CPU" if card is None else f"a dry {card.name}"
-        self.default_dtype = FLOAT32 if card is None else BFLOAT16 if card.has_bfloat16 else FLOAT16
-        self._card = card
+        self.card = card
         self._lasting: weakref.WeakSet[_Memory] = weakref.WeakSet()
         self._pooled: weakref.WeakSet[_Memory] = weakref.WeakSet()
         self._pool: Counter[int] = Counter()  # by size, the most blocks that were ever out at once
@@ -43,10 +42,10 @@ class DryBackend(Backend):
         parts: Counter[str] = Counter()
         for memory in self._lasting:
             parts[memory.part] += memory.nbytes
-        if self._card is not None:
+        if self.card is not None:
             # CuPy's pool keeps what it is given back, and may split a block that is then wanted whole again.
             pool = 2 * sum(size * count for size, count in self._pool.items())
-            parts["workspace"] += workspace_bytes(self._card) + pool
+            parts["workspace"] += workspace_bytes(self.card) + pool
         return parts
 
     def allocate(self, nbytes: int, *, pooled: bool) -> Any:
@@ -61,8 +60,8 @@ class DryBackend(Backend):
         return array
 
     def run(self, op: Op, arguments: dict[str, Any]) -> None:
-        if self._card is not None:  # a launcher may take workspace
-            implementation(self.name, op)(DryLauncher(self._card), **arguments)
+        if self.card is not None:  # a launcher may take workspace
+            implementation(self.name, op)(DryLauncher(self.card), **arguments)
 
     def synchronize(self) -> None:
         """Nothing ever runs."""

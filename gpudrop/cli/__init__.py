@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from gpudrop.cli import diff, doctor, evaluate, replay, report, resume, sample, terminal, train
+from gpudrop.cli import diff, doctor, evaluate, plan, replay, report, resume, sample, terminal, train
 from gpudrop.errors import GpudropError
 
 REFUSED = 2  # the status of a usage error too
@@ -22,6 +22,7 @@ app = typer.Typer(
 _COMMANDS = {
     "train": train,
     "resume": resume,
+    "plan": plan,
     "eval": evaluate,
     "sample": sample,
     "replay": replay,

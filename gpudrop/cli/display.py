@@ -47,7 +47,7 @@ class Display(Callback):
             f"Data:   {source if settings.data else MANUAL}, {record.training.tokens:,} tokens to train on and "
             f"{record.validation.tokens if record.validation else 0:,} to validate\n"
             f"Run:    {run.folder}, {settings.steps:,} updates of "
-            f"{settings.every} x {settings.batch} x {settings.context} tokens"
+            f"{settings.every} x {settings.batch} x {settings.context} tokens, recompute {settings.recompute}"
             + (f", going on after update {step:,}" if step else "")
         )
         self._meter.start(settings.steps or 0, step)

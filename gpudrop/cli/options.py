@@ -36,12 +36,12 @@ def moved_data(data: list[Path] | None, more: list[Path] | None) -> list[Path]:
 
 def with_settings(command: Command) -> Command:
     """Turn a command's `**settings` into one flag for each described field of `Settings`."""
-    return _with_flags(command, _flags())
+    return _with_flags(command, _flags(defaults=True))
 
 
 def with_changes(command: Command) -> Command:
-    """The same for the settings that a resume may change. Each is None unless it is given."""
-    return _with_flags(command, (one.replace(default=None) for one in _flags() if one.name in CHANGEABLE))
+    """The same for the settings that a resume may change."""
+    return _with_flags(command, (one for one in _flags(defaults=False) if one.name in CHANGEABLE))
 
 
 def _with_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command:
@@ -52,13 +52,15 @@ def _with_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command
     return command
 
 
-def _flags() -> Iterator[inspect.Parameter]:
+def _flags(*, defaults: bool) -> Iterator[inspect.Parameter]:
+    """Each is None unless it is given, since a default yields to a profile. The help may show the `defaults`."""
     for field in msgspec.structs.fields(Settings):
         match get_args(field.type):
             case (kind, msgspec.Meta(description=description)):
+                shown = f"  [default: {field.default}]" if defaults and field.default is not None else ""
                 yield inspect.Parameter(
                     field.name,
                     inspect.Parameter.KEYWORD_ONLY,
-                    default=field.default,
-                    annotation=Annotated[kind, typer.Option(flag(field.name), help=description)],
+                    default=None,
+                    annotation=Annotated[kind, typer.Option(flag(field.name), help=f"{description}{shown}")],
                 )

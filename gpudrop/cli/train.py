@@ -27,7 +27,7 @@ def command(
     """
     from gpudrop.cli.display import Display
 
-    display = Display(settings["device"])
+    display = Display(settings["device"] or "auto")
     run = display.follow(
         lambda: gd.train(data or (), out=out, stop_after=stop_after, callbacks=[display], **settings)
     )

@@ -15,6 +15,7 @@ from gpudrop.errors import InputError
 from gpudrop.model.batch import Batch
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
+from gpudrop.training.group import DEFAULT_LANES
 from gpudrop.training.optimizers import AdamW
 from gpudrop.training.trainer import Trainer
 
@@ -34,6 +35,10 @@ class Workload:
     lanes: int | None = None
     dropout: float = 0.0
     recompute: Recompute = "none"
+
+    @property
+    def lane_count(self) -> int:
+        return min(self.every, self.lanes or DEFAULT_LANES)
 
     @property
     def tokens(self) -> int:

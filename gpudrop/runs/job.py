@@ -5,19 +5,18 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import psutil
 from msgspec.structs import replace
 
 from gpudrop import checks
-from gpudrop.backend.base import Backend
 from gpudrop.backend.cuda.backend import CudaBackend
-from gpudrop.backend.dtypes import DType, wide
 from gpudrop.backend.select import select
 from gpudrop.data.order import Shuffled, in_order
 from gpudrop.data.tokenizer import ByteTokenizer
 from gpudrop.dropout.policy import Policy
 from gpudrop.dropout.stream import Dropout
 from gpudrop.errors import InputError
+from gpudrop.memory.budget import size
+from gpudrop.memory.footprint import footprint
 from gpudrop.model.batch import Batch
 from gpudrop.model.config import PRESETS, DecoderConfig
 from gpudrop.model.decoder import Decoder
@@ -26,14 +25,12 @@ from gpudrop.runs.folder import Run
 from gpudrop.runs.journal import Metrics
 from gpudrop.runs.record import VERSION, Record, Split
 from gpudrop.runs.settings import DEFAULT_STEPS, DEFAULT_WARMUP, Settings
+from gpudrop.runs.sizing import Sizing
 from gpudrop.runs.splits import read_splits
 from gpudrop.selfcheck.check import require_sound_kernels
-from gpudrop.training.group import DEFAULT_LANES
 from gpudrop.training.optimizers import AdamW
 from gpudrop.training.schedule import CosineSchedule
 from gpudrop.training.trainer import Trainer
-
-_PRESET_ROWS = {"reference": 16, "bridge": 8, "tiny": 12}  # larger presets take one row at a time
 
 
 class Job:
@@ -44,18 +41,21 @@ class Job:
 
     def __init__(self, asked: Settings, earlier: Run | None = None) -> None:
         self.tokenizer = ByteTokenizer()
-        self.config = _config(asked, self.tokenizer)
+        self.config = config_of(asked, self.tokenizer)
         self.backend = select(asked.device)
         self._dtype = self.backend.dtype(asked.dtype)
-        _check_room(self.config, self.backend, self._dtype)
+        self._sizing = Sizing.of(asked, self.config, self.backend.card, self._dtype)
+        if self._sizing.problem:
+            raise InputError(self._sizing.problem)
+        work = self._sizing.work
 
         splits = read_splits(asked, self.tokenizer, self.config.context, earlier)
         self.training, self.validation = splits.training, splits.validation
         self.batches = Shuffled(
             self.training,
-            rows=asked.batch or _PRESET_ROWS.get(asked.model, 1),
+            rows=work.batch,
             context=self.config.context,
-            every=asked.every,
+            every=work.every,
             seed=asked.seed,
         )
         steps = asked.epochs * self.batches.updates_an_epoch if asked.epochs else asked.steps or DEFAULT_STEPS
@@ -68,7 +68,10 @@ class Job:
             val_fraction=splits.fraction,
             context=self.config.context,
             batch=self.batches.shape[0],
-            lanes=asked.lanes or min(asked.every, DEFAULT_LANES),
+            every=work.every,
+            tokens_per_update=None,
+            lanes=work.lane_count,
+            recompute=work.recompute,
             steps=steps,
             epochs=None,
             min_lr=min_lr,
@@ -94,6 +97,9 @@ class Job:
         """The model and its trainer, as they are before update 1."""
         settings = self.settings
         require_sound_kernels(self.backend, self._dtype, self.config.head_layout.size)
+        recompute = self._sizing.work.recompute
+        if isinstance(self.backend, CudaBackend):
+            recompute = self._sizing.within_free_memory(self.backend)
         model = Decoder(self.config, seed=settings.seed, device=self.backend, dtype=settings.dtype)
         optimizer = AdamW(
             model.parameters(),
@@ -110,6 +116,7 @@ class Job:
             clip=settings.clip or None,
             every=settings.every,
             lanes=settings.lanes,
+            recompute=recompute,
             run=self._identity,
             data=self.training.identity,
         )
@@ -149,41 +156,16 @@ class Job:
 
     def plan(self) -> str:
         """What the job asks of its device's memory."""
-        rows, context = self.batches.shape
-        return (
-            f"{_state(self.config, self._dtype)}, and more for microbatches of {rows:,} x {context:,} tokens "
-            f"in {self._dtype.name}"
-        )
+        used = footprint(self._sizing.work)
+        parts = ", ".join(f"{part} {size(nbytes)}" for part, nbytes in used.parts.items())
+        return f"the plan was {size(used.peak)} for {self.config.parameter_count:,} parameters: {parts}"
 
 
-def _config(settings: Settings, tokenizer: ByteTokenizer) -> DecoderConfig:
-    changes = {} if settings.context is None else {"context": settings.context}
+def config_of(settings: Settings, tokenizer: ByteTokenizer | None) -> DecoderConfig:
+    """A preset's vocabulary yields to the tokenizer's."""
+    changes = {"context": settings.context, "vocab_size": tokenizer and tokenizer.vocab_size}
     preset = checks.one_of("--model", settings.model, PRESETS)
-    return DecoderConfig.preset(preset, vocab_size=tokenizer.vocab_size, **changes)
-
-
-def _state_bytes(config: DecoderConfig, dtype: DType) -> int:
-    """A lower bound: the master weights, their gradients, two moments, and any 16-bit copy."""
-    narrow = 0 if dtype == wide(dtype) else dtype.itemsize
-    return config.parameter_count * (4 * wide(dtype).itemsize + narrow)
-
-
-def _state(config: DecoderConfig, dtype: DType) -> str:
-    return (
-        f"a model of {config.parameter_count:,} parameters needs {_state_bytes(config, dtype) / 2**30:,.2f} GB "
-        "for its weights, gradients and moments alone"
-    )
-
-
-def _check_room(config: DecoderConfig, backend: Backend, dtype: DType) -> None:
-    if isinstance(backend, CudaBackend):
-        holder, room = f"the {backend.card.name}", backend.card.memory
-    else:
-        holder, room = "this machine", psutil.virtual_memory().total
-    if _state_bytes(config, dtype) > room:
-        raise InputError(
-            f"{_state(config, dtype)}, and {holder} has {room / 2**30:,.1f} GB; choose a smaller --model"
-        )
+    return DecoderConfig.preset(preset, **{name: value for name, value in changes.items() if value})
 
 
 def _absolute(path: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any
@@ -25,7 +26,7 @@ DEFAULT_SAVE_MINUTES = 10
 DEFAULT_DIFF_SECONDS = 60.0
 
 # A resume may be given these anew, and has a flag for each. Only the device can change a bit, and that is drift.
-CHANGEABLE = ("eval_every", "save_every", "keep", "device")
+CHANGEABLE = ("eval_every", "save_every", "keep", "device", "recompute", "memory")
 PATHS = ("data", "val")  # where the data lies; a run is held to what it says
 
 DEVICE_HELP = "auto, cuda or cpu."
@@ -53,6 +54,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     context: Annotated[int | None, _flag("Tokens in a row. By default the preset's.")] = None
     batch: Annotated[int | None, _flag("Rows in a microbatch. By default the preset's.")] = None
     every: Annotated[int, _flag("Microbatches in an update.")] = 1
+    tokens_per_update: Annotated[
+        int | None, _flag("Tokens in an update, in place of --every. --batch is then the largest that fits.")
+    ] = None
     lanes: Annotated[
         int | None, _flag("Runs of microbatches that an update sums apart. By default --every, up to 8.")
     ] = None
@@ -80,11 +84,27 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     keep: Annotated[int, _flag("Snapshots to keep, besides the best by validation loss.")] = 2
     device: Annotated[str, _flag(DEVICE_HELP)] = "auto"
     dtype: Annotated[str | None, _flag(DTYPE_HELP)] = None
+    recompute: Annotated[
+        str | None,
+        _flag("none, cheap or block: saves memory and changes no bit. By default the least that fits."),
+    ] = None
+    memory: Annotated[
+        str | None, _flag("The budget, such as 6GB or 500MB. By default the card's total, less 1.25 GB.")
+    ] = None
+    resource_profile: Annotated[
+        str | None, _flag("8gb-gpu-core: the laptop model at 64 x 1 x 512 tokens, with a limit on each part.")
+    ] = None
 
     @classmethod
     def of(cls, data: Paths, **given: Any) -> Settings:
         """Settings from a caller's keywords, in which None means the default."""
-        return cls(data=as_paths(data), **cls._named(given))
+        named = cls._named(given)
+        if "tokens_per_update" in named and "every" in named:
+            raise InputError("give --tokens-per-update or --every, not both")
+        if "resource_profile" in named:
+            shape = {} if "tokens_per_update" in named else {"batch": 1, "every": 64}
+            named = {"model": "laptop", **shape, **named}
+        return cls(data=as_paths(data), **named)
 
     def changed(self, **given: Any) -> Settings:
         """These settings with a resume's changes, in which None means no change."""
@@ -108,7 +128,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         for first, second in (("steps", "epochs"), ("val", "val_fraction")):
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise InputError(f"give {flag(first)} or {flag(second)}, not both")
-        for lesser, greater in (("min_lr", "lr"), ("warmup", "steps"), ("lanes", "every")):
+        if self.resource_profile is not None and self.dropout:
+            raise InputError(
+                f"the profile {self.resource_profile} has no dropout; "
+                f"use --model laptop --every 64 --dropout {self.dropout} in its place"
+            )
+        pairs = [("min_lr", "lr"), ("warmup", "steps")] + [("lanes", "every")] * (
+            self.tokens_per_update is None
+        )
+        for lesser, greater in pairs:
             low, high = getattr(self, lesser), getattr(self, greater)
             if low is not None and high is not None and low > high:
                 raise InputError(f"{flag(lesser)} ({low:,}) must be at most {flag(greater)} ({high:,})")
@@ -125,6 +153,21 @@ def as_paths(data: Paths) -> tuple[str, ...]:
     return tuple(_path("the data", item) for item in listed)
 
 
+def memory_bytes(text: str) -> int:
+    """Units are powers of 1,024. A bare number is GB if it is under 1,024, and bytes from there on."""
+    if match := re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([kmgt]?)(?:i?b)?)", text.strip().lower()):
+        bare = text.strip()[-1].isdigit()
+        unit = "g" if bare and float(match[1]) < 1024 else match[2]
+        if nbytes := int(float(match[1]) * 1024 ** " kmgt".index(unit or " ")):
+            return nbytes
+    raise InputError(f"--memory must be a size such as 6GB, 7.5GB or 500MB, not {text!r}")
+
+
+def _memory(name: str, value: object) -> str:
+    memory_bytes(str(value))
+    return str(value)
+
+
 def _path(name: str, value: object) -> str:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
@@ -139,9 +182,14 @@ _size = partial(checks.real, least=0)
 _CHECKS: dict[str, Callable[[str, object], object]] = {
     "tokenizer": partial(checks.one_of, choices=["bytes"]),
     "val": _path,
+    "recompute": partial(checks.one_of, choices=["none", "cheap", "block"]),
+    "memory": _memory,
+    "resource_profile": partial(checks.one_of, choices=["8gb-gpu-core"]),
     "lr": partial(checks.real, above=0),
     "seed": partial(checks.whole, least=0, most=2**64 - 1),
-    **dict.fromkeys(("context", "batch", "every", "lanes", "steps", "epochs", "keep"), _count),
+    **dict.fromkeys(
+        ("context", "batch", "every", "tokens_per_update", "lanes", "steps", "epochs", "keep"), _count
+    ),
     **dict.fromkeys(("warmup", "eval_every", "save_every"), partial(_count, least=0)),
     **dict.fromkeys(("val_fraction", "beta1", "beta2", "dropout"), _share),
     **dict.fromkeys(("min_lr", "weight_decay", "clip"), _size),

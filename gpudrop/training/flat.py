@@ -43,10 +43,15 @@ class Span:
         first, *_ = members.values()
         self.members, self.store = members, first.store
         self._range = slice(first.offset, max(member.reach for member in members.values()))
-        table = np.concatenate(
-            [_chunks(m.offset - first.offset, m.size, name not in no_decay) for name, m in members.items()]
-        )
-        self.chunks = self.store.backend.upload(table)
+        count = sum(-(-member.size // CHUNK) for member in members.values())
+        self.chunks = self.store.backend.empty((count, 3), INT64)
+        if self.store.backend.holds_values:
+            table = [
+                (member.offset - first.offset + start, min(CHUNK, member.size - start), name not in no_decay)
+                for name, member in members.items()
+                for start in range(0, member.size, CHUNK)
+            ]
+            self.chunks.write(np.array(table, INT64))
 
     @property
     def weights(self) -> Array:
@@ -71,11 +76,6 @@ class Span:
     def write(self, buffer: Array, values: Mapping[str, HostArray]) -> None:
         for name, member in self.members.items():
             member.write(buffer, member.offset - self._range.start, values[name])
-
-
-def _chunks(offset: int, size: int, decays: bool) -> HostArray:
-    starts = np.arange(0, size, CHUNK, dtype=INT64)
-    return np.stack([offset + starts, np.minimum(size - starts, CHUNK), np.full_like(starts, decays)], axis=1)
 
 
 def spans_of(parameters: Mapping[str, Parameter], no_decay: Set[str] = frozenset()) -> list[Span]:

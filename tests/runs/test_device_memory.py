@@ -1,5 +1,6 @@
 import gc
 import itertools
+import re
 
 import pytest
 
@@ -40,7 +41,9 @@ def test_any_allocation_can_fail_with_the_plan_and_no_half_update_saved(grouped,
             message = str(error)
         else:
             break
-        assert message.startswith("the card has no room; a model of 1,148 parameters needs")
+        assert re.match(
+            r"the card has no room; the plan was [\d.]+ MB for 1,148 parameters: weights ", message
+        )
         assert "microbatches of 2 x 8 tokens" in message
         if (folder / "run.json").exists():
             resumed_after.add(step := snapshots(folder)[-1])

@@ -49,7 +49,14 @@ def test_evaluation_changes_no_bit(train):
 def test_the_stored_settings_make_the_same_run_and_another_seed_does_not(train):
     run = train(steps=None, epochs=1, batch=None, every=2)
     stored = json.loads(Path(run, "run.json").read_text())["settings"]
-    assert {name for name, value in stored.items() if value is None} == {"val", "epochs", "save_every"}
+    assert {name for name, value in stored.items() if value is None} == {
+        "val",
+        "epochs",
+        "save_every",
+        "tokens_per_update",
+        "memory",
+        "resource_profile",
+    }
     assert column(train(**stored), "fingerprint") == column(run, "fingerprint")
     assert column(train(**stored | {"seed": 1}), "fingerprint")[0] != column(run, "fingerprint")[0]
 

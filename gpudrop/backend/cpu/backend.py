@@ -8,7 +8,7 @@ from gpudrop.backend.allocator import ALIGNMENT
 from gpudrop.backend.array import Array
 from gpudrop.backend.base import Backend, implementation
 from gpudrop.backend.cpu import threads
-from gpudrop.backend.dtypes import FLOAT32, HostArray
+from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.table import Op
 from gpudrop.errors import OutOfMemoryError
 
@@ -16,7 +16,6 @@ from gpudrop.errors import OutOfMemoryError
 class CpuBackend(Backend):
     name = "cpu"
     description = "CPU (NumPy)"
-    default_dtype = FLOAT32
 
     def allocate(self, nbytes: int, *, pooled: bool) -> HostArray:
         try:

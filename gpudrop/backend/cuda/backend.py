@@ -1,5 +1,6 @@
 """The CUDA backend."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -7,27 +8,29 @@ from gpudrop.backend.allocator import ALIGNMENT
 from gpudrop.backend.array import Array
 from gpudrop.backend.base import Backend, implementation
 from gpudrop.backend.cuda import graph
-from gpudrop.backend.cuda.device import DryLauncher
+from gpudrop.backend.cuda.cublas import workspace_bytes
+from gpudrop.backend.cuda.device import Card, DryLauncher
 from gpudrop.backend.cuda.gpu import Gpu
-from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, DType, HostArray
+from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.table import Op
 from gpudrop.errors import InputError
 
 
 class CudaBackend(Backend):
     name = "cuda"
+    card: Card
 
     def __init__(self, gpu: Gpu) -> None:
         super().__init__()
         self.gpu, self.card = gpu, gpu.card
         self.description = f"{self.card.name} (sm_{self.card.arch}, {self.card.memory / 2**30:.0f} GB)"
-        self.default_dtype = BFLOAT16 if self.card.has_bfloat16 else FLOAT16
 
-    def dtype(self, dtype: object) -> DType:
-        parsed = super().dtype(dtype)
-        if parsed == BFLOAT16 and not self.card.has_bfloat16:
-            raise InputError(f"the {self.card.name} has no bfloat16, which starts at sm_80; use float16")
-        return parsed
+    def room(self) -> int:
+        """The bytes that a run could hold now, with the cuBLAS workspace that this backend has already."""
+        gc.collect()
+        with self.gpu.device:
+            self.gpu.cupy.get_default_memory_pool().free_all_blocks()
+            return int(self.gpu.cupy.cuda.runtime.memGetInfo()[0]) + workspace_bytes(self.card)
 
     def allocate(self, nbytes: int, *, pooled: bool) -> Any:
         return self.gpu.allocate(nbytes, pooled=pooled)

@@ -1,0 +1,73 @@
+"""`gpudrop plan`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+
+import gpudrop as gd
+from gpudrop.cli import terminal
+from gpudrop.cli.options import with_settings
+
+if TYPE_CHECKING:
+    from gpudrop.runs.plan import Plan
+
+EXAMPLE = "gpudrop plan --model laptop --tokens-per-update 32768 --memory 2GB"
+
+
+@with_settings
+def command(
+    data: Annotated[
+        list[Path] | None, typer.Argument(metavar="DATA", help="As for train. It is not read.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    # So that any `train` command can be planned by changing its first word.
+    out: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    stop_after: Annotated[int | None, typer.Option(hidden=True)] = None,
+    **settings: Any,
+) -> None:
+    """Show a run's memory, and whether it fits, without a GPU.
+
+    With no GPU here it plans for an 8 GB card, unless --device is cpu.
+    """
+    plan = gd.plan(data or (), **settings)
+    terminal.result(msgspec.json.encode(plan).decode() if json else "\n".join(_lines(plan)))
+
+
+def _lines(plan: "Plan") -> list[str]:
+    from gpudrop.memory.budget import size
+
+    def row(name: str, nbytes: int, remark: str = "") -> tuple[str, str, str]:
+        return name, f"{size(nbytes):>11}", remark
+
+    def limit(part: str) -> str:
+        if part in plan.limits:
+            return f"of {size(plan.limits[part])}"
+        return f"of {size(plan.limits['state'])}, shared by the first three" if plan.limits else ""
+
+    masks, chosen = plan.mask_bytes, ("context", "batch", "every", "lanes", "recompute")
+    explicit = size(masks["explicit"])
+    allowance = row("allowance", plan.allowance_bytes, "besides, for the CUDA context and libraries")
+    rows = [
+        *(row(part.replace("kv_", "KV "), nbytes, limit(part)) for part, nbytes in plan.parts.items()),
+        row("peak", plan.peak_bytes, f"in {plan.peak_at}"),
+        row("budget", plan.budget_bytes),
+        *([allowance] if plan.allowance_bytes else []),
+        ("", "", ""),
+        row(
+            "mask data",
+            masks["fused"],
+            f"fused, as in training; explicit masks would hold {explicit}",
+        ),
+        row("snapshots", plan.disk_bytes, "of disk, at most"),
+        row("host peak", plan.host_estimate_bytes, "an estimate, for a run on the CPU"),
+    ]
+    return [
+        f"{plan.parameters:,} parameters in {plan.dtype}, planned for the {plan.device}",
+        " ".join(f"--{name} {getattr(plan, name)}" for name in chosen),
+        "",
+        *terminal.columns(rows),
+        "",
+        "It fits." if plan.problem is None else f"{plan.problem[0].upper()}{plan.problem[1:]}.",
+    ]

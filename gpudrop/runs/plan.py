@@ -1,0 +1,84 @@
+"""What a run would take, told before anything is allocated, on any machine."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from gpudrop import checks
+from gpudrop.backend import dtypes
+from gpudrop.backend.cuda.device import Card
+from gpudrop.backend.dry import DryBackend
+from gpudrop.backend.select import DEVICES, select
+from gpudrop.data.tokenizer import ByteTokenizer
+from gpudrop.memory.budget import CONTEXT_ALLOWANCE, DESIGN_CARD
+from gpudrop.memory.footprint import explicit_mask_bytes, footprint
+from gpudrop.memory.host import host_estimate, snapshot_bytes
+from gpudrop.runs.job import config_of
+from gpudrop.runs.settings import Paths, Settings
+from gpudrop.runs.sizing import Sizing
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """Sizes are in bytes. See docs/memory.md for each field."""
+
+    parameters: int
+    device: str
+    dtype: str
+    context: int
+    batch: int
+    every: int
+    lanes: int
+    recompute: str
+    parts: dict[str, int]
+    peak_bytes: int
+    peak_at: str
+    kept_bytes: int
+    budget_bytes: int
+    limits: dict[str, int]
+    allowance_bytes: int
+    mask_bytes: dict[str, int]
+    disk_bytes: int
+    host_estimate_bytes: int
+    fits: bool
+    problem: str | None
+
+
+def plan(data: Paths = (), **settings: Any) -> Plan:
+    """The memory of `train(data, **settings)`. It reads no data, and needs neither a GPU nor CuPy.
+
+    With no GPU here, it plans for an 8 GB card unless the device is "cpu". With no data and no tokenizer, a
+    preset keeps its own vocabulary.
+    """
+    asked = Settings.of(data, **settings)
+    config = config_of(asked, ByteTokenizer() if asked.data or settings.get("tokenizer") else None)
+    card = _card(checks.one_of("--device", asked.device, DEVICES))
+    sizing = Sizing.of(asked, config, card, DryBackend(card).dtype(asked.dtype))
+    work, used = sizing.work, footprint(sizing.work)
+    on_the_cpu = replace(work, card=None, dtype=asked.dtype or dtypes.FLOAT32.name)
+    return Plan(
+        parameters=config.parameter_count,
+        device="CPU" if card is None else card.name,
+        dtype=work.dtype,
+        context=config.context,
+        batch=work.batch,
+        every=work.every,
+        lanes=work.lane_count,
+        recompute=work.recompute,
+        parts=dict(used.parts),
+        peak_bytes=used.peak,
+        peak_at=used.peak_at,
+        kept_bytes=used.kept,
+        budget_bytes=sizing.budget.total,
+        limits=dict(sizing.budget.limits),
+        allowance_bytes=0 if card is None else CONTEXT_ALLOWANCE,
+        mask_bytes={"fused": 0, "explicit": explicit_mask_bytes(work)},
+        disk_bytes=(asked.keep + 2) * snapshot_bytes(work),  # with the best, and the one being written
+        host_estimate_bytes=host_estimate(on_the_cpu),
+        fits=sizing.problem is None,
+        problem=sizing.problem,
+    )
+
+
+def _card(device: str) -> Card | None:
+    return None if device == "cpu" else select("auto").card or DESIGN_CARD

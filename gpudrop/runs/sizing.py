@@ -1,0 +1,101 @@
+"""From a run's settings to the batch and the recomputation that fit its budget."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import cast
+
+import psutil
+
+from gpudrop.autograd.recording import Recompute
+from gpudrop.backend.cuda.backend import CudaBackend
+from gpudrop.backend.cuda.device import Card
+from gpudrop.backend.dtypes import DType
+from gpudrop.errors import InputError, OutOfMemoryError
+from gpudrop.memory.budget import CORE_8GB, Budget, size
+from gpudrop.memory.fitting import advice, fit
+from gpudrop.memory.footprint import Workload, footprint
+from gpudrop.model.config import DecoderConfig
+from gpudrop.runs.settings import Settings, memory_bytes
+
+_PRESET_ROWS = {"reference": 16, "bridge": 8, "tiny": 12}  # larger presets take one row at a time
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """The workload that fits; or, with a `problem`, the one that was asked for."""
+
+    work: Workload
+    budget: Budget
+    problem: str | None
+
+    @classmethod
+    def of(cls, settings: Settings, config: DecoderConfig, card: Card | None, dtype: DType) -> "Sizing":
+        """This depends on the settings and on the device's total memory alone."""
+        budget = _budget(settings, card, dtype)
+        batch, every = _shape(settings, config.context)
+        asked = Workload(
+            config=config,
+            card=card,
+            dtype=dtype.name,
+            batch=batch,
+            every=every,
+            lanes=settings.lanes,
+            dropout=settings.dropout,
+            recompute=cast(Recompute, settings.recompute or "none"),
+        )
+        free_shape = settings.tokens_per_update is not None
+        found = fit(
+            asked,
+            budget,
+            recompute=settings.recompute is None,
+            batch=free_shape and settings.batch is None,
+            lanes=free_shape and settings.lanes is None,
+        )
+        if found is not None:
+            return cls(found, budget, None)
+        return cls(
+            asked, budget, f"the run does not fit: {budget.excess(footprint(asked))}; {advice(asked, budget)}"
+        )
+
+    def within_free_memory(self, backend: CudaBackend) -> Recompute:
+        """What other programs hold may call for more recomputation, or stop the run. It never changes a bit."""
+        room = Budget(backend.room() - self.budget.left_free)
+        found = fit(self.work, room, recompute=True, batch=False, lanes=False)
+        if found is None:
+            raise OutOfMemoryError(
+                f"the {backend.card.name} has only {size(max(room.total, 0))} free for the run, which takes at "
+                f"least {size(footprint(replace(self.work, recompute='block')).peak)}; "
+                "close other programs that use the card, or start a run with a smaller --memory"
+            )
+        if found != self.work:
+            _log.warning(
+                "only %s of the card is free, so this uses --recompute %s", size(room.total), found.recompute
+            )
+        return found.recompute
+
+
+def _budget(settings: Settings, card: Card | None, dtype: DType) -> Budget:
+    if settings.resource_profile is not None:
+        if card is None or dtype.itemsize != 2:
+            raise InputError(f"the profile {settings.resource_profile} is for a GPU in bfloat16 or float16")
+        budget = CORE_8GB
+    else:
+        budget = Budget(psutil.virtual_memory().total) if card is None else Budget.of(card)
+    return budget if settings.memory is None else replace(budget, total=memory_bytes(settings.memory))
+
+
+def _shape(settings: Settings, context: int) -> tuple[int, int]:
+    """The rows of a microbatch and the microbatches of an update, before any fitting."""
+    tokens = settings.tokens_per_update
+    if tokens is None:
+        return settings.batch or _PRESET_ROWS.get(settings.model, 1), settings.every
+    microbatch = (settings.batch or 1) * context
+    if tokens % microbatch:
+        nearest = max(round(tokens / microbatch), 1) * microbatch
+        raise InputError(
+            f"--tokens-per-update must be a multiple of {microbatch:,}, the tokens of "
+            f"{'a microbatch' if settings.batch else 'a row'}; the nearest is {nearest}"
+        )
+    return settings.batch or 1, tokens // microbatch
