@@ -158,7 +158,11 @@ class Job:
         """What the job asks of its device's memory."""
         used = footprint(self._sizing.work)
         parts = ", ".join(f"{part} {size(nbytes)}" for part, nbytes in used.parts.items())
-        return f"the plan was {size(used.peak)} for {self.config.parameter_count:,} parameters: {parts}"
+        rows, context = self.batches.shape
+        return (
+            f"the plan was {size(used.peak)} for {self.config.parameter_count:,} parameters and microbatches of "
+            f"{rows:,} x {context:,} tokens: {parts}"
+        )
 
 
 def config_of(settings: Settings, tokenizer: ByteTokenizer | None) -> DecoderConfig:

@@ -41,9 +41,7 @@ def test_any_allocation_can_fail_with_the_plan_and_no_half_update_saved(grouped,
             message = str(error)
         else:
             break
-        assert re.match(
-            r"the card has no room; the plan was [\d.]+ MB for 1,148 parameters: weights ", message
-        )
+        assert re.match(r"the card has no room; the plan was [\d.]+ MB for 1,148 parameters ", message)
         assert "microbatches of 2 x 8 tokens" in message
         if (folder / "run.json").exists():
             resumed_after.add(step := snapshots(folder)[-1])

@@ -1,8 +1,12 @@
 """What NVIDIA's driver says of itself, which can be asked when CuPy is missing or does not start."""
 
+import ctypes
 import re
 import subprocess
+import sys
 from typing import NamedTuple
+
+NO_DRIVER = "no NVIDIA driver was found; if this machine has an NVIDIA card, install its driver"
 
 _FIRST_RELEASE = {12: 525, 13: 580}  # that runs each major version of CUDA
 _FIRST_ARCH = {12: 60, 13: 75}
@@ -12,6 +16,14 @@ class Driver(NamedTuple):
     release: str
     card: str  # the first one
     arch: int
+
+
+def driver_loads() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 def installed_driver() -> Driver | None:

@@ -13,7 +13,7 @@ from gpudrop.backend.array import Array
 from gpudrop.backend.cuda import compiler, libraries
 from gpudrop.backend.cuda.cublas import Cublas, Matrix, workspace_bytes
 from gpudrop.backend.cuda.device import Argument, Card, Grid, Kernel
-from gpudrop.backend.cuda.driver import what_to_install
+from gpudrop.backend.cuda.driver import NO_DRIVER, what_to_install
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.errors import DeviceError, OutOfMemoryError
 
@@ -35,7 +35,7 @@ class Gpu:
     """The card that is CuPy's current device when this is made."""
 
     def __init__(self) -> None:
-        self.cupy = libraries.cupy()
+        self.cupy = libraries.cupy_for_a_card()
         self._runtime = runtime = self.cupy.cuda.runtime
         try:
             if runtime.getDeviceCount() == 0:
@@ -171,7 +171,7 @@ def cuda_version(number: int) -> str:
 
 def _explain(error: Exception, driver: int) -> str:
     if driver == 0:
-        return "no NVIDIA driver was found; if this machine has an NVIDIA card, install its driver"
+        return NO_DRIVER
     if "InsufficientDriver" in str(error):
         return (
             f"the NVIDIA driver stops at CUDA {cuda_version(driver)}, before this CuPy; {what_to_install()}"

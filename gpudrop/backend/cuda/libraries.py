@@ -1,9 +1,17 @@
 """The only module that imports CuPy. It does so on first use, as most of gpudrop needs none of it."""
 
+import sys
 from typing import Any
 
-from gpudrop.backend.cuda.driver import what_to_install
+from gpudrop.backend.cuda.driver import NO_DRIVER, driver_loads, what_to_install
 from gpudrop.errors import DeviceError
+
+
+def cupy_for_a_card() -> Any:
+    """Importing CuPy takes a second and 250 MB, which a machine with no driver is spared."""
+    if "cupy" not in sys.modules and not driver_loads():
+        raise DeviceError(NO_DRIVER)
+    return cupy()
 
 
 def cupy() -> Any:

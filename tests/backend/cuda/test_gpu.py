@@ -1,6 +1,7 @@
 """What a user is told when the card, its driver or a library fails, and the transfers' ordering."""
 
 import gc
+import subprocess
 import sys
 
 import numpy as np
@@ -144,3 +145,21 @@ def test_missing_cupy_comes_with_the_command_that_installs_it(nvidia_smi, monkey
 def test_the_fix_suits_the_driver_and_the_card(answer, fix, nvidia_smi):
     nvidia_smi(answer)
     assert fix in what_to_install()
+
+
+def test_a_machine_with_no_driver_is_told_so_and_never_imports_cupy():
+    program = """
+import ctypes, sys
+import gpudrop as gd
+from gpudrop.backend.select import why_no_cuda
+
+def missing(name):
+    raise OSError(name)
+
+ctypes.CDLL = missing
+print(why_no_cuda(), "cupy" in sys.modules)
+"""
+    said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert (
+        said == "no NVIDIA driver was found; if this machine has an NVIDIA card, install its driver False\n"
+    )
