@@ -1,4 +1,4 @@
-"""python -m profiling.benchmark [--toy]: each kernel family and whole updates, in the default dtype, as JSON.
+"""python -m profiling.benchmark [--toy]: each kernel family, in the default dtype, as JSON.
 
 An op is timed by CUDA events, each time behind large copies: they empty the cache, and keep the card busy while
 the host launches. A memory-bound op is set against the bandwidth of a copy, and the others against a large product.
@@ -7,7 +7,6 @@ the host launches. A memory-bound op is set against the bandwidth of a copy, and
 import argparse
 import itertools
 import json
-import time
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from gpudrop.backend.ops import Heads
 from gpudrop.backend.select import select
 from gpudrop.backend.table import TABLE
 from gpudrop.selfcheck.samples import Samples, runs
-from profiling.workload import Workload
+from profiling.timing import heading, summary
 
 # These touch only a sliver of their arrays, or have next to none.
 UNTIMED = {"cache_store", "mean_loss", "tally", "clip_factor"}
@@ -68,11 +67,6 @@ def array_bytes(case):
     return sum(value.nbytes * (2 if name in updates else 1) for name, value in arrays)
 
 
-def summary(milliseconds):
-    low, median, high = np.quantile(milliseconds, [0.1, 0.5, 0.9]).tolist()
-    return {"median_ms": median, "p10_ms": low, "p90_ms": high, "repeats": len(milliseconds)}
-
-
 class Stopwatch:
     def __init__(self, backend, *, toy):
         self.backend, self.repeats = backend, 3 if toy else 30
@@ -120,26 +114,11 @@ def kernels(backend, *, toy):
     return rows
 
 
-def updates(*, toy):
-    """By the host's clock, since closing a group waits for the card. The first update compiles."""
-    workload, milliseconds = Workload(toy=toy), []
-    trainer = workload.trainer()
-    for update in range(4 if toy else 21):
-        group, began = workload.group(update), time.perf_counter()
-        trainer.epoch(group)
-        milliseconds.append((time.perf_counter() - began) * 1e3)
-    name = f"update({workload.config.parameter_count:,} parameters, {workload.tokens:,} tokens)"
-    row = {"name": name, **summary(milliseconds[1:])}
-    return row | {"tokens/s": workload.tokens / row["median_ms"] * 1e3}
-
-
 def main():
     parser = argparse.ArgumentParser("python -m profiling.benchmark")
     parser.add_argument("--toy", action="store_true")
     toy, backend = parser.parse_args().toy, select("cuda")
-    rows = [*kernels(backend, toy=toy), updates(toy=toy)]
-    emulated = backend.card.name.startswith("Emulated")
-    print(json.dumps({"card": backend.description, "emulated": emulated, "toy": toy, "rows": rows}))
+    print(json.dumps({**heading(backend), "rows": kernels(backend, toy=toy)}))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from profiling.workload import Workload
+from profiling.workload import WORKLOADS
 
 
 def straight(workload, trainer, update):
@@ -11,7 +11,7 @@ def straight(workload, trainer, update):
 
 
 def restored(workload, trainer, update):
-    fresh = workload.trainer()
+    fresh = workload.trainer("cuda")
     fresh.restore(trainer.snapshot())
     return fresh
 
@@ -23,7 +23,7 @@ def evaluated(workload, trainer, update):
 
 def fingerprints(workload, updates, halfway):
     """One after each update. `halfway` gives the trainer that makes the later half of them."""
-    trainer, found = workload.trainer(), []
+    trainer, found = workload.trainer("cuda"), []
     for update in range(updates):
         if update == updates // 2:
             trainer = halfway(workload, trainer, update)
@@ -36,7 +36,7 @@ def main():
     parser = argparse.ArgumentParser("python -m profiling.fingerprints")
     parser.add_argument("--toy", action="store_true")
     toy = parser.parse_args().toy
-    workload, ways = Workload(toy=toy), (straight, restored, evaluated)
+    workload, ways = WORKLOADS["toy" if toy else "laptop-2"], (straight, restored, evaluated)
     print(json.dumps({way.__name__: fingerprints(workload, 4 if toy else 8, way) for way in ways}))
 
 

@@ -38,7 +38,7 @@ def test_the_whole_check_runs_on_the_emulator_and_says_so(tmp_path):
     assert report["emulated"]
     assert figures["emulated"]
     timed = {row["name"].partition("(")[0] for row in figures["rows"]}
-    assert timed == TABLE.keys() - benchmark.UNTIMED | {"copy", "update"}
+    assert timed == TABLE.keys() - benchmark.UNTIMED | {"copy"}
     assert done.stdout.startswith("EMULATED")
     assert done.stdout.count("(emulated)\n") == len(figures["rows"])
 

@@ -1,0 +1,160 @@
+"""python -m profiling.updates --device cpu: whole updates against PyTorch, side by side in one run.
+
+Every side starts from the same weights, and gets the same tokens. Those without dropout must agree on the loss and
+the gradient norm of the first updates. The sides then take turns, so that a busy spell falls on all of them.
+"""
+
+import argparse
+import gc
+import json
+import time
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from gpudrop.backend.select import select
+from profiling.timing import heading, summary, torch_for
+from profiling.workload import DROPOUT, WORKLOADS
+
+USUAL = {
+    "cpu": ["tiny", "laptop-2"],
+    "cuda": ["tiny", "laptop-1", "8gb-gpu-core", "laptop-16", "smollm2-135m"],
+}
+OURS = "gpudrop"
+WARM_UP = 3  # updates: both sides have compiled and captured by the end of them
+TOLERANCE = {"float32": 1e-3, "bfloat16": 3e-2, "float16": 3e-2}
+_TURN_SECONDS = 0.25
+
+
+class Ours:
+    def __init__(self, workload, device, dropout=0.0):
+        self.workload, self.trainer = workload, workload.trainer(device, dropout=dropout)
+
+    def update(self, number):
+        """The loss and the gradient norm. The fingerprint is taken too, as it is in every run."""
+        (update,) = self.trainer.epoch(self.workload.group(number))
+        self.trainer.fingerprint()
+        return [update.loss, update.grad_norm]
+
+
+@dataclass
+class Side:
+    """A trainer that is warm. `peak_bytes` is the card's memory that it then holds, as the driver counts it."""
+
+    name: str
+    trainer: Ours
+    first_figures: list
+    peak_bytes: int | None
+    turns: list = field(default_factory=list)  # the milliseconds of each update in each
+
+    @classmethod
+    def warmed(cls, name, make, backend):
+        before = _free_bytes(backend, release=True)
+        trainer = make()
+        figures = [trainer.update(number) for number in range(WARM_UP)]
+        return cls(name, trainer, figures, before and before - _free_bytes(backend))
+
+    def take_turn(self, seconds):
+        """By the host's clock, since an update ends with a wait for the device."""
+        done, turn = WARM_UP + sum(map(len, self.turns)), []
+        while not turn or sum(turn) < seconds * 1e3:
+            began = time.perf_counter()
+            self.trainer.update(done + len(turn))
+            turn.append((time.perf_counter() - began) * 1e3)
+        self.turns.append(turn)
+
+
+def _free_bytes(backend, *, release=False):
+    if backend.name == "cpu":
+        return None
+    if release:
+        gc.collect()
+        backend.gpu.cupy.get_default_memory_pool().free_all_blocks()
+        if torch := torch_for(backend):
+            torch.cuda.empty_cache()
+    return backend.gpu.cupy.cuda.runtime.memGetInfo()[0]
+
+
+def makers(workload, backend, mode):
+    """How to make each side, by its name."""
+    sides = {OURS: partial(Ours, workload, backend.name)}
+    sides[f"{OURS}, dropout"] = partial(Ours, workload, backend.name, DROPOUT)
+    if torch := torch_for(backend):
+        from profiling.torch_decoder import Trainer
+
+        torch.compiler.reset()
+        weights = {name: p.numpy() for name, p in workload.trainer("cpu").model.parameters().items()}
+        theirs = partial(Trainer, workload, weights, backend.name, backend.default_dtype.name)
+        sides["torch eager"] = theirs
+        sides["torch eager, dropout"] = partial(theirs, dropout=DROPOUT)
+        if mode:
+            sides[f"torch {mode}"] = partial(theirs, mode=mode)
+    return sides
+
+
+def disagreement(side, ours, dtype):
+    """The largest relative difference in the first losses and norms. One beyond rounding ends the benchmark."""
+    difference = float(np.abs(np.divide(side.first_figures, ours.first_figures) - 1).max())
+    if not difference <= TOLERANCE[dtype]:
+        raise SystemExit(f"{side.name} computes {side.first_figures}, but {OURS} {ours.first_figures}")
+    return difference
+
+
+def compare(name, backend, *, mode, rounds):
+    """A row for each side. Its `time_ratio` to gpudrop's is taken round by round: p10, median and p90."""
+    workload = WORKLOADS[name]
+    sides = [Side.warmed(*maker, backend) for maker in makers(workload, backend, mode).items()]
+    ours, dtype = sides[0], backend.default_dtype.name
+    differences = {s.name: disagreement(s, ours, dtype) for s in sides[1:] if "dropout" not in s.name}
+    for first in range(rounds):
+        for side in sides[first % len(sides) :] + sides[: first % len(sides)]:
+            side.take_turn(0 if name == "toy" else _TURN_SECONDS)
+    for side in sides:
+        times = summary(np.concatenate(side.turns))
+        ratios = [np.median(its) / np.median(our) for its, our in zip(side.turns, ours.turns, strict=True)]
+        yield {
+            "name": f"{name}: {side.name}",
+            **times,
+            "tokens/s": workload.tokens / times["median_ms"] * 1e3,
+            "time_ratio": np.quantile(ratios, [0.1, 0.5, 0.9]).tolist(),
+            "peak_bytes": side.peak_bytes,
+            "difference": differences.get(side.name),
+        }
+
+
+def line(row):
+    low, median, high = row["time_ratio"]
+    return (
+        f"{row['name']:36}{row['median_ms']:9.2f} ms ({row['p10_ms']:.2f} to {row['p90_ms']:.2f})".ljust(70)
+        + f"{row['tokens/s']:10,.0f} tokens/s  time x{median:.3f} ({low:.3f} to {high:.3f})"
+        + (f"  {row['peak_bytes'] / 2**20:,.0f} MiB" if row["peak_bytes"] else "")
+        + ("" if row["difference"] is None else f"  agrees to {row['difference']:.0e}")
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m profiling.updates", description=__doc__.splitlines()[0])
+    parser.add_argument("--device", choices=USUAL, default="cuda")
+    parser.add_argument(
+        "--shape", choices=WORKLOADS, action="append", help="default: the device's usual ones"
+    )
+    parser.add_argument("--compile", metavar="MODE", help="default: max-autotune on a GPU, none on the CPU")
+    parser.add_argument("--rounds", type=int, default=12, help="default: %(default)s")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    backend, rows = select(options.device), []
+    mode = options.compile or ("max-autotune" if options.device == "cuda" else None)
+    if not options.json:
+        print(", ".join(f"{key}: {value}" for key, value in heading(backend).items()))
+    for name in options.shape or USUAL[options.device]:
+        for row in compare(name, backend, mode=mode, rounds=options.rounds):
+            rows.append(row)
+            if not options.json:
+                print(line(row), flush=True)
+    if options.json:
+        print(json.dumps({**heading(backend), "rows": rows}))
+
+
+if __name__ == "__main__":
+    main()
