@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -53,7 +54,7 @@ def attention_backward(
         rows, head = piece
         q, k, v = _operands(qkv[rows], head, heads)
         dk, dv = shares[:, head, rows]
-        upstream = widen(_by_head(dout, heads)[rows, :, head])
+        upstream = np.ascontiguousarray(_by_head(dout, heads)[rows, :, head], q.dtype)
         delta = np.vecdot(upstream, widen(_by_head(out, heads)[rows, :, head]))
         for queries in cut(length, _QUERY_TILE):
             dq = np.zeros(q[:, queries].shape, q.dtype)
@@ -83,7 +84,7 @@ def _operands(qkv: HostArray, head: int, heads: Heads) -> tuple[HostArray, HostA
     split = _by_head(qkv, heads)
     key = heads.query + head // (heads.query // heads.kv)
     q, k, v = (widen(split[:, :, index]) for index in (head, key, key + heads.kv))
-    return q * heads.size**-0.5, k, v
+    return q * heads.size**-0.5, np.ascontiguousarray(k), np.ascontiguousarray(v)
 
 
 def _pairwise(queries: HostArray, keys: HostArray) -> HostArray:
@@ -101,12 +102,24 @@ def _pieces(qkv: HostArray, heads: Heads) -> list[tuple[slice, int]]:
 def _key_tiles(starts: HostArray, queries: slice, dtype: DType) -> Iterator[tuple[slice, HostArray | None]]:
     """The tiles of keys that these queries may see, each with its bias if it hides any cell."""
     first = starts[:, queries]
-    query = np.arange(queries.start, queries.stop, dtype=starts.dtype)
+    earliest, latest = int(first[:, 0].min()), int(first[:, -1].max())
     for keys in cut(queries.stop, _KEY_TILE):
-        if keys.stop <= first.min():
+        if keys.stop <= earliest:
             continue
-        key = np.arange(keys.start, keys.stop, dtype=starts.dtype)[:, None]
-        hidden = key > query
-        if first.max() > keys.start:
-            hidden = hidden | (key < first[:, None, :])
-        yield keys, np.multiply(hidden, masked(dtype), dtype=dtype).mT if hidden.any() else None
+        bias = None
+        if keys.stop > queries.start + 1:
+            bias = _causal_bias(
+                queries.stop - queries.start, keys.stop - keys.start, queries.start - keys.start, dtype
+            )
+        if latest > keys.start:
+            before = np.arange(keys.start, keys.stop, dtype=first.dtype)[:, None] < first[:, None, :]
+            bias = np.where(before.mT, masked(dtype), dtype.type(0) if bias is None else bias)
+        yield keys, bias
+
+
+@lru_cache(maxsize=32)
+def _causal_bias(queries: int, keys: int, ahead: int, dtype: DType) -> HostArray:
+    """For a tile whose first query is `ahead` of its first key, in the layout of `_pairwise`."""
+    later = np.arange(keys)[:, None] > np.arange(ahead, ahead + queries)
+    bias: HostArray = np.multiply(later, masked(dtype), dtype=dtype).T
+    return bias

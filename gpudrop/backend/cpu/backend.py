@@ -17,6 +17,12 @@ class CpuBackend(Backend):
     name = "cpu"
     description = "CPU (NumPy)"
 
+    def __init__(self) -> None:
+        super().__init__()
+        # glibc keeps freed memory only up to the size of the largest block that it has seen freed. Shown a large
+        # one, it stops handing each op's temporaries back to the system, to be paged in again by the next.
+        np.empty(8 * 2**20, np.uint8)
+
     def allocate(self, nbytes: int, *, pooled: bool) -> HostArray:
         try:
             raw = np.empty(nbytes + ALIGNMENT, np.uint8)

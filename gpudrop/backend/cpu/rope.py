@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from gpudrop.backend.cpu.precision import widen
 from gpudrop.backend.cpu.threads import row_pieces, spread
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.ops import Heads
@@ -17,9 +16,11 @@ def rope(
     def work(rows: slice) -> None:
         turn = turns.view(pair)[positions[rows]]
         # Repeating the turns for each head makes one long inner loop of many short ones.
-        product = np.tile(turn.conj() if inverse else turn, heads.query + heads.kv)
-        product *= widen(qkv[rows, :rotated]).view(pair)
-        out[rows, :rotated] = product.view(turns.dtype)
+        turn = (turn.conj() if inverse else turn)[:, None].repeat(heads.query + heads.kv, axis=1)
+        turned = qkv[rows, :rotated].astype(turns.dtype)
+        pairs = turned.view(pair)
+        pairs *= turn.reshape(pairs.shape)
+        out[rows, :rotated] = turned
         out[rows, rotated:] = qkv[rows, rotated:]
 
     spread(work, row_pieces(qkv.shape))

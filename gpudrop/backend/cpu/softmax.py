@@ -4,6 +4,7 @@ Rows lie along the last axis. A cell whose bias is `masked(dtype)` contributes e
 met no other cell is empty: its sum, reciprocal and probabilities are 0, and nothing is ever NaN.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from gpudrop.backend.dtypes import DType, HostArray
 
 
+@cache
 def masked(dtype: DType) -> Any:
     return np.finfo(dtype).min
 

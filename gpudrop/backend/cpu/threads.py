@@ -5,12 +5,14 @@ pieces by shape alone; and the pieces are spread over as many threads as BLAS wo
 `OMP_NUM_THREADS` and `threadpoolctl.threadpool_limits` set.
 """
 
+from __future__ import annotations
+
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,10 +36,30 @@ def _hold_blas() -> None:
         library.set_num_threads(1)
 
 
+class _Helpers:
+    """Threads that take jobs from one queue. `ThreadPoolExecutor` adds as long to a job as a small op takes."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._threads = 0
+
+    def start(self, job: Callable[[], None], number: int) -> None:
+        """`number` counts the jobs that are running with this one."""
+        if self._threads < number:
+            self._threads += 1
+            threading.Thread(target=self._serve, name=f"gpudrop-{self._threads}", daemon=True).start()
+        self._jobs.put(job)
+
+    def _serve(self) -> None:
+        np.seterr(all="ignore")
+        while True:
+            self._jobs.get()()
+
+
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """A pool for each process, as threads do not survive a fork. OpenMP builds keep a count a thread."""
-    return ThreadPoolExecutor(256, thread_name_prefix=f"gpudrop-{process}", initializer=_hold_blas)
+def _helpers(process: int) -> _Helpers:
+    """One set for each process, as threads do not survive a fork."""
+    return _Helpers()
 
 
 @contextmanager
@@ -57,21 +79,35 @@ def owning_blas() -> Iterator[None]:
 def spread(work: Callable[[Piece], object], pieces: Sequence[Piece]) -> None:
     """Call `work` on every piece, in any order. No two pieces may write the same element."""
     waiting = iter(pieces)
+    errors: list[BaseException] = []
+    running: list[threading.Lock] = []  # each is held until its helper is done
 
-    def drain() -> None:
-        with np.errstate(all="ignore"):
+    def assist(busy: threading.Lock) -> None:
+        try:
+            _hold_blas()  # OpenMP builds keep a count for each thread
             for piece in waiting:
                 work(piece)
+        except BaseException as error:
+            errors.append(error)
+        busy.release()
 
-    helpers = [_pool(os.getpid()).submit(drain) for _ in range(min(_count, len(pieces)) - 1)]
     try:
-        drain()
+        for number in range(1, min(_count, len(pieces))):
+            busy = threading.Lock()
+            busy.acquire()
+            _helpers(os.getpid()).start(partial(assist, busy), number)
+            running.append(busy)
+        for piece in waiting:
+            work(piece)
     finally:
-        # Even after an interrupt, nobody may go on writing to memory that is about to be reused.
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
-    for helper in started:
-        helper.result()
+        while running:  # even after Ctrl-C, nobody may go on writing to memory that is about to be reused
+            try:
+                with running[-1]:
+                    running.pop()
+            except KeyboardInterrupt as interrupt:
+                errors.append(interrupt)
+    if errors:
+        raise errors[0]
 
 
 def cut(length: int, most: int) -> list[slice]:
