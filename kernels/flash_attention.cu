@@ -236,7 +236,7 @@ flash_backward_keys(const T* dout, const T* qkv, const float* lse, const float* 
 
 // Adds each token's shares in order, into the last `width` columns of its row of `dqkv`. A thread has one pack.
 template <class T> __global__ void flash_add_shares(const float* shares, T* dqkv, int splits, int width, int stride) {
-  constexpr int N = PACK<T>;
+  constexpr int N = PACK<float>;
   const RowPack<N> at(width);
   if (at.left <= 0) return;
   Pack<float, N> total = {};

@@ -1,37 +1,44 @@
 // Optimizer steps over flat buffers, in place, one block a chunk. One launch also divides and clips the gradient,
-// zeroes it, refreshes the 16-bit weights, and skips all but the zeroing if the flag is raised.
+// zeroes it, refreshes the 16-bit weights and leaves each chunk's checksum. If the flag is raised, it only zeroes
+// and takes the checksums.
 // Each operation and its order is that of gpudrop/backend/cpu/optimizer.py, so the bits are the same.
+#include "common/checksum.cuh"
 #include "common/chunks.cuh"
 
 // `rule(w, g, at, left, decays)` updates a pack of weights, and its own state at the same place.
 template <class T, class W, class Rule>
 DEVICE void step(W* weights, W* gradient, T* narrowed, const Chunk* chunks, const double* verdict, const double* flag,
-                 Rule rule) {
-  constexpr int N = PACK<T>;
+                 u64* sums, Rule rule) {
+  constexpr int N = PACK<W>;
   const Chunk chunk = chunks[blockIdx.x];
   const bool skip = flag && *flag != 0;
   const W divisor = verdict ? verdict[1] : 1, factor = verdict ? verdict[2] : 1;
+  Checksum checksum;
   for (int done = threadIdx.x * N; done < chunk.length; done += blockDim.x * N) {
-    const i64 at = chunk.start + done, left = chunk.length - done;
+    const i64 at = chunk.start + done;
+    const int left = chunk.length - done;
+    auto w = load<N>(weights + at, left);
     if (!skip) {
-      auto w = load<N>(weights + at, left), g = load<N>(gradient + at, left);
+      auto g = load<N>(gradient + at, left);
       FOR_EACH(i, N) g[i] = g[i] / divisor * factor;
       rule(w, g, at, left, chunk.decays != 0);
       store(weights + at, left, w);
       if (narrowed) store(narrowed + at, left, w);
     }
     if (verdict) store(gradient + at, left, Pack<W, N>{});
+    if (sums) checksum.add(w, done, left);
   }
+  if (sums) checksum.write(sums);
 }
 
 template <class T, class W = Wide<T>>
 __global__ void __launch_bounds__(CHUNK_THREADS)
 adamw(W* weights, W* gradient, W* mean, W* square, T* narrowed, const Chunk* chunks, const double* settings,
-      const double* verdict, const double* flag) {
-  constexpr int N = PACK<T>;
+      const double* verdict, const double* flag, u64* sums) {
+  constexpr int N = PACK<W>;
   const W rate = settings[0], decay = settings[1], beta1 = settings[2], rest1 = settings[3];
   const W beta2 = settings[4], rest2 = settings[5], unbias = settings[6], eps = settings[7];
-  const auto rule = [&](Pack<W, N>& w, const Pack<W, N>& g, i64 at, i64 left, bool decays) {
+  const auto rule = [&](Pack<W, N>& w, const Pack<W, N>& g, i64 at, int left, bool decays) {
     auto m = load<N>(mean + at, left), v = load<N>(square + at, left);
     FOR_EACH(i, N) {
       m[i] = m[i] * beta1 + rest1 * g[i];
@@ -42,16 +49,16 @@ adamw(W* weights, W* gradient, W* mean, W* square, T* narrowed, const Chunk* chu
     store(mean + at, left, m);
     store(square + at, left, v);
   };
-  step(weights, gradient, narrowed, chunks, verdict, flag, rule);
+  step(weights, gradient, narrowed, chunks, verdict, flag, sums, rule);
 }
 
 template <class T, class W = Wide<T>>
 __global__ void __launch_bounds__(CHUNK_THREADS)
 sgd(W* weights, W* gradient, W* velocity, T* narrowed, const Chunk* chunks, const double* settings,
-    const double* verdict, const double* flag) {
-  constexpr int N = PACK<T>;
+    const double* verdict, const double* flag, u64* sums) {
+  constexpr int N = PACK<W>;
   const W rate = settings[0], momentum = settings[1];
-  const auto rule = [&](Pack<W, N>& w, const Pack<W, N>& g, i64 at, i64 left, bool) {
+  const auto rule = [&](Pack<W, N>& w, const Pack<W, N>& g, i64 at, int left, bool) {
     auto v = load<N>(velocity + at, left);
     FOR_EACH(i, N) {
       v[i] = momentum * v[i] + g[i];
@@ -59,7 +66,7 @@ sgd(W* weights, W* gradient, W* velocity, T* narrowed, const Chunk* chunks, cons
     }
     store(velocity + at, left, v);
   };
-  step(weights, gradient, narrowed, chunks, verdict, flag, rule);
+  step(weights, gradient, narrowed, chunks, verdict, flag, sums, rule);
 }
 
 // target += source, then source = 0. A thread has one pack.

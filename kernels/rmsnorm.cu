@@ -16,7 +16,7 @@ template <class T, class W = Wide<T>>
 __global__ void __launch_bounds__(NORM_THREADS)
 rmsnorm(const W* x, const T* branch, const W* gain, W* total, T* y, W* rstd, double* flag, int width, W eps,
         const u64* cursor, u64 key, u64 offset, u64 threshold, W scale) {
-  constexpr int N = PACK<T>;
+  constexpr int N = PACK<W>;
   const Mask<W> mask{cursor, key, offset, threshold, scale};
   const i64 row = i64(blockIdx.x) * width;
   const int own = threadIdx.x * N, stride = blockDim.x * N;
@@ -53,16 +53,18 @@ __global__ void __launch_bounds__(NORM_THREADS)
 rmsnorm_backward(const T* dy, const W* dtotal, const W* total, const W* gain, const W* rstd, W* dx, T* dbranch,
                  W* partial_dgain, i64 rows, int each, int width, const u64* cursor, u64 key, u64 offset,
                  u64 threshold, W scale) {
-  constexpr int N = PACK<T>;
+  constexpr int N = PACK<W>;
   const Mask<W> mask{cursor, key, offset, threshold, scale};
   const i64 first = i64(blockIdx.x) * each, end = min(first + each, rows);
   const int own = threadIdx.x * N, stride = blockDim.x * N;
   W* dgain = partial_dgain + i64(blockIdx.x) * width;
 
   struct Terms { Pack<W, N> upstream, normed, scaled; };
+  const auto own_gains = load<N>(gain + own, width - own);
   const auto terms_at = [&](i64 at, int column, W inverse) {
     const int left = width - column;
-    Terms terms{load<N>(dy + at, left), load<N>(total + at, left), load<N>(gain + column, left)};
+    Terms terms{load<N>(dy + at, left), load<N>(total + at, left), own_gains};
+    if (column != own) terms.scaled = load<N>(gain + column, left);
     FOR_EACH(i, N) {
       terms.normed[i] *= inverse;
       terms.scaled[i] *= terms.upstream[i];

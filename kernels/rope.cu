@@ -7,7 +7,7 @@ template <class T>
 __global__ void rope(const T* qkv, const int* positions, const Wide<T>* turns, T* out, int width, int rotated,
                      int size, bool inverse) {
   using W = Wide<T>;
-  constexpr int N = PACK<T>;
+  constexpr int N = PACK<W>;
   const RowPack<N> at(width);
   if (at.left <= 0) return;
   auto values = load<N>(qkv + at.row * width + at.column, at.left);

@@ -190,7 +190,7 @@ def fold(source: Array, target: Array) -> None:
     """`target += source`, then `source = 0`."""
 
 
-@op("optimizer", updates="weights gradient mean square narrow")
+@op("optimizer", writes="sums", updates="weights gradient mean square narrow")
 def adamw(
     weights: Array,
     gradient: Array,
@@ -201,16 +201,18 @@ def adamw(
     narrow: Array | None = None,
     verdict: Array | None = None,
     flag: Array | None = None,
+    sums: Array | None = None,
 ) -> None:
     """One AdamW step over flat W buffers, which also refreshes the 16-bit weights in `narrow`.
 
     `settings` (float64) is `(rate / (1 - beta1^t), rate * decay, beta1, 1 - beta1, beta2, 1 - beta2,
     1 / sqrt(1 - beta2^t), eps)`. Given a `verdict`, the step takes `gradient / divisor * factor` and leaves
-    the gradient zero; a raised `flag` then keeps everything else as it was.
+    the gradient zero; a raised `flag` then keeps everything else as it was. `sums` gets the `fingerprint` of the
+    weights as the step leaves them.
     """
 
 
-@op("optimizer", updates="weights gradient velocity narrow")
+@op("optimizer", writes="sums", updates="weights gradient velocity narrow")
 def sgd(
     weights: Array,
     gradient: Array,
@@ -220,6 +222,7 @@ def sgd(
     narrow: Array | None = None,
     verdict: Array | None = None,
     flag: Array | None = None,
+    sums: Array | None = None,
 ) -> None:
     """As `adamw`, for SGD with `settings = (rate, momentum)`."""
 

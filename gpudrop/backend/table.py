@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec
 
-import nvtx
-
 from gpudrop.backend import watch
 
 Arguments = ParamSpec("Arguments")
@@ -37,7 +35,7 @@ def op(
             signature.__name__, family, tuple(parameters), tuple(writes.split()), tuple(updates.split())
         )
         TABLE[entry.name] = entry
-        profiler_range = nvtx.annotate(entry.name, domain=watch.DOMAIN)
+        profiler_range = watch.marked(entry.name)
 
         @functools.wraps(signature)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:

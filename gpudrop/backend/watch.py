@@ -6,7 +6,7 @@ Each region and each op is also an NVTX range in the `gpudrop` domain, for Nsigh
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -24,14 +24,19 @@ place: ContextVar[Place] = ContextVar("place", default=())
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
+def marked(name: str) -> AbstractContextManager[object]:
+    """An NVTX range alone, which is no part of an op's place."""
+    profiler_range: AbstractContextManager[object] = nvtx.annotate(name, domain=DOMAIN)
+    return profiler_range
+
+
 @contextmanager
 def region(name: str) -> Iterator[None]:
     outer = place.set((*place.get(), name))
-    nvtx.push_range(name, domain=DOMAIN)
     try:
-        yield
+        with marked(name):
+            yield
     finally:
-        nvtx.pop_range(domain=DOMAIN)
         place.reset(outer)
 
 

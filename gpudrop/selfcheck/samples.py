@@ -133,13 +133,17 @@ class Samples:
         }
         common["narrow"] = None if self.dtype == self.wide else weights.astype(self.dtype)
         verdict, adam = np.array([9, 3, 0.7]), np.array([0.03, 0.01, 0.9, 0.1, 0.99, 0.01, 1.3, 1e-8])
+        sums = np.zeros(len(common["chunks"]), UINT64)
         for grouped in (
-            {"verdict": verdict, "flag": np.zeros(1)},
-            {"verdict": verdict, "flag": np.ones(1)},
+            {"verdict": verdict, "flag": np.zeros(1), "sums": sums},
+            {"verdict": verdict, "flag": np.ones(1), "sums": sums},
             {},
         ):
             yield self._case("adamw", **common, mean=mean, square=np.abs(square), settings=adam, **grouped)
             yield self._case("sgd", **common, velocity=mean, settings=np.array([0.1, 0.9]), **grouped)
+        # With no eps, the unused end of a ragged pack is 0 / 0, which no checksum may take in.
+        no_eps = np.append(adam[:-1], 0)
+        yield self._case("adamw", **common, mean=mean, square=np.abs(square), settings=no_eps, sums=sums)
         yield self._case("fold", exact=True, source=gradient, target=mean)
 
     def fingerprint(self, sizes: Sequence[int]) -> Iterator[Case]:

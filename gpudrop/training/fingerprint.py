@@ -1,20 +1,60 @@
 """A short name for the exact bits of some weights."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from gpudrop.autograd.parameter import Parameter
 from gpudrop.backend import ops
-from gpudrop.backend.dtypes import UINT64
+from gpudrop.backend.array import Array
+from gpudrop.backend.dtypes import UINT64, HostArray
 from gpudrop.training.flat import ChunkResults, Parameters, Span, named, spans_of
 
 
 def fingerprint(parameters: Parameters) -> str:
     """A checksum of the master weights, computed on their device. Equal bits give equal checksums on any."""
-    return fingerprint_spans(spans_of(named(parameters)))
+    checked = named(parameters)
+    return Checksums(checked, ChunkResults.of(spans_of(checked), UINT64)).fingerprint()
 
 
-def fingerprint_spans(spans: Sequence[Span]) -> str:
-    sums = ChunkResults.of(spans, UINT64)
-    for span, share in sums.shares:
-        ops.fingerprint(span.weights, span.chunks, share)
-    return hashlib.blake2b(sums.whole.read().astype("<u8").tobytes(), digest_size=8).hexdigest()
+class Checksums:
+    """Each chunk's checksum on the device, and which of them still hold for the weights.
+
+    An optimizer leaves those of the weights that it moves, so after an update there is seldom anything to compute.
+    """
+
+    def __init__(self, parameters: Mapping[str, Parameter], sums: ChunkResults) -> None:
+        """The spans of `sums` cover the `parameters`, in any order."""
+        self._whole = sums.whole
+        self.shares: Mapping[Span, Array] = dict(sums.shares)
+        places, start = {}, 0
+        for member in (member for span in self.shares for member in span.members.values()):
+            places[member] = slice(start, start := start + -(-member.size // ops.CHUNK))
+        self._in_order = [places[parameter] for parameter in parameters.values()]
+        self._current: set[Span] = set()
+        self._revisions = self._present_revisions()
+        self._digest = ""
+
+    def fingerprint(self) -> str:
+        self.forget()
+        if stale := [span for span in self.shares if span not in self._current]:
+            for span in stale:
+                ops.fingerprint(span.weights, span.chunks, self.shares[span])
+            self.learn(stale, self._whole.read())
+        return self._digest
+
+    def forget(self, spans: Sequence[Span] = ()) -> None:
+        """These spans are about to change. If anyone else has changed a weight, no checksum holds."""
+        if self._revisions != self._present_revisions():
+            self._current.clear()
+        self._current.difference_update(spans)
+
+    def learn(self, spans: Iterable[Span], whole: HostArray) -> None:
+        """These spans' checksums have been written since `forget`, and `whole` is a later download of all."""
+        digest = hashlib.blake2b(digest_size=8)
+        for place in self._in_order:
+            digest.update(whole[place].astype("<u8").tobytes())
+        self._digest, self._revisions = digest.hexdigest(), self._present_revisions()
+        self._current.update(spans)
+
+    def _present_revisions(self) -> list[int]:
+        return [span.store.revision for span in self.shares]

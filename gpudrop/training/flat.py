@@ -88,6 +88,10 @@ def spans_of(parameters: Mapping[str, Parameter], no_decay: Set[str] = frozenset
     return [Span(run, no_decay) for run in runs]
 
 
+def chunk_count(spans: Sequence[Span]) -> int:
+    return sum(span.chunks.shape[0] for span in spans)
+
+
 @dataclass(frozen=True)
 class ChunkResults:
     """One value a chunk for some spans, in parameter order: the `whole`, and each span's share of it."""
@@ -97,6 +101,9 @@ class ChunkResults:
 
     @classmethod
     def of(cls, spans: Sequence[Span], dtype: np.dtype[np.generic]) -> "ChunkResults":
+        return cls.within(spans[0].store.backend.empty((chunk_count(spans),), dtype), spans)
+
+    @classmethod
+    def within(cls, whole: Array, spans: Sequence[Span]) -> "ChunkResults":
         edges = np.cumsum([0] + [span.chunks.shape[0] for span in spans]).tolist()
-        whole = spans[0].store.backend.empty((edges[-1],), dtype)
         return cls(whole, [(span, whole[edges[i] : edges[i + 1]]) for i, span in enumerate(spans)])

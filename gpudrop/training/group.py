@@ -1,6 +1,6 @@
 """A group of steps on its way to one update, for the optimizers that share an `every`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpudrop import checks
@@ -8,6 +8,7 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.errors import InputError
 from gpudrop.training.clipping import judge
+from gpudrop.training.flat import Span
 from gpudrop.training.optimizers import Optimizer
 from gpudrop.training.schedule import Schedule
 
@@ -94,11 +95,11 @@ class Group:
                 ops.fold(earlier, span.gradient)
         judge(self.spans, limits, self._verdict, flag)
 
-    def launch(self, settings: Iterator[Array], flag: Array) -> None:
+    def launch(self, settings: Iterator[Array], flag: Array, sums: Mapping[Span, Array]) -> None:
         """Takes one of the `settings` for each part."""
         for part, prepared in zip(self.parts, settings, strict=False):
             if self.count:
-                part.optimizer.launch(prepared, self._verdict, flag)
+                part.optimizer.launch(prepared, self._verdict, flag, sums)
             else:
                 part.optimizer.zero_grad()
 

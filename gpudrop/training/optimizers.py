@@ -13,7 +13,7 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT64, HostArray
 from gpudrop.errors import InputError
-from gpudrop.training.flat import Parameters, named, spans_of
+from gpudrop.training.flat import Parameters, Span, named, spans_of
 from gpudrop.training.interrupts import uninterrupted
 
 
@@ -70,12 +70,17 @@ class Optimizer(ABC):
         lr = checks.real("the learning rate", lr, least=0)
         return np.array(self._step_settings(lr), FLOAT64)
 
-    def launch(self, settings: Array, verdict: Array | None = None, flag: Array | None = None) -> None:
-        """Start the step. See `ops.adamw` for what a verdict and a flag do."""
+    def launch(
+        self,
+        settings: Array,
+        verdict: Array | None = None,
+        flag: Array | None = None,
+        sums: Mapping[Span, Array] | None = None,
+    ) -> None:
+        """Start the step. See `ops.adamw` for what a verdict, a flag and each span's sums do."""
         for span, buffers in zip(self.spans, self._buffers, strict=True):
-            type(self)._op(
-                span.weights, span.gradient, *buffers, span.chunks, settings, span.narrow, verdict, flag
-            )
+            arrays = span.weights, span.gradient, *buffers, span.chunks, settings, span.narrow
+            type(self)._op(*arrays, verdict, flag, sums[span] if sums else None)
 
     def advance(self) -> None:
         """Count a launched step that was not skipped."""

@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from gpudrop import checks
 from gpudrop.autograd.recording import RECOMPUTE, Recompute
-from gpudrop.backend.watch import region
+from gpudrop.backend.watch import marked, region
 from gpudrop.dropout.identity import digest
 from gpudrop.dropout.stream import Dropout
 from gpudrop.dropout.ticket import Ticket
@@ -16,8 +17,6 @@ from gpudrop.errors import InputError, SnapshotError, StateError
 from gpudrop.model.batch import Batch
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.output import DecoderOutput
-from gpudrop.training.fingerprint import fingerprint_spans
-from gpudrop.training.flat import spans_of
 from gpudrop.training.group import Group, Part, Update
 from gpudrop.training.identity import describe
 from gpudrop.training.interrupts import uninterrupted
@@ -76,7 +75,6 @@ class Trainer:
             None if clip is None else checks.real("clip", clip, above=0),
         )
         self._optimizers = [part.optimizer for group in self._updater.groups for part in group.parts]
-        self._spans = spans_of(self._passes.parameters)
         self._settings = describe(self._passes, self._updater)
         self.run, self.data = run or digest(self._settings), data
         self.batches = self.targets = 0  # consumed so far
@@ -128,7 +126,13 @@ class Trainer:
 
     def epoch(self, batches: Iterable[Any]) -> list[Update]:
         """Step through the batches; those left over at the end make a shorter update."""
-        updates = [update for batch in batches for update in self.step(batch).updates]
+        updates: list[Update] = []
+        for first in (rest := iter(batches)):
+            with marked("update"):
+                for batch in itertools.chain([first], rest):
+                    if closed := self.step(batch).updates:
+                        break
+                updates += closed or self._close_pending()
         return [*updates, *self._close_pending()]
 
     def evaluate(self, batches: Iterable[Any]) -> Evaluation:
@@ -136,8 +140,8 @@ class Trainer:
         return self._passes.evaluate(batches)
 
     def fingerprint(self) -> str:
-        """`gpudrop.fingerprint` of the model's parameters."""
-        return fingerprint_spans(self._spans)
+        """`gpudrop.fingerprint` of the model's parameters. An update brings it along, so it seldom waits."""
+        return self._updater.checksums.fingerprint()
 
     def replay(self, batch: Batch, tickets: Sequence[Ticket]) -> DecoderOutput:
         """`Decoder.replay`, for the tickets of one of this trainer's steps."""
@@ -147,6 +151,7 @@ class Trainer:
             )
         return self.model.replay(batch, tickets, run=self.run)
 
+    @region("snapshot")
     def snapshot(self) -> Snapshot:
         """A copy of the whole state, which is only taken between groups."""
         self._check_whole()

@@ -11,10 +11,11 @@ from gpudrop.autograd.tape import Tape
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
-from gpudrop.backend.dtypes import FLOAT16, FLOAT64, DType, HostArray
+from gpudrop.backend.dtypes import FLOAT16, FLOAT64, UINT64, DType, HostArray
 from gpudrop.backend.program import Programs
 from gpudrop.errors import InputError, NonFiniteError
-from gpudrop.training.flat import spans_of
+from gpudrop.training.fingerprint import Checksums
+from gpudrop.training.flat import ChunkResults, chunk_count, spans_of
 from gpudrop.training.group import LEDGER, Group, Part, Update
 from gpudrop.training.loss_scale import LossScale
 
@@ -39,8 +40,12 @@ class Updater:
         by_every: dict[int, list[Part]] = {}
         for part in parts:
             by_every.setdefault(part.every or every, []).append(part)
-        # One download holds all that the host needs: the non-finite flag, then each group's figures.
-        self._ledger = trained[0].backend.reserve((1 + LEDGER * len(by_every),), FLOAT64)
+        # One download holds all that the host needs: the non-finite flag, each group's figures, then the checksums.
+        spans = [*(span for part in parts for span in part.optimizer.spans), *self._frozen]
+        self._sums_start, chunks = 1 + LEDGER * len(by_every), chunk_count(spans)
+        self._ledger = trained[0].backend.reserve((self._sums_start + chunks,), FLOAT64)
+        sums = self._ledger.view(self._sums_start, (chunks,), UINT64)
+        self.checksums = Checksums(parameters, ChunkResults.within(sums, spans))
         self.flag = self._ledger[:1]
         self._figures = [slice(1 + LEDGER * i, 1 + LEDGER * (i + 1)) for i in range(len(by_every))]
         self.groups = [
@@ -104,13 +109,16 @@ class Updater:
                 group.judge(next(given), self.flag)
             self.torn = self.flag.backend.computing
             for group in groups:
-                group.launch(given, self.flag)
+                group.launch(given, self.flag, self.checksums.shares)
             self._clear_frozen()
 
         kind = "update", *((group.every, group.has_earlier_lanes, group.count > 0) for group in groups)
+        moving = [span for group in groups if group.count for span in group.spans]
+        self.checksums.forget(moving)
         programs.prepare(kind, work, inputs)()
         self.torn = True  # a graph runs none of the Python above
-        ledger = self._ledger.read().tolist()
+        download = self._ledger.read()
+        ledger = download[: self._sums_start].tolist()
         overflowed = bool(ledger[0])
         if overflowed:
             self.torn = False
@@ -124,6 +132,7 @@ class Updater:
             group.close(ledger[self._figures[self.groups.index(group)]], its_rates[0], overflowed=overflowed)
             for group, its_rates in zip(groups, rates, strict=True)
         )
+        self.checksums.learn(moving, download[self._sums_start :].view(UINT64))
         self._adapt_scale(overflowed)
         self.torn = False
         return updates

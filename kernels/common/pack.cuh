@@ -1,4 +1,6 @@
 // Packs: the N neighbouring elements that one thread moves, in 16-byte accesses.
+// A kernel that streams both wide and 16-bit arrays takes the wide pack, whose 16-bit values are one 8-byte access:
+// with two accesses a thread, each request of a warp would use only half of every sector that it touches.
 // A pack that is cut short or misaligned goes element by element. It is the same pack for the same thread
 // either way, so no result depends on where an array lies.
 #pragma once
@@ -19,9 +21,12 @@ template <class T> DEVICE void unpack(uint4 bytes, Wide<T>* out) {
   FOR_EACH(i, PACK<T>) {
     if constexpr (IS_16_BIT<T>) out[i] = widen(T{static_cast<unsigned short>(word[i / 2] >> i % 2 * 16)});
     else if constexpr (SAME<T, double>) out[i] = __hiloint2double(word[2 * i + 1], word[2 * i]);
-    else if constexpr (SAME<T, float>) out[i] = __uint_as_float(word[i]);
-    else out[i] = word[i];
+    else out[i] = __uint_as_float(word[i]);
   }
+}
+
+template <class T> DEVICE void unpack(uint2 bytes, float* out) {
+  FOR_EACH(i, 4) out[i] = widen(T{static_cast<unsigned short>((i < 2 ? bytes.x : bytes.y) >> i % 2 * 16)});
 }
 
 template <class T> DEVICE uint4 repack(const Wide<T>* in) {
@@ -34,28 +39,34 @@ template <class T> DEVICE uint4 repack(const Wide<T>* in) {
   return make_uint4(word[0], word[1], word[2], word[3]);
 }
 
-template <int N> DEVICE bool is_whole(const void* address, i64 left) {
-  return left >= N && reinterpret_cast<u64>(address) % 16 == 0;
+template <int N, class T> DEVICE bool is_whole(const T* address, i64 left) {
+  static_assert(N % PACK<T> == 0 || (IS_16_BIT<T> && N == 4));
+  return left >= N && reinterpret_cast<u64>(address) % (N < PACK<T> ? 8 : 16) == 0;
 }
 
 // `left` is the number of elements from `source` to the end of its row; those past it read as zero.
 template <int N, class T> DEVICE Pack<Wide<T>, N> load(const T* source, i64 left) {
   Pack<Wide<T>, N> pack;
-  if (is_whole<N>(source, left)) {
-    FOR_EACH(i, N / PACK<T>) unpack<T>(reinterpret_cast<const uint4*>(source)[i], pack.values + i * PACK<T>);
-  } else {
+  if (!is_whole<N>(source, left)) {
     FOR_EACH(i, N) pack[i] = i < left ? widen(source[i]) : 0;
+  } else if constexpr (N < PACK<T>) {
+    unpack<T>(*reinterpret_cast<const uint2*>(source), pack.values);
+  } else {
+    FOR_EACH(i, N / PACK<T>) unpack<T>(reinterpret_cast<const uint4*>(source)[i], pack.values + i * PACK<T>);
   }
   return pack;
 }
 
 template <int N, class T> DEVICE void store(T* target, i64 left, const Pack<Wide<T>, N>& pack) {
-  if (is_whole<N>(target, left)) {
+  if (!is_whole<N>(target, left)) {
+    FOR_EACH(i, N) if (i < left) target[i] = narrow<T>(pack[i]);
+  } else if constexpr (N < PACK<T>) {
+    const uint2 bytes = {ptx::round_pair<T>(pack[0], pack[1]), ptx::round_pair<T>(pack[2], pack[3])};
+    ptx::store_whole(reinterpret_cast<uint2*>(target), bytes);
+  } else {
     FOR_EACH(i, N / PACK<T>) {
       ptx::store_whole(reinterpret_cast<uint4*>(target) + i, repack<T>(pack.values + i * PACK<T>));
     }
-  } else {
-    FOR_EACH(i, N) if (i < left) target[i] = narrow<T>(pack[i]);
   }
 }
 

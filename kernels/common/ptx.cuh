@@ -46,11 +46,16 @@ DEVICE float exp2_approx(float x) {
   return y;
 }
 
-// One 16-byte store. Written in C++, it can be split up and merged with the stores of a pack that is cut short.
+// One wide store. Written in C++, it can be split up and merged with the stores of a pack that is cut short.
 DEVICE void store_whole(uint4* target, uint4 bytes) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
                :: "l"(__cvta_generic_to_global(target)), "r"(bytes.x), "r"(bytes.y), "r"(bytes.z), "r"(bytes.w)
                : "memory");
+}
+
+DEVICE void store_whole(uint2* target, uint2 bytes) {
+  asm volatile("st.global.v2.u32 [%0], {%1, %2};"
+               :: "l"(__cvta_generic_to_global(target)), "r"(bytes.x), "r"(bytes.y) : "memory");
 }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

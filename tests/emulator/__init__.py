@@ -11,6 +11,7 @@ from .kernels import Order
 
 __all__ = [
     "EmulatorError",
+    "counting",
     "forget",
     "imitating",
     "install",
@@ -91,6 +92,13 @@ def only_blocks(choice):
 def skipping_kernels():
     """Checks launches and products but runs none, and lets the host read what they did not write."""
     return _setting("skips_kernels", True)
+
+
+@contextlib.contextmanager
+def counting():
+    """Gives a list, to which each kernel that runs adds its sectors, bank conflicts and products."""
+    with _setting("counted", launches := []):
+        yield launches
 
 
 def memory_limit(nbytes):

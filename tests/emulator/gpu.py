@@ -50,6 +50,7 @@ class Gpu:
         self.order = Order()
         self.block_choice = None
         self.skips_kernels = False
+        self.counted = None  # or a list, which gets a CountedLaunch for each kernel that runs
 
         self.stats = Stats()
         self.streams = Streams()
@@ -151,7 +152,11 @@ class Gpu:
         def work():
             if not self.skips_kernels:
                 blocks = chosen_blocks(grid, None if arguments is None else self.block_choice)
-                kernel.run(grid, block, shared_bytes, parameters, arrays, blocks, self.order)
+                traffic = None
+                if self.counted is not None:
+                    self.counted.append(kernel.counted(grid, block, shared_bytes))
+                    traffic = self.counted[-1].traffic
+                kernel.run(grid, block, shared_bytes, parameters, arrays, blocks, self.order, traffic)
                 self.stats.executed[kernel.lowered_name] += 1
 
         self._submit_counted(stream, CountedWork(work, lambda: self.stats.launches.update([kernel.name])))

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from . import cards, cubins, ptx
 from .assembler import assemble
 from .errors import EmulatorError
 from .layout import TAG_SHIFT, align
-from .library import Launch, Range, Space, library
+from .library import Launch, Range, Space, Traffic, library
 
 # A module is loaded again for each card and each test, and is the same every time.
 _parse = functools.cache(ptx.parse)
@@ -66,6 +66,16 @@ class Order:
         if self.choice == "reverse":
             return items[::-1].copy()
         return np.random.default_rng(self.choice).permutation(items)
+
+
+@dataclass(frozen=True)
+class CountedLaunch:
+    kernel: str
+    blocks: int
+    threads: int
+    registers: int
+    shared_bytes: int
+    traffic: Traffic = field(default_factory=Traffic)
 
 
 class Kernel:
@@ -141,7 +151,11 @@ class Kernel:
                 pointer.value += ranges.setdefault(argument.extent, own).begin - begin
         return list(ranges.values())
 
-    def run(self, grid, block, shared_bytes, parameters, arrays, blocks, order):
+    def counted(self, grid, block, shared_bytes):
+        shared_bytes += self.variables.static_shared_bytes
+        return CountedLaunch(self.name, math.prod(grid), math.prod(block), self.registers, shared_bytes)
+
+    def run(self, grid, block, shared_bytes, parameters, arrays, blocks, order, traffic):
         ranges = arrays + self.variables.launch_ranges(parameters, shared_bytes)
         blocks = order.arrange(blocks)
         warps = order.arrange(np.arange(-(-math.prod(block) // 32), dtype=np.uint32))
@@ -155,6 +169,7 @@ class Kernel:
             grid,
             block,
             shared_bytes,
+            traffic and ctypes.pointer(traffic),
         )
         if report := library().launch(launch):
             fault = report.contents

@@ -1,4 +1,4 @@
-"""The native library as Python sees it. The types mirror those of native/machine.h and native/fault.h."""
+"""The native library as Python sees it. The types mirror those of native/machine.h, traffic.h and fault.h."""
 
 import ctypes
 import enum
@@ -55,6 +55,20 @@ class Program(ctypes.Structure):
     )
 
 
+class Traffic(ctypes.Structure):
+    """What one launch asked of memory. A request is one instruction of one warp, and a sector 32 aligned bytes."""
+
+    _fields_ = (
+        ("used_bytes", c_uint64),  # the different global bytes in each request, added up
+        ("sectors", c_uint64),  # the different sectors in each request, added up
+        ("distinct_sectors", c_uint64),  # the different sectors that the launch read, and those that it wrote
+        ("shared_requests", c_uint64),
+        ("bank_conflicts", c_uint64),  # the passes beyond the fewest that accesses of their width need
+        ("products", c_uint64),  # `mma` instructions
+        ("products_during_copies", c_uint64),  # those of a warp whose first lane had a `cp.async` under way
+    )
+
+
 class Launch(ctypes.Structure):
     _fields_ = (
         ("program", POINTER(Program)),
@@ -67,6 +81,7 @@ class Launch(ctypes.Structure):
         ("grid", c_uint32 * 3),
         ("block", c_uint32 * 3),
         ("dynamic_shared_bytes", c_uint32),
+        ("traffic", POINTER(Traffic)),
     )
 
 

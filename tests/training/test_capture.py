@@ -56,7 +56,7 @@ def test_a_watched_step_runs_eagerly():
 
 
 @pytest.mark.emulated
-def test_a_microbatch_is_one_graph_with_no_allocation_and_no_wait():
+def test_a_microbatch_is_one_graph_with_no_allocation_and_an_update_waits_once():
     ids = np.zeros((1, 512), int)
     with emulator.skipping_kernels():
         trainer = trainer_of(gd.DecoderConfig.preset("laptop", layers=2), every=4, lanes=2)
@@ -67,6 +67,9 @@ def test_a_microbatch_is_one_graph_with_no_allocation_and_no_wait():
             assert (emulator.stats.graph_launches, emulator.stats.waits) == (steps, 0)
         trainer.step(gd.Batch(ids, ids))
         assert (emulator.stats.graph_launches, emulator.stats.allocations) == (5, 0)
+        launches = emulator.stats.launches.total()
+        trainer.fingerprint()
+        assert (emulator.stats.waits, emulator.stats.launches.total()) == (1, launches)
 
 
 @pytest.mark.emulated

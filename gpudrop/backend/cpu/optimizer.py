@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpudrop.backend.cpu.chunks import each_chunk
+from gpudrop.backend.cpu.fingerprint import checksum
 from gpudrop.backend.cpu.threads import PIECE_ELEMENTS, cut, spread
 from gpudrop.backend.dtypes import HostArray
 
@@ -27,6 +28,7 @@ def adamw(
     narrow: HostArray | None,
     verdict: HostArray | None,
     flag: HostArray | None,
+    sums: HostArray | None,
 ) -> None:
     rate, decay, beta1, rest1, beta2, rest2, unbias, eps = settings.astype(weights.dtype)
 
@@ -40,7 +42,7 @@ def adamw(
             w -= decay * w
         w -= rate * m / (np.sqrt(v) * unbias + eps)
 
-    _step(rule, weights, gradient, chunks, narrow, verdict, flag)
+    _step(rule, weights, gradient, chunks, narrow, verdict, flag, sums)
 
 
 def sgd(
@@ -52,6 +54,7 @@ def sgd(
     narrow: HostArray | None,
     verdict: HostArray | None,
     flag: HostArray | None,
+    sums: HostArray | None,
 ) -> None:
     rate, momentum = settings.astype(weights.dtype)
 
@@ -59,7 +62,7 @@ def sgd(
         velocity[chunk] = momentum * velocity[chunk] + g
         weights[chunk] -= rate * velocity[chunk]
 
-    _step(rule, weights, gradient, chunks, narrow, verdict, flag)
+    _step(rule, weights, gradient, chunks, narrow, verdict, flag, sums)
 
 
 def _step(
@@ -70,6 +73,7 @@ def _step(
     narrow: HostArray | None,
     verdict: HostArray | None,
     flag: HostArray | None,
+    sums: HostArray | None,
 ) -> None:
     skip = flag is not None and flag.item() != 0
     divisor, factor = (1, 1) if verdict is None else verdict[1:].astype(weights.dtype)
@@ -82,5 +86,7 @@ def _step(
                 narrow[chunk] = weights[chunk]
         if verdict is not None:
             g[...] = 0
+        if sums is not None:
+            sums[index] = checksum(weights[chunk])
 
     each_chunk(chunks, work)

@@ -4,7 +4,7 @@ from gpudrop.backend.array import Array
 from gpudrop.backend.cuda.device import Kernel, Launcher
 from gpudrop.backend.cuda.grids import WARP, blocks, pack, row_packs
 
-_BUCKET_WARPS = 4
+_BUCKET_WARPS, _BUCKET_PACKS = 4, 4
 
 
 def embedding(gpu: Launcher, table: Array, ids: Array, out: Array) -> None:
@@ -18,5 +18,5 @@ def embedding_backward(
 ) -> None:
     rows, width = dout.shape
     kernel = Kernel.of("embedding", "embedding_backward", dout.dtype)
-    grid = rows, blocks(width, WARP * pack(dout.dtype))
+    grid = rows, blocks(width, _BUCKET_PACKS * WARP * pack(dout.dtype))
     gpu.launch(kernel, grid, _BUCKET_WARPS * WARP, dout, ids, order, bucket_ends, dtable, width)

@@ -6,5 +6,5 @@ from gpudrop.backend.cuda.grids import CHUNK_THREADS
 
 
 def fingerprint(gpu: Launcher, weights: Array, chunks: Array, sums: Array) -> None:
-    kernel, words = Kernel.of("fingerprint", "fingerprint"), weights.dtype.itemsize // 4
-    gpu.launch(kernel, sums.size, CHUNK_THREADS, weights, chunks, sums, words)
+    kernel = Kernel.of("fingerprint", "fingerprint", weights.dtype)
+    gpu.launch(kernel, sums.size, CHUNK_THREADS, weights, chunks, sums)

@@ -49,7 +49,7 @@ def backward(
     if shares is not None:
         kernel = Kernel.of("flash_attention", "flash_add_shares", qkv.dtype)
         gpu.launch(
-            kernel, *row_packs(batch * length, kv_width, qkv.dtype), shares, dqkv, splits, kv_width, width
+            kernel, *row_packs(batch * length, kv_width, shares.dtype), shares, dqkv, splits, kv_width, width
         )
 
 

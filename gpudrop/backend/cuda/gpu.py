@@ -18,7 +18,7 @@ from gpudrop.backend.dtypes import HostArray
 from gpudrop.errors import DeviceError, OutOfMemoryError
 
 _OUT_OF_MEMORY = 2  # the status in the runtime and in the driver
-_PINNED_BYTES = 2**22  # larger uploads are weights, which may as well wait
+_PINNED_BYTES = 2**22  # larger transfers are weights, which may as well wait
 _FREE_SHARED_BYTES = 48 * 2**10  # a kernel has to ask for more
 _MAX_GRID = (2**31 - 1, 65_535, 65_535)
 # PTX does not tell signed from unsigned. Our 32-bit parameters are signed, and no 64-bit one is negative.
@@ -55,6 +55,8 @@ class Gpu:
         self._target = target
         self._loaded: dict[Kernel, tuple[Any, tuple[str, ...]]] = {}
         self._uploads: deque[tuple[Any, Any]] = deque()
+        with self._current():
+            self._landing = self.cupy.cuda.alloc_pinned_memory(_PINNED_BYTES)
         self._workspace = self.allocate(workspace_bytes(self.card), pooled=False)
         self.cublas = Cublas(self.stream.ptr, self._workspace.ptr, workspace_bytes(self.card))
 
@@ -92,8 +94,13 @@ class Gpu:
             self._uploads.append((self.stream.record(), pinned))
 
     def download(self, array: Array, out: HostArray) -> None:
-        self._transfer(out.ctypes.data, _address(array), array.nbytes, self._runtime.memcpyDeviceToHost)
+        """A small download lands in pinned memory, so that only the synchronisation waits."""
+        pinned = array.nbytes <= _PINNED_BYTES
+        target = self._landing.ptr if pinned else out.ctypes.data
+        self._transfer(target, _address(array), array.nbytes, self._runtime.memcpyDeviceToHost)
         self.synchronize()
+        if pinned:
+            ctypes.memmove(out.ctypes.data, target, array.nbytes)
 
     def copy(self, source: Array, target: Array) -> None:
         self._transfer(_address(target), _address(source), source.nbytes, self._runtime.memcpyDeviceToDevice)

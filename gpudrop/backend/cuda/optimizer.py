@@ -21,10 +21,11 @@ def adamw(
     narrow: Array | None,
     verdict: Array | None,
     flag: Array | None,
+    sums: Array | None,
 ) -> None:
     kernel = Kernel.of("optimizer", "adamw", (narrow or weights).dtype)
     buffers = weights, gradient, mean, square, narrow
-    gpu.launch(kernel, chunks.shape[0], CHUNK_THREADS, *buffers, chunks, settings, verdict, flag)
+    gpu.launch(kernel, chunks.shape[0], CHUNK_THREADS, *buffers, chunks, settings, verdict, flag, sums)
 
 
 def sgd(
@@ -37,7 +38,8 @@ def sgd(
     narrow: Array | None,
     verdict: Array | None,
     flag: Array | None,
+    sums: Array | None,
 ) -> None:
     kernel = Kernel.of("optimizer", "sgd", (narrow or weights).dtype)
     buffers = weights, gradient, velocity, narrow
-    gpu.launch(kernel, chunks.shape[0], CHUNK_THREADS, *buffers, chunks, settings, verdict, flag)
+    gpu.launch(kernel, chunks.shape[0], CHUNK_THREADS, *buffers, chunks, settings, verdict, flag, sums)

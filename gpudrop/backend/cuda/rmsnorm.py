@@ -10,7 +10,7 @@ _THREADS = 512
 _NO_MASK = Mask(0, 0, 0, 1.0)
 # Each block of the backward writes a row of partial sums: enough blocks to fill a card, and no more.
 _MOST_BLOCKS = 1024
-_FEWEST_ROWS = 4
+_FEWEST_ROWS = 5  # with fewer, those sums would add more than a tenth to the bytes that it moves
 
 
 def rmsnorm(
@@ -27,7 +27,7 @@ def rmsnorm(
     flag: Array | None,
 ) -> None:
     rows, width = x.shape
-    kernel, threads = Kernel.of("rmsnorm", "rmsnorm", y.dtype), threads_for(width, y.dtype, _THREADS)
+    kernel, threads = Kernel.of("rmsnorm", "rmsnorm", y.dtype), threads_for(width, x.dtype, _THREADS)
     arrays = x, branch, gain, total, y, rstd, flag
     gpu.launch(kernel, rows, threads, *arrays, width, eps, cursor, *(mask or _NO_MASK))
 
@@ -50,7 +50,7 @@ def rmsnorm_backward(
     partial = dgain.like((blocks(rows, each), width))
     kernel, threads = (
         Kernel.of("rmsnorm", "rmsnorm_backward", dy.dtype),
-        threads_for(width, dy.dtype, _THREADS),
+        threads_for(width, dx.dtype, _THREADS),
     )
     arrays = dy, dtotal, total, gain, rstd, dx, dbranch, partial
     gpu.launch(kernel, blocks(rows, each), threads, *arrays, rows, each, width, cursor, *(mask or _NO_MASK))

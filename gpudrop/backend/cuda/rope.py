@@ -13,7 +13,7 @@ def rope(
     kernel, rotated = Kernel.of("rope", "rope", qkv.dtype), (heads.query + heads.kv) * heads.size
     gpu.launch(
         kernel,
-        *row_packs(rows, width, qkv.dtype),
+        *row_packs(rows, width, turns.dtype),
         qkv,
         positions,
         turns,

@@ -21,6 +21,8 @@ NO_WIDE_STORES = NO_WIDE_LOADS - {"dropout_mask"} | {
     *("sum_squares", "sum_rows", "fingerprint", "flag_nonfinite"),
     *("attention", "attention_backward_queries", "attention_backward_keys", "decode_parts"),
 }
+# These read floats beside their 16-bit output, and so store four values at a time.
+HALF_STORES = {"rope", "flash_add_shares"}
 ATOMIC = r"(ATOM[GS]?|REDG?)\b"
 
 
@@ -44,7 +46,8 @@ def faults(launch, code, arch):
     if not set(code.parameters) <= {"u8", "u32", "u64", "f32", "f64"}:
         yield f"parameters of types {code.parameters}"
 
-    needed = [] if function in NO_WIDE_STORES else [r"STG.*\.128"]
+    store_bits = 64 if function in HALF_STORES and "f16" in name else 128
+    needed = [] if function in NO_WIDE_STORES else [rf"STG.*\.{store_bits}"]
     if function in ON_TENSOR_CORES:
         mma = "HMMA.1688.F32$" if arch < 80 else "HMMA.16816.F32" + (".BF16" if "bf16" in name else "$")
         needed += [mma, "LDSM.16.M88.4", "LDSM.16.MT88.4", r"LDG\..*128" if arch < 80 else r"LDGSTS.*\.128"]

@@ -176,7 +176,7 @@ def test_both_ends_of_more_than_2_to_the_31_elements_match_numpy(
 
 @pytest.mark.parametrize("family", ["rmsnorm"])
 def test_the_partial_sums_of_a_very_wide_norm_lie_beyond_2_to_the_31(family, sparse_card, monkeypatch):
-    rows, width, partials = 4093, 2**21 + 2**12, []  # the last of 1,024 blocks has the last row alone
+    rows, width, partials = 5116, 2**21 + 2**12, []  # the last of 1,024 blocks has the last row alone
     monkeypatch.setattr(rmsnorm, "add_rows", lambda gpu, partial, total: partials.append(partial))
     dy, total, dx = (zeros_around([], 0, (rows, width), dtype) for dtype in (FLOAT16, FLOAT32, FLOAT32))
     dy[-1:].write(np.full(width, 2))

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "machine.h"
+#include "traffic.h"
 
 namespace emulator {
 
@@ -38,6 +38,10 @@ class Accessor {
         addresses_[lane] = (offset & ~s64(0xffffffff)) | u32(base[0][lane] + offset);
       }
     }
+  }
+
+  void count(Mask lanes, Direction direction) const {
+    if (warp_.block.counter) warp_.block.counter->request(addresses_, lanes, kSize, direction);
   }
 
   // Whether the whole warp names the same bytes, so that one check serves for all.

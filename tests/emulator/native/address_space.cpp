@@ -5,7 +5,6 @@
 namespace emulator {
 namespace {
 
-constexpr int kTagShift = 48;        // layout.TAG_SHIFT
 constexpr u64 kMaxAllocations = 64;  // that one launch reaches through untagged pointers
 
 u64 distance(const Region& region, u64 address) {

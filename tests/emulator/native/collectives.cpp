@@ -1,7 +1,7 @@
 // Instructions in which lanes work together. The scheduler has gathered all members before one runs.
 #include <cstring>
 
-#include "machine.h"
+#include "traffic.h"
 
 namespace emulator {
 namespace {
@@ -72,6 +72,7 @@ template <class Half, int kSteps>
 void multiply_accumulate(Warp& warp, const Instruction& instruction) {
   using Eight = f32 __attribute__((vector_size(32)));
   const u32 *d = instruction.operand, *a = d + 4, *b = a + 2 * kSteps, *c = b + kSteps;
+  if (warp.block.counter) warp.block.counter->product(warp);
 
   Eight b_rows[kSteps][8];
   for (int step = 0; step < kSteps; ++step) {

@@ -11,6 +11,7 @@ namespace emulator {
 constexpr int kLanes = 32;
 using Mask = u32;  // one bit a lane
 constexpr Mask kAllLanes = ~Mask(0);
+constexpr int kTagShift = 48;  // layout.TAG_SHIFT
 
 // 32 bits for each lane. A 64-bit register is two rows, low half first. Constants are rows too.
 struct alignas(64) Row {
@@ -27,6 +28,8 @@ struct alignas(64) Row {
 
 struct Warp;
 struct Instruction;
+struct Traffic;
+class TrafficCounter;
 using Handler = void (*)(Warp&, const Instruction&);
 
 // The types from here to Launch are mirrored in library.py.
@@ -77,6 +80,7 @@ struct Launch {
   u64 range_count, block_count;
   u32 grid[3], block[3];
   u32 dynamic_shared_bytes;
+  Traffic* traffic;  // null unless the launch is counted
 };
 
 struct Region : Range {
@@ -117,6 +121,7 @@ struct Block {
   const Launch& launch;
   History& history;
   AddressSpace memory;
+  TrafficCounter* counter;  // or null
   u32 votes = 0, votes_at_barrier = 0;  // for bar.red
 };
 

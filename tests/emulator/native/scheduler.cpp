@@ -3,8 +3,9 @@
 // Lanes that branch apart form groups. The group furthest behind runs first, and groups merge when they
 // meet, so a warp is soon whole again. A group waits at a collective until all its members are there.
 #include <cfenv>
+#include <memory>
 
-#include "machine.h"
+#include "traffic.h"
 
 namespace emulator {
 namespace {
@@ -132,7 +133,8 @@ class WarpRunner {
 
 class BlockRunner {
  public:
-  BlockRunner(const Launch& launch, History& history) : block_{launch, history, {launch, history}} {
+  BlockRunner(const Launch& launch, History& history, TrafficCounter* counter)
+      : block_{launch, history, {launch, history}, counter} {
     u32 threads = launch.block[0] * launch.block[1] * launch.block[2];
     u32 warps = (threads + kLanes - 1) / kLanes, rows = launch.program->row_count;
     static std::vector<Row>
@@ -241,7 +243,8 @@ EXPORT const Fault* emulator_launch(const Launch* launch) {
   return reporting([&] {
     static History history;
     history.begin_launch();
-    BlockRunner runner(*launch, history);
+    auto counter = launch->traffic ? std::make_unique<TrafficCounter>(*launch->traffic) : nullptr;
+    BlockRunner runner(*launch, history, counter.get());
     for (u64 i = 0; i < launch->block_count; ++i) runner.run(launch->blocks[i]);
   });
 }

@@ -8,6 +8,7 @@ namespace {
 template <class T, int kCount>
 void load(Warp& warp, const Instruction& instruction) {
   Accessor<sizeof(T) * kCount> memory(warp, instruction);
+  memory.count(warp.active, kRead);
   T values[kCount];
   if (memory.is_broadcast()) {
     memcpy(values, memory.read(std::countr_zero(warp.active), kWarp), sizeof values);
@@ -25,6 +26,7 @@ void load(Warp& warp, const Instruction& instruction) {
 template <class T, int kCount>
 void store(Warp& warp, const Instruction& instruction) {
   Accessor<sizeof(T) * kCount> memory(warp, instruction);
+  memory.count(warp.active, kWrite);
   for (int lane : Lanes{warp.active}) {
     T values[kCount];
     for (int i = 0; i < kCount; ++i) values[i] = warp.rows[instruction.operand[1 + i]][lane];
@@ -50,6 +52,7 @@ template <class T>
 void apply_atomically(Warp& warp, const Instruction& instruction, T (*operation)(T, T, T)) {
   constexpr u32 kRows = sizeof(T) / 4;
   Accessor<sizeof(T)> memory(warp, instruction);
+  memory.count(warp.active, kWrite);
   for (int turn = 0; turn < kLanes; ++turn) {
     int lane = warp.block.launch.lane_order[turn];
     if (!(warp.active >> lane & 1)) continue;
@@ -96,6 +99,8 @@ template <u32 kSize>
 void copy_async(Warp& warp, const Instruction& instruction) {
   Accessor<kSize> target(warp, instruction);
   Accessor<kSize> source(warp, instruction.operand[1], true, 0, Access::kPlain);
+  source.count(warp.active & lanes_set(warp.rows[instruction.operand[2]]), kRead);
+  target.count(warp.active, kWrite);
   for (int lane : Lanes{warp.active}) {
     u32 size = warp.rows[instruction.operand[2]][lane];
     if (size > kSize) fail("illegal instruction", warp.thread(lane), "src-size %u exceeds %u", size, kSize);
@@ -132,6 +137,7 @@ void wait_group(Warp& warp, const Instruction& instruction) {
 template <int kMatrices, bool kTransposed>
 void load_matrix(Warp& warp, const Instruction& instruction) {
   Accessor<16> memory(warp, instruction);
+  memory.count(kAllLanes >> (kLanes - 8 * kMatrices), kRead);
   u16 cells[kMatrices][8][8];
   for (int lane = 0; lane < 8 * kMatrices; ++lane)
     memcpy(cells[lane / 8][lane % 8], memory.read(lane, kWarp), 16);

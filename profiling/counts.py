@@ -1,0 +1,92 @@
+"""python -m tests.emulator profiling.counts: what each kernel of an update asks of a card. Nothing is timed.
+
+The update is one row of `laptop` in bfloat16 with dropout, cut to two blocks. The second stands for any block: the
+first has no branch before it to drop and add.
+"""
+
+import dataclasses
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from gpudrop.backend.watch import Place, watching
+from profiling.workload import WORKLOADS
+from tests import emulator
+from tests.emulator.kernels import CountedLaunch
+
+SECTOR_BYTES = 32
+_LAPTOP = WORKLOADS["laptop-1"]
+WORKLOAD = dataclasses.replace(_LAPTOP, config=dataclasses.replace(_LAPTOP.config, layers=2))
+# A multiprocessor of sm_86, from the table of compute capabilities in NVIDIA's programming guide.
+_WARPS, _BLOCKS, _REGISTERS, _SHARED_BYTES, _RESERVED_SHARED_BYTES = 48, 16, 2**16, 100 * 2**10, 2**10
+
+
+class Count(NamedTuple):
+    family: str
+    place: Place
+    launch: CountedLaunch
+
+
+def count_update():
+    """Every launch of one of our kernels. Products are cuBLAS's, and are not among them."""
+    trainer, counts = WORKLOAD.trainer("cuda"), []
+    with emulator.counting() as launches:
+
+        def note(op, arguments, place):
+            emulator.settle()
+            counts.extend(Count(op.family, place, launch) for launch in launches)
+            launches.clear()
+
+        with watching(note):
+            trainer.epoch(WORKLOAD.group(0))
+    return counts
+
+
+def by_kernel(counts):
+    launches = defaultdict(list)
+    for count in counts:
+        launches[count.launch.kernel].append(count.launch)
+    return launches
+
+
+def bytes_a_token(counts, sectors):
+    """By kernel, in one block outside attention. `sectors` is the field of the traffic to add up."""
+    moved = Counter()
+    for family, place, launch in counts:
+        if "block 1" in place and family != "attention":
+            moved[launch.kernel] += getattr(launch.traffic, sectors) * SECTOR_BYTES / WORKLOAD.tokens
+    return moved
+
+
+def used_share(launch):
+    return launch.traffic.used_bytes / (launch.traffic.sectors * SECTOR_BYTES)
+
+
+def resident_warps(launch):
+    """On one multiprocessor. Each of its four partitions gives registers to whole warps, eight a thread at a time."""
+    warps = -(-launch.threads // 32)
+    by_registers = _REGISTERS // 4 // (32 * 8 * -(-launch.registers // 8)) * 4
+    by_shared = _SHARED_BYTES // (launch.shared_bytes + _RESERVED_SHARED_BYTES)
+    return warps * min(min(_WARPS, by_registers) // warps, by_shared, _BLOCKS)
+
+
+def main():
+    counts = count_update()
+    distinct, requested = (bytes_a_token(counts, field) for field in ("distinct_sectors", "sectors"))
+    print("COUNTED on the emulated sm_86. Bytes are a token a block; the rest is each kernel's worst launch.")
+    columns = "blocks", "registers", "occupancy", "used", "conflicts", "moved", "requested"
+    print(f"{'':40}" + "".join(f"{column:>11}" for column in columns))
+    for kernel, launches in by_kernel(counts).items():
+        cells = [
+            min(launch.blocks for launch in launches),
+            launches[0].registers,
+            f"{min(map(resident_warps, launches)) / _WARPS:.0%}",
+            f"{min(map(used_share, launches)):.1%}",
+            max(launch.traffic.bank_conflicts for launch in launches),
+            *(f"{total[kernel]:,.0f}" if kernel in total else "" for total in (distinct, requested)),
+        ]
+        print(f"{kernel:40}" + "".join(f"{cell:>11}" for cell in cells).rstrip())
+    print(f"{'a block':95}{distinct.total():11,.0f}{requested.total():11,.0f}")
+
+
+if __name__ == "__main__":
+    main()

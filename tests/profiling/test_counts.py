@@ -1,0 +1,44 @@
+"""What `laptop` asks of a card at batch 1. docs/performance.md says how each figure is counted."""
+
+import pytest
+
+from profiling.counts import WORKLOAD, by_kernel, bytes_a_token, count_update, used_share
+
+pytestmark = pytest.mark.emulated
+
+TILE = 64
+PRODUCTS_A_TILE = {"flash_forward": 2, "flash_backward_queries": 3, "flash_backward_keys": 4}
+SINGLE_BLOCK = {
+    "mean_loss",
+    "tally",
+    "clip_factor",
+}  # they handle a few scalars, so memory does not bind them
+
+
+def test_an_update_keeps_to_its_budgets_of_bytes_sectors_and_tiles():
+    """One test, since the update takes seconds to emulate and each worker would repeat it."""
+    counts = count_update()
+    kernels = {name.partition("<")[0]: launches for name, launches in by_kernel(counts).items()}
+
+    moved = bytes_a_token(counts, "distinct_sectors")
+    assert {name.partition("<")[0] for name in moved} == {
+        *("rmsnorm", "rope", "swiglu"),
+        *("rmsnorm_backward", "sum_columns", "swiglu_backward"),
+    }
+    assert moved.total() <= 62_000
+
+    assert {name for name, launches in kernels.items() if launches[0].blocks == 1} == SINGLE_BLOCK
+    memory_bound = kernels.keys() - SINGLE_BLOCK - PRODUCTS_A_TILE.keys()
+    shares = {name: min(map(used_share, kernels[name])) for name in memory_bound}
+    assert min(shares.values()) >= 0.95, shares
+
+    heads, side = WORKLOAD.config.head_layout, WORKLOAD.config.context // TILE
+    tiles = side * (side + 1) // 2  # on and below the diagonal
+    for name, products in PRODUCTS_A_TILE.items():
+        mma_a_tile = products * TILE * TILE * heads.size // (16 * 8 * 16)
+        for launch in kernels[name]:
+            assert launch.blocks >= 64, name
+            assert launch.traffic.shared_requests > 0 == launch.traffic.bank_conflicts, name
+            assert launch.traffic.products == heads.query * tiles * mma_a_tile, name
+            # While a block works on any tile but its last, the next is on its way.
+            assert launch.traffic.products_during_copies == heads.query * (tiles - side) * mma_a_tile, name
