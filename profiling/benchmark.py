@@ -1,32 +1,55 @@
-"""python -m profiling.benchmark [--toy]: each kernel family, in the default dtype, as JSON.
+"""python -m profiling.benchmark [--device cpu]: each kernel family, against the device's own rates and PyTorch.
 
-An op is timed by CUDA events, each time behind large copies: they empty the cache, and keep the card busy while
-the host launches. A memory-bound op is set against the bandwidth of a copy, and the others against a large product.
+A memory-bound op is set against the bandwidth of a copy, and the others against a large product. Where PyTorch can
+run on the device, its equivalent must give the same results, and the two take turns.
 """
 
 import argparse
 import itertools
-import json
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from gpudrop.backend import ops
-from gpudrop.backend.dtypes import FLOAT32
+from gpudrop.backend.dtypes import FLOAT32, FLOAT64
 from gpudrop.backend.ops import Heads
 from gpudrop.backend.select import select
 from gpudrop.backend.table import TABLE
 from gpudrop.selfcheck.samples import Samples, runs
-from profiling.timing import heading, summary
+from profiling.lines import kernel_line
+from profiling.timing import clock_for, show, summary, torch_for
 
 # These touch only a sliver of their arrays, or have next to none.
 UNTIMED = {"cache_store", "mean_loss", "tally", "clip_factor"}
+TOLERANCE = {
+    "float32": 1e-4,
+    "bfloat16": 1e-2,
+    "float16": 2e-3,
+}  # of the norm of a difference, over the result's
 
 
-def sample_cases(samples, *, toy):
+class Sizes(NamedTuple):
+    length: int
+    width: int
+    heads: Heads
+    square: int  # the side of the product that the others are set against
+    copied: int  # the floats in the copy that memory-bound ops are set against
+    repeats: int
+
+
+SIZES = {
+    "toy": Sizes(16, 64, Heads(2, 1, 32), 32, 2**10, 3),
+    "cpu": Sizes(128, 512, Heads(8, 2, 64), 1024, 2**24, 10),
+    "cuda": Sizes(1024, 1024, Heads(16, 4, 64), 4096, 2**26, 30),
+}
+
+
+def sample_cases(samples, sizes):
     """The first case of each op, which is the one that training uses, and all three products."""
-    length, width = (16, 64) if toy else (1024, 1024)
-    rows, heads = 8 * length, Heads(2, 1, 32) if toy else Heads(16, 4, 64)
-    parameters = (rows * width,) * 2
+    length, width, heads = sizes.length, sizes.width, sizes.heads
+    rows = 8 * length
+    parameters = (max(rows * width, ops.CHUNK),) * 2
     yield from samples.matmul(rows, width, 3 * width)
     seen = set(UNTIMED)
     for case in itertools.chain(
@@ -67,58 +90,72 @@ def array_bytes(case):
     return sum(value.nbytes * (2 if name in updates else 1) for name, value in arrays)
 
 
-class Stopwatch:
-    def __init__(self, backend, *, toy):
-        self.backend, self.repeats = backend, 3 if toy else 30
-        self.source, self.target = (backend.reserve((2**10 if toy else 2**26,), FLOAT32) for _ in range(2))
-
-    def copy(self):
-        self.backend.copy(self.source, self.target)
-
-    def time(self, work):
-        gpu, spans = self.backend.gpu, []
-        work()  # compiles, and fills the pool
-        for _ in range(self.repeats):
-            for _ in range(4):
-                self.copy()
-            start = gpu.stream.record()
-            work()
-            spans.append((start, gpu.stream.record()))
-        self.backend.synchronize()
-        return summary([gpu.cupy.cuda.get_elapsed_time(*span) for span in spans])
-
-    def time_case(self, case):
-        placed = {
-            name: self.backend.upload(value) if isinstance(value, np.ndarray) else value
-            for name, value in case.arguments.items()
-        }
-        return {"name": str(case), **self.time(lambda: getattr(ops, case.op)(**placed))}
+def in_turns(clock, repeats, *works):
+    """A summary for each. The first round compiles and fills the pools, and is not counted."""
+    rounds = [[clock.span(work) for work in works] for _ in range(1 + repeats)]
+    return [summary([span() for span in spans]) for spans in zip(*rounds[1:], strict=True)]
 
 
-def kernels(backend, *, toy):
-    watch, samples = Stopwatch(backend, toy=toy), Samples(backend.default_dtype)
-    square = next(samples.matmul(*[32 if toy else 4096] * 3))
-    copy, gemm = {"name": "copy", **watch.time(watch.copy)}, watch.time_case(square)
-    copy["GB/s"] = 2 * watch.source.nbytes / copy["median_ms"] / 1e6
+def disagreement(case, backend, theirs):
+    """The largest relative difference in a result. One beyond rounding ends the benchmark."""
+    ours, largest = case.run(backend), 0.0
+    for name, result in theirs.items():
+        expected, found = ours[name].astype(FLOAT64), result.detach().cpu().double().numpy()
+        difference = float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
+        if not difference <= TOLERANCE[case.dtype.name]:
+            raise SystemExit(f"{case}: PyTorch's `{name}` differs from ours by {difference:.1e} of its norm")
+        largest = max(largest, difference)
+    return largest
+
+
+def time_case(case, backend, timer):
+    placed = {
+        name: backend.upload(v) if isinstance(v, np.ndarray) else v for name, v in case.arguments.items()
+    }
+    work, row = partial(getattr(ops, case.op), **placed), {"name": str(case)}
+    if torch_for(backend):
+        from profiling.torch_ops import work_for
+
+        if checked := work_for(case, backend.name, our_mask=True):
+            difference = disagreement(case, backend, checked())
+            ours, theirs = timer(work, work_for(case, backend.name))
+            return row | ours | {"torch": theirs | {"difference": difference}}
+    return row | timer(work)[0]
+
+
+def kernels(backend, dtype, sizes):
+    timer, samples = partial(in_turns, clock_for(backend), sizes.repeats), Samples(dtype)
+    source, target = (backend.reserve((sizes.copied,), FLOAT32) for _ in range(2))
+    copy = {"name": "copy", **timer(partial(backend.copy, source, target))[0]}
+    copy["GB/s"] = 2 * source.nbytes / copy["median_ms"] / 1e6
+    square = next(samples.matmul(*[sizes.square] * 3))
+    gemm = time_case(square, backend, timer)
     gemm["TFLOP/s"] = flops(square) / gemm["median_ms"] / 1e9
-    rows = [copy, gemm]
-    for case in sample_cases(samples, toy=toy):
-        row = watch.time_case(case)
+    yield from (copy, gemm)
+    for case in sample_cases(samples, sizes):
+        row = time_case(case, backend, timer)
         if flops(case):
             row["TFLOP/s"] = flops(case) / row["median_ms"] / 1e9
             row["of_gemm"] = row["TFLOP/s"] / gemm["TFLOP/s"]
         else:
             row["GB/s"] = array_bytes(case) / row["median_ms"] / 1e6
             row["of_copy"] = row["GB/s"] / copy["GB/s"]
-        rows.append(row)
-    return rows
+        yield row
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m profiling.benchmark")
-    parser.add_argument("--toy", action="store_true")
-    toy, backend = parser.parse_args().toy, select("cuda")
-    print(json.dumps({**heading(backend), "rows": kernels(backend, toy=toy)}))
+    parser = argparse.ArgumentParser("python -m profiling.benchmark", description=__doc__.partition(": ")[2])
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--toy", action="store_true", help="sizes that only try the script")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    backend = select(options.device)
+    if backend.name == "cuda" and (torch := torch_for(backend)):
+        torch.cuda.set_stream(
+            torch.cuda.ExternalStream(backend.gpu.stream.ptr)
+        )  # where the clock's events are
+    rows = kernels(backend, backend.default_dtype, SIZES["toy" if options.toy else options.device])
+    show(backend, rows, kernel_line, as_json=options.json)
 
 
 if __name__ == "__main__":

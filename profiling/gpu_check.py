@@ -17,6 +17,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+from profiling.lines import kernel_line, update_line  # noqa: E402
+
 BUDGET_SECONDS = 470
 PASSED, FAILED, NOT_RUN = "passed", "FAILED", "not run"
 SANITIZER_TOOLS = ("memcheck", "synccheck", "racecheck")
@@ -33,8 +37,8 @@ class Runner:
     def python(self, module, *arguments):
         return [sys.executable, "-m", *(["tests.emulator"] if self.emulated else []), module, *arguments]
 
-    def sized(self, module):
-        return self.python(module, *(["--toy"] if self.emulated else []))
+    def sized(self, module, *arguments):
+        return self.python(module, *arguments, *(["--toy"] if self.emulated else []))
 
     def run(self, command, limit, *, prints_json=False):
         """A command's `status`, the end of its `output` and, if it prints JSON, that as `result`."""
@@ -81,23 +85,36 @@ def doctor(runner):
 
 
 def fingerprints(runner):
-    """Every way of making the run, in each of two processes, must give one list of fingerprints."""
+    """Every way of making one run, in each of two processes, must give one list of fingerprints."""
     found = {}
     for process in (1, 2):
-        step = runner.run(runner.sized("profiling.fingerprints"), 40, prints_json=True)
+        step = runner.run(runner.sized("profiling.fingerprints"), 60, prints_json=True)
         if step["status"] != PASSED:
             return step
-        found |= {f"{way} in process {process}": values for way, values in step["result"].items()}
-    first = next(iter(found.values()))
-    if differing := [way for way, values in found.items() if values != first]:
-        return {"status": FAILED, "note": f"other bits when {', '.join(differing)}", "result": found}
-    if len(set(first)) == 1:
-        return {"status": FAILED, "note": "the weights never changed", "result": found}
-    return {"status": PASSED, "note": f"{len(found)} runs of {len(first)} updates agree", "result": found}
+        for run, ways in step["result"].items():
+            found.setdefault(run, {}).update({f"{way} in process {process}": ways[way] for way in ways})
+    for ways in found.values():
+        first = next(iter(ways.values()))
+        if differing := [way for way, values in ways.items() if values != first]:
+            return {"status": FAILED, "note": f"other bits when {', '.join(differing)}", "result": found}
+        if len(set(first)) <= 1:
+            return {"status": FAILED, "note": "the weights never changed", "result": found}
+    return {"status": PASSED, "note": f"{sum(map(len, found.values()))} runs agree", "result": found}
 
 
 def benchmarks(runner):
-    return runner.run(runner.sized("profiling.benchmark"), 100, prints_json=True)
+    return runner.run(runner.sized("profiling.benchmark", "--json"), 100, prints_json=True)
+
+
+def updates(runner):
+    """One shape, and the mode that compiles quickly, to fit the time."""
+    options = ["--shape", "toy" if runner.emulated else "8gb-gpu-core", "--compile", "reduce-overhead"]
+    step = runner.run(
+        runner.python("profiling.updates", "--json", "--rounds=3", *options), 150, prints_json=True
+    )
+    if step["status"] == PASSED and not step["result"]["torch"]:
+        step["note"] = "gpudrop alone: no PyTorch runs on this card"
+    return step
 
 
 def cuda_tests(runner):
@@ -134,7 +151,7 @@ def sanitizer(runner):
     return {"status": FAILED if failed else PASSED, "note": "; ".join(failed or tools), "result": tools}
 
 
-STEPS = (doctor, fingerprints, benchmarks, cuda_tests, sanitizer)
+STEPS = (doctor, fingerprints, benchmarks, cuda_tests, updates, sanitizer)
 
 
 def check(runner, out, steps=STEPS):
@@ -157,16 +174,11 @@ def table(report):
     yield ""
     for name, step in steps.items():
         yield f"{name:14}{step['status']:9}{step['seconds']:6.0f} s  {step['note']}".rstrip()
-    if rows := steps.get("benchmarks", {}).get("result", {}).get("rows"):
-        yield f"\n{'':22}{'median ms':>10}{'p10':>10}{'p90':>10}"
-        yield from (_figures(row) + "  (emulated)" * report["emulated"] for row in rows)
-
-
-def _figures(row):
-    rates = [f"{row[unit]:,.1f} {unit}" for unit in ("GB/s", "TFLOP/s", "tokens/s") if unit in row]
-    shares = [f"{row[f'of_{peak}']:.0%} of {peak}" for peak in ("copy", "gemm") if f"of_{peak}" in row]
-    times = "".join(f"{row[key]:10.3f}" for key in ("median_ms", "p10_ms", "p90_ms"))
-    return f"{row['name'].partition('(')[0]:22}{times}  {', '.join(rates + shares)}"
+    for name, step in steps.items():
+        if rows := step.get("result", {}).get("rows"):
+            line = kernel_line if name == "benchmarks" else update_line
+            yield f"\n{name}: medians, with the 10th and 90th percentiles"
+            yield from (line(row) + "  (emulated)" * report["emulated"] for row in rows)
 
 
 def main():

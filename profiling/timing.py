@@ -1,8 +1,12 @@
-"""What the benchmarks share: how timings are summarised, and whether PyTorch can take part."""
+"""What the benchmarks share: their clocks, how timings are summarised, and whether PyTorch can take part."""
 
+import json
+import time
 from importlib.util import find_spec
 
 import numpy as np
+
+from gpudrop.backend.dtypes import FLOAT32
 
 
 def summary(milliseconds):
@@ -23,12 +27,57 @@ def torch_for(backend):
     return torch if backend.name == "cpu" or torch.cuda.is_available() else None
 
 
-def heading(backend):
-    """What a benchmark ran on."""
+def show(backend, rows, line, *, as_json):
+    """Print what a benchmark runs on, and its rows as they come or else as one JSON object."""
     torch = torch_for(backend)
-    return {
+    heading = {
         "device": backend.description,
         "dtype": backend.default_dtype.name,
         "emulated": is_emulated(backend),
         "torch": torch and torch.__version__,
     }
+    if as_json:
+        print(json.dumps(heading | {"rows": list(rows)}))
+        return
+    print(", ".join(f"{key}: {value}" for key, value in heading.items()))
+    for row in rows:
+        print(line(row), flush=True)
+
+
+class HostClock:
+    """Times work on the CPU, where an op has finished when it returns."""
+
+    def span(self, work):
+        """Runs `work`, and returns a call that gives its milliseconds."""
+        began = time.perf_counter()
+        work()
+        milliseconds = (time.perf_counter() - began) * 1e3
+        return lambda: milliseconds
+
+
+class EventClock:
+    """Times work by CUDA events, behind large copies: they empty the cache, and hide the time that launching takes."""
+
+    def __init__(self, backend):
+        self.backend = backend
+        self._ballast = [
+            backend.reserve((2**10 if is_emulated(backend) else 2**26,), FLOAT32) for _ in range(2)
+        ]
+
+    def span(self, work):
+        gpu = self.backend.gpu
+        for _ in range(4):
+            self.backend.copy(*self._ballast)
+        start = gpu.stream.record()
+        work()
+        end = gpu.stream.record()
+
+        def milliseconds():
+            end.synchronize()
+            return gpu.cupy.cuda.get_elapsed_time(start, end)
+
+        return milliseconds
+
+
+def clock_for(backend):
+    return HostClock() if backend.name == "cpu" else EventClock(backend)

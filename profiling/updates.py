@@ -6,7 +6,6 @@ the gradient norm of the first updates. The sides then take turns, so that a bus
 
 import argparse
 import gc
-import json
 import time
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,15 +13,15 @@ from functools import partial
 import numpy as np
 
 from gpudrop.backend.select import select
-from profiling.timing import heading, summary, torch_for
-from profiling.workload import DROPOUT, WORKLOADS
+from profiling.lines import update_line
+from profiling.timing import show, summary, torch_for
+from profiling.workload import DROPOUT, WARM_UP, WORKLOADS
 
 USUAL = {
     "cpu": ["tiny", "laptop-2"],
     "cuda": ["tiny", "laptop-1", "8gb-gpu-core", "laptop-16", "smollm2-135m"],
 }
 OURS = "gpudrop"
-WARM_UP = 3  # updates: both sides have compiled and captured by the end of them
 TOLERANCE = {"float32": 1e-3, "bfloat16": 3e-2, "float16": 3e-2}
 _TURN_SECONDS = 0.25
 
@@ -123,16 +122,6 @@ def compare(name, backend, *, mode, rounds):
         }
 
 
-def line(row):
-    low, median, high = row["time_ratio"]
-    return (
-        f"{row['name']:36}{row['median_ms']:9.2f} ms ({row['p10_ms']:.2f} to {row['p90_ms']:.2f})".ljust(70)
-        + f"{row['tokens/s']:10,.0f} tokens/s  time x{median:.3f} ({low:.3f} to {high:.3f})"
-        + (f"  {row['peak_bytes'] / 2**20:,.0f} MiB" if row["peak_bytes"] else "")
-        + ("" if row["difference"] is None else f"  agrees to {row['difference']:.0e}")
-    )
-
-
 def main():
     parser = argparse.ArgumentParser("python -m profiling.updates", description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=USUAL, default="cuda")
@@ -143,17 +132,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=12, help="default: %(default)s")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    backend, rows = select(options.device), []
+    backend = select(options.device)
     mode = options.compile or ("max-autotune" if options.device == "cuda" else None)
-    if not options.json:
-        print(", ".join(f"{key}: {value}" for key, value in heading(backend).items()))
-    for name in options.shape or USUAL[options.device]:
-        for row in compare(name, backend, mode=mode, rounds=options.rounds):
-            rows.append(row)
-            if not options.json:
-                print(line(row), flush=True)
-    if options.json:
-        print(json.dumps({**heading(backend), "rows": rows}))
+    names = options.shape or USUAL[options.device]
+    rows = (row for name in names for row in compare(name, backend, mode=mode, rounds=options.rounds))
+    show(backend, rows, update_line, as_json=options.json)
 
 
 if __name__ == "__main__":

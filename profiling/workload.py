@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import gpudrop as gd
 
 LR, CLIP, DROPOUT = 1e-3, 1.0, 0.1
+WARM_UP = 3  # updates, by the end of which everything is compiled and captured
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ WORKLOADS = {
     "tiny": Workload(_TINY, rows=12),
     "laptop-1": Workload(_LAPTOP, rows=1),
     "laptop-2": Workload(_LAPTOP, rows=2),
+    "laptop-2x4": Workload(_LAPTOP, rows=4, every=2),
     "laptop-16": Workload(_LAPTOP, rows=16),
     "8gb-gpu-core": Workload(_LAPTOP, rows=1, every=64),
     "smollm2-135m": Workload(_SMOLLM2, rows=2, every=4),

@@ -31,7 +31,7 @@ def test_the_whole_check_runs_on_the_emulator_and_says_so(tmp_path):
     report = json.loads((tmp_path / "gpu-check.json").read_text())
     assert done.returncode == 0, report
     assert {name: step["status"] for name, step in report["steps"].items()} == {
-        **dict.fromkeys(["doctor", "fingerprints", "benchmarks", "cuda_tests"], PASSED),
+        **dict.fromkeys(["doctor", "fingerprints", "benchmarks", "cuda_tests", "updates"], PASSED),
         "sanitizer": NOT_RUN,
     }
     figures = report["steps"]["benchmarks"]["result"]
@@ -40,7 +40,9 @@ def test_the_whole_check_runs_on_the_emulator_and_says_so(tmp_path):
     timed = {row["name"].partition("(")[0] for row in figures["rows"]}
     assert timed == TABLE.keys() - benchmark.UNTIMED | {"copy"}
     assert done.stdout.startswith("EMULATED")
-    assert done.stdout.count("(emulated)\n") == len(figures["rows"])
+    assert done.stdout.count("(emulated)\n") == len(figures["rows"]) + len(
+        report["steps"]["updates"]["result"]["rows"]
+    )
 
 
 def test_a_failure_is_recorded_and_the_later_steps_still_run(tmp_path):
@@ -67,7 +69,10 @@ def test_a_step_that_hangs_is_stopped_with_its_children_and_the_budget_holds():
     ],
 )
 def test_fingerprints_that_differ_or_never_move_fail(first, second, note):
-    step = gpu_check.fingerprints(Scripted(printing(first), printing(second)))
+    agreeing = {"straight": ["x", "y"]}
+    step = gpu_check.fingerprints(
+        Scripted(*(printing({"trainer": agreeing, "run": ways}) for ways in (first, second)))
+    )
     assert (step["status"], step["note"]) == (FAILED, note)
 
 

@@ -1,0 +1,220 @@
+"""PyTorch's equivalent of each op, for the kernel benchmark.
+
+Each function takes an op's arguments as tensors, does what a model would have done beforehand, and returns the work
+to time. The work returns its results under the op's names for them. Dropout draws PyTorch's own mask, unless it is
+given our multipliers so that the results can be compared.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from gpudrop.backend import ops
+from gpudrop.backend.select import select
+from profiling.torch_decoder import attend, rotate
+
+EQUIVALENTS = {}
+
+
+def work_for(case, device, *, our_mask=False):
+    """None if PyTorch has nothing like the op."""
+    if case.op not in EQUIVALENTS:
+        return None
+    given = {
+        name: _tensor(v, device) if isinstance(v, np.ndarray) else v for name, v in case.arguments.items()
+    }
+
+    def drop(x):
+        if not our_mask:
+            return F.dropout(x, 1 - 1 / given["mask"].scale)
+        multipliers = select("cpu").empty(tuple(x.shape), np.dtype("float32"))
+        ops.dropout_mask(multipliers, select("cpu").upload(case.arguments["cursor"]), given["mask"])
+        return (x * _tensor(multipliers.read(), device)).type_as(x)
+
+    return EQUIVALENTS[case.op](**given, drop=drop)
+
+
+def _tensor(values, device):
+    """By way of the bits, as PyTorch does not know NumPy's bfloat16."""
+    bits = torch.from_numpy(values.view(f"i{values.itemsize}").copy())
+    return bits.view(getattr(torch, values.dtype.name)).to(device)
+
+
+def equivalent(function):
+    EQUIVALENTS[function.__name__] = function
+    return function
+
+
+def _heads_of(qkv, heads):
+    return qkv.unflatten(-1, (-1, heads.size)).split([heads.query, heads.kv, heads.kv], dim=-2)
+
+
+def _gradients(output, upstream, **inputs):
+    """The work of a backward, by autograd."""
+    wanted = list(inputs.values())
+    return lambda: dict(
+        zip(inputs, torch.autograd.grad(output, wanted, upstream, retain_graph=True), strict=True)
+    )
+
+
+@equivalent
+def matmul(a, b, out, transpose_a=False, transpose_b=False, add=False, **_):
+    a, b = a.T if transpose_a else a, b.T if transpose_b else b
+    if add and a.dtype == out.dtype:
+        return lambda: {"out": out.addmm_(a, b)}
+    return lambda: {"out": out.add_(a @ b) if add else a @ b}
+
+
+@equivalent
+def attention(qkv, heads, **_):
+    return lambda: {"out": attend(*_heads_of(qkv, heads))}
+
+
+@equivalent
+def attention_backward(dout, qkv, heads, **_):
+    return _gradients(attend(*_heads_of(qkv.requires_grad_(), heads)), dout, dqkv=qkv)
+
+
+@equivalent
+def decode(qkv, cache, heads, **_):
+    """For one new token at the end of a full cache."""
+    q = _heads_of(qkv, heads)[0].transpose(1, 2)
+    k, v = (x.contiguous() for x in cache.unflatten(-1, (-1, heads.size)).transpose(1, 2).chunk(2, dim=1))
+    return lambda: {
+        "out": F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2).flatten(2)
+    }
+
+
+@equivalent
+def embedding(table, ids, **_):
+    return lambda: {"out": F.embedding(ids, table)}
+
+
+@equivalent
+def embedding_backward(dout, ids, dtable, **_):
+    return lambda: {"dtable": dtable.index_add_(0, ids, dout)}
+
+
+@equivalent
+def rmsnorm(x, gain, branch, eps, drop, **_):
+    def work():
+        total = x + drop(branch)
+        return {"total": total, "y": F.rms_norm(total, gain.shape, gain, eps).type_as(branch)}
+
+    return work
+
+
+@equivalent
+def rmsnorm_backward(dy, total, gain, rstd, dgain, dtotal, drop, **_):
+    eps = float(rstd[0].double() ** -2 - total[0].double().square().mean())
+    y = F.rms_norm(total.requires_grad_(), gain.shape, gain.requires_grad_(), eps).type_as(dy)
+    backward = _gradients(y, dy, dx=total, dgain=gain)
+
+    def work():
+        found = backward()
+        dx = found["dx"].add_(dtotal)
+        return {"dx": dx, "dgain": dgain.add_(found["dgain"]), "dbranch": drop(dx.type_as(dy))}
+
+    return work
+
+
+@equivalent
+def rope(qkv, positions, turns, heads, **_):
+    """In place, since a model in PyTorch need not copy the values."""
+    turned = qkv.unflatten(-1, (-1, heads.size))[:, : heads.query + heads.kv]
+    angles = turns[positions].unflatten(-1, (1, -1, 2))
+
+    def work():
+        turned.copy_(rotate(turned, angles))
+        return {"out": qkv}
+
+    return work
+
+
+def _gated(gate_up):
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+@equivalent
+def swiglu(gate_up, **_):
+    return lambda: {"out": _gated(gate_up)}
+
+
+@equivalent
+def swiglu_backward(dout, gate_up, **_):
+    return _gradients(_gated(gate_up.requires_grad_()), dout, dgate_up=gate_up)
+
+
+@equivalent
+def dropout(x, drop, **_):
+    return lambda: {"y": drop(x)}
+
+
+@equivalent
+def cross_entropy(logits, targets, count, upstream, **_):
+    logits, targets, weights = (
+        logits.requires_grad_(),
+        targets.long(),
+        (upstream / count).expand(len(targets)),
+    )
+
+    def work():
+        losses = F.cross_entropy(logits.float(), targets, reduction="none")
+        return {"losses": losses, "logits": torch.autograd.grad(losses, logits, weights)[0]}
+
+    return work
+
+
+@equivalent
+def sum_squares(gradient, **_):
+    """For whole chunks."""
+    return lambda: {"squares": torch.linalg.vector_norm(gradient.view(-1, ops.CHUNK), dim=1).square()}
+
+
+@equivalent
+def adamw(weights, gradient, mean, square, settings, verdict, **_):
+    """For two parameters of one size, of which the second decays. Clipping and zeroing are not timed."""
+    rate, decay, beta1, _, beta2, _, unbias, eps = settings.tolist()
+    step = math.log(1 - unbias**-2, beta2)
+    lr, parameters = rate * (1 - beta1**step), weights.chunk(2)
+    groups = [{"params": [p], "weight_decay": i * decay / lr} for i, p in enumerate(parameters)]
+    optimizer = torch.optim.AdamW(groups, lr, (beta1, beta2), eps, fused=True)
+    gradient *= verdict[2] / verdict[1]
+    for p, g, m, v in zip(parameters, gradient.chunk(2), mean.chunk(2), square.chunk(2), strict=True):
+        p.grad, optimizer.state[p] = g, {"step": p.new_tensor(step - 1), "exp_avg": m, "exp_avg_sq": v}
+
+    def work():
+        optimizer.step()
+        return {"weights": weights, "mean": mean, "square": square}
+
+    return work
+
+
+@equivalent
+def fold(source, target, **_):
+    return lambda: {"target": target.add_(source), "source": source.zero_()}
+
+
+@equivalent
+def unary(x, y, **_):
+    """For a copy."""
+    return lambda: {"y": y.copy_(x)}
+
+
+@equivalent
+def binary(a, b, out, **_):
+    """For an addition."""
+    return lambda: {"out": torch.add(a, b, out=out)}
+
+
+@equivalent
+def sum_middle(x, out, **_):
+    return lambda: {"out": x.sum(1, dtype=out.dtype)}
+
+
+@equivalent
+def transpose(x, **_):
+    return lambda: {"out": x.T.contiguous()}
