@@ -11,6 +11,7 @@ from gpudrop.runs.folder import Run
 from gpudrop.runs.journal import Metrics
 from gpudrop.runs.shell import command_line
 from gpudrop.runs.splits import MANUAL
+from gpudrop.training.peak import peak_tokens_a_second
 
 _SPEED_UPDATES = 20  # the speed is taken over this many
 
@@ -21,6 +22,7 @@ class Display(Callback):
         self._recent: deque[Metrics] = deque(maxlen=_SPEED_UPDATES + 1)
         self._run: Run | None = None
         self._saved = 0
+        self._peak: float | None = None
 
     def follow(self, training: Callable[[], Run]) -> Run:
         """Run `training`, which has this among its callbacks, and say how it ended."""
@@ -50,17 +52,21 @@ class Display(Callback):
             f"{settings.every} x {settings.batch} x {settings.context} tokens, recompute {settings.recompute}"
             + (f", going on after update {step:,}" if step else "")
         )
+        device = record.environment_of(step + 1).get("device", "")
+        self._peak = peak_tokens_a_second(device, settings.dtype, record.config, settings.context or 0)
         self._meter.start(settings.steps or 0, step)
 
     def on_update(self, metrics: Metrics) -> None:
         self._recent.append(metrics)
         first, *later = self._recent
         seconds = sum(line.seconds for line in later)
+        speed = (metrics.tokens - first.tokens) / seconds if seconds else 0
         self._meter.show(
             metrics.step,
             f"loss {terminal.figure(metrics.loss)}  rate {metrics.lr:.2e}  "
             f"gradient norm {terminal.figure(metrics.grad_norm)}"
-            + (f"  {(metrics.tokens - first.tokens) / seconds:,.0f} tokens/s" if seconds else ""),
+            + (f"  {speed:,.0f} tokens/s" if seconds else "")
+            + (f"  {speed / self._peak:.0%} of peak" if seconds and self._peak else ""),
         )
         if metrics.val_loss is not None:
             terminal.note(f"Validation loss after update {metrics.step:,}: {metrics.val_loss:.4f}")

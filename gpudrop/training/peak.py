@@ -1,0 +1,38 @@
+"""How much of a card's peak arithmetic a run uses."""
+
+from gpudrop.model.config import DecoderConfig
+
+# TFLOP/s of dense 16-bit products with float32 accumulation, at the boost clock, by the driver's name for the card.
+_PEAKS = {
+    "NVIDIA GeForce RTX 3060": 25.5,
+    "NVIDIA GeForce RTX 3070": 40.6,
+    "NVIDIA GeForce RTX 3080": 59.5,
+    "NVIDIA GeForce RTX 3090": 71.2,
+    "NVIDIA GeForce RTX 3090 Ti": 80.0,
+    "NVIDIA GeForce RTX 4060": 30.2,
+    "NVIDIA GeForce RTX 4060 Ti": 44.1,
+    "NVIDIA GeForce RTX 4070": 58.3,
+    "NVIDIA GeForce RTX 4080": 97.5,
+    "NVIDIA GeForce RTX 4090": 165.2,
+    "NVIDIA A100-PCIE-40GB": 312.0,
+    "NVIDIA A100-SXM4-40GB": 312.0,
+    "NVIDIA A100-SXM4-80GB": 312.0,
+    "NVIDIA H100 PCIe": 756.0,
+    "NVIDIA H100 80GB HBM3": 989.0,
+}
+
+
+def flops_a_token(config: DecoderConfig, length: int) -> int:
+    """Of the products, forward and backward, in rows of `length`: attention's causal half, and nothing done twice."""
+    shapes = config.parameter_shapes()
+    matrices = [shape for name, shape in shapes.items() if len(shape) == 2 and name != "head"]  # tied or not
+    attention = config.layers * config.heads * config.head_layout.size * length
+    return 6 * (sum(rows * columns for rows, columns in matrices) + attention)
+
+
+def peak_tokens_a_second(device: str, dtype: str | None, config: DecoderConfig, length: int) -> float | None:
+    """`device` is a backend's description. None for an unknown card, and for the dtypes without tensor cores."""
+    peak = _PEAKS.get(device.partition(" (")[0])
+    if peak is None or dtype not in ("bfloat16", "float16"):
+        return None
+    return peak * 1e12 / flops_a_token(config, length)
