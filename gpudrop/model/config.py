@@ -23,6 +23,25 @@ PRESETS = {
 
 
 @dataclass(frozen=True, kw_only=True)
+class RopeScaling:
+    """Llama 3's way to a longer context. The pairs that turn slowly are slowed by `factor`.
+
+    A pair is slow below `low_turns` in the `original_context`, fast above `high_turns`, and blended between.
+    """
+
+    factor: float
+    low_turns: float
+    high_turns: float
+    original_context: int
+
+    def __post_init__(self) -> None:
+        checks.real("RoPE's scaling factor", self.factor, above=0)
+        checks.real("RoPE's low-frequency factor", self.low_turns, above=0)
+        checks.real("RoPE's high-frequency factor", self.high_turns, above=self.low_turns)
+        checks.whole("RoPE's original context", self.original_context, most=2**30)
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
     """A Llama-style decoder. `head_size` defaults to `width / heads`; `tied` makes the embedding the head."""
 
@@ -36,6 +55,7 @@ class DecoderConfig:
     head_size: int | None = None
     norm_eps: float = 1e-6
     rope_base: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
     tied: bool = True
 
     def __post_init__(self) -> None:
@@ -48,6 +68,10 @@ class DecoderConfig:
         settle("rope_base", checks.real("rope_base", self.rope_base, above=0))
         if not isinstance(self.tied, bool):
             raise InputError(f"tied must be True or False, not {self.tied!r}")
+        if not isinstance(self.rope_scaling, RopeScaling | None):
+            raise InputError(
+                f"rope_scaling comes with an imported model, and cannot be {self.rope_scaling!r}"
+            )
         if self.heads % self.kv_heads:
             raise InputError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
         if self.head_size is not None:
@@ -105,4 +129,8 @@ class DecoderConfig:
         return sum(map(math.prod, self.parameter_shapes().values()))
 
     def record(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        """The fields as JSON holds them. Plain RoPE goes without saying."""
+        fields = dataclasses.asdict(self)
+        if self.rope_scaling is None:
+            del fields["rope_scaling"]
+        return fields

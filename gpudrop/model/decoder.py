@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from os import PathLike
@@ -35,7 +35,7 @@ from gpudrop.model.network import Network
 from gpudrop.model.output import DecoderOutput
 from gpudrop.model.replay import SITES, ForwardRecord, first_of
 from gpudrop.model.sampling import Sampler
-from gpudrop.model.weights import initial_values
+from gpudrop.model.weights import Values, initial_values
 from gpudrop.rng import Generator
 
 
@@ -58,18 +58,10 @@ class Decoder:
         cls, folder: str | PathLike[str], *, device: str | Backend = "auto", dtype: str | None = None
     ) -> Decoder:
         """The model that `save` wrote to a folder."""
-        model = cls.__new__(cls)
         with files.opened(Path(folder)) as (config, values):
-            model._build(config, device, dtype, values)
-        return model
+            return cls.holding(config, values, device, dtype)
 
-    def _build(
-        self,
-        config: DecoderConfig,
-        device: str | Backend,
-        dtype: str | None,
-        values: Iterable[tuple[str, HostArray]],
-    ) -> None:
+    def _build(self, config: DecoderConfig, device: str | Backend, dtype: str | None, values: Values) -> None:
         self.config = config
         self.backend = select(device)
         self.network = Network(config, self.backend, self.backend.dtype(dtype))
@@ -158,20 +150,21 @@ class Decoder:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int = 0,
-        stop: int | None = None,
+        stop: int | Collection[int] = (),
     ) -> Iterator[int]:
-        """Yield up to `max_tokens` ids that follow the prompt, ending before `stop`. Temperature 0 is greedy.
+        """Yield up to `max_tokens` ids that follow the prompt, ending before any that is in `stop`.
 
-        When the context is full, the model goes on from its later half.
+        Temperature 0 is greedy. When the context is full, the model goes on from its later half.
         """
         ids = as_ids("prompt", prompt)
         if ids.ndim != 1 or ids.size == 0:
             raise InputError(f"the prompt must be a list of at least one token id, not of shape {ids.shape}")
         check_ids("prompt", ids, self.config.vocab_size)
         sampler = Sampler(temperature, top_k, top_p, seed)
-        return self._continue(ids.tolist(), checks.whole("max_tokens", max_tokens, least=0), sampler, stop)
+        stops = set(stop) if isinstance(stop, Collection) else {stop}
+        return self._continue(ids.tolist(), checks.whole("max_tokens", max_tokens, least=0), sampler, stops)
 
-    def _continue(self, text: list[int], count: int, sampler: Sampler, stop: int | None) -> Iterator[int]:
+    def _continue(self, text: list[int], count: int, sampler: Sampler, stops: set[int]) -> Iterator[int]:
         cache = self.cache(capacity=min(len(text) + count, self.config.context))
         unseen = text[-cache.capacity :]
         for _ in range(count):
@@ -179,7 +172,7 @@ class Decoder:
                 cache.clear()
                 unseen = text[-max(cache.capacity // 2, 1) :]
             token = sampler.choose(self.decode([unseen], cache).numpy()[0])
-            if token == stop:
+            if token in stops:
                 return
             text.append(token)
             unseen = [token]
@@ -193,6 +186,15 @@ class Decoder:
         return self.network.logits(hidden)
 
     # The rest is shared with the trainer, and is not public.
+
+    @classmethod
+    def holding(
+        cls, config: DecoderConfig, values: Values, device: str | Backend, dtype: str | None
+    ) -> Decoder:
+        """A decoder with given weights. Any that are not given are zero."""
+        model = cls.__new__(cls)
+        model._build(config, device, dtype, values)
+        return model
 
     def arena(self) -> Arena:
         """The scratch memory of this model's trainers and caches. It goes when the last of them does."""

@@ -5,7 +5,7 @@ Users see the separate `[in, out]` parameters; the forward sees the fused ones. 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,9 @@ from gpudrop.rng import Generator
 _ALIGNMENT = 128  # elements: 256 bytes in the narrowest dtype
 _VOCAB_MULTIPLE = 8  # so that a row of 16-bit logits is whole 16-byte accesses
 _FUSED_WITH_NEXT = ("query", "key", "gate")
-_TABLES = ("embedding", "head")
+TABLES = ("embedding", "head")  # a row for each token
+
+Values = Iterable[tuple[str, HostArray]]  # every parameter by name, one at a time
 
 
 class Block(NamedTuple):
@@ -38,7 +40,7 @@ class Weights:
         padded_vocab = _round_up(config.vocab_size, _VOCAB_MULTIPLE)
         offsets = [0]
         for name, shape in shapes.items():
-            end = offsets[-1] + (padded_vocab * config.width if name in _TABLES else math.prod(shape))
+            end = offsets[-1] + (padded_vocab * config.width if name in TABLES else math.prod(shape))
             offsets.append(end if name.endswith(_FUSED_WITH_NEXT) else _round_up(end, _ALIGNMENT))
         self.store = Store(backend, dtype, offsets[-1])
         self.named = {
@@ -47,7 +49,7 @@ class Weights:
                 offset,
                 shape,
                 dtype=wide(dtype) if len(shape) == 1 else dtype,
-                transposed=len(shape) == 2 and name not in _TABLES,
+                transposed=len(shape) == 2 and name not in TABLES,
                 padding=following - offset - math.prod(shape),
             )
             for (name, shape), offset, following in zip(shapes.items(), offsets, offsets[1:], strict=False)
@@ -75,7 +77,7 @@ class Weights:
         self.padded_head = Parameter(self.store, self.head.offset, (padded_vocab, config.width), dtype=dtype)
 
 
-def initial_values(config: DecoderConfig, generator: Generator) -> Iterator[tuple[str, HostArray]]:
+def initial_values(config: DecoderConfig, generator: Generator) -> Values:
     """Gains of 1 and Xavier matrices; those that write to the residual stream shrink with the depth."""
     for name, shape in config.parameter_shapes().items():
         if len(shape) == 1:
@@ -91,7 +93,11 @@ def initial_values(config: DecoderConfig, generator: Generator) -> Iterator[tupl
 def rope_turns(config: DecoderConfig) -> HostArray:
     """`[position, head size]`: each pair's cosine and sine. Angles are float64, which far positions need."""
     size = config.head_layout.size
-    angles = np.outer(np.arange(config.context), config.rope_base ** (-np.arange(0, size, 2) / size))
+    speeds = config.rope_base ** (-np.arange(0, size, 2) / size)
+    if scaling := config.rope_scaling:
+        turns = speeds * scaling.original_context / math.tau
+        speeds *= np.interp(turns, (scaling.low_turns, scaling.high_turns), (1 / scaling.factor, 1))
+    angles = np.outer(np.arange(config.context), speeds)
     return np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(config.context, size)
 
 
