@@ -36,7 +36,7 @@ from gpudrop.runs.journal import Metrics
 from gpudrop.runs.plan import Plan, plan
 from gpudrop.runs.replay import Replay, replay
 from gpudrop.runs.report import report
-from gpudrop.runs.saved import Score, load, sample, score
+from gpudrop.runs.saved import Score, export, load, sample, score
 from gpudrop.runs.tensorboard import TensorBoard
 from gpudrop.runs.train import resume, train
 from gpudrop.selfcheck.doctor import Diagnosis, doctor
@@ -100,6 +100,7 @@ __all__ = [
     "dropout_mask",
     "embedding",
     "evaluate",
+    "export",
     "fingerprint",
     "from_dlpack",
     "gelu",

@@ -10,6 +10,7 @@ if not emulator.real_gpu_present():
 
 from gpudrop.backend import dtypes
 from gpudrop.backend.select import select
+from gpudrop.data import store
 from tests.strictness import forget_reused_memory
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=30)
@@ -40,6 +41,14 @@ def dtype(request):
     if request.param == "bfloat16" and not select("cuda").card.has_bfloat16:
         pytest.skip("this card has no bfloat16")
     return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_tokens_from_an_earlier_session(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokens")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store, "home", lambda: folder)
+        yield
 
 
 @pytest.fixture(autouse=True)

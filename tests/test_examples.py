@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.peers.tools import assert_same_in_transformers
 from tests.support import BRIDGE
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -47,6 +48,15 @@ def test_toolkit(output_of):
 def test_custom_model(output_of):
     before, after = losses(output_of("custom_model"))
     assert after < before / 10
+
+
+@pytest.mark.peers
+def test_fine_tune(output_of, tmp_path):
+    output = output_of("fine_tune", str(tmp_path))
+    before, after = losses(output)
+    assert after < before / 4
+    assert "Vell? Orla Finch keeps it.\n" in output
+    assert_same_in_transformers(tmp_path / "run", tmp_path / "model", atol=1e-3)
 
 
 def test_train_on_gpu(output_of):

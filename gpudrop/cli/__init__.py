@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from gpudrop.cli import diff, doctor, evaluate, plan, replay, report, resume, sample, terminal, train
+from gpudrop.cli import diff, doctor, evaluate, export, plan, replay, report, resume, sample, terminal, train
 from gpudrop.errors import GpudropError
 
 REFUSED = 2  # the status of a usage error too
@@ -27,6 +27,7 @@ _COMMANDS = {
     "sample": sample,
     "replay": replay,
     "diff": diff,
+    "export": export,
     "report": report,
     "doctor": doctor,
 }

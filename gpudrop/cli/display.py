@@ -5,20 +5,21 @@ from collections.abc import Callable
 
 from gpudrop.cli import terminal
 from gpudrop.cli.meter import Meter
+from gpudrop.data.files import Manual
 from gpudrop.errors import GpudropError, NonFiniteError
 from gpudrop.runs.callback import Callback
 from gpudrop.runs.folder import Run
 from gpudrop.runs.journal import Metrics
 from gpudrop.runs.shell import command_line
-from gpudrop.runs.splits import MANUAL
 from gpudrop.training.peak import peak_tokens_a_second
 
 _SPEED_UPDATES = 20  # the speed is taken over this many
+_SLOW_MEGABYTES = 4  # less data is read before a bar could be seen
 
 
 class Display(Callback):
     def __init__(self, device: str | None) -> None:
-        self._meter, self._device = Meter("Update"), device
+        self._reading, self._meter, self._device = Meter("Reading MB"), Meter("Update"), device
         self._recent: deque[Metrics] = deque(maxlen=_SPEED_UPDATES + 1)
         self._run: Run | None = None
         self._saved = 0
@@ -27,7 +28,7 @@ class Display(Callback):
     def follow(self, training: Callable[[], Run]) -> Run:
         """Run `training`, which has this among its callbacks, and say how it ended."""
         try:
-            with self._meter:
+            with self._reading, self._meter:
                 run = training()
         except (KeyboardInterrupt, SystemExit):
             terminal.note(f"Interrupted. {self._summary() if self._run else 'Nothing was changed.'}")
@@ -39,14 +40,27 @@ class Display(Callback):
         terminal.result(self._summary() if self._run else f"{run.folder} has already got that far")
         return run
 
+    @property
+    def finished(self) -> bool:
+        return self._run is not None and self._saved == self._run.record.settings.steps
+
+    def on_read(self, done: int, total: int) -> None:
+        if total >> 20 < _SLOW_MEGABYTES:
+            return
+        if not done:
+            self._reading.start(total >> 20)
+        elif done >> 20:
+            self._reading.show(done >> 20)
+
     def on_start(self, run: Run, step: int) -> None:
+        self._reading.stop()
         self._run, self._saved = run, step
         record, settings = run.record, run.record.settings
         source = f"{len(settings.data)} file{'s' * (len(settings.data) > 1)}"
         terminal.note_device(self._device or settings.device)
         terminal.note(
             f"Model:  {settings.model}, {record.config.parameter_count:,} parameters, {settings.dtype}\n"
-            f"Data:   {source if settings.data else MANUAL}, {record.training.tokens:,} tokens to train on and "
+            f"Data:   {source if settings.data else Manual.path}, {record.training.tokens:,} tokens to train on and "
             f"{record.validation.tokens if record.validation else 0:,} to validate\n"
             f"Run:    {run.folder}, {settings.steps:,} updates of "
             f"{settings.every} x {settings.batch} x {settings.context} tokens, recompute {settings.recompute}"
@@ -83,6 +97,6 @@ class Display(Callback):
         else:
             validation = "" if last.val_loss is None else f", validation loss {last.val_loss:.4f}"
             text = f"Saved {folder} after update {last.step:,}: loss {terminal.figure(last.loss)}{validation}"
-        if self._saved == self._run.record.settings.steps:
+        if self.finished:
             return text
         return f"{text}\nTo go on: {command_line('resume', folder)}"

@@ -9,6 +9,7 @@ import typer
 import gpudrop as gd
 from gpudrop.cli import terminal
 from gpudrop.cli.options import Device, Dtype, Model
+from gpudrop.runs.settings import CONTEXT_HELP, TEXT_FIELD_HELP
 
 EXAMPLE = "gpudrop eval runs/book other.txt --json"
 
@@ -17,13 +18,17 @@ def command(
     model: Model,
     data: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="DATA", help="Text files. By default the run's validation split."),
+        typer.Argument(
+            metavar="DATA", help="Files, folders or globs. By default the run's validation split."
+        ),
     ] = None,
+    text_field: Annotated[str | None, typer.Option(help=TEXT_FIELD_HELP)] = None,
+    context: Annotated[int | None, typer.Option(help=CONTEXT_HELP)] = None,
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     device: Device = "auto",
     dtype: Dtype = None,
 ) -> None:
-    """Measure a model's loss over every token of some text."""
+    """Measure a model's loss over every target of some data."""
     from gpudrop.cli.meter import Meter
 
     def show(done: int, total: int) -> None:
@@ -34,13 +39,21 @@ def command(
             meter.start(total)
 
     with Meter("Target") as meter:
-        score = gd.score(model, data or (), device=device, dtype=dtype, progress=show)
+        score = gd.score(
+            model,
+            data or (),
+            text_field=text_field,
+            context=context,
+            device=device,
+            dtype=dtype,
+            progress=show,
+        )
     if json:
         terminal.result(msgspec.json.encode(score._asdict()).decode())
     else:
         terminal.result(
             f"loss           {score.loss:.4f}\n"
             f"perplexity     {score.perplexity:.4f}\n"
-            f"bits per byte  {score.bits_per_byte:.4f}\n"
+            f"bits per byte  {terminal.figure(score.bits_per_byte)}\n"
             f"targets        {score.targets:,}"
         )

@@ -44,8 +44,11 @@ class Meter(AbstractContextManager["Meter"]):
             self._lines = due
             terminal.note(f"{place}  {figures}".rstrip())
 
-    def __exit__(self, *exception: object) -> None:
+    def stop(self) -> None:
         self._live.stop()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
 
 
 def _duration(seconds: float) -> str:

@@ -13,14 +13,22 @@ from gpudrop.runs.settings import CHANGEABLE, DEVICE_HELP, DTYPE_HELP, Settings,
 
 Command = Callable[..., None]
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The folder of a run, or of a saved model.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="The folder of a run or of a model, or a Hugging Face id.")
+]
+Config = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE.toml", help="Settings by the names of these flags, and a [shape]. Flags win over it."
+    ),
+]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
 StopAfter = Annotated[
     int | None, typer.Option(help="Save and stop after this update. The schedule stays as it is.")
 ]
 Data = Annotated[
     list[Path] | None,
-    typer.Option(metavar="PATH...", help="Where the run's text files are now, in their first order."),
+    typer.Option(metavar="PATH...", help="Where the run's data files are now, in their first order."),
 ]
 MoreData = Annotated[list[Path] | None, typer.Argument(metavar="--data PATH", hidden=True)]
 Device = Annotated[str, typer.Option(help=DEVICE_HELP)]

@@ -8,7 +8,7 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.cli.options import with_settings
+from gpudrop.cli.options import Config, with_settings
 
 if TYPE_CHECKING:
     from gpudrop.runs.plan import Plan
@@ -19,8 +19,9 @@ EXAMPLE = "gpudrop plan --model laptop --tokens-per-update 32768 --memory 2GB"
 @with_settings
 def command(
     data: Annotated[
-        list[Path] | None, typer.Argument(metavar="DATA", help="As for train. It is not read.")
+        list[Path] | None, typer.Argument(metavar="DATA", help="As for train. It need not be there yet.")
     ] = None,
+    config: Config = None,
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     # So that any `train` command can be planned by changing its first word.
     out: Annotated[Path | None, typer.Option(hidden=True)] = None,
@@ -31,7 +32,7 @@ def command(
 
     With no GPU here it plans for an 8 GB card, unless --device is cpu.
     """
-    plan = gd.plan(data or (), **settings)
+    plan = gd.plan(data or (), config=config, **settings)
     terminal.result(msgspec.json.encode(plan).decode() if json else "\n".join(_lines(plan)))
 
 

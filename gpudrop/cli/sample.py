@@ -15,13 +15,18 @@ EXAMPLE = 'gpudrop sample runs/book --prompt "Once upon" --temperature 0.8'
 def command(
     model: Model,
     prompt: Annotated[str, typer.Option(help="The text to go on from. By default a new line.")] = "",
-    max_tokens: Annotated[int, typer.Option(help="Tokens to make.")] = 300,
+    max_tokens: Annotated[
+        int, typer.Option(help="The most tokens to make. An end token stops it sooner.")
+    ] = 300,
     temperature: Annotated[float, typer.Option(help="Lower is tamer; 0 takes the likeliest token.")] = 1.0,
     top_k: Annotated[int | None, typer.Option(help="Choose among this many of the likeliest tokens.")] = None,
     top_p: Annotated[
         float | None, typer.Option(help="Choose among the fewest tokens that have this probability.")
     ] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same text.")] = 0,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Take the prompt as a user's message, and print the answer.")
+    ] = False,
     device: Device = "auto",
     dtype: Dtype = None,
 ) -> None:
@@ -34,8 +39,9 @@ def command(
         top_k=top_k,
         top_p=top_p,
         seed=seed,
+        chat=chat,
         device=device,
         dtype=dtype,
     )
     terminal.note_device(device)
-    terminal.stream(chain([prompt], pieces))
+    terminal.stream(pieces if chat else chain([prompt], pieces))

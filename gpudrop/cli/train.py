@@ -7,32 +7,41 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.cli.options import StopAfter, with_settings
+from gpudrop.cli.options import Config, StopAfter, with_settings
 
 EXAMPLE = "gpudrop train book.txt --out runs/book --steps 2000"
 
 
 @with_settings
 def command(
-    data: Annotated[list[Path] | None, typer.Argument(metavar="DATA", help="Text files.")] = None,
+    data: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="DATA", help="Files, folders or globs: text, JSONL, JSON, Parquet, or token ids."
+        ),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="A new or empty folder for the run. By default a fresh one in runs/.")
     ] = None,
+    config: Config = None,
     stop_after: StopAfter = None,
     **settings: Any,
 ) -> None:
-    """Train a decoder on text files.
+    """Train a decoder on your data, from the start or from another model's weights.
 
     With no data it trains on the manual that comes with Python, and ends with a sample.
     """
     from gpudrop.cli.display import Display
+    from gpudrop.runs.config_file import with_config
 
-    display = Display(settings["device"] or "auto")
+    display = Display(with_config(config, **settings).get("device", "auto"))
     run = display.follow(
-        lambda: gd.train(data or (), out=out, stop_after=stop_after, callbacks=[display], **settings)
+        lambda: gd.train(
+            data or (), out=out, config=config, stop_after=stop_after, callbacks=[display], **settings
+        )
     )
-    if not data and stop_after is None:
-        used = run.record.settings
+    used = run.record.settings
+    if not used.data and display.finished:
         terminal.result("\nA sample of what it learned:\n")
         terminal.stream(
             gd.sample(

@@ -1,1 +1,1 @@
-"""From files to batches: the text reader, the tokenizer, the corpus and its order."""
+"""From files to batches: the readers, the tokenizers, the token store, the corpus and its order."""

@@ -1,5 +1,7 @@
 """Which windows of a corpus go into which batch: shuffled for training, and in order for evaluation."""
 
+import itertools
+from bisect import bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -10,11 +12,14 @@ from gpudrop.data.corpus import Corpus
 from gpudrop.model.batch import Batch
 from gpudrop.rng import Generator, Purpose
 
+PILE = 2**18  # the most windows that are sorted at once
+
 
 class Shuffled:
     """Endless microbatches of one shape. Each is a function of its index: there is no state to save.
 
     An epoch holds every target once. It cuts the windows at its own shift, and takes them in its own order.
+    The windows of a large corpus are first dealt into piles, like cards, and the piles are shuffled one by one.
     """
 
     def __init__(self, corpus: Corpus, *, rows: int, context: int, every: int, seed: int) -> None:
@@ -23,7 +28,10 @@ class Shuffled:
         self.shape = (min(rows, self._windows), context)
         self.microbatches_an_epoch = -(-self._windows // self.shape[0])
         self.updates_an_epoch = -(-self.microbatches_an_epoch // every)
-        self._draw = lru_cache(maxsize=1)(self._draw_epoch)
+        self._piles = -(-self._windows // PILE)
+        sizes = [len(range(pile, self._windows, self._piles)) for pile in range(self._piles)]
+        self._pile_starts = [0, *itertools.accumulate(sizes)]
+        self._pile = lru_cache(maxsize=2)(self._shuffle_pile)
 
     def microbatch(self, index: int) -> Batch:
         """Microbatches count from 0, through all the epochs."""
@@ -45,19 +53,24 @@ class Shuffled:
 
     def _cut(self, index: int) -> tuple[HostArray, tuple[int, int], int]:
         epoch, place = divmod(index, self.microbatches_an_epoch)
-        order, shift = self._draw(epoch)
-        rows = self.shape[0]
-        return order[place * rows : (place + 1) * rows], self.shape, shift
-
-    def _draw_epoch(self, epoch: int) -> tuple[HostArray, int]:
-        order = Generator.for_purpose(self._seed, Purpose.CORPUS_ORDER, cursor=epoch * self._windows)
+        rows, context = self.shape
+        places = range(self._windows)[place * rows : (place + 1) * rows]
         packing = Generator.for_purpose(self._seed, Purpose.PACKING, cursor=epoch)
-        return np.argsort(order.words(self._windows), kind="stable"), int(packing.words(1)[0]) % self.shape[1]
+        shift = int(packing.words(1)[0]) % context
+        return np.array([self._window(epoch, place) for place in places]), self.shape, shift
+
+    def _window(self, epoch: int, place: int) -> int:
+        pile = bisect_right(self._pile_starts, place) - 1
+        return pile + self._piles * int(self._pile(epoch, pile)[place - self._pile_starts[pile]])
+
+    def _shuffle_pile(self, epoch: int, pile: int) -> HostArray:
+        first, end = self._pile_starts[pile : pile + 2]
+        order = Generator.for_purpose(self._seed, Purpose.CORPUS_ORDER, cursor=epoch * self._windows + first)
+        return np.argsort(order.words(end - first), kind="stable")
 
 
 def in_order(corpus: Corpus, *, rows: int, context: int) -> Iterator[Batch]:
     """Every target once, from the first to the last, in batches of one shape."""
-    windows = np.arange(corpus.window_count(context))
-    shape = (min(rows, len(windows)), context)
-    for first in range(0, len(windows), rows):
-        yield corpus.batch(windows[first : first + rows], shape)
+    count = corpus.window_count(context)
+    for first in range(0, count, rows):
+        yield corpus.batch(np.arange(first, min(first + rows, count)), (min(rows, count), context))

@@ -1,14 +1,20 @@
 """Text as people save it, and the text that comes with Python."""
 
 import codecs
+import gzip
 import io
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 from gpudrop.errors import InputError
 
+Seen = Callable[[int], None]  # is told how many of a file's bytes have been read
+
 PIECE_BYTES = 2**20
+_MOST_WHOLE = 2**27
+_GZIP = b"\x1f\x8b"
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "UTF-32-LE",
@@ -20,20 +26,39 @@ _MARKS = {
 }
 
 
-def read_text(path: Path) -> Iterator[str]:
-    """A file's text in pieces, with no byte-order mark and every line ending as `\\n`."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; name the text files in it, as in {path / '*.txt'}")
+def read_text(path: Path, seen: Seen = lambda done: None) -> Iterator[str]:
+    """A file's text in pieces, unpacked if it is gzip, with no byte-order mark and every line ending as `\\n`."""
     blank = True
+    with reading(path), path.open("rb") as file:
+        for piece in _decode(path, gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file):
+            blank = blank and not piece.strip()
+            yield piece
+            seen(file.tell() if file.seekable() else 0)
+    if blank:
+        raise BlankError(f"{path} is empty: it holds no text")
+
+
+def read_whole(path: Path, most: int = _MOST_WHOLE) -> str:
+    """The text of a file of settings, which may have up to `most` characters."""
+    text = ""
+    for piece in read_text(path):
+        if len(text := text + piece) > most:
+            raise InputError(f"{path} is longer than {most:,} characters")
+    return text
+
+
+class BlankError(InputError):
+    """A file holds nothing but spaces."""
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            for piece in _decode(path, file):
-                blank = blank and not piece.strip()
-                yield piece
+        yield
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is a damaged gzip file: {error}") from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if blank:
-        raise InputError(f"{path} is empty: it holds no text")
 
 
 def python_manual() -> Iterator[str]:
@@ -43,7 +68,7 @@ def python_manual() -> Iterator[str]:
     return (f"{topics[name]}\n" for name in sorted(topics))
 
 
-def _decode(path: Path, file: BinaryIO) -> Iterator[str]:
+def _decode(path: Path, file: io.BufferedIOBase) -> Iterator[str]:
     raw = file.read(PIECE_BYTES)
     mark, encoding = next(item for item in _MARKS.items() if raw.startswith(item[0]))
     characters = codecs.getincrementaldecoder(encoding)()

@@ -1,39 +1,193 @@
-"""Text to token ids and back."""
+"""Text to token ids and back: what every tokenizer does, and the two that need no vocabulary."""
+
+from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple, NoReturn
 
 import msgspec
 import numpy as np
 
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.data.bytelevel import of_bytes
 from gpudrop.errors import InputError
 
+END = "<|endoftext|>"  # the end token of our own tokenizers
 
-class ByteTokenizer(msgspec.Struct, frozen=True, tag_field="kind", tag="bytes"):
-    """Each byte of the UTF-8 text is a token."""
+
+class Conventions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """`specials` gives tokens' texts by role, such as `eos_token`. `stops` are more ids that end an answer."""
+
+    specials: dict[str, str] = {}
+    stops: tuple[int, ...] = ()
+    template: str | None = None
+
+
+class Description(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """All that there is to a tokenizer, but for the `tokenizer.json` whose hash is `identity`."""
+
+    kind: Literal["bytes", "json", "none"]
+    identity: str | None = None
+    conventions: Conventions | None = None
+
+
+class Piece(NamedTuple):
+    """Some of a document's text. One that `continues` gets nothing that a tokenizer adds to the start of a text."""
+
+    text: str
+    continues: bool = False
+
+
+class Tokenizer(ABC):
+    vocab_size: int
+    conventions: Conventions
+    opening: tuple[int, ...] = ()  # the ids that begin every document
 
     @property
-    def vocab_size(self) -> int:
-        return 256
+    @abstractmethod
+    def description(self) -> Description: ...
+
+    @abstractmethod
+    def encode_pieces(self, pieces: Sequence[Piece]) -> list[HostArray]: ...
+
+    @abstractmethod
+    def encode_with_ends(self, text: str) -> tuple[HostArray, HostArray]:
+        """The ids, and for each the place in the text at which its last character ends."""
+
+    @abstractmethod
+    def spelling(self, token: int) -> bytes:
+        """A token's text in the middle of a document, which may be part of a character."""
+
+    @abstractmethod
+    def special(self, role: str) -> int | None: ...
+
+    @abstractmethod
+    def as_json(self) -> str | None:
+        """The same tokenizer as a `tokenizer.json`."""
+
+    @abstractmethod
+    def following(self, conventions: Conventions) -> Tokenizer:
+        """This tokenizer under other conventions. A special token that it lacks gets a new id."""
+
+    @cached_property
+    def end(self) -> int | None:
+        return self.special("eos_token")
+
+    @cached_property
+    def stops(self) -> tuple[int, ...]:
+        """The ids that end a sample."""
+        return tuple(sorted({*self.conventions.stops, *([] if self.end is None else [self.end])}))
 
     def encode(self, text: str) -> HostArray:
-        try:
-            return np.frombuffer(text.encode(), np.uint8)
-        except UnicodeEncodeError as error:
-            raise InputError(f"the text holds {text[error.start]!r}, which is not a character") from None
+        check_characters(text)
+        return self.encode_pieces([Piece(text)])[0]
 
     def decode(self, ids: Iterable[int], broken: str = "replace") -> Iterator[str]:
         """The text as the ids arrive. A character waits for its last byte.
 
         `broken` names the codec's handler for bytes that make none. By default they become U+FFFD.
         """
-        return codecs.iterdecode((bytes([token]) for token in ids), "utf-8", errors=broken)
+        return codecs.iterdecode(map(self.spelling, ids), "utf-8", errors=broken)
 
-    def line_ends(self, ids: HostArray) -> HostArray:
-        """Where among these ids each line ends."""
-        return np.flatnonzero(ids == ord("\n"))
+    @cached_property
+    def byte_counts(self) -> HostArray:
+        """By id, the bytes of text that a token stands for. An end token stands for none."""
+        counts = np.array([len(self.spelling(token)) for token in range(self.vocab_size)])
+        counts[[stop for stop in self.stops if 0 <= stop < self.vocab_size]] = 0
+        return counts
 
-    def byte_count(self, ids: HostArray) -> int:
-        """The bytes of text that these ids stand for."""
-        return ids.size
+    @cached_property
+    def line_counts(self) -> HostArray:
+        """By id, the lines that a token ends."""
+        return np.array([self.spelling(token).count(b"\n") for token in range(self.vocab_size)])
+
+
+class ByteTokenizer(Tokenizer):
+    """Each byte of the UTF-8 text is a token. The end token, if there is one, is 256."""
+
+    def __init__(self, conventions: Conventions | None = None) -> None:
+        self.conventions = conventions or Conventions()
+        self.vocab_size = 256 + (self.end is not None)
+
+    @property
+    def description(self) -> Description:
+        return Description(kind="bytes", conventions=self.conventions if self.end else None)
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> list[HostArray]:
+        return [self._encode(piece.text) for piece in pieces]
+
+    def encode_with_ends(self, text: str) -> tuple[HostArray, HostArray]:
+        ids = self._encode(text)
+        begins_a_character = ids & 0xC0 != 0x80
+        return ids, np.cumsum(np.where(ids > 0xFF, len(END), begins_a_character))
+
+    def spelling(self, token: int) -> bytes:
+        return END.encode() if token > 0xFF else bytes([token])
+
+    def special(self, role: str) -> int | None:
+        return 256 if role in self.conventions.specials else None
+
+    def as_json(self) -> str:
+        return of_bytes([END] if self.end else [])
+
+    def following(self, conventions: Conventions) -> Tokenizer:
+        return ByteTokenizer(conventions)
+
+    def _encode(self, text: str) -> HostArray:
+        if self.end is None:
+            return np.frombuffer(text.encode(), np.uint8)
+        # No UTF-8 holds the byte 0xFF, so it can stand in for the end token.
+        ids = np.frombuffer(text.encode().replace(END.encode(), b"\xff"), np.uint8).astype(np.uint16)
+        ids[ids == 0xFF] = self.end
+        return ids
+
+
+class NoTokenizer(Tokenizer):
+    """For a model that knows only ids. They are shown as numbers."""
+
+    def __init__(self, vocab_size: int, owner: str = "the model") -> None:
+        self.vocab_size, self.conventions, self._owner = vocab_size, Conventions(), owner
+
+    @property
+    def description(self) -> Description:
+        return Description(kind="none")
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> list[HostArray]:
+        self._refuse()
+
+    def encode_with_ends(self, text: str) -> tuple[HostArray, HostArray]:
+        self._refuse()
+
+    def spelling(self, token: int) -> bytes:
+        return b" %d" % token
+
+    def special(self, role: str) -> None:
+        return None
+
+    def as_json(self) -> None:
+        return None
+
+    def following(self, conventions: Conventions) -> Tokenizer:
+        self._refuse()
+
+    @cached_property
+    def byte_counts(self) -> HostArray:
+        return np.zeros(self.vocab_size, int)
+
+    def _refuse(self) -> NoReturn:
+        raise InputError(
+            f"{self._owner} has no tokenizer for its {self.vocab_size:,} ids, so it cannot read text; "
+            "use gpudrop.load and give it token ids"
+        )
+
+
+def check_characters(text: str) -> str:
+    """Half of a surrogate pair can come from a JSON escape or from a command line."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text holds {text[error.start]!r}, which is not a character") from None
+    return text

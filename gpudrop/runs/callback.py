@@ -7,6 +7,9 @@ from gpudrop.runs.journal import Metrics
 class Callback:
     """Watches a run. Override the methods that you need."""
 
+    def on_read(self, done: int, total: int) -> None:
+        """So many of the data's bytes are read, in a pass that begins at 0. Stored tokens need no pass."""
+
     def on_start(self, run: Run, step: int) -> None:
         """Training starts after update `step`, which is 0 for a new run. Any later lines were taken back."""
 

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpudrop.data.corpus import Corpus
+from gpudrop.data.text import read_whole
+from gpudrop.data.tokenizer import ByteTokenizer, Conventions, NoTokenizer, Tokenizer
+from gpudrop.data.vocabulary import JsonTokenizer, identity
 from gpudrop.errors import InputError
 from gpudrop.runs.disk import PARTIAL, encode_json, failing_to, read_json, sync_folder, write_whole
 from gpudrop.runs.lock import LOCK, locked
@@ -18,9 +21,17 @@ from gpudrop.runs.shell import command_line
 RECORD = "run.json"
 JOURNAL = "metrics.jsonl"
 VALIDATION = "validation.safetensors"
+TOKENIZER = "tokenizer.json"
 SNAPSHOTS = "snapshots"
 REPORT = "report.png"
-_BEFORE_THE_RECORD = {LOCK, VALIDATION, VALIDATION + PARTIAL, RECORD + PARTIAL}
+_BEFORE_THE_RECORD = {
+    LOCK,
+    VALIDATION,
+    VALIDATION + PARTIAL,
+    TOKENIZER,
+    TOKENIZER + PARTIAL,
+    RECORD + PARTIAL,
+}
 
 
 @dataclass(frozen=True)
@@ -56,8 +67,10 @@ def claimed(folder: Path | None, model: str) -> Iterator[Path]:
         yield folder
 
 
-def create_run(folder: Path, record: Record, validation: Corpus | None) -> Run:
+def create_run(folder: Path, record: Record, tokenizer: Tokenizer, validation: Corpus | None) -> Run:
     """The record comes last, as it is what makes the folder a run."""
+    if isinstance(tokenizer, JsonTokenizer):
+        write_whole(folder / TOKENIZER, tokenizer.as_json().encode())
     if validation is not None:
         write_whole(folder / VALIDATION, validation.serialized())
     return write_record(folder, record)
@@ -72,7 +85,7 @@ def discard_run(folder: Path) -> None:
     """Take back a run that made no update, so that the folder can be used again."""
     shutil.rmtree(folder / SNAPSHOTS, ignore_errors=True)
     with suppress(OSError):
-        for name in (JOURNAL, RECORD, VALIDATION):
+        for name in (JOURNAL, RECORD, VALIDATION, TOKENIZER):
             (folder / name).unlink(missing_ok=True)
 
 
@@ -104,11 +117,27 @@ def read_validation(run: Run) -> Corpus | None:
     return corpus
 
 
+def run_tokenizer(run: Run) -> Tokenizer:
+    """The run's own copy of its tokenizer."""
+    described, path = run.record.tokenizer, run.folder / TOKENIZER
+    if described.kind == "none":
+        return NoTokenizer(run.record.config.vocab_size, str(run.folder))
+    if described.kind == "bytes":
+        return ByteTokenizer(described.conventions)
+    source = read_whole(path)
+    if (found := identity(source)) != described.identity:
+        raise InputError(
+            f"the tokenizer has changed: {path} had the hash {described.identity}, and now {found}"
+        )
+    return JsonTokenizer(source, described.conventions or Conventions(), str(path))
+
+
 def _fresh_folder(model: str) -> Path:
+    name = Path(model).name.partition("@")[0].strip(".") or "model"
     Path("runs").mkdir(exist_ok=True)
     numbers = itertools.count(1)
     while True:
-        folder = Path("runs", f"{model}-{next(numbers)}")
+        folder = Path("runs", f"{name}-{next(numbers)}")
         try:
             folder.mkdir()
         except FileExistsError:

@@ -7,26 +7,33 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpudrop import checks
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.select import select
 from gpudrop.data.order import Shuffled, in_order
-from gpudrop.data.tokenizer import ByteTokenizer
+from gpudrop.data.progress import Progress, unwatched
 from gpudrop.dropout.policy import Policy
 from gpudrop.dropout.stream import Dropout
 from gpudrop.errors import InputError
 from gpudrop.memory.budget import size
 from gpudrop.memory.footprint import footprint
 from gpudrop.model.batch import Batch
-from gpudrop.model.config import PRESETS, DecoderConfig
+from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
 from gpudrop.runs.environment import environment
 from gpudrop.runs.folder import Run
 from gpudrop.runs.journal import Metrics
+from gpudrop.runs.origin import Origin
 from gpudrop.runs.record import VERSION, Record, Split
-from gpudrop.runs.settings import DEFAULT_STEPS, DEFAULT_WARMUP, Settings
+from gpudrop.runs.settings import (
+    DEFAULT_LR,
+    DEFAULT_STEPS,
+    DEFAULT_TUNING_EPOCHS,
+    DEFAULT_TUNING_LR,
+    DEFAULT_WARMUP,
+    Settings,
+)
 from gpudrop.runs.sizing import Sizing
-from gpudrop.runs.splits import read_splits
+from gpudrop.runs.splits import find_data, read_splits
 from gpudrop.selfcheck.check import require_sound_kernels
 from gpudrop.training.optimizers import AdamW
 from gpudrop.training.schedule import CosineSchedule
@@ -39,17 +46,18 @@ class Job:
     `earlier` is the run that the job goes on with or replays, if it is not a new one.
     """
 
-    def __init__(self, asked: Settings, earlier: Run | None = None) -> None:
-        self.tokenizer = ByteTokenizer()
-        self.config = config_of(asked, self.tokenizer)
+    def __init__(self, asked: Settings, earlier: Run | None = None, progress: Progress = unwatched) -> None:
+        files = find_data(asked, earlier)
+        self._origin = origin = Origin(asked, files, earlier, progress)
         self.backend = select(asked.device)
         self._dtype = self.backend.dtype(asked.dtype)
-        self._sizing = Sizing.of(asked, self.config, self.backend.card, self._dtype)
-        if self._sizing.problem:
-            raise InputError(self._sizing.problem)
+        self._fitted(asked, origin.foreseen_config())  # before any time goes into training a tokenizer
+        self.tokenizer, self.config = origin.tokenizer, origin.config()
+        self._sizing = self._fitted(asked, self.config)
         work = self._sizing.work
 
-        splits = read_splits(asked, self.tokenizer, self.config.context, earlier)
+        splits = read_splits(asked, files, self.tokenizer, self.config.context, earlier, progress)
+        self.data = splits.whole
         self.training, self.validation = splits.training, splits.validation
         self.batches = Shuffled(
             self.training,
@@ -58,12 +66,14 @@ class Job:
             every=work.every,
             seed=asked.seed,
         )
-        steps = asked.epochs * self.batches.updates_an_epoch if asked.epochs else asked.steps or DEFAULT_STEPS
+        steps = _steps(asked, self.batches.updates_an_epoch, origin.fine_tunes)
         warmup = min(DEFAULT_WARMUP, steps // 10) if asked.warmup is None else asked.warmup
-        min_lr = asked.lr / 10 if asked.min_lr is None else asked.min_lr
+        lr = asked.lr or (DEFAULT_TUNING_LR if origin.fine_tunes else DEFAULT_LR)
+        min_lr = lr / 10 if asked.min_lr is None else asked.min_lr
         self.settings = replace(
             asked,
-            data=tuple(map(_absolute, asked.data)),
+            data=tuple(_absolute(file.path) for file in files.data if asked.data),
+            tokenizer=origin.tokenizer_name,
             val=None if asked.val is None else _absolute(asked.val),
             val_fraction=splits.fraction,
             context=self.config.context,
@@ -74,18 +84,20 @@ class Job:
             recompute=work.recompute,
             steps=steps,
             epochs=None,
+            lr=lr,
             min_lr=min_lr,
             warmup=warmup,
             device=self.backend.name,
             dtype=self._dtype.name,
         )
-        self.schedule = CosineSchedule(warmup, steps, asked.lr, min_lr)
+        self.schedule = CosineSchedule(warmup, steps, lr, min_lr)
         self.record = Record(
             version=VERSION,
             settings=self.settings,
             config=self.config,
             dropout=Policy(asked.dropout, asked.seed).record(),
-            tokenizer=self.tokenizer,
+            base=origin.base,
+            tokenizer=self.tokenizer.description,
             sources=splits.sources,
             training=Split.of(self.training),
             validation=None if self.validation is None else Split.of(self.validation),
@@ -93,17 +105,18 @@ class Job:
         ).identified()
         self._identity = (self.record if earlier is None else earlier.record).identity
 
-    def start(self) -> tuple[Decoder, Trainer]:
-        """The model and its trainer, as they are before update 1."""
+    def start(self, *, blank: bool = False) -> tuple[Decoder, Trainer]:
+        """The model and its trainer, as they are before update 1. A `blank` model awaits a snapshot's weights."""
         settings = self.settings
         require_sound_kernels(self.backend, self._dtype, self.config.head_layout.size)
         recompute = self._sizing.work.recompute
         if isinstance(self.backend, CudaBackend):
             recompute = self._sizing.within_free_memory(self.backend)
-        model = Decoder(self.config, seed=settings.seed, device=self.backend, dtype=settings.dtype)
+        weights = () if blank else self._origin.weights()
+        model = Decoder.holding(self.config, weights, self.backend, settings.dtype)
         optimizer = AdamW(
             model.parameters(),
-            settings.lr,
+            self.schedule.peak,
             betas=(settings.beta1, settings.beta2),
             weight_decay=settings.weight_decay,
             no_decay=[name for name in model.parameters() if name.endswith("_gain")],
@@ -164,15 +177,19 @@ class Job:
             f"{rows:,} x {context:,} tokens: {parts}"
         )
 
+    def _fitted(self, asked: Settings, config: DecoderConfig) -> Sizing:
+        sizing = Sizing.of(asked, config, self.backend.card, self._dtype)
+        if sizing.problem:
+            raise InputError(sizing.problem)
+        return sizing
 
-def config_of(settings: Settings, tokenizer: ByteTokenizer | None) -> DecoderConfig:
-    """A preset's vocabulary yields to the tokenizer's."""
-    changes = {"context": settings.context, "vocab_size": tokenizer and tokenizer.vocab_size}
-    preset = checks.one_of("--model", settings.model, PRESETS)
-    return DecoderConfig.preset(preset, **{name: value for name, value in changes.items() if value})
+
+def _steps(asked: Settings, updates_an_epoch: int, fine_tunes: bool) -> int:
+    usual = min(DEFAULT_STEPS, DEFAULT_TUNING_EPOCHS * updates_an_epoch) if fine_tunes else DEFAULT_STEPS
+    return asked.epochs * updates_an_epoch if asked.epochs else asked.steps or usual
 
 
-def _absolute(path: str) -> str:
+def _absolute(path: str | Path) -> str:
     return str(Path(path).absolute())
 
 

@@ -16,7 +16,10 @@ _BEFORE = 24  # tokens shown before a bad one
 
 
 class Passage(NamedTuple):
-    """The part of a row that lies in one file, and the `line` on which it begins. All numbers count from 1."""
+    """The part of a row that lies in one document, and the `line` on which it begins. Numbers count from 1.
+
+    In Parquet the line is the row, and in a token file the number of the token.
+    """
 
     microbatch: int
     row: int
@@ -41,7 +44,6 @@ class Reader:
         indices = job.batches.group(step)
         self.batches = [job.batches.microbatch(index) for index in indices]
         self._positions = [job.batches.positions(index) for index in indices]
-        self._line_ends = job.tokenizer.line_ends(self._tokens)
 
     def passages(self) -> Iterator[Passage]:
         for microbatch, (batch, positions) in enumerate(zip(self.batches, self._positions, strict=True), 1):
@@ -69,11 +71,7 @@ class Reader:
         )
 
     def _source(self, position: int) -> tuple[str, int]:
-        starts = self._job.training.starts
-        document = int(np.searchsorted(starts, position, side="right")) - 1
-        first, last = np.searchsorted(self._line_ends, [starts[document], position]).tolist()
-        paths = self._job.settings.data
-        return paths[document] if paths else self._job.record.sources[document].name, last - first + 1
+        return self._job.data.source(int(position), self._job.tokenizer)
 
 
 def _nan_highest(loss: float) -> float:

@@ -10,13 +10,16 @@ from gpudrop.backend import dtypes
 from gpudrop.backend.cuda.device import Card
 from gpudrop.backend.dry import DryBackend
 from gpudrop.backend.select import DEVICES, select
-from gpudrop.data.tokenizer import ByteTokenizer
+from gpudrop.data.files import find_files
+from gpudrop.data.paths import may_exist
 from gpudrop.memory.budget import CONTEXT_ALLOWANCE, DESIGN_CARD
 from gpudrop.memory.footprint import explicit_mask_bytes, footprint
 from gpudrop.memory.host import host_estimate, snapshot_bytes
-from gpudrop.runs.job import config_of
-from gpudrop.runs.settings import Paths, Settings
+from gpudrop.runs.config_file import with_config
+from gpudrop.runs.origin import Origin
+from gpudrop.runs.settings import AnyPath, Paths, Settings
 from gpudrop.runs.sizing import Sizing
+from gpudrop.runs.splits import Files
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,23 +47,25 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     problem: str | None
 
 
-def plan(data: Paths = (), **settings: Any) -> Plan:
-    """The memory of `train(data, **settings)`. It reads no data, and needs neither a GPU nor CuPy.
+def plan(data: Paths = (), *, config: AnyPath | None = None, **settings: Any) -> Plan:
+    """The memory of `train(data, **settings)`. It needs no GPU, no CuPy and no model's weights.
 
-    With no GPU here, it plans for an 8 GB card unless the device is "cpu". With no data and no tokenizer, a
-    preset keeps its own vocabulary.
+    With no GPU here, it plans for an 8 GB card unless the device is "cpu". The data serves only to foresee the
+    vocabulary, and need not be there yet. With no data and no tokenizer, a preset keeps its own.
     """
-    asked = Settings.of(data, **settings)
-    config = config_of(asked, ByteTokenizer() if asked.data or settings.get("tokenizer") else None)
+    given = with_config(config, data=data, **settings)
+    asked = Settings.of(**{name: value for name, value in given.items() if name not in ("out", "stop_after")})
+    files = Files(find_files(filter(may_exist, asked.data), asked.text_field), [])
+    shape = Origin(asked, files).foreseen_config()
     card = _card(checks.one_of("--device", asked.device, DEVICES))
-    sizing = Sizing.of(asked, config, card, DryBackend(card).dtype(asked.dtype))
+    sizing = Sizing.of(asked, shape, card, DryBackend(card).dtype(asked.dtype))
     work, used = sizing.work, footprint(sizing.work)
     on_the_cpu = replace(work, card=None, dtype=asked.dtype or dtypes.FLOAT32.name)
     return Plan(
-        parameters=config.parameter_count,
+        parameters=shape.parameter_count,
         device="CPU" if card is None else card.name,
         dtype=work.dtype,
-        context=config.context,
+        context=shape.context,
         batch=work.batch,
         every=work.every,
         lanes=work.lane_count,

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.tokenizer import ByteTokenizer
+from gpudrop.data.tokenizer import Description
 from gpudrop.dropout.identity import digest
 from gpudrop.model.config import DecoderConfig
 from gpudrop.runs.environment import Environment
@@ -36,6 +36,14 @@ class Source(msgspec.Struct, frozen=True):
     content: Split
 
 
+class Base(msgspec.Struct, frozen=True):
+    """The model that a fine-tune began from: where it lay, a hash of its weights, and its own context."""
+
+    address: str
+    identity: str
+    context: int
+
+
 class Resumption(msgspec.Struct, frozen=True):
     """The run went on after update `step`. `drift` says that the environment was not the one before."""
 
@@ -55,7 +63,8 @@ class Record(Versioned, frozen=True, kw_only=True):
     settings: Settings
     config: DecoderConfig
     dropout: dict[str, str | int]
-    tokenizer: ByteTokenizer
+    base: Base | None = None
+    tokenizer: Description
     sources: tuple[Source, ...]
     training: Split
     validation: Split | None
@@ -67,15 +76,16 @@ class Record(Versioned, frozen=True, kw_only=True):
 
     def fixed(self) -> Facts:
         """All that is settled when a run starts, by the names that a person knows."""
-        settings = asdict(self.settings)
+        settings, tokenizer = asdict(self.settings), msgspec.to_builtins(self.tokenizer)
+        del settings["shape"]  # the model's own facts hold it
+        scaling = {"rope_scaling": str(self.config.rope_scaling)} if self.config.rope_scaling else {}
         return {
             **{flag(name): value for name, value in settings.items() if name not in (*PATHS, *CHANGEABLE)},
-            **{f"the model's {name}": value for name, value in self.config.record().items()},
+            **{f"the model's {name}": value for name, value in (self.config.record() | scaling).items()},
             **{f"dropout's {name}": value for name, value in self.dropout.items()},
-            **{
-                f"the tokenizer's {name}": value
-                for name, value in msgspec.to_builtins(self.tokenizer).items()
-            },
+            "the first weights' hash": None if self.base is None else self.base.identity,
+            "the tokenizer's kind": self.tokenizer.kind,
+            "the tokenizer's hash": digest(tokenizer) if len(tokenizer) > 1 else None,
             "the training data": str(self.training),
             "the validation data": None if self.validation is None else str(self.validation),
         }

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from gpudrop.data.progress import Progress, unwatched
 from gpudrop.errors import InputError, SnapshotError
 from gpudrop.model.decoder import Decoder
 from gpudrop.runs.differences import Difference, differences, then_and_now
@@ -17,7 +18,14 @@ from gpudrop.runs.snapshots import Snapshots
 from gpudrop.training.trainer import Trainer
 
 
-def reopen(run: Run, snapshot: int | None, step: int, data: Paths = (), **changes: Any) -> Job:
+def reopen(
+    run: Run,
+    snapshot: int | None,
+    step: int,
+    data: Paths = (),
+    progress: Progress = unwatched,
+    **changes: Any,
+) -> Job:
     """The job of a run, to go on from a snapshot or, with None, from the start.
 
     It takes the kind of device that made update `step`, or failing a GPU the CPU, which then shows as drift.
@@ -27,7 +35,7 @@ def reopen(run: Run, snapshot: int | None, step: int, data: Paths = (), **change
         check_record(run, snapshot)
     paths = as_paths(data) or tuple(str(run.folder / path) for path in stored.data)
     device = "auto" if run.record.environment_of(step).get("backend") == "cuda" else "cpu"
-    job = Job(replace(stored, data=paths, device=device).changed(**changes), run)
+    job = Job(replace(stored, data=paths, device=device).changed(**changes), run, progress)
     _check_same(run, job.record.fixed(), run.record.fixed())
     return job
 
@@ -47,7 +55,7 @@ def drift(run: Run, job: Job, step: int) -> list[Difference]:
 
 def restored(run: Run, job: Job, snapshot: int | None) -> tuple[Decoder, Trainer]:
     """The model and its trainer as they were at a snapshot or, with None, at the start."""
-    model, trainer = job.start()
+    model, trainer = job.start(blank=snapshot is not None)
     if snapshot is not None:
         folder = Snapshots(run).path(snapshot)
         state = read_snapshot(folder)

@@ -1,77 +1,95 @@
-"""Using a model on disk: loading it, scoring text with it, and sampling from it."""
+"""Using a stored model: loading it, scoring text with it, sampling from it, and exporting it."""
 
-import logging
+import dataclasses
 import math
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gpudrop.data.corpus import Corpus
+import numpy as np
+
+from gpudrop import checks
+from gpudrop.backend import dtypes
+from gpudrop.backend.dtypes import HostArray
+from gpudrop.backend.ops import IGNORE
+from gpudrop.data.chat import ChatTemplate
+from gpudrop.data.files import find_files
 from gpudrop.data.order import in_order
-from gpudrop.data.tokenizer import ByteTokenizer
+from gpudrop.data.progress import Progress, unwatched
+from gpudrop.data.store import prepare
+from gpudrop.data.tokenizer import Tokenizer
 from gpudrop.errors import InputError
+from gpudrop.hub.export import write_model
 from gpudrop.model.batch import Batch
 from gpudrop.model.decoder import Decoder
-from gpudrop.runs.folder import SNAPSHOTS, Run, find_run, read_validation
+from gpudrop.runs.folder import read_validation
+from gpudrop.runs.models import open_model
 from gpudrop.runs.settings import AnyPath, Paths, as_paths
-from gpudrop.runs.shell import command_line
-from gpudrop.runs.snapshot_files import damage
-from gpudrop.runs.snapshots import Snapshots
 from gpudrop.training.passes import evaluate
-
-_log = logging.getLogger(__name__)
 
 
 class Score(NamedTuple):
-    """`loss` is the mean over `targets` tokens, in nats."""
+    """`loss` is the mean over `targets` tokens, in nats. There is no `bits_per_byte` without a tokenizer."""
 
     loss: float
     perplexity: float
-    bits_per_byte: float
+    bits_per_byte: float | None
     targets: int
 
 
 def load(model: AnyPath, *, device: str = "auto", dtype: str | None = None) -> Decoder:
-    """The decoder of a run's newest whole snapshot, of one snapshot, or of a folder that `Decoder.save` wrote."""
-    return Decoder.load(_locate(Path(model))[0], device=device, dtype=dtype)
+    """The decoder of a run's newest whole snapshot, of one snapshot, of a model's folder, or of a Hub id."""
+    return open_model(model).decoder(device, dtype)
 
 
 def score(
     model: AnyPath,
     data: Paths = (),
     *,
+    text_field: str | None = None,
+    context: int | None = None,
     device: str = "auto",
     dtype: str | None = None,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    progress: Progress = unwatched,
 ) -> Score:
-    """The loss over every target of some text files, or with none of the run's validation split.
+    """The loss over every target of some data, or with none of the run's validation split.
 
     `progress` is told the targets done and their total, before each batch.
     """
-    decoder, tokenizer, run = _open(model, device, dtype)
+    stored = open_model(model)
+    run, tokenizer = stored.run, stored.tokenizer()
+    length = stored.usual_context if context is None else checks.whole("--context", context, most=2**20)
     if paths := as_paths(data):
-        corpus = Corpus.read(paths, tokenizer)
+        files = find_files(paths, text_field or (run.record.settings.text_field if run else None))
+        corpus = prepare(files, tokenizer, length).corpus
     elif run is not None and (validation := read_validation(run)) is not None:
         corpus = validation
     else:
         raise InputError(f"{Path(model)} has no validation split; name the text files to evaluate")
     if not corpus.targets:
         raise InputError("the data is too short to hold a target, which takes two tokens")
-    # The run's own batch is known to fit, and gives the bits of its journal.
-    rows = (run and run.record.settings.batch) or 1
+    # The run's own microbatch is known to fit, and gives the bits of its journal.
+    if run is not None and context is None:
+        rows = run.record.settings.batch or 1
+    else:
+        rows, length = 1, min(length, len(corpus))
+    decoder = Decoder.holding(
+        dataclasses.replace(stored.config, context=length), stored.weights(), device, dtype
+    )
+    predicted = 0
 
     def batches() -> Iterator[Batch]:
+        nonlocal predicted
         done = 0
-        for batch in in_order(corpus, rows=rows, context=decoder.config.context):
+        for batch in in_order(corpus, rows=rows, context=length):
             progress(done, corpus.targets)
             yield batch
             done += batch.count
+            predicted += int(tokenizer.byte_counts[batch.targets[batch.targets != IGNORE]].sum())
 
     result = evaluate(decoder, batches())
-    predicted = tokenizer.byte_count(corpus.tokens) - tokenizer.byte_count(corpus.tokens[corpus.starts])
     bits = result.loss * result.targets / math.log(2)
-    return Score(result.loss, result.perplexity, bits / predicted, result.targets)
+    return Score(result.loss, result.perplexity, bits / predicted if predicted else None, result.targets)
 
 
 def sample(
@@ -83,54 +101,44 @@ def sample(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int = 0,
+    chat: bool = False,
     device: str = "auto",
     dtype: str | None = None,
 ) -> Iterator[str]:
-    """The text that follows a prompt, in pieces as it is made. An empty prompt stands for a new line."""
-    decoder, tokenizer, _ = _open(model, device, dtype)
-    ids = decoder.generate(
-        tokenizer.encode(prompt or "\n"),
+    """The text that follows a prompt, up to an end token, in pieces as it is made.
+
+    An empty prompt stands for a new line. With `chat` the prompt is a user's message, and the text the answer.
+    """
+    stored = open_model(model)
+    tokenizer = stored.tokenizer()
+    if chat and tokenizer.conventions.template is None:
+        raise InputError(f"{Path(model)} has no chat template; leave --chat out, or train it on `messages`")
+    asked = _question(tokenizer, prompt) if chat else _opening(tokenizer, prompt)
+    config = dataclasses.replace(stored.config, context=stored.full_context)
+    ids = Decoder.holding(config, stored.weights(), device, dtype).generate(
+        asked,
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
         seed=seed,
+        stop=tokenizer.stops,
     )
     return tokenizer.decode(ids)
 
 
-def _locate(model: Path) -> tuple[Path, Run | None]:
-    """The folder that holds a model's weights, and its run if it has one."""
-    if not os.path.isdir(model):
-        raise InputError(f"{model} is not a folder; give the folder of a run or of a saved model")
-    if (run := find_run(model)) is not None:
-        return _newest(run), run
-    above = model.resolve().parent
-    run = find_run(above.parent) if above.name == SNAPSHOTS else None
-    if run is not None and model.resolve().name.isdigit() and (cause := damage(model)):
-        raise InputError(f"the snapshot {model} is damaged: {cause}")
-    return model, run
+def export(model: AnyPath, folder: AnyPath, *, dtype: str = "float32") -> Path:
+    """Write a model and its tokenizer to a new or empty folder, as transformers loads them."""
+    stored, kind = open_model(model), dtypes.parse(dtype)
+    config = dataclasses.replace(stored.config, context=stored.full_context)
+    write_model(Path(folder), config, stored.weights(), stored.tokenizer(), kind)
+    return Path(folder)
 
 
-def _newest(run: Run) -> Path:
-    snapshots, steps = Snapshots(run), run.record.settings.steps or 0
-    step = snapshots.newest()
-    if step is None:
-        raise InputError(
-            f"{run.folder} has no whole snapshot; `{command_line('resume', run.folder)}` trains it anew"
-        )
-    if step < steps:
-        _log.warning("%s is not finished: this is its model after update %d of %d", run.folder, step, steps)
-    return snapshots.path(step)
+def _opening(tokenizer: Tokenizer, prompt: str) -> HostArray:
+    return np.append(np.array(tokenizer.opening, int), tokenizer.encode(prompt or "\n"))
 
 
-def _open(model: AnyPath, device: str, dtype: str | None) -> tuple[Decoder, ByteTokenizer, Run | None]:
-    folder, run = _locate(Path(model))
-    decoder = Decoder.load(folder, device=device, dtype=dtype)
-    tokenizer = ByteTokenizer() if run is None else run.record.tokenizer
-    if decoder.config.vocab_size != tokenizer.vocab_size:
-        raise InputError(
-            f"{Path(model)} has no tokenizer for its {decoder.config.vocab_size:,} ids, so it cannot read text; "
-            "use gpudrop.load and give it token ids"
-        )
-    return decoder, tokenizer, run
+def _question(tokenizer: Tokenizer, prompt: str) -> HostArray:
+    messages = [{"role": "user", "content": prompt}]
+    return tokenizer.encode(ChatTemplate(tokenizer.conventions).render(messages, for_answer=True))

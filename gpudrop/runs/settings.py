@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any
 
@@ -19,6 +19,11 @@ AnyPath = str | os.PathLike[str]
 Paths = AnyPath | Sequence[AnyPath]
 
 DEFAULT_STEPS = 750
+DEFAULT_LR = 1e-3
+DEFAULT_TUNING_LR = 5e-5
+DEFAULT_TUNING_CONTEXT = 1024
+DEFAULT_TUNING_EPOCHS = 3
+DEFAULT_BPE_SIZE = 4096  # for a preset whose own vocabulary is smaller
 DEFAULT_VAL_FRACTION = 0.1
 DEFAULT_VAL_TOKENS = 2**17  # the most that is held out unasked, so that evaluating a large corpus stays quick
 DEFAULT_WARMUP = 100
@@ -28,7 +33,18 @@ DEFAULT_DIFF_SECONDS = 60.0
 # A resume may be given these anew, and has a flag for each. Only the device can change a bit, and that is drift.
 CHANGEABLE = ("eval_every", "save_every", "keep", "device", "recompute", "memory")
 PATHS = ("data", "val")  # where the data lies; a run is held to what it says
+RIVALS = (
+    ("steps", "epochs"),
+    ("val", "val_fraction"),
+    ("tokens_per_update", "every"),
+)  # each says it two ways
 
+TEXT_FIELD_HELP = (
+    "The field of each record to take as its text. By default `messages`, `completion` or `text`."
+)
+CONTEXT_HELP = (
+    f"Tokens in a row. By default the model's, and at most {DEFAULT_TUNING_CONTEXT:,} of an imported one."
+)
 DEVICE_HELP = "auto, cuda or cpu."
 DTYPE_HELP = "float64, float32, bfloat16 or float16. By default float32 on the CPU, and 16 bits on a GPU."
 
@@ -41,9 +57,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     """A default of None depends on the model, the data or the device. A run stores the value that it chose."""
 
     data: tuple[str, ...] = ()
-    model: Annotated[str, _flag("A preset: tiny, laptop, production, bridge or reference.")] = "tiny"
-    tokenizer: Annotated[str, _flag("How text becomes tokens: bytes.")] = "bytes"
-    val: Annotated[str | None, _flag("A text file to validate on, in place of a held-out tail.")] = None
+    model: Annotated[
+        str,
+        _flag(
+            "A preset (tiny, laptop, production, bridge or reference), or a model to fine-tune: "
+            "a run, a folder or a Hugging Face id."
+        ),
+    ] = "tiny"
+    shape: dict[str, int | float | bool] | None = None  # changes to a preset, by `DecoderConfig`'s names
+    tokenizer: Annotated[
+        str | None,
+        _flag(
+            "bytes, bpe (trained on the data), a tokenizer.json, or a model that has one. "
+            "By default bytes, for laptop bpe, and in a fine-tune the model's own."
+        ),
+    ] = None
+    text_field: Annotated[str | None, _flag(TEXT_FIELD_HELP)] = None
+    val: Annotated[str | None, _flag("Data to validate on, in place of a held-out tail.")] = None
     val_fraction: Annotated[
         float | None,
         _flag(
@@ -51,7 +81,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             f"By default {DEFAULT_VAL_FRACTION}, up to {DEFAULT_VAL_TOKENS:,} tokens."
         ),
     ] = None
-    context: Annotated[int | None, _flag("Tokens in a row. By default the preset's.")] = None
+    context: Annotated[int | None, _flag(CONTEXT_HELP)] = None
     batch: Annotated[int | None, _flag("Rows in a microbatch. By default the preset's.")] = None
     every: Annotated[int, _flag("Microbatches in an update.")] = 1
     tokens_per_update: Annotated[
@@ -60,9 +90,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     lanes: Annotated[
         int | None, _flag("Runs of microbatches that an update sums apart. By default --every, up to 8.")
     ] = None
-    steps: Annotated[int | None, _flag(f"Updates to make. By default {DEFAULT_STEPS}.")] = None
+    steps: Annotated[
+        int | None,
+        _flag(
+            f"Updates to make. By default {DEFAULT_STEPS}, and at most {DEFAULT_TUNING_EPOCHS} epochs of a fine-tune."
+        ),
+    ] = None
     epochs: Annotated[int | None, _flag("Passes over the data, in place of --steps.")] = None
-    lr: Annotated[float, _flag("The peak learning rate.")] = 1e-3
+    lr: Annotated[
+        float | None,
+        _flag(f"The peak learning rate. By default {DEFAULT_LR}, and {DEFAULT_TUNING_LR} in a fine-tune."),
+    ] = None
     min_lr: Annotated[float | None, _flag("The rate at the last update. By default a tenth of --lr.")] = None
     warmup: Annotated[
         int | None,
@@ -96,11 +134,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = None
 
     @classmethod
-    def of(cls, data: Paths, **given: Any) -> Settings:
+    def of(cls, data: Paths = (), **given: Any) -> Settings:
         """Settings from a caller's keywords, in which None means the default."""
         named = cls._named(given)
-        if "tokens_per_update" in named and "every" in named:
-            raise InputError("give --tokens-per-update or --every, not both")
+        for first, second in RIVALS:
+            if first in named and second in named:
+                raise InputError(f"give {flag(first)} or {flag(second)}, not both")
         if "resource_profile" in named:
             shape = {} if "tokens_per_update" in named else {"batch": 1, "every": 64}
             named = {"model": "laptop", **shape, **named}
@@ -115,19 +154,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     @classmethod
     def _named(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if unknown := given.keys() - cls.__struct_fields__:
-            name = min(unknown)
-            nearest = difflib.get_close_matches(name, cls.__struct_fields__, n=1, cutoff=0)[0]
-            raise InputError(f"there is no setting {name!r}; the nearest is {nearest!r}")
+        check_names(given, cls.__struct_fields__, "setting")
         return {name: value for name, value in given.items() if value is not None}
 
     def __post_init__(self) -> None:
-        for name, check in _CHECKS.items():
+        for name in _CHECKS:
             if (value := getattr(self, name)) is not None:
-                msgspec.structs.force_setattr(self, name, check(flag(name), value))
-        for first, second in (("steps", "epochs"), ("val", "val_fraction")):
-            if getattr(self, first) is not None and getattr(self, second) is not None:
-                raise InputError(f"give {flag(first)} or {flag(second)}, not both")
+                msgspec.structs.force_setattr(self, name, check_setting(name, value))
         if self.resource_profile is not None and self.dropout:
             raise InputError(
                 f"the profile {self.resource_profile} has no dropout; "
@@ -145,6 +178,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 def flag(name: str) -> str:
     """How the command line spells a setting."""
     return "--" + name.replace("_", "-")
+
+
+def check_names(names: Iterable[str], known: Collection[str], kind: str) -> None:
+    if unknown := set(names) - set(known):
+        name = min(unknown)
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+        raise InputError(f"there is no {kind} {name!r}; the nearest is {nearest!r}")
+
+
+def check_setting(name: str, value: object) -> Any:
+    """One setting by itself, in the form in which it is kept."""
+    return _CHECKS[name](flag(name), value)
 
 
 def as_paths(data: Paths) -> tuple[str, ...]:
@@ -174,18 +219,49 @@ def _path(name: str, value: object) -> str:
     raise InputError(f"{name} must be the path of a text file, not {value!r}")
 
 
+def _name(name: str, value: object) -> str:
+    if isinstance(value, str | os.PathLike) and os.fspath(value):
+        return os.fspath(value)
+    raise InputError(f"{name} must be a name or a path, not {value!r}")
+
+
+def _shape(name: str, value: object) -> dict[str, object]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"a shape is a table of sizes, such as width = 256, not {value!r}")
+    check_names(value, _SHAPE, "field of a shape")
+    return {field: _SHAPE[field](field, size) for field, size in value.items()}
+
+
+def _switch(name: str, value: object) -> bool:
+    if isinstance(value, bool):
+        return value
+    raise InputError(f"{name} must be true or false, not {value!r}")
+
+
 _count = partial(checks.whole, most=2**31 - 1)
 _share = partial(checks.real, least=0, below=1)
 _size = partial(checks.real, least=0)
+_positive = partial(checks.real, above=0)
 
-# The model, the device and the dtype are checked by the code that knows their choices.
-_CHECKS: dict[str, Callable[[str, object], object]] = {
-    "tokenizer": partial(checks.one_of, choices=["bytes"]),
+_SHAPE: dict[str, Callable[[str, object], object]] = {
+    **dict.fromkeys(
+        ("vocab_size", "width", "heads", "kv_heads", "head_size", "ffn_width", "context"), _count
+    ),
+    **dict.fromkeys(("norm_eps", "rope_base"), _positive),
+    "layers": partial(checks.whole, most=1024),
+    "tied": _switch,
+}
+
+# The choices of a name are checked by the code that knows them.
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    **dict.fromkeys(("model", "tokenizer", "text_field", "device", "dtype"), _name),
+    "data": lambda name, data: as_paths(data),
+    "shape": _shape,
     "val": _path,
     "recompute": partial(checks.one_of, choices=["none", "cheap", "block"]),
     "memory": _memory,
     "resource_profile": partial(checks.one_of, choices=["8gb-gpu-core"]),
-    "lr": partial(checks.real, above=0),
+    "lr": _positive,
     "seed": partial(checks.whole, least=0, most=2**64 - 1),
     **dict.fromkeys(
         ("context", "batch", "every", "tokens_per_update", "lanes", "steps", "epochs", "keep"), _count

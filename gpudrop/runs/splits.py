@@ -1,49 +1,84 @@
-"""A run's data: read, held to what the run began with, and cut into training and validation tokens."""
+"""A run's data: found, read, held to what the run began with, and cut into training and validation tokens."""
 
-import os
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.text import python_manual
-from gpudrop.data.tokenizer import ByteTokenizer
+from gpudrop.data.files import DataFile, Manual, find_files
+from gpudrop.data.paths import may_exist
+from gpudrop.data.progress import Progress
+from gpudrop.data.store import Prepared, prepare
+from gpudrop.data.tokenizer import Tokenizer
 from gpudrop.errors import InputError
 from gpudrop.runs.folder import Run, read_validation
 from gpudrop.runs.record import Source, Split
 from gpudrop.runs.settings import DEFAULT_VAL_FRACTION, DEFAULT_VAL_TOKENS, Settings
 
-MANUAL = "the manual that comes with Python"
+_CHANGES_SHOWN = 5
+
+
+class Files(NamedTuple):
+    data: Sequence[DataFile]
+    val: Sequence[DataFile]
+
+    @property
+    def all(self) -> list[DataFile]:
+        return [*self.data, *self.val]
 
 
 class Splits(NamedTuple):
-    """There is one of the `sources` for each document of the data. `fraction` is the share held out."""
+    """There is one of the `sources` for each file of the `whole`. `fraction` is the share held out."""
 
+    whole: Prepared
     training: Corpus
     validation: Corpus | None
     fraction: float | None
     sources: tuple[Source, ...]
 
 
-def read_splits(settings: Settings, tokenizer: ByteTokenizer, context: int, earlier: Run | None) -> Splits:
-    """An `earlier` run must get the data that it had, and validates on its own copy of a `--val` file."""
-    if earlier is not None and (gone := [path for path in settings.data if not os.path.exists(path)]):
+def find_data(settings: Settings, earlier: Run | None) -> Files:
+    """An `earlier` run validates on its own copy of a `--val` file."""
+    if earlier is not None and (gone := [path for path in settings.data if not may_exist(path)]):
         raise InputError(f"the run's data is not at {gone[0]}; say where it is with --data")
-    whole = (
-        Corpus.read(settings.data, tokenizer) if settings.data else Corpus.of([python_manual()], tokenizer)
+    data = find_files(settings.data, settings.text_field) or [Manual()]
+    val = find_files([settings.val], settings.text_field) if settings.val is not None and not earlier else []
+    if settings.text_field and not any(file.has_records for file in (*data, *val)):
+        raise InputError(
+            f"--text-field is for JSONL, JSON and Parquet, and {data[0].path} is named as none of them"
+        )
+    return Files(data, val)
+
+
+def read_splits(
+    settings: Settings,
+    files: Files,
+    tokenizer: Tokenizer,
+    context: int,
+    earlier: Run | None,
+    progress: Progress,
+) -> Splits:
+    """An `earlier` run must get the data that it had."""
+    prepared = prepare(files.data, tokenizer, context, progress)
+    whole = prepared.corpus
+    sources = tuple(
+        Source(file.path.name, Split(extent.end - extent.first, extent.identity))
+        for file, extent in zip(files.data, prepared.extents, strict=True)
     )
-    names = [Path(path).name for path in settings.data] or [MANUAL]
-    sources = tuple(Source(name, Split.of(text)) for name, text in zip(names, whole.documents(), strict=True))
     if earlier is not None:
         _check_unchanged(earlier.record.sources, sources)
 
     training, validation, fraction = whole, None, settings.val_fraction
     if settings.val is not None:
-        validation = Corpus.read([settings.val], tokenizer) if earlier is None else read_validation(earlier)
+        validation = (
+            read_validation(earlier) if earlier else prepare(files.val, tokenizer, context, progress).corpus
+        )
     elif fraction != 0:
         fraction = fraction or min(DEFAULT_VAL_FRACTION, DEFAULT_VAL_TOKENS / len(whole))
         training, validation = whole.split(int(len(whole) * (1 - fraction)))
 
-    if training.targets < context:
+    if whole.learned is not None and not training.targets:
+        raise InputError("every record is held out to validate; give more records, or --val-fraction 0")
+    if whole.learned is None and (len(training) <= context or not training.targets):
         held_out = f" after {len(whole) - len(training):,} are held out" if fraction else ""
         raise InputError(
             f"the data is too short: it has {len(training):,} tokens to train on{held_out}, and one row takes "
@@ -52,7 +87,7 @@ def read_splits(settings: Settings, tokenizer: ByteTokenizer, context: int, earl
     if validation is not None and validation.targets < 1:
         fix = "a larger --val-fraction, or 0 for none" if fraction else "a longer --val file"
         raise InputError(f"the validation split is too short to hold a target; give {fix}")
-    return Splits(training, validation, fraction, sources)
+    return Splits(prepared, training, validation, fraction, sources)
 
 
 def _check_unchanged(before: tuple[Source, ...], now: tuple[Source, ...]) -> None:
@@ -66,11 +101,14 @@ def _check_unchanged(before: tuple[Source, ...], now: tuple[Source, ...]) -> Non
         ]
     if changes:
         raise InputError(
-            f"the data has changed: {'; '.join(changes)}; give --data the run's own files, in their first order"
+            f"the data has changed: {_some(changes, '; ')}; give --data the run's own files, in their first order"
         )
 
 
 def _listed(sources: tuple[Source, ...]) -> str:
-    return (
-        f"{len(sources):,} file{'s' * (len(sources) != 1)} ({', '.join(source.name for source in sources)})"
-    )
+    names = _some([source.name for source in sources], ", ")
+    return f"{len(sources):,} file{'s' * (len(sources) != 1)} ({names})"
+
+
+def _some(items: list[str], between: str) -> str:
+    return between.join(items[:_CHANGES_SHOWN]) + (" and more" if items[_CHANGES_SHOWN:] else "")

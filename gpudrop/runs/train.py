@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from gpudrop import checks
 from gpudrop.errors import InputError, NonFiniteError, OutOfMemoryError
 from gpudrop.runs.callback import Callback
+from gpudrop.runs.config_file import with_config
 from gpudrop.runs.differences import then_and_now
 from gpudrop.runs.folder import (
     JOURNAL,
@@ -41,20 +42,24 @@ def train(
     data: Paths = (),
     *,
     out: AnyPath | None = None,
+    config: AnyPath | None = None,
     stop_after: int | None = None,
     callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> Run:
-    """Train a decoder on text files, or with none on Python's manual, in the folder `out`.
+    """Train a decoder on some data, or with none on Python's manual, in the folder `out`.
 
-    The settings are the flags of `gpudrop train`, as in `min_lr=1e-4`. `stop_after` saves and stops after that
-    update. Ctrl-C does the same after the update in hand, and then the `KeyboardInterrupt` goes on.
+    The settings are the flags of `gpudrop train`, as in `min_lr=1e-4`, and win over those of a `config` file.
+    `stop_after` saves and stops after that update. Ctrl-C does the same after the update in hand, and then the
+    `KeyboardInterrupt` goes on.
     """
+    settings = with_config(config, data=data, out=out, stop_after=stop_after, **settings)
+    out, stop_after = settings.pop("out", None), settings.pop("stop_after", None)
     folder = None if out is None else Path(out)
     if folder is not None:
         check_unused(folder)
     _check_stop(stop_after)
-    job = Job(Settings.of(data, **settings))
+    job = Job(Settings.of(**settings), progress=partial(_tell_reading, callbacks))
     return _on_the_device(job, partial(_begin, job, folder, stop_after, callbacks))
 
 
@@ -85,7 +90,7 @@ def resume(
             check_record(run, snapshot)
             _tidy(run, journal)
             return run
-        job = reopen(run, snapshot, snapshot or 0, data, **changes)
+        job = reopen(run, snapshot, snapshot or 0, data, partial(_tell_reading, callbacks), **changes)
         if (drifted := drift(run, job, snapshot or 0)) and not allow_drift:
             raise InputError(
                 f"the bits will differ from those of an unbroken run, as {then_and_now(drifted)}; "
@@ -100,7 +105,7 @@ def _begin(job: Job, out: Path | None, stop_after: int | None, callbacks: Sequen
     _, trainer = job.start()
     with claimed(out, job.settings.model) as folder:
         try:
-            run = create_run(folder, job.record, job.validation)
+            run = create_run(folder, job.record, job.tokenizer, job.validation)
             Loop(run, job, trainer, {}, callbacks).run(stop_after)
         except Exception as error:
             if not trainer.updates and not isinstance(error, NonFiniteError):  # which `replay` can explain
@@ -125,6 +130,11 @@ def _go_on(
     run = write_record(run.folder, run.record.resumed(trainer.updates, settings, job.record.environment))
     Loop(run, job, trainer, journal, callbacks).run(stop_after)
     return run
+
+
+def _tell_reading(callbacks: Sequence[Callback], done: int, total: int) -> None:
+    for callback in callbacks:
+        callback.on_read(done, total)
 
 
 def _tidy(run: Run, journal: Journal) -> None:

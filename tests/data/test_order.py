@@ -60,6 +60,15 @@ def test_the_order_and_the_shift_come_from_their_own_streams(seed, epoch):
     assert batch.inputs[:, 0].tolist() == [8 * window + shift for window in order]
 
 
+def test_a_large_corpus_is_shuffled_a_pile_at_a_time_and_still_gives_every_target_once(monkeypatch):
+    monkeypatch.setattr("gpudrop.data.order.PILE", 10)
+    batches = Shuffled(counting(8 * 32), rows=5, context=8, every=1, seed=3)
+    for epoch in range(2):
+        taken = [batches.microbatch(7 * epoch + place) for place in range(7)]
+        assert sorted(targets_of(taken)) == list(range(1, 8 * 32))
+        assert np.ptp(taken[0].inputs) > 8 * 16
+
+
 def test_microbatches_left_over_in_an_epoch_make_a_shorter_update():
     batches = Shuffled(counting(56), rows=1, context=8, every=4, seed=0)
     assert [batches.group(step) for step in (1, 2, 3, 4)] == [

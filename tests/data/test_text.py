@@ -1,4 +1,5 @@
 import codecs
+import gzip
 
 import pytest
 
@@ -56,11 +57,16 @@ def test_a_file_that_is_not_text_is_refused_with_its_line_and_cause(read, conten
         read(content)
 
 
-def test_a_missing_file_and_a_folder_are_refused_by_name(tmp_path):
+def test_a_missing_file_is_refused_by_name(tmp_path):
     with pytest.raises(gd.InputError, match=r"cannot read .*gone\.txt: No such file"):
         list(read_text(tmp_path / "gone.txt"))
-    with pytest.raises(gd.InputError, match="is a folder"):
-        list(read_text(tmp_path))
+
+
+def test_gzip_is_unpacked_and_a_torn_one_is_refused(read):
+    packed = gzip.compress(CLEAN.encode("utf-16"))
+    assert read(packed) == CLEAN
+    with pytest.raises(gd.InputError, match=r"my text\.txt is a damaged gzip file"):
+        read(packed[:-9])
 
 
 def test_decoding_holds_a_character_back_until_it_is_whole():

@@ -4,37 +4,14 @@ import numpy as np
 import pytest
 
 import gpudrop as gd
+from gpudrop.hub.weights import in_their_layout
 from tests.support import random_batch
 
 pytestmark = pytest.mark.peers
 
-NAMES = {
-    "attention_gain": "input_layernorm",
-    "query": "self_attn.q_proj",
-    "key": "self_attn.k_proj",
-    "value": "self_attn.v_proj",
-    "output": "self_attn.o_proj",
-    "ffn_gain": "post_attention_layernorm",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-}
-TOP_NAMES = {"embedding": "model.embed_tokens", "final_gain": "model.norm", "head": "lm_head"}
 
-
-def in_their_layout(model):
-    """transformers stores `[out, in]`, and pairs element `i` of a head with `i + size / 2`."""
-    converted = {}
-    for name, parameter in model.parameters().items():
-        values = parameter.numpy()
-        if name in TOP_NAMES:
-            converted[f"{TOP_NAMES[name]}.weight"] = values
-            continue
-        _, layer, role = name.split(".")
-        if role in ("query", "key"):
-            values = values.reshape(len(values), -1, model.config.head_size // 2, 2).mT.reshape(values.shape)
-        converted[f"model.layers.{layer}.{NAMES[role]}.weight"] = values.T.copy()
-    return converted
+def their_weights(model):
+    return dict(in_their_layout(model.config, ((name, p.numpy()) for name, p in model.parameters().items())))
 
 
 def twins(device, **changes):
@@ -58,7 +35,7 @@ def twins(device, **changes):
             tie_word_embeddings=config.tied,
         )
     )
-    values = in_their_layout(ours)
+    values = their_weights(ours)
     with torch.no_grad():
         for name, parameter in theirs.named_parameters():
             parameter.copy_(torch.from_numpy(values[name]))
@@ -99,6 +76,6 @@ def test_twenty_float32_updates_follow_pytorch(device):
         optimizer.zero_grad()
         result = trainer.step(batch)
         assert (float(result.loss), result.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
-    found = in_their_layout(ours)
+    found = their_weights(ours)
     for name, parameter in theirs.named_parameters():
         np.testing.assert_allclose(found[name], parameter.detach().numpy(), atol=2e-5, err_msg=name)

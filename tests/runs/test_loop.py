@@ -50,6 +50,8 @@ def test_the_stored_settings_make_the_same_run_and_another_seed_does_not(train):
     run = train(steps=None, epochs=1, batch=None, every=2)
     stored = json.loads(Path(run, "run.json").read_text())["settings"]
     assert {name for name, value in stored.items() if value is None} == {
+        "shape",
+        "text_field",
         "val",
         "epochs",
         "save_every",

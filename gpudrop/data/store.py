@@ -1,0 +1,222 @@
+"""Data is encoded once, into files in the user's cache that are named for all that made them, and then mapped."""
+
+import atexit
+import logging
+import shutil
+import tempfile
+import time
+from bisect import bisect_right
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import platformdirs
+
+from gpudrop.backend.dtypes import INT64, DType, HostArray
+from gpudrop.data.corpus import Corpus
+from gpudrop.data.encoding import Encoder, Tally
+from gpudrop.data.files import DataFile
+from gpudrop.data.mapped import PIECE, pieces
+from gpudrop.data.progress import Progress, through, unwatched
+from gpudrop.data.records import Form
+from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.dropout.identity import digest
+from gpudrop.errors import InputError
+from gpudrop.version import __version__
+
+_MANIFEST = "manifest.json"
+_PARTIAL = ".partial"
+_ABANDONED_SECONDS = 24 * 3600
+
+_log = logging.getLogger(__name__)
+
+
+class Extent(msgspec.Struct):
+    """One file's tokens, from `first` up to `end`, and their hash."""
+
+    first: int
+    end: int
+    tally: Tally
+    identity: str = ""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """There is one of the `extents` for each of the `files`, and one of the `lines` for each document."""
+
+    corpus: Corpus
+    lines: HostArray
+    files: Sequence[DataFile]
+    extents: list[Extent]
+    _lines_before: list[int] = field(default_factory=lambda: [0], init=False)  # each piece of the tokens
+
+    def source(self, position: int, tokenizer: Tokenizer) -> tuple[str, int]:
+        """The file and the line that a token came from."""
+        index = bisect_right(self.extents, position, key=lambda extent: extent.end)
+        file, first = self.files[index], self.extents[index].first
+        if file.has_records:
+            return str(file.path), int(self.lines[self.corpus.document(position)])
+        if file.form == Form.TOKENS:
+            return str(file.path), position - first + 1
+        return str(file.path), self._line(position, tokenizer) - self._line(first, tokenizer) + 1
+
+    def _line(self, position: int, tokenizer: Tokenizer) -> int:
+        tokens, known, piece = self.corpus.tokens, self._lines_before, position // PIECE
+        for ids in pieces(tokens[(len(known) - 1) * PIECE : piece * PIECE]):
+            known.append(known[-1] + int(tokenizer.line_counts[ids].sum()))
+        return known[piece] + int(tokenizer.line_counts[tokens[piece * PIECE : position]].sum())
+
+
+class _Layout(NamedTuple):
+    """A store is a file for each column, of bare numbers."""
+
+    folder: Path
+    columns: dict[str, DType]
+
+    def mapped(self) -> tuple[Corpus, HostArray]:
+        arrays = {name: np.asarray(np.memmap(self.folder / name, t, "r")) for name, t in self.columns.items()}
+        lines = arrays.pop("lines")
+        return Corpus(**arrays), lines
+
+
+def prepare(
+    files: Sequence[DataFile], tokenizer: Tokenizer, context: int, progress: Progress = unwatched
+) -> Prepared:
+    """The files' tokens, from the store if it has them whole. Examples are cut to the `context`."""
+    examples = any(file.has_answers for file in files)
+    sources = [(file.digest(), file.path.suffix.lower(), file.form, file.text_field) for file in files]
+    made_by = [
+        __version__,
+        msgspec.to_builtins(tokenizer.description),
+        tokenizer.vocab_size,
+        examples * context,
+    ]
+    columns = {"tokens": np.min_scalar_type(tokenizer.vocab_size - 1), "starts": INT64, "lines": INT64}
+    layout = _Layout(
+        _cache() / digest([sources, made_by]), columns | {"learned": np.dtype(bool)} if examples else columns
+    )
+    if (prepared := _open(layout, files)) is None:
+        try:
+            extents = _write(layout, files, tokenizer, context, progress)
+            prepared = Prepared(*layout.mapped(), files, extents)
+        except OSError as error:
+            raise InputError(
+                f"cannot write the tokens to {layout.folder}: {error.strerror or error}"
+            ) from error
+    for file, extent in zip(files, prepared.extents, strict=True):
+        _warn(file, extent.tally, context)
+    return prepared
+
+
+def home() -> Path:
+    return Path(platformdirs.user_cache_dir("gpudrop")) / "tokens"
+
+
+def _cache() -> Path:
+    folder = home()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        _log.warning("the tokens will not be kept, as %s cannot be written: %s", folder, error.strerror)
+        folder = Path(tempfile.mkdtemp(prefix="gpudrop-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def _open(layout: _Layout, files: Sequence[DataFile]) -> Prepared | None:
+    """None if the store is missing or damaged."""
+    with suppress(OSError, ValueError, msgspec.DecodeError):
+        extents = msgspec.json.decode((layout.folder / _MANIFEST).read_bytes(), type=list[Extent])
+        corpus, lines = layout.mapped()
+        if len(extents) != len(files) or extents[-1].end != len(corpus) or len(lines) != len(corpus.starts):
+            return None
+        if all(corpus.identity_of(extent.first, extent.end) == extent.identity for extent in extents):
+            return Prepared(corpus, lines, files, extents)
+    return None
+
+
+def _write(
+    layout: _Layout, files: Sequence[DataFile], tokenizer: Tokenizer, context: int, progress: Progress
+) -> list[Extent]:
+    """The store gets its name when it is whole, so processes that make the same one need no lock."""
+    _sweep(layout.folder.parent)
+    partial = layout._replace(folder=Path(tempfile.mkdtemp(_PARTIAL, dir=layout.folder.parent)))
+    try:
+        extents = _write_columns(partial, files, tokenizer, context, progress)
+        if not extents[-1].end:
+            raise InputError(_no_targets(files, context))
+        _write_manifest(partial, extents)
+        if layout.folder.exists() and _open(layout, files) is None:
+            shutil.rmtree(layout.folder)
+        try:
+            partial.folder.rename(layout.folder)
+        except OSError:
+            if _open(layout, files) is None:  # or else another process got there first
+                raise
+    finally:
+        shutil.rmtree(partial.folder, ignore_errors=True)
+    return extents
+
+
+def _sweep(cache: Path) -> None:
+    """Remove what processes left that were killed as they wrote."""
+    for tokens in cache.glob(f"*{_PARTIAL}/tokens"):
+        with suppress(OSError):
+            if time.time() - tokens.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(tokens.parent)
+
+
+def _write_manifest(layout: _Layout, extents: list[Extent]) -> None:
+    """The mapping ends with this call, as Windows renames nothing that is mapped."""
+    corpus, _ = layout.mapped()
+    for extent in extents:
+        extent.identity = corpus.identity_of(extent.first, extent.end)
+    (layout.folder / _MANIFEST).write_bytes(msgspec.json.encode(extents))
+
+
+def _write_columns(
+    layout: _Layout, files: Sequence[DataFile], tokenizer: Tokenizer, context: int, progress: Progress
+) -> list[Extent]:
+    extents, count = [], 0
+    with ExitStack() as stack:
+        outputs = {name: stack.enter_context((layout.folder / name).open("wb")) for name in layout.columns}
+
+        def append(name: str, values: HostArray | int) -> None:
+            outputs[name].write(np.asarray(values).astype(layout.columns[name]).tobytes())
+
+        for file, seen in through(files, progress):
+            encoder, first = Encoder(file, tokenizer, context), count
+            for ids, line, learned in encoder.chunks(seen):
+                if line is not None and len(ids):
+                    append("starts", count)
+                    append("lines", line)
+                if "learned" in outputs:
+                    append("learned", np.ones(len(ids), bool) if learned is None else learned)
+                append("tokens", ids)
+                count += len(ids)
+            extents.append(Extent(first, count, encoder.tally))
+    return extents
+
+
+def _no_targets(files: Sequence[DataFile], context: int) -> str:
+    name = files[0].path if len(files) == 1 else "the data"
+    if any(file.has_answers for file in files):
+        return (
+            f"{name} has no targets: no completion, and no message with the role 'assistant', begins in the first "
+            f"{context:,} tokens of its record; check the roles, or give a larger --context"
+        )
+    return f"{name} has no targets: every text in it is empty"
+
+
+def _warn(file: DataFile, tally: Tally, context: int) -> None:
+    of_all = f"of {tally.records:,} records in {file.path}"
+    if tally.cut:
+        _log.warning("%s %s were cut to the context of %s tokens", f"{tally.cut:,}", of_all, f"{context:,}")
+    if tally.empty:
+        within = f" in their first {context:,} tokens" if file.has_answers else ""
+        _log.warning("%s %s had no targets%s, and are left out", f"{tally.empty:,}", of_all, within)

@@ -1,0 +1,120 @@
+"""Any `tokenizer.json`, through the `tokenizers` library."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from gpudrop.backend.dtypes import HostArray
+from gpudrop.data.bytelevel import BYTES
+from gpudrop.data.text import read_whole
+from gpudrop.data.tokenizer import END, Conventions, Description, Piece, Tokenizer
+from gpudrop.errors import InputError
+
+MOST_IDS = 2**24
+_USUAL_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>", "[SEP]")
+_RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_LEAD = "\n"  # put before a piece and then taken off, so that the piece does not count as the start of a text
+
+
+class JsonTokenizer(Tokenizer):
+    """Truncation, padding and BPE dropout that the file may hold are turned off."""
+
+    def __init__(self, source: str, conventions: Conventions, name: str = "the tokenizer") -> None:
+        import tokenizers
+
+        self._name = name
+        with self._failing("is not a tokenizer.json"):
+            self._library = library = tokenizers.Tokenizer.from_str(source)
+        dropout = getattr(library.model, "dropout", None)
+        unwanted = library.truncation or library.padding or dropout
+        library.no_truncation()
+        library.no_padding()
+        if dropout:
+            library.model.dropout = None
+        new = [text for text in conventions.specials.values() if library.token_to_id(text) is None]
+        library.add_special_tokens(new)
+        self._added = {number: token.content for number, token in library.get_added_tokens_decoder().items()}
+        usual = [{"eos_token": text} for text in _USUAL_ENDS if text in self._added.values()]
+        self.conventions = replace(conventions, specials=(usual[0] if usual else {}) | conventions.specials)
+        self.vocab_size = max(library.get_vocab().values(), default=-1) + 1
+        if not 0 < self.vocab_size <= MOST_IDS:
+            raise InputError(f"{name} has {self.vocab_size:,} ids, and gpudrop takes 1 to {MOST_IDS:,}")
+        # A source that needs no change is kept as it is, so that its hash outlasts the library's way of writing it.
+        self._source: str = library.to_str() if unwanted or new else source
+        self._byte_level = "ByteLevel" in f"{library.pre_tokenizer} {library.decoder}"
+
+        # The post-processor is asked once what it puts first, and then dropped, as it also moves offsets.
+        self._anchor = next(n for n in itertools.count() if n not in self._added)
+        with self._failing("cannot encode text"):
+            probe = library.encode(library.decode([self._anchor]))
+        self.opening = tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)][:1])
+        library.post_processor = None
+
+    @classmethod
+    def read(cls, path: Path, conventions: Conventions) -> JsonTokenizer:
+        return cls(read_whole(path), conventions, str(path))
+
+    @property
+    def description(self) -> Description:
+        return Description(kind="json", identity=identity(self._source), conventions=self.conventions)
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> list[HostArray]:
+        encoded = self._ids([_LEAD + piece.text if piece.continues else piece.text for piece in pieces])
+        lead = self._ids([_LEAD])[0] if any(piece.continues for piece in pieces) else []
+        for index, (piece, ids) in enumerate(zip(pieces, encoded, strict=True)):
+            if piece.continues:
+                encoded[index] = ids[len(lead) :] if ids[: len(lead)] == lead else self._ids([piece.text])[0]
+        return [np.array(ids, np.uint32) for ids in encoded]
+
+    def encode_with_ends(self, text: str) -> tuple[HostArray, HostArray]:
+        with self._failing("cannot encode the text"):
+            encoding = self._library.encode(text)
+        return np.array(encoding.ids, np.uint32), np.array([end for _, end in encoding.offsets], int)
+
+    def spelling(self, token: int) -> bytes:
+        if token in self._added:
+            return str(self._added[token]).encode()
+        name = self._library.id_to_token(token) or ""
+        if self._byte_level and all(character in BYTES for character in name):
+            return bytes(BYTES[character] for character in name)
+        if raw := _RAW_BYTE.fullmatch(name):
+            return bytes.fromhex(raw[1])
+        # Only after another token does a decoder show whether this one begins with a space.
+        alone, both = (self._library.decode(ids) for ids in ([self._anchor], [self._anchor, token]))
+        return str(both[len(alone) :]).encode()
+
+    def special(self, role: str) -> int | None:
+        text = self.conventions.specials.get(role)
+        return None if text is None else self._library.token_to_id(text)
+
+    def as_json(self) -> str:
+        return self._source
+
+    def following(self, conventions: Conventions) -> Tokenizer:
+        return JsonTokenizer(self._source, conventions, self._name)
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        with self._failing("cannot encode the text"):
+            return [encoding.ids for encoding in self._library.encode_batch_fast(texts)]
+
+    @contextmanager
+    def _failing(self, failure: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            # The library raises plain `Exception`, and for some damaged files a panic, which is not even that.
+            if type(error) is not Exception and type(error).__name__ != "PanicException":
+                raise
+            raise InputError(f"{self._name} {failure}: {error}") from None
+
+
+def identity(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""Models in Hugging Face's format: finding them, reading them and writing them."""

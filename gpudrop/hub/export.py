@@ -1,0 +1,69 @@
+"""Writing a folder that transformers loads."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from gpudrop.backend.dtypes import DType, HostArray
+from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.errors import InputError
+from gpudrop.hub.config import config_json
+from gpudrop.hub.folder import CONFIG, GENERATION, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS
+from gpudrop.hub.tokenizer import special_ids_json, tokenizer_config_json
+from gpudrop.hub.weights import in_their_layout
+from gpudrop.model.config import DecoderConfig
+from gpudrop.model.weights import Values
+
+
+def write_model(
+    folder: Path, config: DecoderConfig, weights: Values, tokenizer: Tokenizer, dtype: DType
+) -> None:
+    """The folder must be new or empty. The files are moved in once all are whole, `config.json` last."""
+    if config.width % config.heads:
+        raise InputError(
+            f"transformers takes only a width that is a multiple of the heads, and this model has {config.width} "
+            f"and {config.heads}"
+        )
+    try:
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise InputError(f"{folder} is already in use; export to a new or empty folder")
+        tensors = {name: _rounded(name, values, dtype) for name, values in in_their_layout(config, weights)}
+        texts = _texts(config, tokenizer, dtype)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(suffix=".partial", dir=folder) as partial:
+            for name, text in texts.items():
+                Path(partial, name).write_bytes(text.encode())
+            save_file(tensors, Path(partial, WEIGHTS), metadata={"format": "pt"})
+            shutil.copymode(
+                Path(partial, CONFIG), Path(partial, WEIGHTS)
+            )  # safetensors makes its files private
+            for name in (WEIGHTS, *texts):
+                os.replace(Path(partial, name), folder / name)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot export to {folder}: {error}") from error
+
+
+def _rounded(name: str, values: HostArray, dtype: DType) -> HostArray:
+    with np.errstate(over="ignore"):
+        rounded = values.astype(dtype, copy=False)
+    if not np.isfinite(rounded).all():
+        raise InputError(f"{name} has values that are not finite in {dtype.name}")
+    return rounded
+
+
+def _texts(config: DecoderConfig, tokenizer: Tokenizer, dtype: DType) -> dict[str, str]:
+    ids, texts = special_ids_json(tokenizer), {}
+    if (vocabulary := tokenizer.as_json()) is not None:
+        texts[TOKENIZER] = vocabulary
+        texts[TOKENIZER_CONFIG] = json.dumps(tokenizer_config_json(tokenizer, config.context), indent=2)
+    if template := tokenizer.conventions.template:
+        texts[TEMPLATE] = template
+    texts[GENERATION] = json.dumps(ids, indent=2)
+    texts[CONFIG] = json.dumps(config_json(config, dtype.name) | ids, indent=2)
+    return texts

@@ -1,0 +1,108 @@
+"""A model's files, in a folder of this machine or on the Hub, from which they come as they are needed."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from gpudrop.data.text import read_whole
+from gpudrop.errors import InputError
+
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+TEMPLATE = "chat_template.jinja"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_SMALL = [CONFIG, GENERATION, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE, INDEX]
+_HUB_ID = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
+
+Value = TypeVar("Value")
+
+
+def is_hub_id(name: str | os.PathLike[str]) -> bool:
+    """`owner/name` or `owner/name@revision`. A path object, or a name that begins with a folder, is a path."""
+    match = _HUB_ID.fullmatch(name) if isinstance(name, str) else None
+    return match is not None and not os.path.exists(match["owner"])
+
+
+@dataclass(frozen=True)
+class Folder:
+    """`path` holds every file, or for a `repository` of the Hub all but the weights."""
+
+    path: Path
+    repository: str | None = None
+
+    @classmethod
+    def fetch(cls, hub_id: str) -> Folder:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        repository, _, revision = hub_id.partition("@")
+        with _fetching(f"there is no folder {hub_id}, and the Hugging Face Hub did not give it"):
+            with disable_progress_bars():
+                path = snapshot_download(repository, revision=revision or None, allow_patterns=_SMALL)
+            return cls(Path(path), repository)
+
+    @property
+    def address(self) -> str:
+        """A name for these same files, from any working folder and at any later time."""
+        return f"{self.repository}@{self.path.name}" if self.repository else str(self.path.absolute())
+
+    def __str__(self) -> str:
+        return self.repository or str(self.path)
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(self.path / name)
+
+    def weights_file(self, name: str) -> Path:
+        if self.has(name):
+            return self.path / name
+        if self.repository is None:
+            raise InputError(f"{self} has no {name}; gpudrop reads weights from safetensors files only")
+        from huggingface_hub import hf_hub_download
+
+        with _fetching(f"the Hugging Face Hub did not give {name} of {self}"):
+            return Path(hf_hub_download(self.repository, name, revision=self.path.name))
+
+    def read(self, name: str, kind: type[Value]) -> Value:
+        """A JSON file, where one that is absent counts as `{}`."""
+        path = self.path / name
+        try:
+            stored: Any = json.loads(read_whole(path)) if self.has(name) else {}
+            return msgspec.convert(stored, kind)
+        except InputError:
+            raise
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg})") from None
+        except (ValueError, OverflowError, RecursionError, msgspec.ValidationError) as error:
+            raise InputError(f"cannot read {path}: {error}") from None
+
+
+@contextmanager
+def _fetching(failure: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{failure}: accept the model's terms on its page, and run `hf auth login`"
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise InputError(f"{failure}: check the name, or for a private model run `hf auth login`") from error
+    except (
+        Exception
+    ) as error:  # the errors of whichever HTTP library the client uses come through as they are
+        cause = next(filter(None, str(error).splitlines()), type(error).__name__)
+        raise InputError(f"{failure}: {cause}") from error

@@ -1,0 +1,86 @@
+"""A tokenizer, its special tokens and its chat template, from the several files that hold them."""
+
+from typing import Any
+
+import msgspec
+
+from gpudrop.data.text import read_whole
+from gpudrop.data.tokenizer import Conventions, Tokenizer
+from gpudrop.data.vocabulary import JsonTokenizer
+from gpudrop.hub.folder import (
+    CONFIG,
+    GENERATION,
+    SPECIAL_TOKENS,
+    TEMPLATE,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    Folder,
+)
+
+
+class _Token(msgspec.Struct):
+    content: str
+
+
+class _Template(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _Specials(msgspec.Struct):
+    bos_token: str | _Token | None = None
+    eos_token: str | _Token | None = None
+    pad_token: str | _Token | None = None
+    unk_token: str | _Token | None = None
+
+    def texts(self) -> dict[str, str]:
+        given = {role: token for role in _Specials.__struct_fields__ if (token := getattr(self, role))}
+        return {role: token if isinstance(token, str) else token.content for role, token in given.items()}
+
+
+class _TokenizerConfig(_Specials):
+    chat_template: str | list[_Template] | None = None
+
+
+class _Stops(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+def read_tokenizer(folder: Folder, name: str = TOKENIZER) -> Tokenizer:
+    """The files beside a `tokenizer.json` belong to it. One of another name stands alone."""
+    conventions = _conventions(folder) if name == TOKENIZER else Conventions()
+    return JsonTokenizer.read(folder.path / name, conventions)
+
+
+def tokenizer_config_json(tokenizer: Tokenizer, context: int) -> dict[str, Any]:
+    """This class takes `tokenizer.json` as it is, in transformers 4 and 5."""
+    return {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **tokenizer.conventions.specials,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": context,
+        "clean_up_tokenization_spaces": False,
+    }
+
+
+def special_ids_json(tokenizer: Tokenizer) -> dict[str, Any]:
+    """None is written out, or transformers would take Llama's own 1 and 2, which here may be any tokens."""
+    stops = tokenizer.stops
+    return {
+        "bos_token_id": tokenizer.special("bos_token"),
+        "eos_token_id": stops[0] if len(stops) == 1 else list(stops) or None,
+        "pad_token_id": tokenizer.special("pad_token"),
+    }
+
+
+def _conventions(folder: Folder) -> Conventions:
+    config = folder.read(TOKENIZER_CONFIG, _TokenizerConfig)
+    template = read_whole(folder.path / TEMPLATE) if folder.has(TEMPLATE) else config.chat_template
+    if isinstance(template, list):
+        template = next((one.template for one in template if one.name == "default"), None)
+    stops = folder.read(GENERATION if folder.has(GENERATION) else CONFIG, _Stops).eos_token_id
+    return Conventions(
+        specials=folder.read(SPECIAL_TOKENS, _Specials).texts() | config.texts(),
+        stops=(stops,) if isinstance(stops, int) else tuple(stops or ()),
+        template=template or None,
+    )

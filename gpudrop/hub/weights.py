@@ -1,0 +1,124 @@
+"""Weights under transformers' names and in its layout.
+
+It stores matrices `[out, in]`, and its RoPE pairs element `i` of a head with `i + size / 2`, where ours pairs
+neighbours. So the columns of the query and the key are permuted, which leaves their products as they were.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from gpudrop.backend.dtypes import HostArray
+from gpudrop.errors import InputError
+from gpudrop.hub.folder import CONFIG, INDEX, WEIGHTS, Folder
+from gpudrop.model.config import DecoderConfig
+from gpudrop.model.weights import TABLES, Values
+
+_NAMES = {
+    "embedding": "model.embed_tokens",
+    "attention_gain": "input_layernorm",
+    "query": "self_attn.q_proj",
+    "key": "self_attn.k_proj",
+    "value": "self_attn.v_proj",
+    "output": "self_attn.o_proj",
+    "ffn_gain": "post_attention_layernorm",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+    "final_gain": "model.norm",
+    "head": "lm_head",
+}
+_ROTATED = ("query", "key")
+_FLOATS = ("BF16", "F16", "F32", "F64")  # NumPy knows the first from ml_dtypes, which our dtypes import
+_DERIVED = "rotary_emb.inv_freq"
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str] = {}
+
+
+def weight_files(folder: Folder) -> list[Path]:
+    shards = () if folder.has(WEIGHTS) else folder.read(INDEX, _Index).weight_map.values()
+    for name in shards:
+        if Path(name).name != name:
+            raise InputError(f"{folder.path / INDEX} names {name!r}, which is not a file beside it")
+    return [folder.weights_file(name) for name in sorted({*shards}) or [WEIGHTS]]
+
+
+def read_weights(folder: Folder, config: DecoderConfig) -> Values:
+    """Names, shapes and dtypes are checked at once, and the values come one tensor at a time."""
+    homes, shapes = {}, {}
+    for path in weight_files(folder):
+        with _opened(path) as file:
+            for name in file.offset_keys():
+                if (dtype := (part := file.get_slice(name)).get_dtype()) not in _FLOATS:
+                    raise InputError(f"{path} holds {name} as {dtype}; quantized weights are not implemented")
+                homes[name], shapes[name] = path, tuple(part.get_shape())
+
+    def tensor(name: str) -> HostArray:
+        with _opened(homes[name]) as file:
+            values: HostArray = file.get_tensor(name)
+        return values if values.itemsize > 2 else values.astype(np.float32)
+
+    wanted = config.parameter_shapes()
+    names = {ours: _their_name(ours) for ours in wanted}
+    tables = [name for name in map(_their_name, TABLES) if name in homes] if config.tied else []
+    if tables:  # a tied table may be stored under either name, or both
+        names["embedding"] = tables[0]
+        if len(tables) > 1 and not np.array_equal(tensor(tables[0]), tensor(tables[1])):
+            raise InputError(f"{folder} has its own lm_head.weight, though its {CONFIG} says that it is tied")
+    if extra := [name for name in homes.keys() - {*names.values(), *tables} if not name.endswith(_DERIVED)]:
+        raise InputError(f"{folder} has the tensor {min(extra)}, {_unimplemented(min(extra))}")
+    for ours, theirs in names.items():
+        shape = wanted[ours] if ours in TABLES else wanted[ours][::-1]
+        if shapes.get(theirs) != shape:
+            found = f"has shape {shapes[theirs]}" if theirs in shapes else "is missing"
+            raise InputError(f"{folder} is damaged: {theirs} {found}, and its {CONFIG} calls for {shape}")
+    return ((ours, _in_our_layout(ours, tensor(theirs), config)) for ours, theirs in names.items())
+
+
+def in_their_layout(config: DecoderConfig, weights: Values) -> Values:
+    """Each is contiguous, as safetensors writes an array's memory whatever its strides."""
+    for name, values in weights:
+        stored = values if name in TABLES else values.T
+        if name.endswith(_ROTATED):
+            stored = _regrouped(stored, config.head_layout.size // 2, 2)
+        yield _their_name(name), np.ascontiguousarray(stored)
+
+
+def _in_our_layout(name: str, stored: HostArray, config: DecoderConfig) -> HostArray:
+    if name.endswith(_ROTATED):
+        stored = _regrouped(stored, 2, config.head_layout.size // 2)
+    return stored if name in TABLES else stored.T
+
+
+def _regrouped(matrix: HostArray, outer: int, inner: int) -> HostArray:
+    """Each head's rows, taken as an `[outer, inner]` grid and transposed."""
+    return matrix.reshape(-1, outer, inner, matrix.shape[1]).swapaxes(1, 2).reshape(matrix.shape)
+
+
+def _their_name(ours: str) -> str:
+    *block, role = ours.split(".")
+    return f"model.layers.{block[1]}.{_NAMES[role]}.weight" if block else f"{_NAMES[role]}.weight"
+
+
+def _unimplemented(name: str) -> str:
+    if name.endswith(".bias"):
+        return "and gpudrop does not implement biases"
+    if name.endswith(("q_norm.weight", "k_norm.weight")):
+        return "and gpudrop does not implement q/k norms"
+    return f"for which its {CONFIG} has no place"
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error

@@ -1,0 +1,89 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import gpudrop as gd
+from gpudrop.runs.config_file import with_config
+from tests.data.tools import chat, jsonl, write
+
+CLEAN = """# Café
+data = ["../book.txt"]
+out = "my run é"
+device = "cpu"
+steps = 3
+min-lr = 0
+weight_decay = 0.05
+
+[shape]
+width = 8
+layers = 1
+heads = 2
+ffn-width = 12
+context = 8
+tied = false
+"""
+
+
+def test_a_config_holds_flags_and_a_shape_and_flags_win(gpudrop):
+    write(Path("my settings/run.toml"), CLEAN)
+    status, out, _ = gpudrop(
+        "train --config 'my settings/run.toml' --epochs 1 --batch 200 --weight-decay 0.1"
+    )
+    assert (status, "sample" in out) == (0, False)
+    record = json.loads(Path("my settings/my run é/run.json").read_text())
+    assert {"min_lr": 0, "weight_decay": 0.1, "steps": 3, "batch": 200}.items() <= record["settings"].items()
+    assert {"width": 8, "kv_heads": 2, "ffn_width": 12, "tied": False}.items() <= record["config"].items()
+    plan = json.loads(gpudrop("plan --config 'my settings/run.toml' --json").out)
+    assert plan["parameters"] == gd.load("my settings/my run é", device="cpu").config.parameter_count
+    assert gpudrop("replay 'my settings/my run é' --step 1").status == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_reads_the_same_however_it_was_saved(encoding):
+    saved = write(Path("saved.toml"), CLEAN.replace("\n", "\r\n\r\n").strip().encode(encoding))
+    assert with_config(saved) == with_config(write(Path("clean.toml"), CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("wieght-decay = 0", "line 2: there is no setting 'wieght_decay'; the nearest is 'weight_decay'"),
+        (
+            "[shape]\nwidth = 8\nlayer = 2",
+            "line 4: there is no field of a shape 'layer'; the nearest is 'layers'",
+        ),
+        ("[shape]\ntied = 1", "line 3: tied must be true or false"),
+        ("[model]\nwidth = 8", "line 2: model names a preset"),
+        ('lr = "fast"', "line 2: --lr must be a finite number"),
+        ("device = 0", "line 2: --device must be a name"),
+        ("min_lr = 0\nmin-lr = 0", "line 3: min_lr is set twice"),
+        ("lr = 0,001", "line 2: this is not valid TOML"),
+        ('data = "C:\\Users\\me"', "backslashes in single quotes"),
+        ("data = " + "[" * 9999, "hundreds deep"),
+        ("#" * 2**16, "longer than 65,536 characters"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_mistake_in_a_config_is_refused_with_its_line(gpudrop, text, message):
+    write(Path("run.toml"), f"seed = 1\n{text}\n")
+    status, _, err = gpudrop("train --config run.toml")
+    assert (status, err.count("\n")) == (2, 1)
+    assert err.startswith("Error: run.toml")
+    assert message in err
+
+
+def test_chats_train_export_and_answer_from_the_command_line(gpudrop):
+    write(Path("chats.jsonl"), jsonl([chat("Hi", "Yo!")] * 9 + [chat("Hi", "long " * 9)]))
+    trained = gpudrop(
+        "train chats.jsonl --model bridge --context 32 --steps 60 --lr 0.02 --device cpu --out run"
+    )
+    assert "Warning: 1 of 10 records in chats.jsonl were cut to the context of 32 tokens" in trained.err
+    assert gpudrop("export run model") == (0, "model\n", "")
+    assert gpudrop("sample model --chat --prompt Hi --temperature 0 --device cpu").out == "Yo!\n"
+
+
+def test_reading_a_large_file_shows_progress(gpudrop):
+    write(Path("large.txt"), "progress " * 2**19)
+    trained = gpudrop("train large.txt --model reference --steps 1 --val-fraction 0 --device cpu")
+    assert "Reading MB 4/4" in trained.err
