@@ -1,6 +1,8 @@
 """One reservation that holds every temporary of a call."""
 
+from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from gpudrop.backend.base import Backend, Scratch
 from gpudrop.backend.rehearsal import NOTHING, Need
@@ -12,13 +14,14 @@ class Arena:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.largest = NOTHING
-        self.generation = 0  # rises whenever the memory moves, which ends every graph that points into it
+        # They point into the memory, so they go when it moves.
+        self.graphs: WeakKeyDictionary[object, Callable[[], None]] = WeakKeyDictionary()
         self._memory: Any = None
 
     def make_room(self, need: Need) -> None:
         if need.nbytes > self.largest.nbytes:
             self._memory, self.largest = None, NOTHING  # the old and the new never exist at once
-            self.generation += 1
+            self.graphs.clear()
             self._memory = self.backend.allocate(need.nbytes, pooled=False)
             self.largest = need
 

@@ -137,9 +137,9 @@ class Backend(ABC):
             with self.turn:
                 self._copy(source, target)
 
-    def capture(self, work: Callable[[], object]) -> Callable[[], None] | None:
-        """A call that repeats the launches of `work`, which are not run now; None if this backend has no graphs."""
-        return None
+    @abstractmethod
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """A graph: a call that repeats the ops of `work`, none of which runs now."""
 
     @abstractmethod
     def allocate(self, nbytes: int, *, pooled: bool) -> Any:

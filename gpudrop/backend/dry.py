@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from gpudrop.backend.array import Array, Shape
@@ -62,6 +63,9 @@ class DryBackend(Backend):
     def run(self, op: Op, arguments: dict[str, Any]) -> None:
         if self.card is not None:  # a launcher may take workspace
             implementation(self.name, op)(DryLauncher(self.card), **arguments)
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        return lambda: None
 
     def synchronize(self) -> None:
         """Nothing ever runs."""

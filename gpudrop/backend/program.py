@@ -21,13 +21,11 @@ _MOST_PROGRAMS = 32  # so that batches of ever new shapes do not pile up graphs
 _INPUT_ALIGNMENT = 16
 
 
-@dataclass
+@dataclass(eq=False)
 class _Program:
     need: Need
     result: tuple[int, Shape, DType] | None  # where in the arena the work leaves it
     has_run: bool = False
-    graph: Callable[[], None] | None = None
-    generation: int | None = None  # of the arena, when the graph was captured
 
 
 class Programs:
@@ -42,7 +40,11 @@ class Programs:
         self._programs: dict[Hashable, _Program] = {}
 
     def prepare(
-        self, kind: Hashable, work: Callable[..., Result], inputs: Sequence[HostArray]
+        self,
+        kind: Hashable,
+        work: Callable[..., Result],
+        inputs: Sequence[HostArray],
+        before_graph: Callable[[], None] = lambda: None,
     ) -> Callable[[], Result]:
         """Find all the memory that the work needs, and return a call that runs it and copies its result out."""
         key = kind, *(values.shape for values in inputs)
@@ -53,24 +55,28 @@ class Programs:
                 del self._programs[next(iter(self._programs))]
             self.arena.make_room(program.need)
         result = None if program.result is None else self.arena.backend.empty(*program.result[1:])
-        return cast(Callable[[], Result], partial(self._run, program, work, inputs, result))
+        return cast(Callable[[], Result], partial(self._run, program, work, inputs, result, before_graph))
 
     def _run(
-        self, program: _Program, work: Work, inputs: Sequence[HostArray], result: Array | None
+        self,
+        program: _Program,
+        work: Work,
+        inputs: Sequence[HostArray],
+        result: Array | None,
+        before_graph: Callable[[], None],
     ) -> Array | None:
         backend = self.arena.backend
         with backend.turn, backend.using(scratch := self.arena.scratch()):
             arrays = _upload(backend, inputs)  # first, so always to the same place
-            eager = not (self.capture and program.has_run and watch.observer.get() is None)
-            if not eager and program.generation != self.arena.generation:
-                with backend.using(replace(scratch, capturing=True)):
-                    program.graph = backend.capture(lambda: work(*arrays))
-                program.generation = self.arena.generation
-            if eager or program.graph is None:
+            if self.capture and program.has_run and watch.observer.get() is None:
+                if program not in self.arena.graphs:
+                    with backend.using(replace(scratch, capturing=True)):
+                        self.arena.graphs[program] = backend.capture(lambda: work(*arrays))
+                before_graph()
+                self.arena.graphs[program]()
+            else:
                 work(*arrays)
                 program.has_run = True
-            else:
-                program.graph()
             if program.result is not None and result is not None:
                 backend.copy(Array(backend, scratch.memory, *program.result), result)
         return result

@@ -43,7 +43,7 @@ class Trainer:
     """`every` calls of `step`, a microbatch each, make one update.
 
     `clip` is a ceiling on the gradient norm. `lanes` fixes the order in which a group's gradients are added.
-    `recompute` is the tape's; `capture` runs a decoder's steps as CUDA graphs. Neither changes a bit.
+    `recompute` is the tape's; `capture` runs a decoder's steps as graphs. Neither changes a bit.
     `run` and `data` name the run and its data in tickets and snapshots; `run` defaults to a hash of the settings.
     """
 

@@ -115,8 +115,7 @@ class Updater:
         kind = "update", *((group.every, group.has_earlier_lanes, group.count > 0) for group in groups)
         moving = [span for group in groups if group.count for span in group.spans]
         self.checksums.forget(moving)
-        programs.prepare(kind, work, inputs)()
-        self.torn = True  # a graph runs none of the Python above
+        programs.prepare(kind, work, inputs, before_graph=lambda: setattr(self, "torn", True))()
         download = self._ledger.read()
         ledger = download[: self._sums_start].tolist()
         overflowed = bool(ledger[0])

@@ -63,9 +63,10 @@ def test_the_ranges_of_a_run_are_rightly_nested(recorder, tmp_path):
     paths = Counter({path.removeprefix("loop/"): n for path, n in found.items() if path.startswith("loop/")})
 
     expected = {"update": 2, STEP: 6, "update/optimizer/adamw": 2, "snapshot": 2}
+    # Steps that end a lane and those that do not each run once eagerly and once captured. The rest are replays.
     for block in ("block 0", "block 1"):
-        expected[f"{STEP}/forward/{block}/attention"] = 6
-        expected[f"{STEP}/backward/{block}/attention_backward"] = 6
+        expected[f"{STEP}/forward/{block}/attention"] = 4
+        expected[f"{STEP}/backward/{block}/attention_backward"] = 4
     assert {path: paths[path] for path in expected} == expected
     assert {f"{STEP}/data", "evaluation/block 1/swiglu"} <= paths.keys()
     assert not [path for path in paths if TABLE.keys() & path.split("/")[:-1]], "an op holds another range"

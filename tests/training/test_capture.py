@@ -10,16 +10,18 @@ from tests import emulator
 from tests.support import TENSOR_CORE, bits, random_batch, state
 
 
-def trainer_of(config=TENSOR_CORE, dtype=None, **options):
-    model = gd.Decoder(config, device="cuda", dtype=dtype)
+def trainer_of(config=TENSOR_CORE, dtype=None, device="cuda", **options):
+    model = gd.Decoder(config, device=device, dtype=dtype)
     settings = {"dropout": gd.Dropout(0.1, seed=1), "schedule": gd.CosineSchedule(2, 8, 0.01), "clip": 1}
     return gd.Trainer(model, gd.AdamW(model.parameters()), **settings | options)
 
 
 @pytest.mark.parametrize("every", [1, 3])
-def test_graphs_have_the_bits_of_eager_steps_with_a_changing_rate_and_evaluations_between(every, dtype):
+def test_graphs_have_the_bits_of_eager_steps_with_a_changing_rate_and_evaluations_between(
+    every, device, dtype
+):
     def run(capture):
-        trainer, seen = trainer_of(dtype=dtype, every=every, lanes=2, capture=capture), []
+        trainer, seen = trainer_of(dtype=dtype, device=device, every=every, lanes=2, capture=capture), []
         for step in range(4 * every):
             seen.append(bits(trainer.step(random_batch(step)).loss))
             if step % 2:  # the last is large enough to move the arena under the graphs
@@ -35,8 +37,8 @@ def test_each_replay_of_a_graph_draws_new_masks():
     assert len({float(trainer.step(random_batch(0)).loss) for _ in range(5)}) == 5
 
 
-def test_a_failure_during_capture_leaves_a_usable_trainer(monkeypatch):
-    plain, disturbed = trainer_of(), trainer_of()
+def test_a_failure_during_capture_leaves_a_usable_trainer(device, monkeypatch):
+    plain, disturbed = trainer_of(device=device), trainer_of(device=device)
     disturbed.step(random_batch(0))
     with monkeypatch.context() as patch:
         patch.delattr("gpudrop.backend.ops.swiglu_backward")
@@ -95,3 +97,13 @@ def test_a_failure_while_the_update_is_captured_tears_no_weights(monkeypatch):
         with pytest.raises(AttributeError):
             trainer.step(random_batch(1))
     assert state(trainer) == before
+
+
+def test_a_failure_inside_the_update_s_graph_counts_as_half_changed_weights(monkeypatch):
+    trainer = trainer_of(device="cpu")
+    trainer.epoch([random_batch(0)] * 2)
+    monkeypatch.delattr("gpudrop.backend.cpu.optimizer.checksum")
+    with pytest.raises(NameError):
+        trainer.step(random_batch(0))
+    with pytest.raises(gd.StateError, match="half changed"):
+        trainer.snapshot()

@@ -1,5 +1,7 @@
 """The NumPy backend."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ class CpuBackend(Backend):
 
     def __init__(self) -> None:
         super().__init__()
+        self._captured: list[Callable[[], object]] | None = None
         # glibc keeps freed memory only up to the size of the largest block that it has seen freed. Shown a large
         # one, it stops handing each op's temporaries back to the system, to be paged in again by the next.
         np.empty(8 * 2**20, np.uint8)
@@ -35,9 +38,16 @@ class CpuBackend(Backend):
         if self.rehearsing:
             return
         views = {name: self.share(v) if isinstance(v, Array) else v for name, v in arguments.items()}
-        # Non-finite values travel silently, as on a GPU, and are looked for in one place.
-        with threads.owning_blas(), np.errstate(all="ignore"):
-            implementation(self.name, op)(**views)
+        self._do(partial(implementation(self.name, op), **views))
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """The ops with their arguments ready, which spares a small model's step the tape and the allocator."""
+        calls = self._captured = []
+        try:
+            work()
+        finally:
+            self._captured = None
+        return partial(_run_all, calls)
 
     def synchronize(self) -> None:
         """Ops finish before they return, so there is nothing to wait for."""
@@ -58,7 +68,20 @@ class CpuBackend(Backend):
         self.share(array)[...] = values
 
     def _clear(self, array: Array) -> None:
-        array.memory[array.offset : array.offset + array.nbytes] = 0
+        self._do(partial(array.memory[array.offset : array.offset + array.nbytes].fill, 0))
 
     def _copy(self, source: Array, target: Array) -> None:
-        self.share(target)[...] = self.share(source).reshape(target.shape)
+        self._do(partial(np.copyto, self.share(target), self.share(source).reshape(target.shape)))
+
+    def _do(self, call: Callable[[], object]) -> None:
+        if self._captured is None:
+            _run_all([call])
+        else:
+            self._captured.append(call)
+
+
+def _run_all(calls: Sequence[Callable[[], object]]) -> None:
+    # Non-finite values travel silently, as on a GPU, and are looked for in one place.
+    with threads.owning_blas(), np.errstate(all="ignore"):
+        for call in calls:
+            call()
