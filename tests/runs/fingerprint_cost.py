@@ -20,11 +20,10 @@ def seconds(work, *arguments, **keywords):
 
 def share_of_time(workload, repeats):
     """On the CPU: what the checksums add to the optimizer's op, over an update. All are medians."""
-    trainer, group, calls = workload.trainer("cpu"), workload.group(0), {}
-    with watching(lambda op, arguments, place: calls.update({op.name: arguments})):
+    trainer, group, step = workload.trainer("cpu"), workload.group(0), {}
+    with watching(lambda op, arguments, place: step.update(arguments if op.name == "adamw" else {})):
         trainer.epoch(group)
     update = statistics.median(seconds(trainer.epoch, group) for _ in range(5))
-    step = calls["adamw"]
     added = [seconds(ops.adamw, **step) - seconds(ops.adamw, **step | {"sums": None}) for _ in range(repeats)]
     return statistics.median(added) / update
 

@@ -104,6 +104,8 @@ def test_a_full_card_is_not_blamed_on_the_kernels(new_card, monkeypatch):
 def test_a_run_compiles_just_the_kernels_that_its_check_covers(model, dtype, new_card, train, monkeypatch):
     monkeypatch.setattr(Checker, "has_passed", lambda *_: True)
     train(model=model, dtype=dtype, dropout=0.1, every=2)
+    # A run takes a separate fingerprint only of weights that no update has moved, as when its first has no targets.
+    gd.fingerprint([gd.tensor([1.0], dtype=dtype, device="cuda", requires_grad=True)])
     cases = training_cases(dtypes.parse(dtype), gd.DecoderConfig.preset(model).head_layout.size)
     covered = {launch.kernel for case in cases for launch in case.launches(new_card.card)}
     assert new_card.gpu._loaded.keys() <= covered
