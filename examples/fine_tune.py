@@ -1,6 +1,6 @@
 """Teach a chat model a few facts, and export it for transformers: python examples/fine_tune.py [FOLDER]
 
-It downloads 270 MB, and needs 6 GB of memory on a CPU.
+It downloads 270 MB, and needs 5 GB of memory on a CPU.
 """
 
 import json

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -51,11 +50,13 @@ class JsonTokenizer(Tokenizer):
         self._source: str = library.to_str() if unwanted or new else source
         self._byte_level = "ByteLevel" in f"{library.pre_tokenizer} {library.decoder}"
 
+        plain = (n for n in range(self.vocab_size) if n not in self._added and library.decode([n]).strip())
+        self._anchor = next(plain, 0)  # any token that is text by itself
+
         # The post-processor is asked once what it puts first, and then dropped, as it also moves offsets.
-        self._anchor = next(n for n in itertools.count() if n not in self._added)
         with self._failing("cannot encode text"):
             probe = library.encode(library.decode([self._anchor]))
-        self.opening = tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)][:1])
+        self.opening = tuple(probe.ids[:1]) if probe.special_tokens_mask[:1] == [1] else ()
         library.post_processor = None
 
     @classmethod

@@ -67,6 +67,15 @@ def test_truncation_padding_and_dropout_saved_in_a_tokenizer_are_not_applied():
         assert tokenizer.encode(text).tolist() == sentencepiece().encode(text, add_special_tokens=False).ids
 
 
+def test_a_token_that_is_put_last_does_not_open_a_document():
+    library = tokenizers.Tokenizer(tokenizers.models.Unigram([("</s>", 0), ("▁", -1), ("a", -1)]))
+    library.add_special_tokens(["</s>"])
+    library.decoder = tokenizers.decoders.Metaspace()
+    library.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 0)])
+    tokenizer = JsonTokenizer(library.to_str(), Conventions())
+    assert (tokenizer.opening, tokenizer.end, tokenizer.encode("a").tolist()) == ((), 0, [2])
+
+
 @pytest.mark.parametrize("specials", [{}, {"eos_token": END}])
 def test_the_bytes_tokenizer_and_its_json_give_the_same_ids(specials):
     tokenizer, text = (
