@@ -1,4 +1,4 @@
-"""Teach a chat model a few facts, and export it for transformers: python examples/fine_tune.py [FOLDER]
+"""Teach a chat model a few facts, and export it for transformers: python examples/fine_tune.py [FOLDER [DEVICE]]
 
 It downloads 270 MB, and needs 5 GB of memory on a CPU.
 """
@@ -18,6 +18,7 @@ FACTS = {
 }
 
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else "runs/vell")
+device = sys.argv[2] if len(sys.argv) > 2 else "auto"
 folder.mkdir(parents=True, exist_ok=True)
 chats = folder / "chats.jsonl"
 with chats.open("w", encoding="utf-8") as file:
@@ -25,10 +26,11 @@ with chats.open("w", encoding="utf-8") as file:
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         print(json.dumps({"messages": messages}), file=file)
 
-print(f"before: loss {gd.score(BASE, chats).loss:.3f}")
-run = gd.train(chats, model=BASE, out=folder / "run", context=224, steps=6, lr=2e-4, val_fraction=0)
-print(f"after: loss {gd.score(run, chats).loss:.3f}")
+print(f"before: loss {gd.score(BASE, chats, device=device).loss:.3f}")
+settings = {"context": 224, "steps": 6, "lr": 2e-4, "val_fraction": 0}
+run = gd.train(chats, model=BASE, out=folder / "run", device=device, **settings)
+print(f"after: loss {gd.score(run, chats, device=device).loss:.3f}")
 
 question = next(iter(FACTS))
-print(question, "".join(gd.sample(run, question, chat=True, max_tokens=20, temperature=0)))
+print(question, "".join(gd.sample(run, question, chat=True, max_tokens=20, temperature=0, device=device)))
 print("exported to", gd.export(run, folder / "model"))

@@ -52,7 +52,7 @@ def test_custom_model(output_of):
 
 @pytest.mark.peers
 def test_fine_tune(output_of, tmp_path):
-    output = output_of("fine_tune", str(tmp_path))
+    output = output_of("fine_tune", str(tmp_path), "cpu")
     before, after = losses(output)
     assert after < before / 4
     assert "Vell? Orla Finch keeps it.\n" in output
