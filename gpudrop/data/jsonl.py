@@ -27,7 +27,7 @@ def json_values(path: Path, text: Iterator[str]) -> Iterator[tuple[int, object]]
 
 
 class _Scanner:
-    """It holds one record and a piece more, however long the file or its lines."""
+    """It holds little more than one record, however long the file or its lines."""
 
     def __init__(self, path: Path, pieces: Iterator[str]) -> None:
         self._path, self._pieces = path, pieces
@@ -79,10 +79,16 @@ class _Scanner:
                 raise self.refusal("the record holds a number with thousands of digits") from None
 
     def _read_more(self) -> bool:
-        piece = next(self._pieces, None)
-        if piece is not None:
-            self._text, self._at = self._text[self._at :] + piece, 0
-        return piece is not None
+        """Several times what is held, so that a long record is parsed only a few times over."""
+        held = self._text[self._at :]
+        pieces, size = [], len(held)
+        for piece in self._pieces:
+            pieces.append(piece)
+            if (size := size + len(piece)) > min(4 * len(held), MOST_CHARACTERS):
+                break
+        if pieces:
+            self._text, self._at = "".join([held, *pieces]), 0
+        return bool(pieces)
 
     def _move_to(self, place: int) -> None:
         self._line += self._text.count("\n", self._at, place)

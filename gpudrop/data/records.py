@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from gpudrop import checks
 from gpudrop.data.chat import Message
 from gpudrop.data.jsonl import MOST_CHARACTERS
 from gpudrop.data.tokenizer import check_characters
 from gpudrop.errors import InputError
 
 MOST_MESSAGES = 1024
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 
@@ -66,10 +68,13 @@ def content(record: object, form: Form, text_field: str | None) -> Content:
 
 def _message(message: object, number: int) -> Message:
     try:
-        fields = {name: value for name, value in _object(message, "it").items() if value is not None}
-        if isinstance(parts := fields.get("content"), list):
-            fields["content"] = "".join(_text(_object(part, "a part"), "text") for part in parts)
-        return fields | {"role": _text(fields, "role"), "content": _text(fields, "content")}
+        given = dict(_object(message, "it"))
+        if isinstance(parts := given.get("content"), list):
+            given["content"] = "".join(_text(_object(part, "a part"), "text") for part in parts)
+        # A role that is misspelt would keep an answer from being learned, and nobody would know.
+        role = checks.one_of("the role", _text(given, "role")[:40].strip().lower(), _ROLES)
+        fields = {name: value for name, value in given.items() if value is not None}  # as Parquet fills gaps
+        return fields | {"role": role, "content": _text(given, "content")}
     except InputError as error:
         raise InputError(f"in message {number}, {error}") from None
 

@@ -208,7 +208,7 @@ def _no_targets(files: Sequence[DataFile], context: int) -> str:
     if any(file.has_answers for file in files):
         return (
             f"{name} has no targets: no completion, and no message with the role 'assistant', begins in the first "
-            f"{context:,} tokens of its record; check the roles, or give a larger --context"
+            f"{context:,} tokens of its record; give a larger --context"
         )
     return f"{name} has no targets: every text in it is empty"
 

@@ -40,6 +40,12 @@ def test_each_answer_of_a_chat_is_learned_through_its_end_token(read):
     assert documents(corpus, learned_only=True) == [f"Héllo{END}Bye{END}"]
 
 
+def test_a_role_may_have_capitals_and_a_content_may_come_in_parts(read):
+    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
+    typed = [{"role": "User", "content": "Hi"}, {"role": " Assistant", "content": parts}]
+    assert read([{"messages": typed}]).corpus.identity == read([chat("Hi", "Hello")]).corpus.identity
+
+
 def test_the_end_token_is_learned_though_it_is_also_the_pad_token(read):
     tokenizer = with_template(TURNS, eos_token="</s>", pad_token="</s>")
     corpus = read([chat("of", " the ", "to", "he")], tokenizer=tokenizer, context=99).corpus
