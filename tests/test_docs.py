@@ -24,7 +24,7 @@ def test_a_sample_runs_and_shows_or_checks_its_result(code, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
 def test_every_link_leads_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub("`.*?`", "", PAGES[page])):
+    for file, anchor in re.findall(r"\]\((?!http)([^)# ]*)#?([^) ]*)\)", re.sub("`.*?`", "", PAGES[page])):
         target = (page.parent / file).resolve() if file else page
         assert target.exists(), file
         headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)

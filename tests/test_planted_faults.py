@@ -83,5 +83,5 @@ def test_a_planted_fault_is_caught(name, tmp_path):
     result = subprocess.run(
         [sys.executable, "-m", "pytest", *options, test], cwd=ROOT, capture_output=True, text=True
     )
-    assert "1 failed" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout + result.stderr
     assert "AssertionError" in result.stdout, "the test must fail on a wrong result, not on a crash"

@@ -1,10 +1,10 @@
 """Optimizer steps. Each operation and its order is that of the CUDA kernels, so the bits are the same."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
-from gpudrop.backend.cpu.chunks import each_chunk
 from gpudrop.backend.cpu.fingerprint import checksum
 from gpudrop.backend.cpu.threads import PIECE_ELEMENTS, cut, spread
 from gpudrop.backend.dtypes import HostArray
@@ -35,12 +35,15 @@ def adamw(
     def rule(index: int, chunk: slice, g: HostArray) -> None:
         w, m, v = weights[chunk], mean[chunk], square[chunk]
         m *= beta1
-        m += rest1 * g
+        m += (term := rest1 * g)  # `term` is reused, as a fresh temporary is not in cache
         v *= beta2
-        v += g * g * rest2
+        v += np.multiply(np.square(g, out=term), rest2, out=term)
         if chunks[index, 2]:
-            w -= decay * w
-        w -= rate * m / (np.sqrt(v) * unbias + eps)
+            w -= np.multiply(decay, w, out=term)
+        deviation = np.sqrt(v)
+        deviation *= unbias
+        deviation += eps
+        w -= np.divide(np.multiply(rate, m, out=term), deviation, out=term)
 
     _step(rule, weights, gradient, chunks, narrow, verdict, flag, sums)
 
@@ -78,15 +81,31 @@ def _step(
     skip = flag is not None and flag.item() != 0
     divisor, factor = (1, 1) if verdict is None else verdict[1:].astype(weights.dtype)
 
-    def work(index: int, chunk: slice) -> None:
-        g = gradient[chunk]
+    table = chunks.tolist()
+
+    def work(run: range) -> None:
+        piece = slice(table[run.start][0], sum(table[run.stop - 1][:2]))
+        g = gradient[piece]
         if not skip:
-            rule(index, chunk, g if divisor == factor == 1 else g / divisor * factor)
+            rule(run.start, piece, g if divisor == factor == 1 else g / divisor * factor)
             if narrow is not None:
-                narrow[chunk] = weights[chunk]
+                narrow[piece] = weights[piece]
         if verdict is not None:
             g[...] = 0
         if sums is not None:
-            sums[index] = checksum(weights[chunk])
+            sums[run] = [
+                checksum(weights[start : start + length]) for start, length, _ in table[run.start : run.stop]
+            ]
 
-    each_chunk(chunks, work)
+    spread(work, _runs(table))
+
+
+def _runs(table: list[list[int]]) -> list[range]:
+    """Chunks that touch and decay alike, joined into pieces that are long enough to be worth a thread."""
+    firsts, size, following = [], 0, None
+    for index, (start, length, decays) in enumerate(table):
+        if (start, decays) != following or size + length > PIECE_ELEMENTS:
+            firsts.append(index)
+            size = 0
+        size, following = size + length, (start + length, decays)
+    return [range(*edges) for edges in pairwise([*firsts, len(table)])]

@@ -20,7 +20,9 @@ from threadpoolctl import ThreadpoolController
 
 Piece = TypeVar("Piece")
 
-PIECE_ELEMENTS = 2**16  # with a few temporaries, this stays in a core's cache
+PIECE_ELEMENTS = (
+    2**17
+)  # stays in cache, yet is long enough that threads seldom meet at the interpreter's lock
 
 _one_op_at_a_time = threading.Lock()  # BLAS's thread count belongs to the whole process
 _count = 1
