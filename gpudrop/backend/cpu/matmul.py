@@ -10,6 +10,7 @@ from gpudrop.backend.dtypes import HostArray
 
 _TILE = 512  # smaller tiles spend too much of their time packing the operands
 _WORTH_A_THREAD = 2**22  # multiplications
+_BRIEF = 2**26
 
 
 def matmul(
@@ -35,9 +36,8 @@ def _tiles(rows: int, columns: int, *, depth: int) -> list[tuple[slice, slice]]:
     if counts[0] * counts[1] % 2 and rows * columns * depth >= _WORTH_A_THREAD:
         counts[columns > rows] += 1  # an even number of tiles keeps two cores equally busy
     down, across = (cut(n, -(-n // max(count, 1))) for n, count in zip((rows, columns), counts, strict=True))
-    if (
-        len(down) * len(across) == 2
-    ):  # the caller takes the first tile, and has a start on a thread that must wake
+    if len(down) * len(across) == 2 and rows * columns * depth < _BRIEF:
+        # The caller takes the first tile, and has a start on a thread that must wake.
         down, across = (
             _lopsided(n) if len(parts) == 2 else parts for n, parts in ((rows, down), (columns, across))
         )
