@@ -5,6 +5,7 @@ import ctypes
 
 from . import hooks
 from .cards import card_named
+from .devices import Devices
 from .errors import EmulatorError
 from .gpu import Gpu
 from .kernels import Order
@@ -17,6 +18,7 @@ __all__ = [
     "install",
     "installed",
     "memory_limit",
+    "nccl_patience",
     "only_blocks",
     "real_gpu_present",
     "settle",
@@ -26,7 +28,7 @@ __all__ = [
 ]
 
 _gpu = Gpu()
-_current_stream = None
+_current_stream = _nccl = None
 stats = _gpu.stats
 
 
@@ -40,12 +42,13 @@ def real_gpu_present():
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 
-def install(card="sm_86"):
+def install(card="sm_86", cards=1):
     """Imports CuPy on top of the emulator. Calls after the first change nothing."""
-    global _current_stream
+    global _current_stream, _nccl
     if not installed():
         _gpu.card = card_named(card)
-        _current_stream = hooks.attach(_gpu)
+        _gpu.devices = Devices(cards)
+        _current_stream, _nccl = hooks.attach(_gpu)
 
 
 def installed():
@@ -55,6 +58,8 @@ def installed():
 def settle():
     """Runs all queued work and raises its fault, if it has one. It does not count as a wait."""
     _gpu.settle()
+    if installed():
+        _nccl.refuse_open_group()
 
 
 def forget(pointer, nbytes, stream=None):
@@ -104,6 +109,11 @@ def counting():
 def memory_limit(nbytes):
     """Sets the card's total memory, of which what is already allocated takes its share."""
     return _setting("capacity", nbytes)
+
+
+def nccl_patience(seconds):
+    """Sets how long NCCL waits for a rank that is busy elsewhere before it calls that a deadlock."""
+    return _setting("nccl_patience", seconds)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ def parse_arguments():
         "python -m tests.emulator", description="Run a program on the emulated GPU."
     )
     parser.add_argument("--card", choices=CARDS, default="sm_86")
+    parser.add_argument("--cards", type=int, default=1, metavar="N", help="how many are visible (default: 1)")
     parser.add_argument("--order", type=order, default="forward", help="forward, reverse or an integer seed")
     parser.add_argument("--memory", type=int, metavar="BYTES", help="the card's memory (default: 8 GiB)")
     parser.add_argument("--skip-kernels", action="store_true", help="check launches, but run none")
@@ -40,7 +41,7 @@ def run(program, arguments):
 
 def main():
     options = parse_arguments()
-    install(options.card)
+    install(options.card, options.cards)
     # Leaving a setting runs the work still queued, so a fault that the program never waited for fails it too.
     with contextlib.ExitStack() as settings:
         if options.stats:

@@ -1,4 +1,4 @@
-"""Compiles native/ into one shared library, once for each version of the sources and of the machine."""
+"""Compiles native/ and nccl/ into a shared library each, once for each version of the sources and of the machine."""
 
 import os
 import platform
@@ -43,6 +43,18 @@ def library_path():
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
                 _build(path, headers)
+    return path
+
+
+def nccl_path():
+    source = Path(__file__).parent / "nccl" / "exports.cpp"
+    path = (
+        cache.folder("native") / f"nccl-{cache.digest(source.read_bytes(), repr(FLAGS).encode(), _host())}.so"
+    )
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            _compiler(*FLAGS, "-shared", "-Wl,-soname,libnccl.so.2", source, "-o", Path(scratch, path.name))
+            Path(scratch, path.name).replace(path)
     return path
 
 

@@ -49,10 +49,11 @@ class Runtime:
         self._queried = {}
 
     def stream_of(self, handle):
+        self._gpu.devices.claim()
         return self._streams[handle]
 
     def _require_device(self, device):
-        if device != 0:
+        if not 0 <= device < self._gpu.devices.count:
             raise self._module.CUDARuntimeError(INVALID_DEVICE)
 
     # The device
@@ -67,17 +68,18 @@ class Runtime:
         return CUDA_VERSION
 
     def getDeviceCount(self):
-        return 1
+        return self._gpu.devices.count
 
     def getDevice(self):
-        return 0
+        return self._gpu.devices.current.device
 
     def setDevice(self, device):
         self._require_device(device)
+        self._gpu.devices.current.device = device
 
     def deviceGetPCIBusId(self, device):
         self._require_device(device)
-        return "0000:00:00.0"
+        return self._gpu.devices.bus_id(device)
 
     def getDeviceProperties(self, device):
         self._require_device(device)
@@ -94,6 +96,7 @@ class Runtime:
         return values[attribute]
 
     def deviceSynchronize(self):
+        self._gpu.devices.claim()
         self._gpu.wait_for_all()
 
     # Memory
@@ -102,6 +105,7 @@ class Runtime:
         return max(self._gpu.capacity - self._gpu.stats.live_bytes, 0), self._gpu.capacity
 
     def malloc(self, size):
+        self._gpu.devices.claim()
         address = self._gpu.allocate(size)
         if address is None:
             raise self._module.CUDARuntimeError(OUT_OF_MEMORY)
@@ -111,6 +115,7 @@ class Runtime:
         self._gpu.free(address)
 
     def hostAlloc(self, size, flags):
+        self._gpu.devices.claim()
         return self._gpu.allocate_pinned(size)
 
     def freeHost(self, address):
@@ -123,7 +128,7 @@ class Runtime:
 
     def pointerGetAttributes(self, address):
         kind = self.pointerGetMemoryType(address)
-        device = -2 if kind == UNREGISTERED_MEMORY else 0
+        device = -2 if kind == UNREGISTERED_MEMORY else self._gpu.devices.used
         return self._module.PointerAttributes(
             device, address * bool(kind), address * (kind != DEVICE_MEMORY), kind
         )
@@ -156,6 +161,7 @@ class Runtime:
         return self.streamCreateWithFlags(0)
 
     def streamCreateWithFlags(self, flags):
+        self._gpu.devices.claim()
         return self._streams.add(Stream(blocking=not flags & NON_BLOCKING))
 
     def streamCreateWithPriority(self, flags, priority):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .cards import CARDS
+from .devices import Devices
 from .kernels import Order, chosen_blocks
 from .library import check, library
 from .streams import Streams
@@ -46,11 +47,13 @@ class CountedWork:
 class Gpu:
     def __init__(self):
         self.card = CARDS["sm_86"]
+        self.devices = Devices()
         self.capacity = 8 << 30
         self.order = Order()
         self.block_choice = None
         self.skips_kernels = False
         self.counted = None  # or a list, which gets a CountedLaunch for each kernel that runs
+        self.nccl_patience = 120  # seconds
 
         self.stats = Stats()
         self.streams = Streams()
@@ -81,6 +84,10 @@ class Gpu:
         if address:
             self.stats.live_bytes -= self._sizes.pop(address)
             self._release_when_idle(lambda: check(library().free(address), "cudaFree"))
+
+    def holds(self, address, size):
+        """Whether the bytes lie in one allocation that the program has not freed."""
+        return any(0 <= address - begin <= length - size for begin, length in list(self._sizes.items()))
 
     def allocate_pinned(self, size):
         self.streams.refuse_during_capture("an allocation")

@@ -19,6 +19,7 @@ from cuda import pathfinder
 from . import cache, cubins
 from .cuda_api import Driver, Runtime, connect_cublas
 from .library import library
+from .nccl.api import Nccl
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _set_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
@@ -35,7 +36,7 @@ class Argument(NamedTuple):
 
 
 def attach(gpu):
-    """Returns a function that gives the emulator's stream for CuPy's current one."""
+    """Returns a function that gives the emulator's stream for CuPy's current one, and the NCCL stand-in."""
     if "cupy" in sys.modules:
         raise RuntimeError("the emulator must be installed before cupy is imported")
     cache.separate_from_real_runs()
@@ -50,7 +51,8 @@ def attach(gpu):
     _replace_functions(runtime_module, runtime)
     _replace_functions(driver_module, driver)
     _kept_alive.append(connect_cublas(gpu, runtime.stream_of))
-    _redirect_cublas()
+    nccl = Nccl(gpu, runtime.stream_of)
+    _redirect_libraries(nccl)
 
     import cupy
 
@@ -62,7 +64,7 @@ def attach(gpu):
     _watch_the_pool(cupy, gpu, current_stream)
     # CuPy would remember the first card's answer for good.
     _set_class_attribute(cupy.cuda.Device, "compute_capability", property(lambda _: str(gpu.card.capability)))
-    return current_stream
+    return current_stream, nccl
 
 
 def forget_the_card():
@@ -104,15 +106,15 @@ def _set_class_attribute(extension_type, name, value):
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(extension_type))
 
 
-def _redirect_cublas():
+def _redirect_libraries(nccl):
     load = pathfinder.load_nvidia_dynamic_lib
 
     @functools.wraps(load)
     def load_or_stand_in(name):
-        if name != "cublas":
+        if name not in ("cublas", "nccl"):
             return load(name)
-        path = str(library().path)
-        return dataclasses.replace(load("nvrtc"), abs_path=path, _handle_uint=ctypes.CDLL(path)._handle)
+        stand_in = nccl.library if name == "nccl" else ctypes.CDLL(str(library().path))
+        return dataclasses.replace(load("nvrtc"), abs_path=stand_in._name, _handle_uint=stand_in._handle)
 
     pathfinder.load_nvidia_dynamic_lib = load_or_stand_in
 

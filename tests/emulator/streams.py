@@ -1,5 +1,6 @@
 """Streams, events and capture. Work is as late as CUDA allows: it runs only when something waits for it."""
 
+import functools
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -52,6 +53,21 @@ class Mark:
         return self.stream.submitted - len(self.stream.queue) >= self.count
 
 
+def _nothing():
+    """What an event puts in a queue."""
+
+
+def _latest_work(mark):
+    """The places in queues of the work after which nothing but events and waits holds the mark back."""
+    queue = mark.stream.queue
+    for index in reversed(range(mark.count - mark.stream.submitted + len(queue))):
+        if isinstance(awaited := getattr(queue[index], "__self__", None), Mark):
+            yield from _latest_work(awaited)
+        elif queue[index] is not _nothing:
+            yield mark.stream, index
+            return
+
+
 class Streams:
     def __init__(self):
         self.legacy = Stream(blocking=False)
@@ -77,7 +93,7 @@ class Streams:
     def record(self, stream):
         """The mark for an event, which like any work is ordered against the default stream."""
         if not stream.capture:
-            self.submit(stream, lambda: None)
+            self.submit(stream, _nothing)
         return stream.mark()
 
     def follow(self, stream, mark):
@@ -93,6 +109,21 @@ class Streams:
             self._join(stream, mark.capture)
         for other, count in mark.seen.items():
             stream.seen[other] = max(stream.seen.get(other, 0), count)
+
+    def as_soon_as(self, mark, action):
+        """Calls `action` at the first moment at which the mark could be reached, and hurries no work for it."""
+        places = set(_latest_work(mark))
+
+        def noting(place, work):
+            work()
+            places.remove(place)
+            if not places:
+                action()
+
+        for stream, index in places:
+            stream.queue[index] = functools.partial(noting, (stream, index), stream.queue[index])
+        if not places:
+            action()
 
     def wait(self, mark):
         if mark.capture:
