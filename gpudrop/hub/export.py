@@ -2,13 +2,11 @@
 
 import json
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
 from gpudrop.backend.dtypes import DType, HostArray
 from gpudrop.data.tokenizer import Tokenizer
@@ -18,6 +16,7 @@ from gpudrop.hub.folder import CONFIG, GENERATION, TEMPLATE, TOKENIZER, TOKENIZE
 from gpudrop.hub.tokenizer import special_ids_json, tokenizer_config_json
 from gpudrop.hub.weights import in_their_layout
 from gpudrop.model.config import DecoderConfig
+from gpudrop.model.files import write_tensors
 from gpudrop.model.weights import Values
 
 
@@ -39,10 +38,7 @@ def write_model(
         with tempfile.TemporaryDirectory(suffix=".partial", dir=folder) as partial:
             for name, text in texts.items():
                 Path(partial, name).write_bytes(text.encode())
-            save_file(tensors, Path(partial, WEIGHTS), metadata={"format": "pt"})
-            shutil.copymode(
-                Path(partial, CONFIG), Path(partial, WEIGHTS)
-            )  # safetensors makes its files private
+            write_tensors(Path(partial, WEIGHTS), tensors, {"format": "pt"})
             for name in (WEIGHTS, *texts):
                 os.replace(Path(partial, name), folder / name)
     except (OSError, SafetensorError) as error:

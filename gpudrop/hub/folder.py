@@ -101,8 +101,6 @@ def _fetching(failure: str) -> Iterator[None]:
         ) from error
     except errors.RepositoryNotFoundError as error:
         raise InputError(f"{failure}: check the name, or for a private model run `hf auth login`") from error
-    except (
-        Exception
-    ) as error:  # the errors of whichever HTTP library the client uses come through as they are
+    except Exception as error:  # those of the client's HTTP library come through as they are
         cause = next(filter(None, str(error).splitlines()), type(error).__name__)
         raise InputError(f"{failure}: {cause}") from error

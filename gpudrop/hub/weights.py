@@ -5,7 +5,7 @@ neighbours. So the columns of the query and the key are permuted, which leaves t
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ _NAMES = {
 _ROTATED = ("query", "key")
 _FLOATS = ("BF16", "F16", "F32", "F64")  # NumPy knows the first from ml_dtypes, which our dtypes import
 _DERIVED = "rotary_emb.inv_freq"
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class _Index(msgspec.Struct):
@@ -121,4 +122,12 @@ def _opened(path: Path) -> Iterator[Any]:
         with safe_open(path, framework="numpy") as file:
             yield file
     except (OSError, SafetensorError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+        cause = "it is only a Git LFS pointer; run `git lfs pull`" if _is_pointer(path) else error
+        raise InputError(f"cannot read {path}: {cause}") from error
+
+
+def _is_pointer(path: Path) -> bool:
+    """What `git clone` leaves in place of a large file, on a machine without Git LFS."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+    return False

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -28,9 +28,13 @@ def save(folder: Path, config: DecoderConfig, weights: dict[str, HostArray]) -> 
     partial = folder / f"{FILE}.partial"
     header = msgspec.json.encode({"version": VERSION, "config": config}).decode()
     try:
+        if _is_ours(folder) is False or (folder / f"{FILE}.index.json").exists():
+            raise InputError(
+                f"{folder} holds another program's model, which this would replace; save to another folder"
+            )
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            save_file(weights, partial, metadata={_KEY: header})
+            write_tensors(partial, weights, {_KEY: header})
             with partial.open("rb+") as written:
                 os.fsync(written.fileno())
             partial.replace(folder / FILE)
@@ -38,6 +42,19 @@ def save(folder: Path, config: DecoderConfig, weights: dict[str, HostArray]) -> 
             partial.unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot save the model in {folder}: {error}") from error
+
+
+def write_tensors(path: Path, tensors: dict[str, HostArray], metadata: dict[str, str]) -> None:
+    """The file gets the mode of any new one, where safetensors would make it private."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata=metadata)
+    with suppress(OSError):  # some mounted drives have no modes
+        path.chmod(mode)
+
+
+def holds_saved_model(folder: Path) -> bool:
+    return _is_ours(folder) is True
 
 
 @contextmanager
@@ -60,6 +77,15 @@ def opened(folder: Path) -> Iterator[tuple[DecoderConfig, Iterator[tuple[str, Ho
             yield config, ((name, file.get_tensor(name)) for name in shapes)
     except (OSError, SafetensorError, msgspec.DecodeError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
+
+
+def _is_ours(folder: Path) -> bool | None:
+    """None if there is no file that can be read."""
+    with suppress(OSError, SafetensorError):
+        if (folder / FILE).is_file():
+            with safe_open(folder / FILE, framework="numpy") as file:
+                return _KEY in (file.metadata() or {})
+    return None
 
 
 def _config(path: Path, metadata: Mapping[str, str]) -> DecoderConfig:

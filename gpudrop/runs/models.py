@@ -116,7 +116,7 @@ def open_model(name: AnyPath) -> StoredModel:
         )
     if (run := find_run(folder)) is not None:
         return _Saved(_newest(run), run)
-    if os.path.exists(folder / CONFIG):
+    if os.path.exists(folder / CONFIG) and not files.holds_saved_model(folder):
         return _Imported(Folder(folder))
     above = folder.resolve().parent
     run = find_run(above.parent) if above.name == SNAPSHOTS else None
@@ -126,7 +126,9 @@ def open_model(name: AnyPath) -> StoredModel:
 
 
 def open_tokenizer(name: str) -> Tokenizer:
-    """A `tokenizer.json`, or that of a run or of any model of Hugging Face's, whatever its architecture."""
+    """Bytes, a `tokenizer.json`, or that of a run or of any model of Hugging Face's, whatever its architecture."""
+    if name == "bytes":
+        return ByteTokenizer()
     path = Path(name)
     if os.path.isfile(path):
         return read_tokenizer(Folder(path.parent), path.name)

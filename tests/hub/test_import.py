@@ -166,3 +166,19 @@ def test_a_failed_download_is_one_message(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
     with pytest.raises(gd.InputError, match=r"there is no folder owner/name, .*Hub.*: no route$"):
         gd.load("owner/name")
+
+
+def test_a_save_does_not_replace_the_weights_of_an_imported_model(base):
+    before, model = loaded(base), gd.load(base, device="cpu")
+    with pytest.raises(gd.InputError, match="holds another program's model"):
+        model.save(base)
+    assert loaded(base) == before
+    (base / "model.safetensors").rename(base / "model.safetensors.index.json")
+    with pytest.raises(gd.InputError, match="holds another program's model"):
+        model.save(base)
+
+
+def test_a_clone_made_without_git_lfs_is_told_so(base):
+    write(base / "model.safetensors", "version https://git-lfs.github.com/spec/v1\nsize 1\n")
+    with pytest.raises(gd.InputError, match="git lfs pull"):
+        loaded(base)

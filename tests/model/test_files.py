@@ -1,4 +1,5 @@
 import dataclasses
+import os
 
 import numpy as np
 import pytest
@@ -67,3 +68,20 @@ def test_a_failed_save_leaves_the_model_that_was_there(saved, monkeypatch):
     with pytest.raises(gd.InputError, match="No space left"):
         gd.Decoder(GROUPED, seed=1, device="cpu").save(saved.parent)
     assert [(path, path.read_bytes()) for path in saved.parent.iterdir()] == [(saved, before)]
+
+
+def test_a_saved_model_has_the_mode_of_any_new_file(tmp_path):
+    before = os.umask(0o027)
+    try:
+        gd.Decoder(GROUPED, device="cpu").save(tmp_path)
+        (tmp_path / "other").touch()
+    finally:
+        os.umask(before)
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "other").stat().st_mode
+
+
+def test_a_saved_model_can_be_saved_over_and_loads_beside_a_config_of_its_owners(saved):
+    model = gd.Decoder(GROUPED, seed=1, device="cpu")
+    (saved.parent / "config.json").write_text('{"note": "mine"}')
+    model.save(saved.parent)
+    assert bits(weights(gd.load(saved.parent, device="cpu"))) == bits(weights(model))
