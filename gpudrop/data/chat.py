@@ -18,6 +18,7 @@ PLAIN = (
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
 _MOST_CHARACTERS = 2**25
+_MARK = "\ufdd0here\ufdd1"  # between code points that Unicode keeps for a program's own use
 
 
 class ChatTemplate:
@@ -67,17 +68,31 @@ class ChatTemplate:
             if message["role"] == "assistant":
                 before = self.render(messages[:index], for_answer=True) if index else ""
                 through = text if index == len(messages) - 1 else self.render(messages[: index + 1])
-                start, end = _shared(before, text), len(text[: _shared(through, text)].rstrip())
-                if not index:  # few templates can render no messages at all
-                    start = max(text.find(message["content"].strip(), 0, end), 0)
-                spans.append((start, end))
+                if index and text.startswith(before) and text.startswith(through):
+                    start, end = len(before), len(through)
+                else:
+                    start, end = self._place_of(index, messages, text)
+                spans.append((start, len(text[:end].rstrip())))
                 if end > reach:
                     break
         return text, spans
 
+    def _place_of(self, index: int, messages: Sequence[Message], text: str) -> Span:
+        """Where an answer lies in the `text`, found by putting a mark in its place.
+
+        This is for a first message, as few templates can render none, and for templates that write a turn in one
+        way when it is the last and in another when it is not.
+        """
+        marked = [*messages[:index], {**messages[index], "content": _MARK}, *messages[index + 1 :]]
+        head, _, tail = self.render(marked).partition(_MARK)
+        closing = self.render(marked[: index + 1]).partition(_MARK)[2]
+        start = _shared(head, text)
+        end = len(text) - _shared(tail[::-1], text[start:][::-1])
+        return start, end + _shared(closing, text[end:])
+
 
 def _shared(part: str, whole: str) -> int:
-    """Some templates end a conversation with words that they leave out of a longer one."""
+    """The length of the beginning that two texts have in common."""
     return bisect_left(range(1, len(part) + 1), True, key=lambda size: not whole.startswith(part[:size]))
 
 
