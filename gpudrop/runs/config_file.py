@@ -1,6 +1,6 @@
 """`--config`: settings in a TOML file, under the names of the flags."""
 
-import glob
+import dataclasses
 import os
 import re
 import tomllib
@@ -8,15 +8,26 @@ from pathlib import Path
 from typing import Any
 
 from gpudrop import checks
-from gpudrop.data.paths import is_glob
 from gpudrop.data.text import BlankError, read_whole
 from gpudrop.errors import InputError
-from gpudrop.model.config import PRESETS
+from gpudrop.model.config import PRESETS, DecoderConfig
 from gpudrop.runs.settings import RIVALS, AnyPath, Settings, check_names, check_setting
 
 MOST_CHARACTERS = 2**16
 _NAMES = (*Settings.__struct_fields__, "out", "stop_after")
+_SIZES = {field.name for field in dataclasses.fields(DecoderConfig)} - {"rope_scaling"}
+# What other trainers call these. The name that is nearest in spelling would be a wrong one.
+_OTHER_NAMES = {
+    "lr": ("learning_rate",),
+    "steps": ("max_iters",),
+    "context": ("block_size", "max_length", "max_seq_length", "seq_len"),
+    "every": ("gradient_accumulation_steps",),
+    "clip": ("max_grad_norm",),
+    "width": ("d_model", "dim", "hidden_size", "n_embd"),
+    "ffn_width": ("intermediate_size",),
+}
 _NOT_PATHS = {"model": PRESETS, "tokenizer": ("bytes", "bpe")}
+_BACKSLASHES = "; put a path with backslashes in single quotes"
 
 
 def with_config(config: AnyPath | None, **given: Any) -> dict[str, Any]:
@@ -48,23 +59,48 @@ def _read(path: Path) -> dict[str, Any]:
 
     settings: dict[str, Any] = {}
     for key, value in table.items():
-        at, name = key, _name(key)
+        keys, name = [key], _name(key)
         try:
-            check_names([name], _NAMES, "setting")
+            _check_top(name, value)
             if name in settings:
                 raise InputError(f"{name} is set twice")
             if name == "shape" and isinstance(value, dict):
-                for at, size in value.items():
-                    check_setting(name, {_name(at): size})
+                for field, size in value.items():
+                    keys = [key, field]
+                    _check_size(_name(field), size)
                 value = {_name(field): size for field, size in value.items()}
             settings[name] = _placed(name, _checked(name, value), path.parent)
         except InputError as error:
-            raise InputError(f"{path}, line {_line_of(at, text)}: {error}") from None
+            raise InputError(f"{path}, line {_line_of(keys, text)}: {error}") from None
     return settings
 
 
 def _name(key: str) -> str:
     return key.removeprefix("--").replace("-", "_")
+
+
+def _check_top(name: str, value: object) -> None:
+    _check_other_names(name)
+    if name in _NAMES:
+        return
+    if name in _SIZES:
+        raise InputError(f"{name} is a field of a shape; put it under [shape]")
+    if isinstance(value, dict) and any(_name(key) in {*_NAMES} - _SIZES for key in value):
+        raise InputError(f"there is no table [{name}]; settings go at the top, and sizes under [shape]")
+    check_names([name], _NAMES, "setting")
+
+
+def _check_size(name: str, size: object) -> None:
+    _check_other_names(name)
+    if name in _NAMES and name not in _SIZES:
+        raise InputError(f"{name} is not a field of a shape; put it above [shape]")
+    check_setting("shape", {name: size})
+
+
+def _check_other_names(name: str) -> None:
+    for ours, others in _OTHER_NAMES.items():
+        if name in others:
+            raise InputError(f"there is no setting {name!r}; here it is called {ours!r}")
 
 
 def _checked(name: str, value: object) -> object:
@@ -89,20 +125,26 @@ def _placed(name: str, value: Any, folder: Path) -> Any:
 
 
 def _beside(folder: Path, name: str) -> str:
-    path = os.path.expanduser(name)
-    return str(Path(glob.escape(str(folder)) if is_glob(path) else folder, path))
+    """Joined as text, since a `Path` would make the folder `./tiny` into the name of a preset."""
+    if re.search(r"[\b\t\n\f\r]", name):  # what TOML makes of "data\train.txt"
+        raise InputError(f"the path reads as {name!r}, with a control character{_BACKSLASHES}")
+    return os.path.join(folder if folder.parts else "", os.path.expanduser(name))
 
 
-def _line_of(key: str, text: str) -> int:
-    found = re.search(rf"""^[^#\n]*?(?<![\w-]){re.escape(key)}["']?[ \t]*[=.\]]""", text, re.MULTILINE)
-    return text.count("\n", 0, found.start() if found else 0) + 1
+def _line_of(keys: list[str], text: str) -> int:
+    """The line of the last key, each of which is looked for from the line of the one before."""
+    at = 0
+    for key in keys:
+        pattern = re.compile(rf"""^[^#\n]*?(?<![\w-]){re.escape(key)}["']?[ \t]*[=.\]]""", re.MULTILINE)
+        at = found.start() if (found := pattern.search(text, at)) else at
+    return text.count("\n", 0, at) + 1
 
 
 def _broken(path: Path, text: str, message: str) -> InputError:
     cause, _, place = message.partition(" (at ")
     lines = text.split("\n")
     line = int(found[1]) if (found := re.match(r"line (\d+)", place)) else len(text.rstrip().split("\n"))
-    hint = "; put a path with backslashes in single quotes" if "\\" in lines[line - 1] else ""
+    hint = _BACKSLASHES if "\\" in lines[line - 1] else ""
     return InputError(
         f"{path}, line {line}: this is not valid TOML ({cause}): {lines[line - 1][:80]!r}{hint}"
     )
