@@ -12,6 +12,7 @@ from gpudrop.cli.options import Device, Dtype, Model
 from gpudrop.runs.settings import CONTEXT_HELP, TEXT_FIELD_HELP
 
 EXAMPLE = "gpudrop eval runs/book other.txt --json"
+_SLOW_MEGABYTES = 4  # less data is read before a bar could be seen
 
 
 def command(
@@ -31,14 +32,23 @@ def command(
     """Measure a model's loss over every target of some data."""
     from gpudrop.cli.meter import Meter
 
+    def show_reading(done: int, total: int) -> None:
+        if total >> 20 < _SLOW_MEGABYTES:
+            return
+        if not done:
+            reading.start(total >> 20)
+        elif done >> 20:
+            reading.show(done >> 20)
+
     def show(done: int, total: int) -> None:
         if done:
             meter.show(done)
         elif not meter.started:
+            reading.stop()
             terminal.note_device(device)
             meter.start(total)
 
-    with Meter("Target") as meter:
+    with Meter("Reading MB") as reading, Meter("Target") as meter:
         score = gd.score(
             model,
             data or (),
@@ -47,6 +57,7 @@ def command(
             device=device,
             dtype=dtype,
             progress=show,
+            reading=show_reading,
         )
     if json:
         terminal.result(msgspec.json.encode(score._asdict()).decode())

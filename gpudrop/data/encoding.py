@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from gpudrop.backend.dtypes import HostArray
@@ -12,6 +11,7 @@ from gpudrop.data.chat import ChatTemplate, Message, Span
 from gpudrop.data.cutting import cut
 from gpudrop.data.files import DataFile
 from gpudrop.data.records import Completion, Form
+from gpudrop.data.tally import Tally
 from gpudrop.data.text import Seen
 from gpudrop.data.tokenfiles import read_ids
 from gpudrop.data.tokenizer import Piece, Tokenizer, check_characters
@@ -26,14 +26,6 @@ class Chunk(NamedTuple):
     ids: HostArray
     line: int | None = None
     learned: HostArray | None = None
-
-
-class Tally(msgspec.Struct):
-    """Of a file's `records`, those that were `cut` to the context, and those left out as `empty` of targets."""
-
-    records: int = 0
-    cut: int = 0
-    empty: int = 0
 
 
 class _Part(NamedTuple):
@@ -78,11 +70,17 @@ class Encoder:
             yield from (_Part(piece, line, piece is pieces[-1]) for piece in pieces)
 
     def _texts(self, parts: Iterable[_Part]) -> Iterator[Chunk]:
+        """A document begins at its first token, as some tokenizers make none of spaces."""
+        begun = False
         for batch in _batched(parts):
             for part, ids in zip(batch, self._tokenizer.encode_pieces([p.piece for p in batch]), strict=True):
-                yield Chunk(ids) if part.piece.continues else Chunk(np.append(self._opening, ids), part.line)
-                if part.ends_record:
+                begun &= part.piece.continues
+                if len(ids):
+                    yield Chunk(ids) if begun else Chunk(np.append(self._opening, ids), part.line)
+                    begun = True
+                if part.ends_record and begun:
                     yield Chunk(self._ending)
+                self.tally.empty += part.ends_record and not begun
 
     def _examples(self, seen: Seen) -> Iterator[Chunk]:
         for line, record in self._file.records(seen):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +15,12 @@ from gpudrop.data.records import FIELDS, Content, Form, content, form_of
 from gpudrop.data.text import Seen, python_manual, read_text, reading
 from gpudrop.errors import InputError
 
+_PACKED = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z")
+_NOT_TEXT = (".pdf", ".doc", ".docx", ".odt", ".epub", ".xls", ".xlsx", ".arrow", ".pkl", ".pt", ".npz")
+_TABLES = (".csv", ".tsv")
+
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class DataFile:
@@ -22,15 +29,24 @@ class DataFile:
     text_field: str | None = None
 
     @classmethod
-    def of(cls, path: Path, text_field: str | None) -> DataFile:
-        """The name tells the format, and the first record what the records hold."""
+    def of(cls, path: Path, text_field: str | None, *, insist: bool = True) -> DataFile:
+        """The name tells the format, and the first record what the records hold.
+
+        Unless we `insist`, the `text_field` is only for a file whose first record has it.
+        """
         suffix = paths.suffix(path)
-        if suffix in (*paths.TOKENS, *paths.PARQUET) and path.suffix.lower() == ".gz":
-            raise InputError(f"{path} must be unpacked first: only text and JSON are read from gzip")
+        if suffix in _PACKED or (suffix in (*paths.TOKENS, *paths.PARQUET) and path.suffix.lower() == ".gz"):
+            raise InputError(f"{path} must be unpacked first: only text and JSON are read packed, from gzip")
+        if suffix in _NOT_TEXT:
+            raise InputError(f"{path} is in a format that gpudrop does not read; save it as text or JSONL")
+        if suffix in _TABLES:
+            _log.warning("%s is read as one plain text; for rows to be records, save it as JSONL", path)
         if suffix not in (*paths.JSON, *paths.PARQUET):
             return cls(path, Form.TOKENS if suffix in paths.TOKENS else Form.TEXT)
         file = cls(path, Form.DOCUMENTS, text_field)
         for line, record in file._values(lambda done: None):
+            if text_field and not insist and isinstance(record, dict) and text_field not in record:
+                return cls.of(path, None)
             try:
                 return replace(file, form=form_of(record, text_field))
             except InputError as error:
@@ -94,5 +110,12 @@ class Manual(DataFile):
         return python_manual()
 
 
-def find_files(names: Iterable[str], text_field: str | None) -> list[DataFile]:
-    return [DataFile.of(path, text_field) for path in paths.expand(names)]
+def find_files(names: Iterable[str], text_field: str | None, *, insist: bool = True) -> list[DataFile]:
+    return [DataFile.of(path, text_field, insist=insist) for path in paths.expand(names)]
+
+
+def check_text_field(text_field: str | None, files: Sequence[DataFile]) -> None:
+    """A field that no file can have is a mistake."""
+    if text_field and not any(file.has_records for file in files):
+        found = f"{files[0].path} is named as none of them" if files else "no data is given"
+        raise InputError(f"--text-field is for JSONL, JSON and Parquet, and {found}")

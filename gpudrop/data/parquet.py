@@ -15,7 +15,9 @@ def parquet_rows(path: Path, columns: Collection[str], seen: Seen) -> Iterator[t
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise InputError(f"{path} is Parquet, which needs `pip install 'gpudrop[parquet]'`") from None
+        raise InputError(
+            f"{path} is Parquet, which needs pyarrow; from gpudrop's folder run `pip install '.[parquet]'`"
+        ) from None
     try:
         with path.open("rb") as raw:
             file, number = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False), 0

@@ -26,12 +26,8 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def is_glob(name: str) -> bool:
-    return any(mark in name for mark in "*?[") and not os.path.lexists(name)
-
-
 def may_exist(name: str) -> bool:
-    return os.path.exists(name) or is_glob(name)
+    return os.path.exists(name) or _as_glob(name) is not None
 
 
 def expand(names: Iterable[str]) -> list[Path]:
@@ -42,8 +38,9 @@ def _files(name: str) -> list[Path]:
     path = Path(name)
     if os.path.isdir(name):
         return _chosen(path, _in_folder(path))
-    if is_glob(name):
-        matches = map(Path, glob.glob(name, recursive=True))
+    if found := _as_glob(name):
+        root, pattern = found
+        matches = (root / match for match in glob.glob(pattern, root_dir=root, recursive=True))
         return _chosen(path, (match for match in matches if os.path.isfile(match)))
     with reading(path):
         if not stat.S_ISREG(os.stat(name).st_mode):
@@ -51,6 +48,15 @@ def _files(name: str) -> list[Path]:
                 f"{path} is not an ordinary file, and data is read more than once; save it first"
             )
     return [path]
+
+
+def _as_glob(name: str) -> tuple[Path, str] | None:
+    """A folder and a pattern within it. What exists stands for itself, whatever marks its name has."""
+    if os.path.lexists(name):
+        return None
+    root = next(filter(os.path.isdir, Path(name).parents), None)
+    pattern = str(Path(name).relative_to(root)) if root else ""
+    return (root, pattern) if root and any(mark in pattern for mark in "*?[") else None
 
 
 def _chosen(name: Path, found: Iterable[Path]) -> list[Path]:
@@ -67,11 +73,14 @@ def _in_folder(folder: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
 
-    others = []
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        is_run = set(names) >= _RUN
-        folders[:] = [name for name in folders if not name.startswith(".") and not is_run]
-        for path in (Path(parent, name) for name in names if not name.startswith(".") and not is_run):
+    others, walked = [], set()  # links can lead to a folder twice, or round in a circle
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in walked or set(names) >= _RUN:
+            folders.clear()
+            continue
+        walked.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for path in (Path(parent, name) for name in names if not name.startswith(".")):
             if suffix(path) in _DATA and os.path.isfile(path):
                 yield path
             else:

@@ -49,7 +49,7 @@ def form_of(record: object, text_field: str | None) -> Form:
     if not forms:
         raise InputError(
             f"the record has no 'text', 'prompt' and 'completion', or 'messages' ({_listed(fields)}); "
-            "name the one to train on with --text-field"
+            "give it those fields, or name one that holds text with --text-field"
         )
     return forms[0]
 

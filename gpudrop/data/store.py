@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import os
 import shutil
 import tempfile
 import time
@@ -18,11 +19,12 @@ import platformdirs
 
 from gpudrop.backend.dtypes import INT64, DType, HostArray
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.encoding import Encoder, Tally
+from gpudrop.data.encoding import Encoder
 from gpudrop.data.files import DataFile
 from gpudrop.data.mapped import PIECE, pieces
 from gpudrop.data.progress import Progress, through, unwatched
 from gpudrop.data.records import Form
+from gpudrop.data.tally import Tally, no_targets, warn
 from gpudrop.data.tokenizer import Tokenizer
 from gpudrop.dropout.identity import digest
 from gpudrop.errors import InputError
@@ -30,7 +32,8 @@ from gpudrop.version import __version__
 
 _MANIFEST = "manifest.json"
 _PARTIAL = ".partial"
-_ABANDONED_SECONDS = 24 * 3600
+# A store goes when such a file of it is so many days old: its writer was killed, or nobody uses it.
+_STALE_DAYS = {f"*{_PARTIAL}/tokens": 1, f"*/{_MANIFEST}": 30}
 
 _log = logging.getLogger(__name__)
 
@@ -105,10 +108,12 @@ def prepare(
             prepared = Prepared(*layout.mapped(), files, extents)
         except OSError as error:
             raise InputError(
-                f"cannot write the tokens to {layout.folder}: {error.strerror or error}"
+                f"cannot write the tokens to {layout.folder}: {error.strerror or error}; "
+                f"to make room, the stores in {layout.folder.parent} can be deleted"
             ) from error
-    for file, extent in zip(files, prepared.extents, strict=True):
-        _warn(file, extent.tally, context)
+    with suppress(OSError):
+        os.utime(layout.folder / _MANIFEST)  # the time of its last use
+    warn(files, [extent.tally for extent in prepared.extents], context)
     return prepared
 
 
@@ -149,7 +154,7 @@ def _write(
     try:
         extents = _write_columns(partial, files, tokenizer, context, progress)
         if not extents[-1].end:
-            raise InputError(_no_targets(files, context))
+            raise no_targets(files, context)
         _write_manifest(partial, extents)
         if layout.folder.exists() and _open(layout, files) is None:
             shutil.rmtree(layout.folder)
@@ -164,11 +169,13 @@ def _write(
 
 
 def _sweep(cache: Path) -> None:
-    """Remove what processes left that were killed as they wrote."""
-    for tokens in cache.glob(f"*{_PARTIAL}/tokens"):
-        with suppress(OSError):
-            if time.time() - tokens.stat().st_mtime > _ABANDONED_SECONDS:
-                shutil.rmtree(tokens.parent)
+    for pattern, days in _STALE_DAYS.items():
+        for file in cache.glob(pattern):
+            with suppress(OSError):
+                if time.time() - file.stat().st_mtime > days * 24 * 3600:
+                    # Windows deletes nothing that is mapped, so a store that is in use there stays whole.
+                    (file.parent / "tokens").unlink(missing_ok=True)
+                    shutil.rmtree(file.parent)
 
 
 def _write_manifest(layout: _Layout, extents: list[Extent]) -> None:
@@ -192,7 +199,7 @@ def _write_columns(
         for file, seen in through(files, progress):
             encoder, first = Encoder(file, tokenizer, context), count
             for ids, line, learned in encoder.chunks(seen):
-                if line is not None and len(ids):
+                if line is not None:
                     append("starts", count)
                     append("lines", line)
                 if "learned" in outputs:
@@ -201,22 +208,3 @@ def _write_columns(
                 count += len(ids)
             extents.append(Extent(first, count, encoder.tally))
     return extents
-
-
-def _no_targets(files: Sequence[DataFile], context: int) -> str:
-    name = files[0].path if len(files) == 1 else "the data"
-    if any(file.has_answers for file in files):
-        return (
-            f"{name} has no targets: no completion, and no message with the role 'assistant', begins in the first "
-            f"{context:,} tokens of its record; give a larger --context"
-        )
-    return f"{name} has no targets: every text in it is empty"
-
-
-def _warn(file: DataFile, tally: Tally, context: int) -> None:
-    of_all = f"of {tally.records:,} records in {file.path}"
-    if tally.cut:
-        _log.warning("%s %s were cut to the context of %s tokens", f"{tally.cut:,}", of_all, f"{context:,}")
-    if tally.empty:
-        within = f" in their first {context:,} tokens" if file.has_answers else ""
-        _log.warning("%s %s had no targets%s, and are left out", f"{tally.empty:,}", of_all, within)

@@ -180,7 +180,7 @@ class NoTokenizer(Tokenizer):
     def _refuse(self) -> NoReturn:
         raise InputError(
             f"{self._owner} has no tokenizer for its {self.vocab_size:,} ids, so it cannot read text; "
-            "use gpudrop.load and give it token ids"
+            "fine-tune it with the --tokenizer that made them, or use gpudrop.load and give it token ids"
         )
 
 

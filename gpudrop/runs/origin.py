@@ -1,6 +1,7 @@
 """What a run starts from: a shape, a tokenizer, and weights that are random or another model's."""
 
 import dataclasses
+import logging
 import os
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from gpudrop.data.choosing import for_ids, suited, train_bpe
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.data.records import Form
-from gpudrop.data.tokenizer import ByteTokenizer, NoTokenizer, Tokenizer
+from gpudrop.data.tokenizer import NoTokenizer, Tokenizer
 from gpudrop.errors import InputError
 from gpudrop.hub.folder import is_hub_id
 from gpudrop.model.config import PRESETS, DecoderConfig
@@ -23,6 +24,8 @@ from gpudrop.runs.settings import DEFAULT_BPE_SIZE, Settings
 from gpudrop.runs.splits import Files
 
 _BPE_PRESETS = ("laptop", "production")
+
+_log = logging.getLogger(__name__)
 
 
 class Origin:
@@ -116,12 +119,17 @@ class Origin:
         match self.tokenizer_name:
             case None:
                 return for_ids(self._files.all, self._vocab_size_asked, self._progress)
-            case "bytes":
-                return ByteTokenizer()
             case "bpe":
                 return train_bpe(self._files.data, self._bpe_size, self._progress)
             case name:
-                return open_tokenizer(str(name))
+                tokenizer = open_tokenizer(str(name))
+        if self._vocab_size_asked not in (0, tokenizer.vocab_size):
+            _log.warning(
+                "the shape's vocab_size yields to the %s ids of the tokenizer %s; --tokenizer bpe trains one to size",
+                f"{tokenizer.vocab_size:,}",
+                name,
+            )
+        return tokenizer
 
     def _inherited(self) -> Tokenizer:
         own, name = self._model.tokenizer(), self._asked.tokenizer
@@ -131,7 +139,7 @@ class Origin:
             raise InputError(
                 f"{self._asked.model} was trained with its own tokenizer, so leave --tokenizer out"
             )
-        return ByteTokenizer() if name == "bytes" else open_tokenizer(name)
+        return open_tokenizer(name)
 
 
 def _shaped(preset: str, shape: dict[str, Any]) -> DecoderConfig:

@@ -13,7 +13,7 @@ from gpudrop.backend import dtypes
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.ops import IGNORE
 from gpudrop.data.chat import ChatTemplate
-from gpudrop.data.files import find_files
+from gpudrop.data.files import check_text_field, find_files
 from gpudrop.data.order import in_order
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.data.store import prepare
@@ -51,17 +51,21 @@ def score(
     device: str = "auto",
     dtype: str | None = None,
     progress: Progress = unwatched,
+    reading: Progress = unwatched,
 ) -> Score:
     """The loss over every target of some data, or with none of the run's validation split.
 
-    `progress` is told the targets done and their total, before each batch.
+    `progress` is told the targets done and their total, before each batch. Before that, `reading` is told the same
+    of the data's bytes, if it has to be encoded.
     """
     stored = open_model(model)
     run, tokenizer = stored.run, stored.tokenizer()
     length = stored.usual_context if context is None else checks.whole("--context", context, most=2**20)
-    if paths := as_paths(data):
-        files = find_files(paths, text_field or (run.record.settings.text_field if run else None))
-        corpus = prepare(files, tokenizer, length).corpus
+    runs_field = run.record.settings.text_field if run else None
+    files = find_files(as_paths(data), text_field or runs_field, insist=bool(text_field))
+    check_text_field(text_field, files)
+    if files:
+        corpus = prepare(files, tokenizer, length, reading).corpus
     elif run is not None and (validation := read_validation(run)) is not None:
         corpus = validation
     else:

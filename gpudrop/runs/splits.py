@@ -1,10 +1,12 @@
 """A run's data: found, read, held to what the run began with, and cut into training and validation tokens."""
 
+import logging
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.files import DataFile, Manual, find_files
+from gpudrop.data.files import DataFile, Manual, check_text_field, find_files
 from gpudrop.data.paths import may_exist
 from gpudrop.data.progress import Progress
 from gpudrop.data.store import Prepared, prepare
@@ -15,6 +17,8 @@ from gpudrop.runs.record import Source, Split
 from gpudrop.runs.settings import DEFAULT_VAL_FRACTION, DEFAULT_VAL_TOKENS, Settings
 
 _CHANGES_SHOWN = 5
+
+_log = logging.getLogger(__name__)
 
 
 class Files(NamedTuple):
@@ -42,11 +46,8 @@ def find_data(settings: Settings, earlier: Run | None) -> Files:
         raise InputError(f"the run's data is not at {gone[0]}; say where it is with --data")
     data = find_files(settings.data, settings.text_field) or [Manual()]
     val = find_files([settings.val], settings.text_field) if settings.val is not None and not earlier else []
-    if settings.text_field and not any(file.has_records for file in (*data, *val)):
-        raise InputError(
-            f"--text-field is for JSONL, JSON and Parquet, and {data[0].path} is named as none of them"
-        )
-    return Files(data, val)
+    check_text_field(settings.text_field, [*data, *val])
+    return Files(_apart_from(val, data), val)
 
 
 def read_splits(
@@ -88,6 +89,17 @@ def read_splits(
         fix = "a larger --val-fraction, or 0 for none" if fraction else "a longer --val file"
         raise InputError(f"the validation split is too short to hold a target; give {fix}")
     return Splits(prepared, training, validation, fraction, sources)
+
+
+def _apart_from(val: Sequence[DataFile], data: Sequence[DataFile]) -> Sequence[DataFile]:
+    """The data without the `--val` files, which often lie in its folder."""
+    held_out = {os.path.realpath(file.path) for file in val}
+    rest = [file for file in data if os.path.realpath(file.path) not in held_out]
+    if not rest:
+        _log.warning("--val holds all of the data, so the validation loss is of what was trained on")
+    elif len(rest) < len(data):
+        _log.warning("files that --val names are left out of the training data: %d", len(data) - len(rest))
+    return rest or data
 
 
 def _check_unchanged(before: tuple[Source, ...], now: tuple[Source, ...]) -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import gpudrop as gd
+from gpudrop.data.paths import expand
 from gpudrop.runs.config_file import with_config
 from tests.data.tools import chat, jsonl, write
 
@@ -54,6 +55,12 @@ def test_a_config_reads_the_same_however_it_was_saved(encoding):
             "line 4: there is no field of a shape 'layer'; the nearest is 'layers'",
         ),
         ("[shape]\ntied = 1", "line 3: tied must be true or false"),
+        ("[shape]\nseed = 2", "line 3: seed is not a field of a shape; put it above [shape]"),
+        ("layers = 2", "line 2: layers is a field of a shape; put it under [shape]"),
+        ("[train]\nlr = 1", "line 2: there is no table [train]; settings go at the top"),
+        ("learning-rate = 1", "line 2: there is no setting 'learning_rate'; here it is called 'lr'"),
+        ("[shape]\nhidden_size = 8", "line 3: there is no setting 'hidden_size'; here it is called 'width'"),
+        ('val = "data\\test.txt"', "control character; put a path with backslashes in single quotes"),
         ("[model]\nwidth = 8", "line 2: model names a preset"),
         ('lr = "fast"', "line 2: --lr must be a finite number"),
         ("device = 0", "line 2: --device must be a name"),
@@ -73,6 +80,15 @@ def test_a_mistake_in_a_config_is_refused_with_its_line(gpudrop, text, message):
     assert message in err
 
 
+def test_paths_in_a_config_are_not_taken_for_presets_or_patterns():
+    Path("tiny").mkdir()
+    assert with_config(write(Path("run.toml"), 'model = "./tiny"')) == {"model": "./tiny"}
+    names = [write(Path("try [2]", name), "text") for name in ("a [1].txt", "b.md")]
+    assert (
+        expand(with_config(write(Path("try [2]/run.toml"), 'data = ["a [1].txt", "*.md"]'))["data"]) == names
+    )
+
+
 def test_chats_train_export_and_answer_from_the_command_line(gpudrop):
     write(Path("chats.jsonl"), jsonl([chat("Hi", "Yo!")] * 9 + [chat("Hi", "long " * 9)]))
     trained = gpudrop(
@@ -87,3 +103,11 @@ def test_reading_a_large_file_shows_progress(gpudrop):
     write(Path("large.txt"), "progress " * 2**19)
     trained = gpudrop("train large.txt --model reference --steps 1 --val-fraction 0 --device cpu")
     assert "Reading MB 4/4" in trained.err
+
+
+def test_eval_shows_progress_as_it_reads_a_large_file(gpudrop):
+    gd.Decoder(gd.DecoderConfig.preset("bridge", vocab_size=256), device="cpu").save("model")
+    write(Path("large.jsonl"), jsonl([{"text": "short", "ignored": "long" * 2**20}]))
+    scored = gpudrop("eval model large.jsonl --json --device cpu")
+    assert "Reading MB 4/4" in scored.err
+    assert json.loads(scored.out)["targets"] == 4

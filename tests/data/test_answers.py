@@ -53,6 +53,34 @@ def test_the_end_token_is_learned_though_it_is_also_the_pad_token(read):
     assert "".join(tokenizer.decode(batch.targets[batch.targets != -100].tolist())) == "the</s>he</s>"
 
 
+@pytest.mark.parametrize(
+    "turn",
+    [
+        "{{ 'Be brief. ' if loop.last and m.role == 'user' }}{{ m.role }}: {{ m.content }}</s>",
+        "{{ m.role }}: {{ '(no thought)' if loop.last and m.role == 'assistant' }}{{ m.content }}</s>",
+        "{{ m.role }}: {{ m.content }}</s>\n{{ '<s>' if loop.last }}",
+    ],
+    ids=["a last question", "a last answer", "the end"],
+)
+def test_only_the_answers_are_learned_though_a_template_writes_the_last_turn_in_its_own_way(read, turn):
+    tokenizer = with_template(f"{{% for m in messages %}}{turn}{{% endfor %}}")
+    record = chat("of", "Yes", "to", "No", "unanswered")
+    corpus = read([record], tokenizer=tokenizer, context=199).corpus
+    assert documents(corpus, tokenizer, learned_only=True) == ["Yes</s>No</s>"]
+
+
+def test_an_answer_that_opens_a_chat_is_found_though_the_template_has_the_same_words(read):
+    corpus = read([{"messages": [{"role": "assistant", "content": "ant"}]}]).corpus
+    assert documents(corpus, learned_only=True) == [f"ant{END}"]
+
+
+def test_many_files_get_one_warning(tmp_path, caplog):
+    records = jsonl([{"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": "long" * 9}])
+    prepared(*(write(tmp_path / f"{shard}.jsonl", records) for shard in range(3)), context=8)
+    (warning,) = caplog.messages
+    assert warning.startswith("3 of 6 records in 3 files, such as")
+
+
 def test_a_template_that_writes_no_end_token_gets_one(read):
     tokenizer = with_template("{% for m in messages %}{{ m.content }}\n{% endfor %}")
     corpus = read([chat("of", "he")], tokenizer=tokenizer).corpus

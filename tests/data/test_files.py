@@ -87,7 +87,7 @@ def test_a_bad_record_is_refused_with_its_line_before_any_run_is_made(tmp_path, 
         ('[{"text": "a"}\n{"text": "b"}]', "line 2: the array needs a comma"),
         ('[{"text": "a"},\n', "line 2: this is not valid JSON"),
         ("[]", "holds no records"),
-        (jsonl([{"question": "a"}]), r"it has 'question'\); name the one to train on with --text-field"),
+        (jsonl([{"question": "a"}]), r"it has 'question'\); give it those fields, .* --text-field"),
         (jsonl([{"prompt": "a"}]), "line 1: the field 'completion' is missing"),
         (jsonl([{"messages": [{"role": "user"}]}]), "line 1: in message 1, the field 'content' is missing"),
         (jsonl([chat(None)]), "in message 1, the field 'content' must be a string, not null"),
@@ -125,7 +125,7 @@ def test_parquet_gives_the_tokens_of_the_same_jsonl_and_names_a_bad_row(tmp_path
     with pytest.raises(gd.InputError, match=r"cannot read .* as Parquet"):
         prepared(write(path, path.read_bytes()[:-5]))
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(gd.InputError, match=r"gpudrop\[parquet\]"):
+    with pytest.raises(gd.InputError, match=r"pip install '\.\[parquet\]'"):
         prepared(path)
 
 
@@ -143,6 +143,35 @@ def test_folders_and_globs_give_their_files_in_one_order(tmp_path, caplog):
         expand([f"{tmp_path}/*.py"])
     with pytest.raises(gd.InputError, match="not an ordinary file"):
         expand([os.devnull])
+
+
+def test_a_glob_may_begin_with_a_folder_that_has_brackets(tmp_path):
+    path = write(tmp_path / "notes [old]" / "a.txt", "text")
+    assert expand([str(path.parent / "*.txt")]) == [path]
+    with pytest.raises(gd.InputError, match=r"cannot read .*gone\.txt"):
+        expand([str(path.parent / "gone.txt")])
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links need a privilege")
+def test_a_folder_gives_what_it_links_to_once(tmp_path):
+    write(tmp_path / "elsewhere" / "b.txt", "text")
+    data = write(tmp_path / "data" / "a.txt", "text").parent
+    for link, target in {"more": "../elsewhere", "same": "../elsewhere", "circle": "."}.items():
+        (data / link).symlink_to(target)
+    assert expand([str(data)]) == [data / "a.txt", data / "more" / "b.txt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("a.jsonl.zst", "must be unpacked"), ("a.DOCX", "save it as text or JSONL")]
+)
+def test_a_format_that_is_not_read_is_refused_as_such(tmp_path, name, message):
+    with pytest.raises(gd.InputError, match=message):
+        prepared(write(tmp_path / name, b"\xb5\0"))
+
+
+def test_a_table_is_read_as_text_with_a_warning(tmp_path, caplog):
+    assert documents(prepared(write(tmp_path / "a.csv", "text\nrow\n")).corpus) == ["text\nrow\n"]
+    assert "a.csv is read as one plain text" in caplog.text
 
 
 def llm_c(magic, version, ids):

@@ -62,6 +62,14 @@ def test_nothing_stays_of_a_refused_file_or_of_a_writer_that_died_long_ago(tmp_p
     assert not list(cache.iterdir())
 
 
+def test_a_new_store_clears_away_those_that_were_not_used_for_a_month(tmp_path, cache):
+    used, unused, new = (write(tmp_path / f"{text}.txt", text) for text in ("used", "unused", "new"))
+    assert all(map(encoded, [used, unused]))
+    for manifest in cache.glob("*/manifest.json"):
+        os.utime(manifest, (0, 0))
+    assert [bool(encoded(path)) for path in (used, new, used, unused)] == [False, True, False, True]
+
+
 def test_a_cache_that_cannot_be_written_only_gets_a_warning(tmp_path, cache, caplog):
     write(cache, "a file")
     assert documents(prepared(write(tmp_path / "a.txt", "some text")).corpus) == ["some text"]

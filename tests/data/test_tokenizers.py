@@ -7,7 +7,7 @@ from gpudrop.data.files import DataFile
 from gpudrop.data.progress import unwatched
 from gpudrop.data.tokenizer import END, ByteTokenizer, Conventions
 from gpudrop.data.vocabulary import JsonTokenizer
-from tests.data.tools import PROSE, prepared, sentencepiece, write
+from tests.data.tools import PROSE, jsonl, prepared, sentencepiece, write
 
 
 @pytest.fixture
@@ -86,3 +86,15 @@ def test_the_bytes_tokenizer_and_its_json_give_the_same_ids(specials):
     assert as_json.vocab_size == tokenizer.vocab_size == 256 + len(specials)
     for ours, theirs in zip(tokenizer.encode_with_ends(text), as_json.encode_with_ends(text), strict=True):
         assert ours.tolist() == theirs.tolist()
+
+
+def test_a_record_of_which_a_tokenizer_makes_nothing_is_left_out(tmp_path, caplog):
+    library = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "word": 1}, "?"))
+    library.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words = JsonTokenizer(library.to_str(), Conventions())
+    path = write(tmp_path / "a.jsonl", jsonl({"text": text} for text in (" ", "word", "\n", "word")))
+    corpus = prepared(path, tokenizer=words).corpus
+    assert (corpus.tokens.tolist(), corpus.starts.tolist()) == ([1, 2, 1, 2], [0, 2])
+    assert "2 of 4 records" in caplog.text
+    with pytest.raises(gd.InputError, match="every text in it is empty"):
+        prepared(write(path, jsonl([{"text": " "}])), tokenizer=words)

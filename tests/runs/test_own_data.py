@@ -174,3 +174,27 @@ def test_a_chat_sample_follows_the_template_and_ends_at_any_stop(tmp_path):
 def test_settings_that_cannot_go_together_are_refused(train, settings, message):
     with pytest.raises(gd.InputError, match=message):
         train("lines.txt", **settings)
+
+
+def test_a_validation_file_among_the_data_is_not_trained_on(train, tmp_path, caplog):
+    for name in ("lines.txt", "texts.jsonl"):
+        write(tmp_path / "data" / name, DATA[name])
+    run = train("data", val="data/../data/texts.jsonl", stop_after=1, steps=2)
+    assert [source.name for source in gd.resume(run).record.sources] == ["lines.txt"]
+    assert "left out of the training data: 1" in caplog.text
+    train("lines.txt", val="lines.txt", steps=1)
+    assert "--val holds all of the data" in caplog.text
+
+
+def test_a_score_takes_the_runs_field_where_it_can_and_refuses_a_field_of_no_use(train):
+    run = train("pairs.jsonl", text_field="prompt", steps=1)
+    targets = [gd.score(run, name, device="cpu").targets for name in ("pairs.jsonl", "texts.jsonl")]
+    assert targets == [6 * len(LINES), len("".join(LINES).encode())]
+    for data in ((), "lines.txt"):
+        with pytest.raises(gd.InputError, match="--text-field is for JSONL"):
+            gd.score(run, data, text_field="text")
+
+
+def test_a_vocabulary_size_that_the_tokenizer_overrules_gets_a_warning(caplog):
+    gd.plan("lines.txt", shape={"vocab_size": 1000}, device="cpu")
+    assert "vocab_size yields to the 256 ids of the tokenizer bytes" in caplog.text
