@@ -28,6 +28,7 @@ from gpudrop.model.batch import Batch
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.output import Output
+from gpudrop.ranks.launch import lead
 from gpudrop.rng import Generator
 from gpudrop.runs.callback import Callback
 from gpudrop.runs.diff import Comparison, diff
@@ -40,6 +41,7 @@ from gpudrop.runs.saved import Score, export, load, sample, score
 from gpudrop.runs.tensorboard import TensorBoard
 from gpudrop.runs.train import resume, train
 from gpudrop.selfcheck.doctor import Diagnosis, doctor
+from gpudrop.training.blueprint import Cut
 from gpudrop.training.clipping import clip_grad_norm
 from gpudrop.training.fingerprint import fingerprint
 from gpudrop.training.group import Part, Update
@@ -48,6 +50,7 @@ from gpudrop.training.passes import evaluate
 from gpudrop.training.passes.eager import StepResult
 from gpudrop.training.schedule import CosineSchedule, cosine_schedule
 from gpudrop.training.snapshot import Snapshot
+from gpudrop.training.spread.cut_trainer import CutTrainer
 from gpudrop.training.trainer import Trainer
 from gpudrop.version import __version__
 
@@ -59,6 +62,8 @@ __all__ = [
     "Callback",
     "Comparison",
     "CosineSchedule",
+    "Cut",
+    "CutTrainer",
     "Decoder",
     "DecoderConfig",
     "DeviceError",
@@ -107,6 +112,7 @@ __all__ = [
     "he",
     "inference_scale",
     "layer_norm",
+    "lead",
     "load",
     "masked_dropout",
     "matmul",

@@ -1,12 +1,15 @@
 """The `gpudrop` command: arguments in, text out. Each command has a module, which imports the rest when run."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import typer
 
 from gpudrop.cli import diff, doctor, evaluate, export, plan, replay, report, resume, sample, terminal, train
 from gpudrop.errors import GpudropError
+from gpudrop.ranks.launch import launched, lead
 
 REFUSED = 2  # the status of a usage error too
 
@@ -36,9 +39,22 @@ for name, module in _COMMANDS.items():
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Under a launcher, rank 0 runs the command and the other ranks serve it in silence."""
+    words = sys.argv[1:] if arguments is None else list(arguments)
+    with _refusing(quietly=launched().rank > 0):
+        lead(partial(_run, words), arguments=words)
+
+
+def _run(words: list[str]) -> None:
+    with _refusing(), terminal.showing_warnings():  # within `lead`, which may have to end the process
+        app(words, prog_name="gpudrop")
+
+
+@contextmanager
+def _refusing(*, quietly: bool = False) -> Iterator[None]:
     try:
-        with terminal.showing_warnings():
-            app(arguments, prog_name="gpudrop")
+        yield
     except (GpudropError, MemoryError) as error:
-        terminal.note(f"Error: {str(error) or 'this machine is out of memory'}")
+        if not quietly:
+            terminal.note(f"Error: {str(error) or 'this machine is out of memory'}")
         sys.exit(REFUSED)

@@ -7,9 +7,11 @@ from gpudrop.cli import terminal
 from gpudrop.cli.meter import Meter
 from gpudrop.data.files import Manual
 from gpudrop.errors import GpudropError, NonFiniteError
+from gpudrop.ranks.launch import launched
 from gpudrop.runs.callback import Callback
 from gpudrop.runs.folder import Run
 from gpudrop.runs.journal import Metrics
+from gpudrop.runs.settings import cut_blocks
 from gpudrop.runs.shell import command_line
 from gpudrop.training.peak import peak_tokens_a_second
 
@@ -58,6 +60,14 @@ class Display(Callback):
         record, settings = run.record, run.record.settings
         source = f"{len(settings.data)} file{'s' * (len(settings.data) > 1)}"
         terminal.note_device(self._device or settings.device)
+        if (ranks := launched().size) > 1:
+            cut = cut_blocks(settings.cut) if ranks == 2 else None
+            sharing = (
+                f"cut at blocks {settings.cut}"
+                if cut
+                else f"sharing the lanes of an update ({settings.lanes})"
+            )
+            terminal.note(f"Ranks:  {ranks}, {sharing}")
         terminal.note(
             f"Model:  {settings.model}, {record.config.parameter_count:,} parameters, {settings.dtype}\n"
             f"Data:   {source if settings.data else Manual.path}, {record.training.tokens:,} tokens to train on and "
@@ -67,7 +77,8 @@ class Display(Callback):
             + (f", going on after update {step:,}" if step else "")
         )
         device = record.environment_of(step + 1).get("device", "")
-        self._peak = peak_tokens_a_second(device, settings.dtype, record.config, settings.context or 0)
+        peak = peak_tokens_a_second(device, settings.dtype, record.config, settings.context or 0)
+        self._peak = peak and peak * ranks
         self._meter.start(settings.steps or 0, step)
 
     def on_update(self, metrics: Metrics) -> None:

@@ -22,6 +22,7 @@ def command(
         list[Path] | None, typer.Argument(metavar="DATA", help="As for train. It need not be there yet.")
     ] = None,
     config: Config = None,
+    ranks: Annotated[int | None, typer.Option(help="Plan one of this many processes.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     # So that any `train` command can be planned by changing its first word.
     out: Annotated[Path | None, typer.Option(hidden=True)] = None,
@@ -32,7 +33,7 @@ def command(
 
     With no GPU here it plans for an 8 GB card, unless --device is cpu.
     """
-    plan = gd.plan(data or (), config=config, **settings)
+    plan = gd.plan(data or (), config=config, ranks=ranks, **settings)
     terminal.result(msgspec.json.encode(plan).decode() if json else "\n".join(_lines(plan)))
 
 
@@ -50,6 +51,7 @@ def _lines(plan: "Plan") -> list[str]:
     masks, chosen = plan.mask_bytes, ("context", "batch", "every", "lanes", "recompute")
     explicit = size(masks["explicit"])
     allowance = row("allowance", plan.allowance_bytes, "besides, for the CUDA context and libraries")
+    traffic = row("traffic", plan.traffic_bytes, "that the busiest rank sends in an update")
     rows = [
         *(row(part.replace("kv_", "KV "), nbytes, limit(part)) for part, nbytes in plan.parts.items()),
         row("peak", plan.peak_bytes, f"in {plan.peak_at}"),
@@ -61,14 +63,16 @@ def _lines(plan: "Plan") -> list[str]:
             masks["fused"],
             f"fused, as in training; explicit masks would hold {explicit}",
         ),
+        *([traffic] if plan.ranks > 1 else []),
         row("snapshots", plan.disk_bytes, "of disk, at most"),
         row("host peak", plan.host_estimate_bytes, "an estimate, for a run on the CPU"),
     ]
     return [
-        f"{plan.parameters:,} parameters in {plan.dtype}, planned for the {plan.device}",
+        f"{plan.parameters:,} parameters in {plan.dtype}, planned for the {plan.device}"
+        + (f" of each of {plan.ranks} ranks" if plan.ranks > 1 else ""),
         " ".join(f"--{name} {getattr(plan, name)}" for name in chosen),
         "",
         *terminal.columns(rows),
         "",
-        "It fits." if plan.problem is None else f"{plan.problem[0].upper()}{plan.problem[1:]}.",
+        *(f"{text[0].upper()}{text[1:]}." for text in (plan.problem or "it fits", plan.idle) if text),
     ]

@@ -15,9 +15,12 @@ from gpudrop.errors import InputError
 from gpudrop.model.batch import Batch
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
-from gpudrop.training.group import DEFAULT_LANES
+from gpudrop.ranks.base import DryRanks
+from gpudrop.training.blueprint import Blueprint, Cut
+from gpudrop.training.group import lane_count, lane_starts
 from gpudrop.training.optimizers import AdamW
-from gpudrop.training.trainer import Trainer
+from gpudrop.training.spread.member import Member
+from gpudrop.training.spread.shares import shares
 
 PARTS = ("weights", "gradients", "moments", "activations", "workspace", "kv_cache", "batch")
 MOST_TOKENS = 2**22  # of a microbatch, whose ids are real even here
@@ -35,10 +38,12 @@ class Workload:
     lanes: int | None = None
     dropout: float = 0.0
     recompute: Recompute = "none"
+    ranks: int = 1
+    cut: range | None = None  # the blocks that live on the second of two ranks
 
     @property
     def lane_count(self) -> int:
-        return min(self.every, self.lanes or DEFAULT_LANES)
+        return lane_count(self.every, self.lanes)
 
     @property
     def tokens(self) -> int:
@@ -68,30 +73,58 @@ class Footprint:
 
 @lru_cache(maxsize=64)
 def footprint(work: Workload) -> Footprint:
+    """Of the rank that takes most."""
     if work.tokens > MOST_TOKENS:
         raise InputError(
             f"a microbatch of {work.tokens:,} tokens is beyond the {MOST_TOKENS:,} that gpudrop takes; "
             "use a smaller --batch with a larger --every"
         )
-    backend = DryBackend(work.card)
-    model = Decoder(work.config, device=backend, dtype=work.dtype)
-    trainer = Trainer(
-        model,
-        AdamW(model.parameters()),
+    plan = Blueprint(
+        config=work.config,
+        dtype=work.dtype,
+        optimizer=AdamW,
         dropout=Dropout(work.dropout, seed=0),
         every=work.every,
         lanes=work.lanes,
         recompute=work.recompute,
+        cut=Cut(work.cut) if work.cut else None,
     )
     ids = np.zeros((work.batch, work.config.context), np.int32)
-    trainer.epoch([Batch(ids, ids)])
+    if work.ranks == 1:
+        return _alone(plan, DryBackend(work.card), Batch(ids, ids))
+    sizes = [share.size for share in shares(work.config, work.ranks, plan.cut)]
+    likely = range(2) if plan.cut else {0, sizes.index(max(sizes))}
+    found = [
+        _of_rank(DryRanks(rank, work.ranks), plan, DryBackend(work.card), Batch(ids, ids)) for rank in likely
+    ]
+    return max(found, key=lambda used: used.peak)
+
+
+def _alone(plan: Blueprint, backend: DryBackend, batch: Batch) -> Footprint:
+    model, trainer = plan.alone(backend)
+    trainer.epoch([batch])
     trainer.fingerprint()
     kept = model.arena().largest.kept
-    trainer.evaluate([Batch(ids, ids)])
+    trainer.evaluate([batch])
     cache = model.cache()
-    model.decode(ids[:1], cache)
+    model.decode(batch.inputs[:1], cache)
+    return _held(backend, model.arena().largest, kept)
 
-    held, need = backend.held(), model.arena().largest
+
+def _of_rank(ranks: DryRanks, plan: Blueprint, backend: DryBackend, batch: Batch) -> Footprint:
+    """It goes as far as its own first step, and its own first batch of an evaluation."""
+    member = Member(ranks, plan, backend)
+    starts = lane_starts(plan.every, lane_count(plan.every, plan.lanes))
+    member.epoch([batch] * (1 if plan.cut else starts[: ranks.rank + 1][-1] + 1))
+    member.fingerprint()
+    assert isinstance(member.model, Decoder)
+    kept = member.model.arena().largest.kept
+    member.summed_losses([batch] * (ranks.rank + 1))
+    return _held(backend, member.model.arena().largest, kept)
+
+
+def _held(backend: DryBackend, need: Need, kept: int) -> Footprint:
+    held = backend.held()
     held.update(_scratch_by_part(need))
     return Footprint({part: held[part] for part in PARTS}, ", ".join(need.place), kept)
 

@@ -51,7 +51,7 @@ class Decoder:
         dtype: str | None = None,
     ) -> None:
         checks.instance("the config", config, DecoderConfig)
-        self._build(config, device, dtype, initial_values(config, Generator(seed)))
+        self._build(_network(config, device, dtype), initial_values(config, Generator(seed)))
 
     @classmethod
     def load(
@@ -61,10 +61,8 @@ class Decoder:
         with files.opened(Path(folder)) as (config, values):
             return cls.holding(config, values, device, dtype)
 
-    def _build(self, config: DecoderConfig, device: str | Backend, dtype: str | None, values: Values) -> None:
-        self.config = config
-        self.backend = select(device)
-        self.network = Network(config, self.backend, self.backend.dtype(dtype))
+    def _build(self, network: Network, values: Values) -> None:
+        self.network, self.config, self.backend = network, network.config, network.backend
         self._weights = self.network.weights
         self._arena: Callable[[], Arena | None] = lambda: None
         for name, value in values if self.backend.holds_values else ():
@@ -192,8 +190,12 @@ class Decoder:
         cls, config: DecoderConfig, values: Values, device: str | Backend, dtype: str | None
     ) -> Decoder:
         """A decoder with given weights. Any that are not given are zero."""
+        return cls.around(_network(config, device, dtype), values)
+
+    @classmethod
+    def around(cls, network: Network, values: Values = ()) -> Decoder:
         model = cls.__new__(cls)
-        model._build(config, device, dtype, values)
+        model._build(network, values)
         return model
 
     def arena(self) -> Arena:
@@ -220,3 +222,8 @@ class Decoder:
         return ForwardRecord(
             self.config, self.dtype, self.device, store.serial, store.revision, run, batch, policy, start
         )
+
+
+def _network(config: DecoderConfig, device: str | Backend, dtype: str | None) -> Network:
+    backend = select(device)
+    return Network(config, backend, backend.dtype(dtype))

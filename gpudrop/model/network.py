@@ -1,5 +1,6 @@
 """The decoder's arithmetic, written once, on the tape. All that it is given is checked and on the device."""
 
+from collections.abc import Collection
 from functools import partial
 
 from gpudrop.autograd.activations import swiglu
@@ -26,9 +27,11 @@ Stream = tuple[Tensor, ...]
 
 
 class Network:
-    def __init__(self, config: DecoderConfig, backend: Backend, dtype: DType) -> None:
-        self.config, self.dtype = config, dtype
-        self.weights = Weights(config, backend, dtype)
+    def __init__(
+        self, config: DecoderConfig, backend: Backend, dtype: DType, names: Collection[str] | None = None
+    ) -> None:
+        self.config, self.backend, self.dtype = config, backend, dtype
+        self.weights = Weights(config, backend, dtype, names)
         self._turns = backend.reserve((config.context, config.head_layout.size), wide(dtype), "weights")
         if backend.holds_values:
             self._turns.write(rope_turns(config))
@@ -38,11 +41,17 @@ class Network:
     ) -> Tensor:
         """`draw` is the dropout of the whole forward, which the sites share out in order."""
         stream: Stream = (lookup(self.weights.embedding, tokens.inputs, tokens.order, tokens.bucket_ends),)
-        for layer in range(self.config.layers):
-            with region(f"block {layer}"):
-                stream = recomputable(self._block, layer, stream, tokens, draw, cache)
+        stream = self.through(range(self.config.layers), stream, tokens, draw, cache)
         _, x = self._join(stream, self.weights.final_gain, draw, site=2 * self.config.layers - 1)
         return x
+
+    def through(
+        self, layers: range, stream: Stream, tokens: BatchRecord, draw: Draw | None, cache: list[Array] | None
+    ) -> Stream:
+        for layer in layers:
+            with region(f"block {layer}"):
+                stream = recomputable(self._block, layer, stream, tokens, draw, cache)
+        return stream
 
     def loss(self, hidden: Tensor, tokens: BatchRecord) -> Tensor:
         with region("loss"):

@@ -5,7 +5,7 @@ Users see the separate `[in, out]` parameters; the forward sees the fused ones. 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +35,13 @@ class Block(NamedTuple):
 
 
 class Weights:
-    def __init__(self, config: DecoderConfig, backend: Backend, dtype: DType) -> None:
-        shapes = config.parameter_shapes()
+    def __init__(
+        self, config: DecoderConfig, backend: Backend, dtype: DType, names: Collection[str] | None = None
+    ) -> None:
+        """One side of a cut holds only some `names`."""
+        shapes = {
+            name: shape for name, shape in config.parameter_shapes().items() if name in (names or [name])
+        }
         padded_vocab = _round_up(config.vocab_size, _VOCAB_MULTIPLE)
         offsets = [0]
         for name, shape in shapes.items():
@@ -60,9 +65,8 @@ class Weights:
             shape = (sum(part.shape[1] for part in parts), parts[0].shape[0])
             return Parameter(self.store, parts[0].offset, shape, dtype=dtype)
 
-        self.embedding = self.named["embedding"]
-        self.blocks = [
-            Block(
+        self.blocks = {
+            layer: Block(
                 self.named[f"blocks.{layer}.attention_gain"],
                 fused(layer, "query", "key", "value"),
                 fused(layer, "output"),
@@ -71,10 +75,14 @@ class Weights:
                 fused(layer, "down"),
             )
             for layer in range(config.layers)
-        ]
-        self.final_gain = self.named["final_gain"]
-        self.head = self.named.get("head", self.embedding)
-        self.padded_head = Parameter(self.store, self.head.offset, (padded_vocab, config.width), dtype=dtype)
+            if f"blocks.{layer}.query" in shapes
+        }
+        if "embedding" in shapes:
+            self.embedding, self.final_gain = self.named["embedding"], self.named["final_gain"]
+            self.head = self.named.get("head", self.embedding)
+            self.padded_head = Parameter(
+                self.store, self.head.offset, (padded_vocab, config.width), dtype=dtype
+            )
 
 
 def initial_values(config: DecoderConfig, generator: Generator) -> Values:

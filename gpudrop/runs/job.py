@@ -1,13 +1,16 @@
 """From settings to a job that is ready to train, or to a refusal. Nothing here writes to a run."""
 
+import logging
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from gpudrop.backend.cuda.backend import CudaBackend
+from gpudrop.autograd.parameter import Parameter
 from gpudrop.backend.select import select
 from gpudrop.data.order import Shuffled, in_order
 from gpudrop.data.progress import Progress, unwatched
@@ -16,9 +19,9 @@ from gpudrop.dropout.stream import Dropout
 from gpudrop.errors import InputError
 from gpudrop.memory.budget import size
 from gpudrop.memory.footprint import footprint
+from gpudrop.memory.traffic import idleness
 from gpudrop.model.batch import Batch
 from gpudrop.model.config import DecoderConfig
-from gpudrop.model.decoder import Decoder
 from gpudrop.runs.environment import environment
 from gpudrop.runs.folder import Run
 from gpudrop.runs.journal import Metrics
@@ -34,19 +37,33 @@ from gpudrop.runs.settings import (
 )
 from gpudrop.runs.sizing import Sizing
 from gpudrop.runs.splits import find_data, read_splits
-from gpudrop.selfcheck.check import require_sound_kernels
+from gpudrop.runs.team import survey
+from gpudrop.training.blueprint import Blueprint, Cut
 from gpudrop.training.optimizers import AdamW
 from gpudrop.training.schedule import CosineSchedule
+from gpudrop.training.spread.leader import Leader
 from gpudrop.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from gpudrop.ranks.world import World
+
+_log = logging.getLogger(__name__)
 
 
 class Job:
     """`settings` has every choice filled in, so that it makes the same job whatever the defaults become.
 
-    `earlier` is the run that the job goes on with or replays, if it is not a new one.
+    `earlier` is the run that the job goes on with or replays, if it is not a new one. With `ranks` it trains on all.
     """
 
-    def __init__(self, asked: Settings, earlier: Run | None = None, progress: Progress = unwatched) -> None:
+    def __init__(
+        self,
+        asked: Settings,
+        earlier: Run | None = None,
+        progress: Progress = unwatched,
+        ranks: "World | None" = None,
+    ) -> None:
+        self._ranks = ranks
         files = find_data(asked, earlier)
         self._origin = origin = Origin(asked, files, earlier, progress)
         self.backend = select(asked.device)
@@ -105,34 +122,30 @@ class Job:
         ).identified()
         self._identity = (self.record if earlier is None else earlier.record).identity
 
-    def start(self, *, blank: bool = False) -> tuple[Decoder, Trainer]:
-        """The model and its trainer, as they are before update 1. A `blank` model awaits a snapshot's weights."""
-        settings = self.settings
-        require_sound_kernels(self.backend, self._dtype, self.config.head_layout.size)
-        recompute = self._sizing.work.recompute
-        if isinstance(self.backend, CudaBackend):
-            recompute = self._sizing.within_free_memory(self.backend)
-        weights = () if blank else self._origin.weights()
-        model = Decoder.holding(self.config, weights, self.backend, settings.dtype)
-        optimizer = AdamW(
-            model.parameters(),
-            self.schedule.peak,
-            betas=(settings.beta1, settings.beta2),
-            weight_decay=settings.weight_decay,
-            no_decay=[name for name in model.parameters() if name.endswith("_gain")],
-        )
-        return model, Trainer(
-            model,
-            optimizer,
+    def start(self, *, blank: bool = False) -> Trainer:
+        """The trainer as it is before update 1. A `blank` one awaits a snapshot's weights."""
+        settings, work = self.settings, self._sizing.work
+        free = survey(self._ranks, self.backend, self._dtype, self.config.head_layout.size)
+        plan = Blueprint(
+            config=self.config,
+            dtype=self._dtype.name,
+            optimizer=partial(_optimizer, settings, self.schedule.peak),
             dropout=Dropout(settings.dropout, seed=settings.seed),
             schedule=self.schedule,
             clip=settings.clip or None,
             every=settings.every,
             lanes=settings.lanes,
-            recompute=recompute,
+            recompute=work.recompute if free is None else self._sizing.within_free_memory(free),
+            cut=Cut(work.cut) if work.cut else None,
             run=self._identity,
             data=self.training.identity,
         )
+        weights = () if blank else self._origin.weights()
+        if self._ranks is None:
+            return plan.alone(self.backend, weights)[1]
+        if idle := idleness(work):
+            _log.warning("%s", idle)
+        return Leader(self._ranks, plan, self.backend, weights)
 
     def group(self, step: int) -> Iterator[Batch]:
         """The microbatches of an update."""
@@ -178,10 +191,18 @@ class Job:
         )
 
     def _fitted(self, asked: Settings, config: DecoderConfig) -> Sizing:
-        sizing = Sizing.of(asked, config, self.backend.card, self._dtype)
+        sizing = Sizing.of(
+            asked, config, self.backend.card, self._dtype, self._ranks.size if self._ranks else 1
+        )
         if sizing.problem:
             raise InputError(sizing.problem)
         return sizing
+
+
+def _optimizer(settings: Settings, lr: float, parameters: Mapping[str, Parameter]) -> AdamW:
+    gains = [name for name in parameters if name.endswith("_gain")]
+    betas = settings.beta1, settings.beta2
+    return AdamW(parameters, lr, betas=betas, weight_decay=settings.weight_decay, no_decay=gains)
 
 
 def _steps(asked: Settings, updates_an_epoch: int, fine_tunes: bool) -> int:

@@ -15,9 +15,11 @@ from gpudrop.data.paths import may_exist
 from gpudrop.memory.budget import CONTEXT_ALLOWANCE, DESIGN_CARD
 from gpudrop.memory.footprint import explicit_mask_bytes, footprint
 from gpudrop.memory.host import host_estimate, snapshot_bytes
+from gpudrop.memory.traffic import idleness, traffic_bytes
+from gpudrop.ranks.launch import launched
 from gpudrop.runs.config_file import with_config
 from gpudrop.runs.origin import Origin
-from gpudrop.runs.settings import AnyPath, Paths, Settings
+from gpudrop.runs.settings import AnyPath, Paths, Settings, check_cut, cut_blocks
 from gpudrop.runs.sizing import Sizing
 from gpudrop.runs.splits import Files
 
@@ -33,6 +35,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     every: int
     lanes: int
     recompute: str
+    ranks: int
     parts: dict[str, int]
     peak_bytes: int
     peak_at: str
@@ -41,24 +44,31 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     limits: dict[str, int]
     allowance_bytes: int
     mask_bytes: dict[str, int]
+    traffic_bytes: int
+    idle: str | None
     disk_bytes: int
     host_estimate_bytes: int
     fits: bool
     problem: str | None
 
 
-def plan(data: Paths = (), *, config: AnyPath | None = None, **settings: Any) -> Plan:
+def plan(
+    data: Paths = (), *, config: AnyPath | None = None, ranks: int | None = None, **settings: Any
+) -> Plan:
     """The memory of `train(data, **settings)`. It needs no GPU, no CuPy and no model's weights.
 
     With no GPU here, it plans for an 8 GB card unless the device is "cpu". The data serves only to foresee the
     vocabulary, and need not be there yet. With no data and no tokenizer, a preset keeps its own.
+    The figures are those of the fullest of the `ranks`: by default as many as were launched, or two for a cut.
     """
     given = with_config(config, data=data, **settings)
     asked = Settings.of(**{name: value for name, value in given.items() if name not in ("out", "stop_after")})
+    ranks = max(launched().size, 2 if cut_blocks(asked.cut) else 1) if ranks is None else ranks
+    check_cut(asked.cut, checks.whole("--ranks", ranks))
     files = Files(find_files(filter(may_exist, asked.data), asked.text_field), [])
     shape = Origin(asked, files).foreseen_config()
     card = _card(checks.one_of("--device", asked.device, DEVICES))
-    sizing = Sizing.of(asked, shape, card, DryBackend(card).dtype(asked.dtype))
+    sizing = Sizing.of(asked, shape, card, DryBackend(card).dtype(asked.dtype), ranks)
     work, used = sizing.work, footprint(sizing.work)
     on_the_cpu = replace(work, card=None, dtype=asked.dtype or dtypes.FLOAT32.name)
     return Plan(
@@ -70,6 +80,7 @@ def plan(data: Paths = (), *, config: AnyPath | None = None, **settings: Any) ->
         every=work.every,
         lanes=work.lane_count,
         recompute=work.recompute,
+        ranks=ranks,
         parts=dict(used.parts),
         peak_bytes=used.peak,
         peak_at=used.peak_at,
@@ -78,6 +89,8 @@ def plan(data: Paths = (), *, config: AnyPath | None = None, **settings: Any) ->
         limits=dict(sizing.budget.limits),
         allowance_bytes=0 if card is None else CONTEXT_ALLOWANCE,
         mask_bytes={"fused": 0, "explicit": explicit_mask_bytes(work)},
+        traffic_bytes=traffic_bytes(work),
+        idle=idleness(work),
         disk_bytes=(asked.keep + 2) * snapshot_bytes(work),  # with the best, and the one being written
         host_estimate_bytes=host_estimate(on_the_cpu),
         fits=sizing.problem is None,

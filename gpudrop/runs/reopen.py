@@ -1,13 +1,12 @@
 """Making an earlier run's job and trainer again, and refusing when they would not be the same."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.errors import InputError, SnapshotError
-from gpudrop.model.decoder import Decoder
 from gpudrop.runs.differences import Difference, differences, then_and_now
 from gpudrop.runs.folder import RECORD, Run
 from gpudrop.runs.job import Job
@@ -17,6 +16,9 @@ from gpudrop.runs.snapshot_files import read_snapshot, recorded_facts
 from gpudrop.runs.snapshots import Snapshots
 from gpudrop.training.trainer import Trainer
 
+if TYPE_CHECKING:
+    from gpudrop.ranks.world import World
+
 
 def reopen(
     run: Run,
@@ -24,6 +26,7 @@ def reopen(
     step: int,
     data: Paths = (),
     progress: Progress = unwatched,
+    ranks: "World | None" = None,
     **changes: Any,
 ) -> Job:
     """The job of a run, to go on from a snapshot or, with None, from the start.
@@ -35,7 +38,7 @@ def reopen(
         check_record(run, snapshot)
     paths = as_paths(data) or tuple(str(run.folder / path) for path in stored.data)
     device = "auto" if run.record.environment_of(step).get("backend") == "cuda" else "cpu"
-    job = Job(replace(stored, data=paths, device=device).changed(**changes), run, progress)
+    job = Job(replace(stored, data=paths, device=device).changed(**changes), run, progress, ranks)
     _check_same(run, job.record.fixed(), run.record.fixed())
     return job
 
@@ -53,9 +56,9 @@ def drift(run: Run, job: Job, step: int) -> list[Difference]:
     return [one for one in found if None not in one] or found  # another device has other libraries altogether
 
 
-def restored(run: Run, job: Job, snapshot: int | None) -> tuple[Decoder, Trainer]:
-    """The model and its trainer as they were at a snapshot or, with None, at the start."""
-    model, trainer = job.start(blank=snapshot is not None)
+def restored(run: Run, job: Job, snapshot: int | None) -> Trainer:
+    """The trainer as it was at a snapshot or, with None, at the start."""
+    trainer = job.start(blank=snapshot is not None)
     if snapshot is not None:
         folder = Snapshots(run).path(snapshot)
         state = read_snapshot(folder)
@@ -70,10 +73,12 @@ def restored(run: Run, job: Job, snapshot: int | None) -> tuple[Decoder, Trainer
             if [optimizer.settings for optimizer in state.optimizers] != state.settings.get("optimizers"):
                 raise SnapshotError("its optimizer does not have the run's settings")
             # Whether another device will do is the caller's to judge.
-            trainer.restore(dataclasses.replace(state, settings={**state.settings, "backend": model.device}))
+            trainer.restore(
+                dataclasses.replace(state, settings={**state.settings, "backend": job.backend.name})
+            )
         except SnapshotError as error:
             raise SnapshotError(f"cannot use the snapshot {folder}: {error}") from error
-    return model, trainer
+    return trainer
 
 
 def _check_same(run: Run, then: Facts, now: Facts) -> None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -111,7 +111,8 @@ class Recomputation:
         if snapshot is None and (later := Snapshots(run).newest()) is not None:
             check_record(run, later)
         self.job = reopen(run, snapshot, goal, data, device=device)
-        self.model, self.trainer = restored(run, self.job, snapshot)
+        self.trainer = restored(run, self.job, snapshot)
+        self.model = cast(Decoder, self.trainer.model)
         self.mismatch: Mismatch | None = None
         self._journal, self._last = journal, max(journal, default=0)
         if snapshot is not None and (line := journal.get(snapshot)) is not None:

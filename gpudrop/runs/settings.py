@@ -31,7 +31,7 @@ DEFAULT_SAVE_MINUTES = 10
 DEFAULT_DIFF_SECONDS = 60.0
 
 # A resume may be given these anew, and has a flag for each. Only the device can change a bit, and that is drift.
-CHANGEABLE = ("eval_every", "save_every", "keep", "device", "recompute", "memory")
+CHANGEABLE = ("eval_every", "save_every", "keep", "device", "recompute", "memory", "cut")
 PATHS = ("data", "val")  # where the data lies; a run is held to what it says
 RIVALS = (
     ("steps", "epochs"),
@@ -129,6 +129,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     memory: Annotated[
         str | None, _flag("The budget, such as 6GB or 500MB. By default the card's total, less 1.25 GB.")
     ] = None
+    cut: Annotated[
+        str | None,
+        _flag(
+            "With two ranks: blocks such as 4:8 (4 to 7) that live on the second, or none. It changes no bit."
+        ),
+    ] = None
     resource_profile: Annotated[
         str | None, _flag("8gb-gpu-core: the laptop model at 64 x 1 x 512 tokens, with a limit on each part.")
     ] = None
@@ -208,6 +214,25 @@ def memory_bytes(text: str) -> int:
     raise InputError(f"--memory must be a size such as 6GB, 7.5GB or 500MB, not {text!r}")
 
 
+def cut_blocks(text: str | None) -> range | None:
+    if text is None or text == "none":
+        return None
+    if (match := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", text)) and int(match[1]) < int(match[2]):
+        return range(int(match[1]), int(match[2]))
+    raise InputError(f"--cut must be none, or a run of blocks such as 4:8 for 4 to 7, not {text!r}")
+
+
+def check_cut(text: object, ranks: int) -> None:
+    """A cut that is asked for needs its two ranks. One that a run has stored waits until it has them again."""
+    if text is not None and cut_blocks(str(text)) and ranks != 2:
+        raise InputError(f"--cut takes two ranks, not {ranks}; launch it with `mpiexec -n 2`")
+
+
+def _cut(name: str, value: object) -> str:
+    cut_blocks(str(value))
+    return str(value)
+
+
 def _memory(name: str, value: object) -> str:
     memory_bytes(str(value))
     return str(value)
@@ -260,6 +285,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "val": _path,
     "recompute": partial(checks.one_of, choices=["none", "cheap", "block"]),
     "memory": _memory,
+    "cut": _cut,
     "resource_profile": partial(checks.one_of, choices=["8gb-gpu-core"]),
     "lr": _positive,
     "seed": partial(checks.whole, least=0, most=2**64 - 1),

@@ -7,7 +7,6 @@ from typing import cast
 import psutil
 
 from gpudrop.autograd.recording import Recompute
-from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.cuda.device import Card
 from gpudrop.backend.dtypes import DType
 from gpudrop.errors import InputError, OutOfMemoryError
@@ -15,7 +14,7 @@ from gpudrop.memory.budget import CORE_8GB, Budget, size
 from gpudrop.memory.fitting import advice, fit
 from gpudrop.memory.footprint import Workload, footprint
 from gpudrop.model.config import DecoderConfig
-from gpudrop.runs.settings import Settings, memory_bytes
+from gpudrop.runs.settings import Settings, cut_blocks, memory_bytes
 
 _PRESET_ROWS = {"reference": 16, "bridge": 8, "tiny": 12}  # larger presets take one row at a time
 
@@ -31,8 +30,13 @@ class Sizing:
     problem: str | None
 
     @classmethod
-    def of(cls, settings: Settings, config: DecoderConfig, card: Card | None, dtype: DType) -> "Sizing":
-        """This depends on the settings and on the device's total memory alone."""
+    def of(
+        cls, settings: Settings, config: DecoderConfig, card: Card | None, dtype: DType, ranks: int = 1
+    ) -> "Sizing":
+        """This depends on the settings and on the device's total memory alone.
+
+        The batch and the lanes are those of one process, if that can hold the run: `ranks` must change no bit.
+        """
         budget = _budget(settings, card, dtype)
         batch, every = _shape(settings, config.context)
         asked = Workload(
@@ -46,26 +50,31 @@ class Sizing:
             recompute=cast(Recompute, settings.recompute or "none"),
         )
         free_shape = settings.tokens_per_update is not None
+        free_batch, free_recompute = free_shape and settings.batch is None, settings.recompute is None
         found = fit(
             asked,
             budget,
-            recompute=settings.recompute is None,
-            batch=free_shape and settings.batch is None,
+            recompute=free_recompute,
+            batch=free_batch,
             lanes=free_shape and settings.lanes is None,
         )
+        if ranks > 1:
+            cut = cut_blocks(settings.cut) if ranks == 2 else None
+            asked = replace(found or asked, recompute=asked.recompute, ranks=ranks, cut=cut)
+            found = fit(asked, budget, recompute=free_recompute, batch=free_batch and not found, lanes=False)
         if found is not None:
             return cls(found, budget, None)
         return cls(
             asked, budget, f"the run does not fit: {budget.excess(footprint(asked))}; {advice(asked, budget)}"
         )
 
-    def within_free_memory(self, backend: CudaBackend) -> Recompute:
+    def within_free_memory(self, free: int) -> Recompute:
         """What other programs hold may call for more recomputation, or stop the run. It never changes a bit."""
-        room = Budget(backend.room() - self.budget.left_free)
+        room = Budget(free - self.budget.left_free)
         found = fit(self.work, room, recompute=True, batch=False, lanes=False)
         if found is None:
             raise OutOfMemoryError(
-                f"the {backend.card.name} has only {size(max(room.total, 0))} free for the run, which takes at "
+                f"the card has only {size(max(room.total, 0))} free for the run, which takes at "
                 f"least {size(footprint(replace(self.work, recompute='block')).peak)}; "
                 "close other programs that use the card, or start a run with a smaller --memory"
             )

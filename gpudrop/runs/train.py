@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from gpudrop import checks
 from gpudrop.errors import InputError, NonFiniteError, OutOfMemoryError
+from gpudrop.ranks.launch import launched, lead, world
 from gpudrop.runs.callback import Callback
 from gpudrop.runs.config_file import with_config
 from gpudrop.runs.differences import then_and_now
@@ -31,7 +32,7 @@ from gpudrop.runs.journal import Journal, read_journal, write_journal
 from gpudrop.runs.lock import locked
 from gpudrop.runs.loop import Loop, leave_report
 from gpudrop.runs.reopen import check_record, drift, reopen, restored
-from gpudrop.runs.settings import AnyPath, Paths, Settings
+from gpudrop.runs.settings import AnyPath, Paths, Settings, check_cut
 from gpudrop.runs.shell import command_line
 from gpudrop.runs.snapshots import Snapshots
 
@@ -51,16 +52,10 @@ def train(
 
     The settings are the flags of `gpudrop train`, as in `min_lr=1e-4`, and win over those of a `config` file.
     `stop_after` saves and stops after that update. Ctrl-C does the same after the update in hand, and then the
-    `KeyboardInterrupt` goes on.
+    `KeyboardInterrupt` goes on. Under `mpiexec`, the ranks share the one run, and only rank 0 calls back.
     """
-    settings = with_config(config, data=data, out=out, stop_after=stop_after, **settings)
-    out, stop_after = settings.pop("out", None), settings.pop("stop_after", None)
-    folder = None if out is None else Path(out)
-    if folder is not None:
-        check_unused(folder)
-    _check_stop(stop_after)
-    job = Job(Settings.of(**settings), progress=partial(_tell_reading, callbacks))
-    return _on_the_device(job, partial(_begin, job, folder, stop_after, callbacks))
+    work = partial(_train, data, out, config, stop_after, callbacks, settings)
+    return lead(work, arguments=(data, out, config, stop_after, settings))
 
 
 def resume(
@@ -77,6 +72,38 @@ def resume(
     `data` says where the training files are now. `changes` are the settings that may differ from here on,
     such as `save_every`. Another device or library gives other bits, so it needs `allow_drift`.
     """
+    work = partial(_resume, run, data, stop_after, allow_drift, callbacks, changes)
+    return lead(work, arguments=(run, data, stop_after, changes))
+
+
+def _train(
+    data: Paths,
+    out: AnyPath | None,
+    config: AnyPath | None,
+    stop_after: int | None,
+    callbacks: Sequence[Callback],
+    settings: dict[str, Any],
+) -> Run:
+    settings = with_config(config, data=data, out=out, stop_after=stop_after, **settings)
+    out, stop_after = settings.pop("out", None), settings.pop("stop_after", None)
+    folder = None if out is None else Path(out)
+    if folder is not None:
+        check_unused(folder)
+    _check_stop(stop_after)
+    check_cut(settings.get("cut"), launched().size)
+    job = Job(Settings.of(**settings), progress=partial(_tell_reading, callbacks), ranks=world())
+    return _on_the_device(job, partial(_begin, job, folder, stop_after, callbacks))
+
+
+def _resume(
+    run: AnyPath,
+    data: Paths,
+    stop_after: int | None,
+    allow_drift: bool,
+    callbacks: Sequence[Callback],
+    changes: dict[str, Any],
+) -> Run:
+    check_cut(changes.get("cut"), launched().size)
     _check_stop(stop_after)
     with locked(open_run(run).folder):
         run = open_run(run)  # as the last writer left it
@@ -90,7 +117,9 @@ def resume(
             check_record(run, snapshot)
             _tidy(run, journal)
             return run
-        job = reopen(run, snapshot, snapshot or 0, data, partial(_tell_reading, callbacks), **changes)
+        job = reopen(
+            run, snapshot, snapshot or 0, data, partial(_tell_reading, callbacks), world(), **changes
+        )
         if (drifted := drift(run, job, snapshot or 0)) and not allow_drift:
             raise InputError(
                 f"the bits will differ from those of an unbroken run, as {then_and_now(drifted)}; "
@@ -102,7 +131,7 @@ def resume(
 
 
 def _begin(job: Job, out: Path | None, stop_after: int | None, callbacks: Sequence[Callback]) -> Run:
-    _, trainer = job.start()
+    trainer = job.start()
     with claimed(out, job.settings.model) as folder:
         try:
             run = create_run(folder, job.record, job.tokenizer, job.validation)
@@ -122,7 +151,7 @@ def _go_on(
     stop_after: int | None,
     callbacks: Sequence[Callback],
 ) -> Run:
-    _, trainer = restored(run, job, snapshot)
+    trainer = restored(run, job, snapshot)
     # All that could refuse is behind us, and each of these writes can be done again after a crash.
     Snapshots(run).set_aside(after=snapshot)
     write_journal(run.folder / JOURNAL, journal.values())

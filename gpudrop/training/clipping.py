@@ -18,7 +18,9 @@ def clip_grad_norm(parameters: Parameters, ceiling: float) -> float:
     spans = spans_of(named(parameters))
     backend = spans[0].store.backend
     report = backend.zeros((4,), FLOAT64)
-    judge(spans, backend.upload(np.array([1, ceiling], FLOAT64)), report[:3], report[3:])
+    ops.clip_factor(
+        squares_of(spans), backend.upload(np.array([1, ceiling], FLOAT64)), report[:3], report[3:]
+    )
     norm, _, factor, failed = report.read().tolist()
     if failed:
         raise NonFiniteError(f"the gradient norm is {norm}; the gradients are as they were")
@@ -30,9 +32,9 @@ def clip_grad_norm(parameters: Parameters, ceiling: float) -> float:
     return float(norm)
 
 
-def judge(spans: Sequence[Span], limits: Array, verdict: Array, flag: Array) -> None:
-    """Leave the verdict of `ops.clip_factor` on the device, without waiting for it."""
+def squares_of(spans: Sequence[Span]) -> Array:
+    """The sum of squares of each chunk of the gradients, which `ops.clip_factor` adds in order."""
     squares = ChunkResults.of(spans, FLOAT64)
     for span, share in squares.shares:
         ops.sum_squares(span.gradient, span.chunks, share)
-    ops.clip_factor(squares.whole, limits, verdict, flag)
+    return squares.whole

@@ -16,6 +16,11 @@ def fingerprint(parameters: Parameters) -> str:
     return Checksums(checked, ChunkResults.of(spans_of(checked), UINT64)).fingerprint()
 
 
+def digest_of(sums: Iterable[HostArray]) -> str:
+    """The fingerprint, from the checksums of each parameter's chunks in order."""
+    return hashlib.blake2b(b"".join(part.astype("<u8").tobytes() for part in sums), digest_size=8).hexdigest()
+
+
 class Checksums:
     """Each chunk's checksum on the device, and which of them still hold for the weights.
 
@@ -29,18 +34,21 @@ class Checksums:
         places, start = {}, 0
         for member in (member for span in self.shares for member in span.members.values()):
             places[member] = slice(start, start := start + -(-member.size // ops.CHUNK))
-        self._in_order = [places[parameter] for parameter in parameters.values()]
+        self._in_order = {name: places[parameter] for name, parameter in parameters.items()}
         self._current: set[Span] = set()
         self._revisions = self._present_revisions()
-        self._digest = ""
+        self._known: dict[str, HostArray] = {}
 
     def fingerprint(self) -> str:
+        return digest_of(self.by_name().values())
+
+    def by_name(self) -> Mapping[str, HostArray]:
         self.forget()
         if stale := [span for span in self.shares if span not in self._current]:
             for span in stale:
                 ops.fingerprint(span.weights, span.chunks, self.shares[span])
             self.learn(stale, self._whole.read())
-        return self._digest
+        return self._known
 
     def forget(self, spans: Sequence[Span] = ()) -> None:
         """These spans are about to change. If anyone else has changed a weight, no checksum holds."""
@@ -50,10 +58,8 @@ class Checksums:
 
     def learn(self, spans: Iterable[Span], whole: HostArray) -> None:
         """These spans' checksums have been written since `forget`, and `whole` is a later download of all."""
-        digest = hashlib.blake2b(digest_size=8)
-        for place in self._in_order:
-            digest.update(whole[place].astype("<u8").tobytes())
-        self._digest, self._revisions = digest.hexdigest(), self._present_revisions()
+        self._known = {name: whole[place] for name, place in self._in_order.items()}
+        self._revisions = self._present_revisions()
         self._current.update(spans)
 
     def _present_revisions(self) -> list[int]:

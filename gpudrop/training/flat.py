@@ -1,5 +1,6 @@
 """Parameters as spans of flat buffers, so that a decoder's whole update is one launch."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
@@ -90,6 +91,13 @@ def spans_of(parameters: Mapping[str, Parameter], no_decay: Set[str] = frozenset
 
 def chunk_count(spans: Sequence[Span]) -> int:
     return sum(span.chunks.shape[0] for span in spans)
+
+
+def by_parameter(spans: Iterable[Span], results: HostArray) -> dict[str, HostArray]:
+    """One value a chunk for some spans, cut up by name."""
+    counts = {name: -(-member.size // CHUNK) for span in spans for name, member in span.members.items()}
+    ends = itertools.accumulate(counts.values())
+    return {name: results[end - count : end] for (name, count), end in zip(counts.items(), ends, strict=True)}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from gpudrop import checks
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.errors import InputError
-from gpudrop.training.clipping import judge
+from gpudrop.training.clipping import squares_of
 from gpudrop.training.flat import Span
 from gpudrop.training.optimizers import Optimizer
 from gpudrop.training.schedule import Schedule
@@ -50,19 +50,30 @@ class Update:
     every: int
 
 
+def lane_count(every: int, lanes: int | None) -> int:
+    return min(every, DEFAULT_LANES if lanes is None else lanes)
+
+
+def lane_starts(every: int, lanes: int) -> list[int]:
+    """The steps that come before each lane."""
+    return [every * lane // lanes for lane in range(lanes)]
+
+
 class Group:
     """Gradients are summed in a fixed order, which is also one that several processes can share.
 
     The steps are cut into lanes. A lane accumulates in place from zero, and the lanes are added in order.
     """
 
-    def __init__(self, parts: Sequence[Part], every: int, lanes: int | None, ledger: Array) -> None:
-        self.parts, self.every = parts, every
-        self.lanes = min(every, DEFAULT_LANES if lanes is None else lanes)
-        self.loss_total, self._verdict = ledger[:1], ledger[1:]
-        self.spans = [span for part in parts for span in part.optimizer.spans]
-        self._earlier_lanes = [span.buffer("gradients") for span in self.spans] if self.lanes > 1 else []
-        self._lane_ends = {every * lane // self.lanes for lane in range(1, self.lanes)}
+    def __init__(
+        self, parts: Sequence[Part], spans: Sequence[Span], every: int, lanes: int | None, ledger: Array
+    ) -> None:
+        """`spans` are those of the `parts`, in parameter order."""
+        self.parts, self.spans, self.every = parts, spans, every
+        self.lanes = lane_count(every, lanes)
+        self.loss_total, self.verdict = ledger[:1], ledger[1:]
+        self._earlier_lanes = [span.buffer("gradients") for span in spans] if self.lanes > 1 else []
+        self._lane_ends = set(lane_starts(every, self.lanes)[1:])
         self.updates = 0
         self.steps = self.count = 0  # of the open group
 
@@ -88,22 +99,25 @@ class Group:
             part.schedule(self.updates + 1) if part.schedule else part.optimizer.lr for part in self.parts
         ]
 
-    def judge(self, limits: Array, flag: Array) -> None:
-        """Total the lanes, and find the norm and the clipping factor."""
+    def total_lanes(self) -> None:
         if self.has_earlier_lanes:
             for span, earlier in zip(self.spans, self._earlier_lanes, strict=True):
                 ops.fold(earlier, span.gradient)
-        judge(self.spans, limits, self._verdict, flag)
+
+    def judge(self, limits: Array, flag: Array) -> None:
+        """Find the norm and the clipping factor."""
+        self.total_lanes()
+        ops.clip_factor(squares_of(self.spans), limits, self.verdict, flag)
 
     def launch(self, settings: Iterator[Array], flag: Array, sums: Mapping[Span, Array]) -> None:
         """Takes one of the `settings` for each part."""
         for part, prepared in zip(self.parts, settings, strict=False):
             if self.count:
-                part.optimizer.launch(prepared, self._verdict, flag, sums)
+                part.optimizer.launch(prepared, self.verdict, flag, sums)
             else:
                 part.optimizer.zero_grad()
 
-    def close(self, ledger: Sequence[float], lr: float, *, overflowed: bool) -> Update:
+    def close(self, ledger: Sequence[float], rates: Sequence[float], *, overflowed: bool) -> Update:
         loss_total, norm, _, _ = ledger
         skipped = overflowed or not self.count
         if not skipped:
@@ -111,7 +125,7 @@ class Group:
                 part.optimizer.advance()
         self.updates += 1
         update = Update(
-            self.updates, loss_total / max(self.count, 1), norm, lr, self.count, skipped, self.every
+            self.updates, loss_total / max(self.count, 1), norm, rates[0], self.count, skipped, self.every
         )
         self.steps = self.count = 0
         self.loss_total.clear()

@@ -22,7 +22,7 @@ from gpudrop.training.identity import describe
 from gpudrop.training.interrupts import uninterrupted
 from gpudrop.training.optimizers import Optimizer
 from gpudrop.training.passes import passes_for
-from gpudrop.training.passes.eager import Evaluation, Model, StepResult
+from gpudrop.training.passes.eager import Evaluation, Model, Passes, StepResult
 from gpudrop.training.schedule import Schedule
 from gpudrop.training.snapshot import COMMITTED, Snapshot
 from gpudrop.training.updater import Updater
@@ -65,17 +65,23 @@ class Trainer:
         if dropout is not None:
             checks.instance("dropout", dropout, Dropout)
         checks.one_of("recompute", recompute, RECOMPUTE)
-        self._recompute = recompute
-        self._passes = passes_for(model, dropout or Dropout(0.0, seed=0), capture=capture)
-        self._updater = Updater(
-            self._passes.parameters,
-            self._parts(optimizer, schedule),
+        passes = passes_for(model, dropout or Dropout(0.0, seed=0), capture=capture)
+        updater = Updater(
+            passes.parameters,
+            _parts(passes, optimizer, schedule),
             checks.whole("every", every),
             None if lanes is None else checks.whole("lanes", lanes),
             None if clip is None else checks.real("clip", clip, above=0),
         )
-        self._optimizers = [part.optimizer for group in self._updater.groups for part in group.parts]
-        self._settings = describe(self._passes, self._updater)
+        self._assemble(passes, updater, recompute, run, data)
+
+    def _assemble(
+        self, passes: Passes, updater: Updater, recompute: Recompute, run: str | None, data: str | None
+    ) -> None:
+        self._passes, self._updater, self._recompute = passes, updater, recompute
+        self._parts = [part for group in updater.groups for part in group.parts]
+        self._optimizers = [part.optimizer for part in self._parts]
+        self._settings = describe(passes, updater)
         self.run, self.data = run or digest(self._settings), data
         self.batches = self.targets = 0  # consumed so far
         self.last_update: Update | None = None
@@ -137,7 +143,7 @@ class Trainer:
 
     def evaluate(self, batches: Iterable[Any]) -> Evaluation:
         """The mean loss in eval mode, in the memory that training uses. It changes no bit of the run."""
-        return self._passes.evaluate(batches)
+        return Evaluation.of(*self._passes.summed_loss(batches))
 
     def fingerprint(self) -> str:
         """`gpudrop.fingerprint` of the model's parameters. An update brings it along, so it seldom waits."""
@@ -154,17 +160,15 @@ class Trainer:
     @region("snapshot")
     def snapshot(self) -> Snapshot:
         """A copy of the whole state, which is only taken between groups."""
-        self._check_whole()
-        if self._updater.pending:
-            raise SnapshotError("uncommitted phase: a group is open; step on, or call close_group first")
+        self._check_committed()
         if any(gradient.read().any() for optimizer in self._optimizers for gradient in optimizer.gradients):
             raise SnapshotError("uncommitted phase: the gradients are not zero; call zero_grad first")
-        total = getattr(self._updater.groups[0].parts[0].schedule, "total", None)
+        total = getattr(self._parts[0].schedule, "total", None)
         return Snapshot(
             phase=COMMITTED,
             run=self.run,
             settings=copy.deepcopy(self._settings),
-            parameters={name: parameter.numpy() for name, parameter in self._passes.parameters.items()},
+            parameters={name: parameter.numpy() for name, parameter in self._updater.parameters.items()},
             optimizers=tuple(optimizer.state() for optimizer in self._optimizers),
             updates=tuple(group.updates for group in self._updater.groups),
             updates_remaining=None if total is None else max(total - self.updates, 0),
@@ -192,9 +196,12 @@ class Trainer:
             and (snapshot.loss_scale is None) == (self._updater.loss_scale is None)
         ):
             raise SnapshotError("the snapshot is damaged: its state does not match its settings")
+        self._load(snapshot)
+
+    def _load(self, snapshot: Snapshot) -> None:
         with uninterrupted():
             self._updater.torn = True
-            for name, parameter in self._passes.parameters.items():
+            for name, parameter in self._updater.parameters.items():
                 parameter.assign(snapshot.parameters[name])
             for optimizer, state in zip(self._optimizers, snapshot.optimizers, strict=True):
                 optimizer.load(state)
@@ -253,16 +260,22 @@ class Trainer:
         if self._updater.torn:
             raise StateError("a failure left the weights half changed; restore a snapshot to go on")
 
-    def _parts(
-        self, given: Optimizer | Part | Sequence[Optimizer | Part], schedule: Schedule | None
-    ) -> list[Part]:
-        listed = list(given) if isinstance(given, Sequence) else [given]
-        parts = [item if isinstance(item, Part) else Part(item) for item in listed]
-        if not parts:
-            raise InputError("a trainer needs at least one optimizer")
-        known = set(map(id, self._passes.parameters.values()))
-        for part in parts:
-            for name, parameter in part.optimizer.parameters.items():
-                if id(parameter) not in known:
-                    raise InputError(f"the optimizer's parameter {name!r} is not one of this model's")
-        return [dataclasses.replace(part, schedule=part.schedule or schedule) for part in parts]
+    def _check_committed(self) -> None:
+        self._check_whole()
+        if self._updater.pending:
+            raise SnapshotError("uncommitted phase: a group is open; step on, or call close_group first")
+
+
+def _parts(
+    passes: Passes, given: Optimizer | Part | Sequence[Optimizer | Part], schedule: Schedule | None
+) -> list[Part]:
+    listed = list(given) if isinstance(given, Sequence) else [given]
+    parts = [item if isinstance(item, Part) else Part(item) for item in listed]
+    if not parts:
+        raise InputError("a trainer needs at least one optimizer")
+    known = set(map(id, passes.parameters.values()))
+    for part in parts:
+        for name, parameter in part.optimizer.parameters.items():
+            if id(parameter) not in known:
+                raise InputError(f"the optimizer's parameter {name!r} is not one of this model's")
+    return [dataclasses.replace(part, schedule=part.schedule or schedule) for part in parts]

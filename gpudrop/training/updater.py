@@ -15,7 +15,7 @@ from gpudrop.backend.dtypes import FLOAT16, FLOAT64, UINT64, DType, HostArray
 from gpudrop.backend.program import Programs
 from gpudrop.errors import InputError, NonFiniteError
 from gpudrop.training.fingerprint import Checksums
-from gpudrop.training.flat import ChunkResults, chunk_count, spans_of
+from gpudrop.training.flat import ChunkResults, Span, chunk_count, spans_of
 from gpudrop.training.group import LEDGER, Group, Part, Update
 from gpudrop.training.loss_scale import LossScale
 
@@ -30,14 +30,17 @@ class Updater:
         every: int,
         lanes: int | None,
         clip: float | None,
+        *,
+        everies: Sequence[int] = (),
     ) -> None:
-        """`parameters` are all of the model's. Those that no part has are frozen."""
+        """Those of the `parameters` that no part has are frozen. Each of the `everies` gets a group, parts or none."""
+        self.parameters, self._lanes = parameters, lanes
         trained = [parameter for part in parts for parameter in part.optimizer.parameters.values()]
         if len(owned := set(trained)) < len(trained):
             raise InputError("two optimizers share a parameter; each must have its own")
         self._frozen = spans_of({name: one for name, one in parameters.items() if one not in owned})
         self._stores = {parameter.store for parameter in parameters.values()}
-        by_every: dict[int, list[Part]] = {}
+        by_every: dict[int, list[Part]] = {steps: [] for steps in everies}
         for part in parts:
             by_every.setdefault(part.every or every, []).append(part)
         # One download holds all that the host needs: the non-finite flag, each group's figures, then the checksums.
@@ -48,10 +51,12 @@ class Updater:
         self.checksums = Checksums(parameters, ChunkResults.within(sums, spans))
         self.flag = self._ledger[:1]
         self._figures = [slice(1 + LEDGER * i, 1 + LEDGER * (i + 1)) for i in range(len(by_every))]
-        self.groups = [
-            Group(members, steps, lanes, self._ledger[figures])
-            for (steps, members), figures in zip(by_every.items(), self._figures, strict=True)
-        ]
+        order = {parameter: index for index, parameter in enumerate(parameters.values())}
+        self.groups: list[Group] = []
+        for (steps, members), figures in zip(by_every.items(), self._figures, strict=True):
+            theirs = [span for part in members for span in part.optimizer.spans]
+            theirs.sort(key=lambda span: order[next(iter(span.members.values()))])
+            self.groups.append(self._group(members, theirs, steps, self._ledger[figures]))
         self.clip = clip
         self.summed = max(by_every) > 1
         half = any(parameter.element == FLOAT16 for parameter in parameters.values())
@@ -128,7 +133,7 @@ class Updater:
                     "it changed no weight, and the trainer is back at its last update"
                 )
         updates = tuple(
-            group.close(ledger[self._figures[self.groups.index(group)]], its_rates[0], overflowed=overflowed)
+            group.close(ledger[self._figures[self.groups.index(group)]], its_rates, overflowed=overflowed)
             for group, its_rates in zip(groups, rates, strict=True)
         )
         self.checksums.learn(moving, download[self._sums_start :].view(UINT64))
@@ -143,6 +148,9 @@ class Updater:
         for group in self.groups:
             group.abandon()
         self._clear_frozen()
+
+    def _group(self, parts: Sequence[Part], spans: Sequence[Span], every: int, ledger: Array) -> Group:
+        return Group(parts, spans, every, self._lanes, ledger)
 
     def _clear_frozen(self) -> None:
         for span in self._frozen:

@@ -94,7 +94,7 @@ def test_an_interrupted_trainer_goes_on_and_dropping_it_frees_the_card(grouped, 
         if "backward" in place and next(ops) == 25:
             raise KeyboardInterrupt
 
-    trainer = job.start()[1]
+    trainer = job.start()
     with pytest.raises(KeyboardInterrupt), watching(interrupt):
         trainer.epoch(job.group(1))
     assert job.update(trainer, job.group(1)).fingerprint == expected

@@ -69,7 +69,8 @@ def test_another_environment_gets_a_warning(grouped, monkeypatch, caplog):
 def test_it_shows_what_the_same_update_gives_by_hand(grouped):
     run = grouped(dtype="float64")
     job = Job(run.record.settings)
-    model, trainer = job.start()
+    trainer = job.start()
+    model = trainer.model
     trainer.epoch(job.group(1))
     dropout, batches, losses = gd.Dropout(0.25, seed=0, cursor=trainer.dropout.cursor), list(job.group(2)), []
     count = sum(batch.count for batch in batches)

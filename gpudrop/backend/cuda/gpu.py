@@ -4,7 +4,7 @@ import ctypes
 import gc
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,7 @@ class Gpu:
         self._target = target
         self._loaded: dict[Kernel, tuple[Any, tuple[str, ...]]] = {}
         self._uploads: deque[tuple[Any, Any]] = deque()
-        with self._current():
+        with self.current():
             self._landing = self.cupy.cuda.alloc_pinned_memory(_PINNED_BYTES)
         self._workspace = self.allocate(workspace_bytes(self.card), pooled=False)
         self.cublas = Cublas(self.stream.ptr, self._workspace.ptr, workspace_bytes(self.card))
@@ -63,7 +63,7 @@ class Gpu:
     def allocate(self, nbytes: int, *, pooled: bool) -> Any:
         cuda = self.cupy.cuda
         try:
-            with self._current():
+            with self.current():
                 if pooled:
                     return cuda.alloc(nbytes)
                 if nbytes > self._runtime.memGetInfo()[0]:
@@ -71,7 +71,7 @@ class Gpu:
                 self.cupy.get_default_memory_pool().free_all_blocks()
                 return cuda.MemoryPointer(cuda.Memory(nbytes), 0)
         except MemoryError:
-            with self._current():
+            with self.current():
                 free, total = self._runtime.memGetInfo()
             raise OutOfMemoryError(
                 f"the {self.card.name} has no room for {nbytes:,} more bytes ({free:,} of {total:,} are free); "
@@ -82,35 +82,35 @@ class Gpu:
         """A small upload does not wait. It leaves from pinned memory, which is held until the copy is done."""
         kind = self._runtime.memcpyHostToDevice
         if array.nbytes > _PINNED_BYTES:
-            self._transfer(_address(array), values.ctypes.data, array.nbytes, kind)
+            self._transfer(address(array), values.ctypes.data, array.nbytes, kind)
             self.synchronize()
             return
         while self._uploads and self._uploads[0][0].done:
             self._uploads.popleft()
-        with self._current():
+        with self.current():
             pinned = self.cupy.cuda.alloc_pinned_memory(array.nbytes)
             ctypes.memmove(pinned.ptr, values.ctypes.data, array.nbytes)
-            self._transfer(_address(array), pinned.ptr, array.nbytes, kind)
+            self._transfer(address(array), pinned.ptr, array.nbytes, kind)
             self._uploads.append((self.stream.record(), pinned))
 
     def download(self, array: Array, out: HostArray) -> None:
         """A small download lands in pinned memory, so that only the synchronisation waits."""
         pinned = array.nbytes <= _PINNED_BYTES
         target = self._landing.ptr if pinned else out.ctypes.data
-        self._transfer(target, _address(array), array.nbytes, self._runtime.memcpyDeviceToHost)
+        self._transfer(target, address(array), array.nbytes, self._runtime.memcpyDeviceToHost)
         self.synchronize()
         if pinned:
             ctypes.memmove(out.ctypes.data, target, array.nbytes)
 
     def copy(self, source: Array, target: Array) -> None:
-        self._transfer(_address(target), _address(source), source.nbytes, self._runtime.memcpyDeviceToDevice)
+        self._transfer(address(target), address(source), source.nbytes, self._runtime.memcpyDeviceToDevice)
 
     def clear(self, array: Array) -> None:
-        with self._current():
-            self._runtime.memsetAsync(_address(array), 0, array.nbytes, self.stream.ptr)
+        with self.current():
+            self._runtime.memsetAsync(address(array), 0, array.nbytes, self.stream.ptr)
 
     def synchronize(self) -> None:
-        with self._current():
+        with self.current():
             self.stream.synchronize()
 
     def launch(self, kernel: Kernel, grid: Grid, threads: int, *arguments: Argument, shared: int = 0) -> None:
@@ -119,7 +119,7 @@ class Gpu:
             return  # CuPy would launch one block
         if any(side > most for side, most in zip(sides, _MAX_GRID, strict=False)):
             raise DeviceError(f"{kernel.name} would need a grid of {sides}, which no card can launch")
-        with self._current():
+        with self.current():
             function, types = self._loaded.get(kernel) or self._load(kernel, shared)
             # CuPy checks nothing, and would hand a Python float to a float32 parameter as half of a double.
             if len(arguments) != len(types):
@@ -127,15 +127,15 @@ class Gpu:
             function(sides, (threads,), tuple(map(self._convert, arguments, types)), shared_mem=shared)
 
     def gemm(self, a: Array, b: Array, out: Array, transpose_a: bool, transpose_b: bool, add: bool) -> None:
-        left, right, result = (Matrix(_address(x), x.dtype, *x.shape) for x in (a, b, out))
-        with self._current():
+        left, right, result = (Matrix(address(x), x.dtype, *x.shape) for x in (a, b, out))
+        with self.current():
             self.cublas.gemm(left, right, result, transpose_a, transpose_b, add)
 
     def view(self, array: Array) -> Any:
         return self.cupy.ndarray(array.shape, array.dtype, array.memory + array.offset)
 
     @contextmanager
-    def _current(self) -> Iterator[None]:
+    def current(self) -> Iterator[None]:
         """Our card and our stream, whose memory the pool keeps apart. A kernel's fault surfaces in any later call."""
         try:
             with self.device, self.stream:
@@ -164,11 +164,18 @@ class Gpu:
         raise TypeError(f"a kernel parameter of type {ptx_type} cannot take {argument!r}")
 
     def _transfer(self, target: int, source: int, nbytes: int, kind: int) -> None:
-        with self._current():
+        with self.current():
             self._runtime.memcpyAsync(target, source, nbytes, kind, self.stream.ptr)
 
 
-def _address(array: Array) -> int:
+def use_card(index: int) -> None:
+    """Make a card CuPy's current one. A launcher may show each process only its own, so the count wraps."""
+    cuda = libraries.cupy_for_a_card().cuda
+    with suppress(cuda.runtime.CUDARuntimeError, ZeroDivisionError):  # `Gpu` says what is wrong
+        cuda.Device(index % cuda.runtime.getDeviceCount()).use()
+
+
+def address(array: Array) -> int:
     return int(array.memory.ptr + array.offset)
 
 

@@ -1,6 +1,7 @@
 """The only module that imports CuPy. It does so on first use, as most of gpudrop needs none of it."""
 
 import sys
+import warnings
 from typing import Any
 
 from gpudrop.backend.cuda.driver import NO_DRIVER, driver_loads, what_to_install
@@ -44,3 +45,15 @@ def cublas_path() -> str:
         return str(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
     except (RuntimeError, OSError) as error:
         raise DeviceError(f"cuBLAS does not load ({error}); {what_to_install()}") from None
+
+
+def nccl() -> Any:
+    major = cupy().cuda.runtime.runtimeGetVersion() // 1000
+    with warnings.catch_warnings(action="ignore"):  # CuPy's own advice is for another way of installing
+        from cupy.cuda import nccl
+
+    if not nccl.available:
+        raise DeviceError(
+            f"several GPUs need NCCL, which does not load; from gpudrop's folder run `pip install '.[nccl{major}]'`"
+        )
+    return nccl

@@ -18,4 +18,4 @@ def passes_for(model: Model, dropout: Dropout, *, capture: bool = True) -> Passe
 
 def evaluate(model: Model, batches: Iterable[Any]) -> Evaluation:
     """The mean loss over every target of some batches, in eval mode."""
-    return passes_for(model, Dropout(0.0, seed=0)).evaluate(batches)
+    return Evaluation.of(*passes_for(model, Dropout(0.0, seed=0)).summed_loss(batches))

@@ -13,8 +13,10 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT64, UINT64, wide
 from gpudrop.backend.watch import region
-from gpudrop.model.batch import pack, unpack
+from gpudrop.dropout.stream import Transaction
+from gpudrop.model.batch import Batch, pack, unpack
 from gpudrop.model.decoder import Decoder
+from gpudrop.model.replay import ForwardRecord
 from gpudrop.training.passes.eager import Passes, StepResult
 from gpudrop.training.updater import Updater
 
@@ -25,8 +27,8 @@ class DecoderPasses(Passes):
     def begin_step(
         self, batch: Any, updater: Updater, run: str, recompute: Recompute
     ) -> Callable[[], StepResult]:
-        model, network, dropout = self.model, self.model.network, self.dropout
-        shape, explicit = model.check(batch).shape, dropout.form == "explicit"
+        network, dropout = self.model.network, self.dropout
+        shape, explicit = self.model.check(batch).shape, dropout.form == "explicit"
 
         def work(packed: Array, cursor: Array, weight: Array, count: Array) -> Array:
             tokens = unpack(packed, shape)
@@ -42,13 +44,17 @@ class DecoderPasses(Passes):
             with region("data"):
                 figures = updater.figures(batch.count, wide(network.dtype))
                 inputs = [pack(batch), np.array([words.position], UINT64), *figures]
-            record = None
-            if dropout.p:
-                record = model.record(batch, dropout.policy, words.position, run)
-                words.take(model.dropout_words(batch), network.dtype)
+            record = self._take_words(batch, words)
             kind = "step", shape, explicit, recompute, updater.lanes_ending
             launch = self.programs.prepare(kind, work, inputs)
         return lambda: StepResult(Tensor(launch()), batch.count, (), record)
+
+    def _take_words(self, batch: Batch, words: Transaction) -> ForwardRecord | None:
+        if not self.dropout.p:
+            return None
+        record = self.model.record(batch, self.dropout.policy, words.position, words.run)
+        words.take(self.model.dropout_words(batch), self.model.network.dtype)
+        return record
 
     def _count_in(self, batch: Any) -> int:
         network, shape = self.model.network, self.model.check(batch).shape

@@ -63,6 +63,14 @@ class Evaluation(NamedTuple):
     loss: float
     targets: int
 
+    @classmethod
+    def of(cls, summed_loss: float, targets: int) -> "Evaluation":
+        if not targets:
+            raise InputError("there are no targets to evaluate")
+        if not math.isfinite(summed_loss):
+            raise NonFiniteError("the evaluation loss is NaN or infinite")
+        return cls(summed_loss / targets, targets)
+
     @property
     def perplexity(self) -> float:
         return math.exp(self.loss) if self.loss < 709 else math.inf
@@ -106,16 +114,12 @@ class Passes:
 
         return finish
 
-    def evaluate(self, batches: Iterable[Any]) -> Evaluation:
+    def summed_loss(self, batches: Iterable[Any]) -> tuple[float, int]:
+        """In eval mode, and with the count of targets."""
         with region("evaluation"), recording_to(None):
             self._evaluation.clear()
             targets = sum(map(self._count_in, batches))
-            total, failed = self._evaluation.read().tolist()
-        if not targets:
-            raise InputError("there are no targets to evaluate")
-        if failed:
-            raise NonFiniteError("the evaluation loss is NaN or infinite")
-        return Evaluation(total / targets, targets)
+            return self._total.read().item(), targets
 
     def _count_in(self, batch: Any) -> int:
         """Add a batch's summed loss to the evaluation's, and return its count of targets."""

@@ -1,0 +1,1 @@
+"""Several processes: MPI for launch and control and for NumPy buffers, and NCCL for device buffers."""

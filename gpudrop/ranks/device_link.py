@@ -1,0 +1,72 @@
+"""Device buffers between ranks, through NCCL, on a stream of their own so that they travel while kernels run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from gpudrop.backend.cuda import libraries
+from gpudrop.backend.cuda.backend import CudaBackend
+from gpudrop.backend.cuda.gpu import address
+from gpudrop.errors import DeviceError
+from gpudrop.ranks.base import Link, Parcels, Ranks
+
+
+class DeviceLink(Link):
+    def __init__(self, backend: CudaBackend, ranks: Ranks, machine: str) -> None:
+        super().__init__(backend)
+        self._gpu, self._ranks = backend.gpu, ranks
+        _check_cards(ranks.meet("the cards", (backend.description, machine, self._gpu.device.pci_bus_id)))
+        self._nccl = libraries.nccl()
+        with self._current():
+            self._stream = self._gpu.cupy.cuda.Stream(non_blocking=True)
+            name = ranks.meet("NCCL's start", None if ranks.rank else self._nccl.get_unique_id())[0]
+            self._comm = self._nccl.NcclCommunicator(ranks.size, name, ranks.rank)
+
+    def settle(self) -> None:
+        with self._current():
+            self._stream.synchronize()
+
+    def close(self) -> None:
+        with self._current():
+            self._comm.destroy()
+
+    def _start(self, sends: Parcels, receives: Parcels) -> Callable[[], object]:
+        self._ranks.meet("a transfer", None)
+        with self._current():
+            self._stream.wait_event(self._gpu.stream.record())
+            self._nccl.groupStart()
+            try:
+                for move, parcels in ((self._comm.send, sends), (self._comm.recv, receives)):
+                    for array, rank in parcels:
+                        move(address(array), array.nbytes, self._nccl.NCCL_UINT8, rank, self._stream.ptr)
+            finally:
+                self._nccl.groupEnd()
+            done = self._stream.record()
+
+        def finish() -> None:
+            with self._current():
+                self._gpu.stream.wait_event(done)
+
+        return finish
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        try:
+            with self._gpu.current():
+                yield
+        except self._nccl.NcclError as error:
+            raise DeviceError(f"NCCL failed: {error}; with NCCL_DEBUG=WARN it says why") from error
+
+
+def _check_cards(cards: list[tuple[str, str, str]]) -> None:
+    users: dict[tuple[str, str], int] = {}
+    for rank, (model, machine, bus) in enumerate(cards):
+        if model != cards[0][0]:
+            raise DeviceError(
+                f"rank 0 has the card {cards[0][0]} and rank {rank} has {model}, which would give other bits; "
+                "choose cards of one model with CUDA_VISIBLE_DEVICES"
+            )
+        if (first := users.setdefault((machine, bus), rank)) != rank:
+            raise DeviceError(
+                f"ranks {first} and {rank} would share the card at {bus} of {machine}; "
+                "launch one rank for each card, or use --device cpu"
+            )

@@ -1,0 +1,78 @@
+"""The trainer that users hold for a cut."""
+
+from collections.abc import Mapping
+
+from numpy.typing import ArrayLike
+
+from gpudrop import checks
+from gpudrop.autograd.recording import Recompute
+from gpudrop.autograd.tensor import Tensor, as_numbers
+from gpudrop.backend.select import select
+from gpudrop.dropout.stream import Dropout
+from gpudrop.errors import InputError
+from gpudrop.model.config import DecoderConfig
+from gpudrop.model.decoder import Decoder
+from gpudrop.model.weights import initial_values
+from gpudrop.ranks.launch import world
+from gpudrop.rng import Generator
+from gpudrop.training.blueprint import Blueprint, Cut, MakeOptimizer
+from gpudrop.training.schedule import Schedule
+from gpudrop.training.spread.leader import Leader
+
+
+class CutTrainer(Leader):
+    """A `Trainer` of a decoder whose `cut` blocks live in a second process. Make it within `lead`.
+
+    Each process calls `optimizer` with the parameters that it holds. The rest is as for `Decoder` and `Trainer`.
+    """
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        cut: Cut,
+        optimizer: MakeOptimizer,
+        *,
+        seed: int = 0,
+        device: str = "auto",
+        dtype: str | None = None,
+        dropout: Dropout | None = None,
+        schedule: Schedule | None = None,
+        clip: float | None = None,
+        every: int = 1,
+        lanes: int | None = None,
+        recompute: Recompute = "none",
+    ) -> None:
+        checks.instance("the config", config, DecoderConfig)
+        checks.instance("the cut", cut, Cut)
+        if (ranks := world()) is None:
+            raise InputError("a cut takes two processes; launch it with `mpiexec -n 2`")
+        backend = select(device)
+        plan = Blueprint(
+            config=config,
+            dtype=backend.dtype(dtype).name,
+            optimizer=optimizer,
+            dropout=dropout or Dropout(0.0, seed=0),
+            schedule=schedule,
+            clip=clip,
+            every=every,
+            lanes=lanes,
+            recompute=recompute,
+            cut=cut,
+        )
+        super().__init__(ranks, plan, backend, initial_values(config, Generator(seed)))
+
+    @property
+    def model(self) -> Decoder:
+        """A copy of the whole model on the CPU, gathered when it is asked for, which is between groups."""
+        dtype = "float64" if self._plan.dtype == "float64" else "float32"
+        return Decoder.holding(self._plan.config, self.snapshot().parameters.items(), "cpu", dtype)
+
+    def assign(self, parameters: Mapping[str, ArrayLike | Tensor]) -> None:
+        """Replace weights by name, as with those of a loaded model."""
+        self._check_committed()
+        shapes, values = self._plan.config.parameter_shapes(), {}
+        for name, given in parameters.items():
+            values[name] = as_numbers(given)
+            if values[name].shape != shapes.get(name):
+                raise InputError(f"the model has no parameter {name!r} of shape {values[name].shape}")
+        self._assign(values.items())
