@@ -13,7 +13,7 @@ from gpudrop.data.tokenizer import Tokenizer
 from gpudrop.errors import InputError
 from gpudrop.hub.config import config_json
 from gpudrop.hub.folder import CONFIG, GENERATION, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS
-from gpudrop.hub.tokenizer import special_ids_json, tokenizer_config_json
+from gpudrop.hub.tokenizer import special_ids_json, tokenizer_config_json, tokenizer_json
 from gpudrop.hub.weights import in_their_layout
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.files import write_tensors
@@ -55,7 +55,7 @@ def _rounded(name: str, values: HostArray, dtype: DType) -> HostArray:
 
 def _texts(config: DecoderConfig, tokenizer: Tokenizer, dtype: DType) -> dict[str, str]:
     ids, texts = special_ids_json(tokenizer), {}
-    if (vocabulary := tokenizer.as_json()) is not None:
+    if (vocabulary := tokenizer_json(tokenizer)) is not None:
         texts[TOKENIZER] = vocabulary
         texts[TOKENIZER_CONFIG] = json.dumps(tokenizer_config_json(tokenizer, config.context), indent=2)
     if template := tokenizer.conventions.template:

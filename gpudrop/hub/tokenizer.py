@@ -52,6 +52,23 @@ def read_tokenizer(folder: Folder, name: str = TOKENIZER) -> Tokenizer:
     return JsonTokenizer.read(folder.path / name, conventions)
 
 
+def tokenizer_json(tokenizer: Tokenizer) -> str | None:
+    """It adds to a text only what training did. A prompt that got an end token would not be continued."""
+    from tokenizers import Tokenizer as Library
+    from tokenizers.processors import TemplateProcessing
+
+    if (source := tokenizer.as_json()) is None:
+        return None
+    library = Library.from_str(source)
+    if tuple(library.encode("").ids) == tokenizer.opening:
+        return source
+    first = [
+        {"id": "first", "ids": [token], "tokens": [library.id_to_token(token)]} for token in tokenizer.opening
+    ]
+    library.post_processor = TemplateProcessing("first $A", "first $A $B", first) if first else None
+    return library.to_str()
+
+
 def tokenizer_config_json(tokenizer: Tokenizer, context: int) -> dict[str, Any]:
     """This class takes `tokenizer.json` as it is, in transformers 4 and 5."""
     return {

@@ -8,11 +8,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer, processors
 
 import gpudrop as gd
 from gpudrop.hub.folder import is_hub_id
 from gpudrop.runs.models import open_model
-from tests.data.tools import write
+from tests.data.tools import sentencepiece, write
 from tests.hub.tools import SCALING, edit_config, edit_weights, write_base
 from tests.support import bits
 
@@ -182,3 +183,12 @@ def test_a_clone_made_without_git_lfs_is_told_so(base):
     write(base / "model.safetensors", "version https://git-lfs.github.com/spec/v1\nsize 1\n")
     with pytest.raises(gd.InputError, match="git lfs pull"):
         loaded(base)
+
+
+@pytest.mark.parametrize(("added", "opening"), [("<s> $A </s>", [1]), ("$A </s>", [])])
+def test_an_exported_tokenizer_puts_no_end_token_after_a_prompt(base, tmp_path, added, opening):
+    library = sentencepiece()
+    library.post_processor = processors.TemplateProcessing(added, special_tokens=[("<s>", 1), ("</s>", 2)])
+    library.save(str(base / "tokenizer.json"))
+    exported = Tokenizer.from_file(str(gd.export(base, tmp_path / "out") / "tokenizer.json"))
+    assert exported.encode("the").ids == [*opening, library.token_to_id("▁the")]
