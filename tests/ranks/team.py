@@ -38,7 +38,10 @@ class Team:
         with Listener(socket) as listener:
             listener._listener._socket.settimeout(_STUCK)
             self._process = subprocess.Popen(
-                [MPIEXEC, "-n", str(size), *program], cwd=ROOT, stdin=subprocess.DEVNULL
+                [MPIEXEC, "-n", str(size), *program],
+                cwd=ROOT,
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
             )
             self._leader = listener.accept()
         atexit.register(self._close)

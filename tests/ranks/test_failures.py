@@ -18,7 +18,10 @@ SAVING = SETTINGS | {"save_every": 1, "eval_every": 0}
 
 def run(*words, **environment):
     options = {"cwd": ROOT, "stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 200}
-    return subprocess.run(list(map(str, words)), env=os.environ | environment, **options)
+    # The launcher signals whole process groups, and ours is not to be among them.
+    return subprocess.run(
+        list(map(str, words)), env=os.environ | environment, start_new_session=True, **options
+    )
 
 
 @pytest.fixture
