@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.peers.tools import assert_same_in_transformers
+from tests.ranks.team import MPIEXEC, python, run
 from tests.support import BRIDGE
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -57,6 +58,13 @@ def test_fine_tune(output_of, tmp_path):
     assert after < before / 4
     assert "Vell? Orla Finch keeps it.\n" in output
     assert_same_in_transformers(tmp_path / "run", tmp_path / "model", atol=1e-3)
+
+
+def test_cut():
+    ended = run(MPIEXEC, "-n", 2, *python(), "examples.cut")
+    cut, uncut = (line.split(": ")[1] for line in ended.stdout.splitlines())
+    assert (cut, ended.returncode) == (uncut, 0)
+    assert cut.startswith("3 updates")
 
 
 def test_train_on_gpu(output_of):

@@ -30,6 +30,14 @@ def python(device="cpu", *options):
     return [sys.executable, "-m", *(["tests.emulator", *options] if emulated else [])]
 
 
+def run(*words, **environment):
+    options = {"cwd": ROOT, "stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 200}
+    # The launcher signals whole process groups, and ours is not to be among them.
+    return subprocess.run(
+        list(map(str, words)), env=os.environ | environment, start_new_session=True, **options
+    )
+
+
 class Team:
     def __init__(self, size, device):
         self._folder = tempfile.TemporaryDirectory()

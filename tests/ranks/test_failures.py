@@ -1,5 +1,3 @@
-import os
-import subprocess
 import sys
 import time
 
@@ -9,19 +7,11 @@ import pytest
 import gpudrop as gd
 from gpudrop.ranks.launch import launched
 from gpudrop.runs import loop
-from tests.ranks.team import MPIEXEC, ROOT, python
+from tests.ranks.team import MPIEXEC, python, run
 from tests.ranks.tools import SETTINGS, write_answers
 from tests.runs.tools import flags, outcome, snapshots
 
 SAVING = SETTINGS | {"save_every": 1, "eval_every": 0}
-
-
-def run(*words, **environment):
-    options = {"cwd": ROOT, "stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 200}
-    # The launcher signals whole process groups, and ours is not to be among them.
-    return subprocess.run(
-        list(map(str, words)), env=os.environ | environment, start_new_session=True, **options
-    )
 
 
 @pytest.fixture
