@@ -28,7 +28,7 @@ def resume(run, **changes):
 
 def test_the_run_has_uneven_targets_a_short_group_and_one_batch_to_validate_on(alone):
     job = Job(alone.record.settings)
-    assert [len(job.batches.group(step)) for step in (1, 2, 3)] == [7, 7, 2]
+    assert [len(job.batches.group(step)) for step in (1, 2, 3)] == [7, 7, 4]
     assert len({batch.count for batch in job.group(1)}) > 2
     assert job.validation.window_count(16) <= SETTINGS["batch"]
     assert len(set(column(alone, "dropout_cursor"))) == SETTINGS["steps"]

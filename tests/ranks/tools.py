@@ -37,7 +37,7 @@ def _bits(named):
 
 
 def write_answers(folder):
-    """Prompts and completions of many lengths: 16 microbatches of `SETTINGS` an epoch, and one to validate on."""
+    """Prompts and completions of many lengths: 18 microbatches of `SETTINGS` an epoch, and one to validate on."""
     path = folder / "answers.jsonl"
     records = ({"prompt": f"{n}:" + "?" * (n % 5), "completion": "ab" * (1 + n % 4)} for n in range(42))
     path.write_text("".join(f"{json.dumps(record)}\n" for record in records))

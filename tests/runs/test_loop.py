@@ -57,6 +57,7 @@ def test_the_stored_settings_make_the_same_run_and_another_seed_does_not(train):
         "save_every",
         "tokens_per_update",
         "memory",
+        "cut",
         "resource_profile",
     }
     assert column(train(**stored), "fingerprint") == column(run, "fingerprint")

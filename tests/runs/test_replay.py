@@ -121,10 +121,10 @@ def test_a_planted_overflow_is_traced_to_its_op_and_layer(grouped, device, tmp_p
     start = Job.start
 
     def planted(job):
-        model, trainer = start(job)
-        for name in ("blocks.1.gate", "blocks.1.up"):
-            model.parameters()[name].assign(model.parameters()[name].numpy() * 1e25)
-        return model, trainer
+        trainer = start(job)
+        for weights in map(trainer.model.parameters().get, ("blocks.1.gate", "blocks.1.up")):
+            weights.assign(weights.numpy() * 1e25)
+        return trainer
 
     monkeypatch.setattr(Job, "start", planted)
     with pytest.raises(gd.NonFiniteError, match="update 1 "):
