@@ -47,7 +47,7 @@ from gpudrop.training.fingerprint import fingerprint
 from gpudrop.training.group import Part, Update
 from gpudrop.training.optimizers import SGD, Adam, AdamW
 from gpudrop.training.passes import evaluate
-from gpudrop.training.passes.eager import StepResult
+from gpudrop.training.passes.eager import Evaluation, StepResult
 from gpudrop.training.schedule import CosineSchedule, cosine_schedule
 from gpudrop.training.snapshot import Snapshot
 from gpudrop.training.spread.cut_trainer import CutTrainer
@@ -69,6 +69,7 @@ __all__ = [
     "DeviceError",
     "Diagnosis",
     "Dropout",
+    "Evaluation",
     "Function",
     "Generator",
     "GpudropError",

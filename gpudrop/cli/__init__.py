@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS = {
+COMMANDS = {
     "train": train,
     "resume": resume,
     "plan": plan,
@@ -34,7 +34,7 @@ _COMMANDS = {
     "report": report,
     "doctor": doctor,
 }
-for name, module in _COMMANDS.items():
+for name, module in COMMANDS.items():
     app.command(name, epilog=f"\b\nExample:\n  {module.EXAMPLE}")(module.command)
 
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from gpudrop.cli import terminal
-from gpudrop.cli.meter import Meter
+from gpudrop.cli.meter import Meter, ReadingMeter
 from gpudrop.data.files import Manual
 from gpudrop.errors import GpudropError, NonFiniteError
 from gpudrop.ranks.launch import launched
@@ -16,12 +16,11 @@ from gpudrop.runs.shell import command_line
 from gpudrop.training.peak import peak_tokens_a_second
 
 _SPEED_UPDATES = 20  # the speed is taken over this many
-_SLOW_MEGABYTES = 4  # less data is read before a bar could be seen
 
 
 class Display(Callback):
     def __init__(self, device: str | None) -> None:
-        self._reading, self._meter, self._device = Meter("Reading MB"), Meter("Update"), device
+        self._reading, self._meter, self._device = ReadingMeter(), Meter("Update"), device
         self._recent: deque[Metrics] = deque(maxlen=_SPEED_UPDATES + 1)
         self._run: Run | None = None
         self._saved = 0
@@ -47,12 +46,7 @@ class Display(Callback):
         return self._run is not None and self._saved == self._run.record.settings.steps
 
     def on_read(self, done: int, total: int) -> None:
-        if total >> 20 < _SLOW_MEGABYTES:
-            return
-        if not done:
-            self._reading.start(total >> 20)
-        elif done >> 20:
-            self._reading.show(done >> 20)
+        self._reading.show_bytes(done, total)
 
     def on_start(self, run: Run, step: int) -> None:
         self._reading.stop()

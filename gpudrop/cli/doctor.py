@@ -23,7 +23,7 @@ def command(
             all_forms=all_forms, progress=lambda done, total: meter.show(done) if done else meter.start(total)
         )
     if json:
-        terminal.result(msgspec.json.encode(diagnosis._asdict()).decode())
+        terminal.result(msgspec.json.encode(diagnosis).decode())
     else:
         for name, fact in diagnosis.facts.items():
             terminal.result(f"{name:9}{fact}")

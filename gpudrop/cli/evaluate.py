@@ -12,7 +12,6 @@ from gpudrop.cli.options import Device, Dtype, Model
 from gpudrop.runs.settings import CONTEXT_HELP, TEXT_FIELD_HELP
 
 EXAMPLE = "gpudrop eval runs/book other.txt --json"
-_SLOW_MEGABYTES = 4  # less data is read before a bar could be seen
 
 
 def command(
@@ -30,15 +29,7 @@ def command(
     dtype: Dtype = None,
 ) -> None:
     """Measure a model's loss over every target of some data."""
-    from gpudrop.cli.meter import Meter
-
-    def show_reading(done: int, total: int) -> None:
-        if total >> 20 < _SLOW_MEGABYTES:
-            return
-        if not done:
-            reading.start(total >> 20)
-        elif done >> 20:
-            reading.show(done >> 20)
+    from gpudrop.cli.meter import Meter, ReadingMeter
 
     def show(done: int, total: int) -> None:
         if done:
@@ -48,7 +39,7 @@ def command(
             terminal.note_device(device)
             meter.start(total)
 
-    with Meter("Reading MB") as reading, Meter("Target") as meter:
+    with ReadingMeter() as reading, Meter("Target") as meter:
         score = gd.score(
             model,
             data or (),
@@ -57,10 +48,10 @@ def command(
             device=device,
             dtype=dtype,
             progress=show,
-            reading=show_reading,
+            reading=reading.show_bytes,
         )
     if json:
-        terminal.result(msgspec.json.encode(score._asdict()).decode())
+        terminal.result(msgspec.json.encode(score).decode())
     else:
         terminal.result(
             f"loss           {score.loss:.4f}\n"

@@ -1,7 +1,7 @@
 """Progress on standard error: a live bar in a terminal, and a few plain lines anywhere else."""
 
 import time
-from contextlib import AbstractContextManager
+from typing import Self
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -12,9 +12,10 @@ from gpudrop.cli import terminal
 
 _PLAIN_LINES = 10
 _BAR_WIDTH = 60
+_SLOW_MEGABYTES = 4  # less data is read before a bar could be seen
 
 
-class Meter(AbstractContextManager["Meter"]):
+class Meter:
     """It shows nothing before `start`, so that a refusal stands alone."""
 
     def __init__(self, unit: str) -> None:
@@ -47,8 +48,24 @@ class Meter(AbstractContextManager["Meter"]):
     def stop(self) -> None:
         self._live.stop()
 
+    def __enter__(self) -> Self:
+        return self
+
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+
+class ReadingMeter(Meter):
+    def __init__(self) -> None:
+        super().__init__("Reading MB")
+
+    def show_bytes(self, done: int, total: int) -> None:
+        if total >> 20 < _SLOW_MEGABYTES:
+            return
+        if not done:
+            self.start(total >> 20)
+        elif done >> 20:
+            self.show(done >> 20)
 
 
 def _duration(seconds: float) -> str:

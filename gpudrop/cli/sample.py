@@ -8,6 +8,7 @@ import typer
 import gpudrop as gd
 from gpudrop.cli import terminal
 from gpudrop.cli.options import Device, Dtype, Model
+from gpudrop.runs.settings import DEFAULT_SAMPLE_TOKENS
 
 EXAMPLE = 'gpudrop sample runs/book --prompt "Once upon" --temperature 0.8'
 
@@ -17,7 +18,7 @@ def command(
     prompt: Annotated[str, typer.Option(help="The text to go on from. By default a new line.")] = "",
     max_tokens: Annotated[
         int, typer.Option(help="The most tokens to make. An end token stops it sooner.")
-    ] = 300,
+    ] = DEFAULT_SAMPLE_TOKENS,
     temperature: Annotated[float, typer.Option(help="Lower is tamer; 0 takes the likeliest token.")] = 1.0,
     top_k: Annotated[int | None, typer.Option(help="Choose among this many of the likeliest tokens.")] = None,
     top_p: Annotated[

@@ -43,8 +43,4 @@ def command(
     used = run.record.settings
     if not used.data and display.finished:
         terminal.result("\nA sample of what it learned:\n")
-        terminal.stream(
-            gd.sample(
-                run, max_tokens=300, temperature=0.7, seed=used.seed, device=used.device, dtype=used.dtype
-            )
-        )
+        terminal.stream(gd.sample(run, temperature=0.7, seed=used.seed, device=used.device, dtype=used.dtype))

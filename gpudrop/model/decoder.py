@@ -53,14 +53,6 @@ class Decoder:
         checks.instance("the config", config, DecoderConfig)
         self._build(_network(config, device, dtype), initial_values(config, Generator(seed)))
 
-    @classmethod
-    def load(
-        cls, folder: str | PathLike[str], *, device: str | Backend = "auto", dtype: str | None = None
-    ) -> Decoder:
-        """The model that `save` wrote to a folder."""
-        with files.opened(Path(folder)) as (config, values):
-            return cls.holding(config, values, device, dtype)
-
     def _build(self, network: Network, values: Values) -> None:
         self.network, self.config, self.backend = network, network.config, network.backend
         self._weights = self.network.weights

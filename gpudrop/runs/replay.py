@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gpudrop import checks
 from gpudrop.backend.watch import watching
+from gpudrop.data.progress import Progress, unwatched
 from gpudrop.dropout.ticket import Ticket
 from gpudrop.errors import InputError, NonFiniteError
 from gpudrop.model.batch import Batch
@@ -59,13 +60,13 @@ def replay(
     *,
     data: Paths = (),
     device: str | None = None,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    progress: Progress | None = None,
 ) -> Replay:
     """Compute update `step` again, from the nearest earlier snapshot or from the start. The run is not changed.
 
     `progress` is told the updates done and their total, before each.
     """
-    run = open_run(run)
+    run, tell = open_run(run), progress or unwatched
     journal = read_journal(run.folder / JOURNAL)
     last = max(journal, default=0)
     # An update that failed has no line, so the one after the last can be replayed too.
@@ -75,8 +76,8 @@ def replay(
     start = again.trainer.updates
     if drifted := drift(run, again.job, step):
         _log.warning("the bits may differ from the journal's, as %s", then_and_now(drifted))
-    again.advance_through(step - 1, lambda done: progress(done - start, step - start))
-    progress(step - 1 - start, step - start)
+    again.advance_through(step - 1, lambda done: tell(done - start, step - start))
+    tell(step - 1 - start, step - start)
 
     reader, observer = Reader(again.job, step), Observer(again.model)
     tickets = _tickets(again.model, again.trainer, reader.batches)

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,11 +23,12 @@ from gpudrop.model.batch import Batch
 from gpudrop.model.decoder import Decoder
 from gpudrop.runs.folder import read_validation
 from gpudrop.runs.models import open_model
-from gpudrop.runs.settings import AnyPath, Paths, as_paths
+from gpudrop.runs.settings import DEFAULT_SAMPLE_TOKENS, AnyPath, Paths, as_paths
 from gpudrop.training.passes import evaluate
 
 
-class Score(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Score:
     """`loss` is the mean over `targets` tokens, in nats. There is no `bits_per_byte` without a tokenizer."""
 
     loss: float
@@ -50,8 +50,8 @@ def score(
     context: int | None = None,
     device: str = "auto",
     dtype: str | None = None,
-    progress: Progress = unwatched,
-    reading: Progress = unwatched,
+    progress: Progress | None = None,
+    reading: Progress | None = None,
 ) -> Score:
     """The loss over every target of some data, or with none of the run's validation split.
 
@@ -65,7 +65,7 @@ def score(
     files = find_files(as_paths(data), text_field or runs_field, insist=bool(text_field))
     check_text_field(text_field, files)
     if files:
-        corpus = prepare(files, tokenizer, length, reading).corpus
+        corpus = prepare(files, tokenizer, length, reading or unwatched).corpus
     elif run is not None and (validation := read_validation(run)) is not None:
         corpus = validation
     else:
@@ -86,7 +86,7 @@ def score(
         nonlocal predicted
         done = 0
         for batch in in_order(corpus, rows=rows, context=length):
-            progress(done, corpus.targets)
+            (progress or unwatched)(done, corpus.targets)
             yield batch
             done += batch.count
             predicted += int(tokenizer.byte_counts[batch.targets[batch.targets != IGNORE]].sum())
@@ -100,7 +100,7 @@ def sample(
     model: AnyPath,
     prompt: str = "",
     *,
-    max_tokens: int,
+    max_tokens: int = DEFAULT_SAMPLE_TOKENS,
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float | None = None,

@@ -29,6 +29,7 @@ DEFAULT_VAL_TOKENS = 2**17  # the most that is held out unasked, so that evaluat
 DEFAULT_WARMUP = 100
 DEFAULT_SAVE_MINUTES = 10
 DEFAULT_DIFF_SECONDS = 60.0
+DEFAULT_SAMPLE_TOKENS = 300
 
 # A resume may be given these anew, and has a flag for each. Only the device can change a bit, and that is drift.
 CHANGEABLE = ("eval_every", "save_every", "keep", "device", "recompute", "memory", "cut")

@@ -1,7 +1,7 @@
 """Holds a card's kernels to NumPy and to themselves, and remembers which of them passed their latest check."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +10,11 @@ from gpudrop.backend.cuda import compiler
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.dtypes import DType
 from gpudrop.backend.select import select
+from gpudrop.data.progress import Progress
 from gpudrop.errors import DeviceError, OutOfMemoryError
 from gpudrop.selfcheck.case import Case
 from gpudrop.selfcheck.facts import facts
 from gpudrop.selfcheck.suite import training_cases
-
-Progress = Callable[[int, int], None]
 
 
 class Findings(NamedTuple):

@@ -1,16 +1,18 @@
 """Whether this machine can train on its GPU and, if not, what to do."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.dtypes import BFLOAT16, FLOATS
 from gpudrop.backend.select import select, why_no_cuda
-from gpudrop.selfcheck.check import Checker, Progress
+from gpudrop.data.progress import Progress
+from gpudrop.selfcheck.check import Checker
 from gpudrop.selfcheck.facts import facts
 from gpudrop.selfcheck.suite import EVERY_HEAD_SIZE, USUAL_HEAD_SIZE, all_cases
 
 
-class Diagnosis(NamedTuple):
+@dataclass(frozen=True)
+class Diagnosis:
     """`facts` describes the driver, the card and the libraries. All is well if there are no `problems`."""
 
     facts: dict[str, str]

@@ -12,14 +12,14 @@ from gpudrop.errors import NonFiniteError
 from gpudrop.training.flat import ChunkResults, Parameters, Span, named, spans_of
 
 
-def clip_grad_norm(parameters: Parameters, ceiling: float) -> float:
-    """Scale the gradients by `min(1, ceiling / norm)`, and return their norm before that."""
-    ceiling = checks.real("the clipping ceiling", ceiling, above=0)
+def clip_grad_norm(parameters: Parameters, max_norm: float) -> float:
+    """Scale the gradients by `min(1, max_norm / norm)`, and return their norm before that."""
+    max_norm = checks.real("max_norm", max_norm, above=0)
     spans = spans_of(named(parameters))
     backend = spans[0].store.backend
     report = backend.zeros((4,), FLOAT64)
     ops.clip_factor(
-        squares_of(spans), backend.upload(np.array([1, ceiling], FLOAT64)), report[:3], report[3:]
+        squares_of(spans), backend.upload(np.array([1, max_norm], FLOAT64)), report[:3], report[3:]
     )
     norm, _, factor, failed = report.read().tolist()
     if failed:

@@ -21,7 +21,7 @@ def test_a_saved_model_loads_with_the_same_bits(device, dtype, tmp_path):
         dataclasses.replace(GROUPED, tied=False, rope_base=500), seed=1, device=device, dtype=dtype
     )
     model.save(tmp_path / "a" / "b")
-    loaded = gd.Decoder.load(tmp_path / "a" / "b", device=device, dtype=dtype)
+    loaded = gd.load(tmp_path / "a" / "b", device=device, dtype=dtype)
     assert loaded.config == model.config
     assert bits(weights(loaded)) == bits(weights(model))
     assert bits(loaded.logits([[1, 2]])) == bits(model.logits([[1, 2]]))
@@ -55,7 +55,7 @@ def test_matrices_that_are_stored_transposed_are_saved_upright(saved):
 def test_a_damaged_file_is_refused_by_name(damage, cause, saved):
     damage(saved)
     with pytest.raises(gd.InputError, match=cause):
-        gd.Decoder.load(saved.parent, device="cpu")
+        gd.load(saved.parent, device="cpu")
 
 
 def test_a_failed_save_leaves_the_model_that_was_there(saved, monkeypatch):

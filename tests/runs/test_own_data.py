@@ -67,8 +67,8 @@ def test_a_run_resumes_replays_compares_scores_samples_and_exports(train, tmp_pa
     asked = {"prompt": "the", "max_tokens": 9, "chat": data == "chats.jsonl", "device": "cpu"}
     exported = gd.export(whole, "exported")
     assert "".join(gd.sample(exported, **asked)) == "".join(gd.sample(whole, **asked)) != ""
-    assert gd.score(exported, data, context=40, device="cpu") == pytest.approx(
-        gd.score(whole, data, device="cpu")
+    assert vars(gd.score(exported, data, context=40, device="cpu")) == pytest.approx(
+        vars(gd.score(whole, data, device="cpu"))
     )
 
 
@@ -79,7 +79,8 @@ def test_token_files_train_without_a_tokenizer(train, tmp_path):
     assert run.record.config.vocab_size == 70_001
     piece = gd.replay(run, 2).passages[0]
     assert piece.text.split() == list(map(str, ids[piece.line - 1 :][: len(piece.text.split())]))
-    assert gd.score(run, "ids.npy", device="cpu")[2:] == (None, 35)
+    score = gd.score(run, "ids.npy", device="cpu")
+    assert (score.bits_per_byte, score.targets) == (None, 35)
     assert not (gd.export(run, "exported") / "tokenizer.json").exists()
     with pytest.raises(gd.InputError, match="no tokenizer"):
         gd.sample(run, max_tokens=1)

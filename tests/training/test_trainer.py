@@ -73,7 +73,7 @@ def test_evaluation_is_the_mean_over_all_targets(device):
     trainer, batches = bridge_trainer(device), [random_batch(0, 1, 3), gd.Batch([[1]]), random_batch(1, 3, 5)]
     losses = [float(trainer.model.forward(batch, mode="eval").loss) for batch in batches]
     result = trainer.evaluate(iter(batches))
-    assert result == (pytest.approx((3 * losses[0] + 15 * losses[2]) / 18), 18)
+    assert result == gd.Evaluation(pytest.approx((3 * losses[0] + 15 * losses[2]) / 18), 18)
     assert result == gd.evaluate(trainer.model, batches)
     with pytest.raises(gd.InputError, match="no targets"):
         trainer.evaluate(batches[1:2])

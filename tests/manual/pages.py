@@ -1,0 +1,17 @@
+"""The README and the pages of the manual, and the examples in them."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def commands(text, *programs):
+    """For each of its shell blocks that starts any of these programs, the lines that do."""
+    line = re.compile(rf"^(?:{'|'.join(programs)}) .*", re.MULTILINE)
+    return list(filter(None, (line.findall(block.replace("\\\n", "")) for block in blocks(text, "sh"))))
