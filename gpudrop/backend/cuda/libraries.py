@@ -2,10 +2,13 @@
 
 import sys
 import warnings
+from importlib.metadata import packages_distributions
 from typing import Any
 
 from gpudrop.backend.cuda.driver import NO_DRIVER, driver_loads, what_to_install
 from gpudrop.errors import DeviceError
+
+_FIRST_CUPY = 14
 
 
 def cupy_for_a_card() -> Any:
@@ -21,6 +24,11 @@ def cupy() -> Any:
     except ImportError as error:
         cause = "is not installed" if error.name == "cupy" else f"does not load ({str(error).strip()})"
         raise DeviceError(f"CuPy {cause}; {what_to_install()}") from None
+    if int(cupy.__version__.partition(".")[0]) < _FIRST_CUPY:
+        build = packages_distributions().get("cupy", ["cupy"])[0]  # a second build would overwrite its files
+        raise DeviceError(
+            f"CuPy {cupy.__version__} is too old; run `pip install --upgrade '{build}>={_FIRST_CUPY}'`"
+        )
     return cupy
 
 

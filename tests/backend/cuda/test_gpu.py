@@ -130,6 +130,12 @@ def test_missing_cupy_comes_with_the_command_that_installs_it(nvidia_smi, monkey
         Gpu()
 
 
+def test_an_old_cupy_is_to_be_upgraded_and_not_joined_by_another_build(monkeypatch):
+    monkeypatch.setattr(libraries.cupy(), "__version__", "13.6.0")
+    with pytest.raises(gd.DeviceError, match=r"13\.6\.0 is too old.*--upgrade 'cupy-cuda1\dx>=14'`$"):
+        Gpu()
+
+
 @pytest.mark.parametrize(
     ("answer", "fix"),
     [

@@ -1,0 +1,67 @@
+"""The wheel, in an environment with only what it asks for, used from a folder far from the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.wheel
+
+ROOT = Path(__file__).parents[1]
+TRAIN = [
+    "train",
+    "book.txt",
+    "--model=bridge",
+    "--steps=8",
+    "--lr=0.02",
+    "--dropout=0.1",
+    "--val-fraction=0.01",
+]
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a program of the new environment. Its cache is new too, so every kernel comes from the wheel."""
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    (tmp_path / "book.txt").write_text("".join(f"{n} is one more line\n" for n in range(200)))
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+    def run(program, *words):
+        cache = {} if program == "pip" else {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+        command = [tmp_path / "venv" / "bin" / program, *words]
+        ended = subprocess.run(command, cwd=tmp_path, env=environment | cache, capture_output=True, text=True)
+        assert ended.returncode == 0, ended.stderr
+        return ended
+
+    return run
+
+
+def journal(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_the_wheel_trains_on_numpy_and_with_its_cuda_extra_on_the_emulated_gpu(run, tmp_path):
+    run("pip", "wheel", "--no-deps", ROOT)
+    (wheel,) = tmp_path.glob("gpudrop-*.whl")
+    run("pip", "install", "--no-compile", wheel)
+    assert "Device: CPU" in run("gpudrop", *TRAIN, "--out=cpu", "--stop-after=3").stderr
+    for line in ("resume cpu", "eval cpu", "sample cpu", "replay cpu --step=5", "export cpu model", "plan"):
+        assert run("gpudrop", *line.split()).stdout
+    cpu = journal(tmp_path / "cpu")
+    assert cpu[-1]["loss"] < cpu[0]["loss"] - 1
+
+    # The emulator needs its own CuPy, and CUDA's headers.
+    emulators = f"cupy-cuda13x=={version('cupy-cuda13x')}", "cuda-toolkit[crt]"
+    run("pip", "install", "--no-compile", f"{wheel}[cuda13]", *emulators)
+    shutil.copytree(ROOT / "tests" / "emulator", tmp_path / "tests" / "emulator")
+    emulated = run("python", "-m", "tests.emulator", "gpudrop", *TRAIN, "--out=cuda", "--dtype=float32")
+    assert "Device: Emulated" in emulated.stderr
+    assert [line["loss"] for line in journal(tmp_path / "cuda")] == pytest.approx(
+        [line["loss"] for line in cpu], rel=1e-4
+    )
+    shutil.rmtree(tmp_path / "venv")  # over a gigabyte, which pytest would keep
