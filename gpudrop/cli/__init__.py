@@ -4,12 +4,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Annotated
 
 import typer
 
 from gpudrop.cli import diff, doctor, evaluate, export, plan, replay, report, resume, sample, terminal, train
 from gpudrop.errors import GpudropError
 from gpudrop.ranks.launch import launched, lead
+from gpudrop.version import __version__
 
 REFUSED = 2  # the status of a usage error too
 
@@ -35,7 +37,23 @@ COMMANDS = {
     "doctor": doctor,
 }
 for name, module in COMMANDS.items():
-    app.command(name, epilog=f"\b\nExample:\n  {module.EXAMPLE}")(module.command)
+    summary = module.command.__doc__ and module.command.__doc__.splitlines()[0]  # or it would be cut short
+    app.command(name, short_help=summary, epilog=f"\b\nExample:\n  {module.EXAMPLE}")(module.command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        terminal.result(f"gpudrop {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -140,6 +140,11 @@ def test_a_mistake_gets_one_message_and_writes_nothing(gpudrop, line, message):
     assert set(Path().rglob("*")) == before
 
 
+def test_the_program_tells_its_version_and_cuts_no_summary_short(gpudrop):
+    assert gpudrop("--version") == (0, f"gpudrop {gd.__version__}\n", "")
+    assert "..." not in gpudrop("--help").out.partition("Commands:")[2]
+
+
 @pytest.mark.parametrize("name", [command.name for command in app.registered_commands])
 def test_each_command_has_an_example_and_its_flags_are_in_the_manual(gpudrop, name, pytestconfig):
     status, out, _ = gpudrop(f"{name} --help")
