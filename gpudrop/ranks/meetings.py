@@ -22,6 +22,7 @@ Value = TypeVar("Value")
 
 PATIENCE = 10  # seconds that a failed rank waits to be heard, before it ends all the processes
 _FAILED = "a failure"
+_LEFT = "the end of its program"
 
 
 class _Word(NamedTuple):
@@ -77,6 +78,11 @@ class Meetings:
         except BaseException:
             self._abort(error)
 
+    def leave(self) -> None:
+        """At exit, when the courier has ended. MPI would wait for the others in silence, and they for this rank."""
+        while not MPI.Is_finalized() and any(word.purpose != _LEFT for word in self._exchange(_LEFT, b"")):
+            pass
+
     def _abort(self, error: BaseException) -> NoReturn:
         if not isinstance(error, SystemExit):
             print(f"Error: {_reported(error, self._comm.Get_rank())}", file=sys.stderr, flush=True)
@@ -101,10 +107,12 @@ class Meetings:
 
 
 def _cause(words: list[_Word]) -> GpudropError:
-    for word in words:
+    for rank, word in enumerate(words):
         if word.purpose == _FAILED:
             reported: GpudropError = pickle.loads(word.value)
             return reported
+        if word.purpose == _LEFT:
+            return StateError(f"rank {rank} has ended its program, and the others cannot go on without it")
     came_for = ", ".join(f"rank {rank} came for {word.purpose}" for rank, word in enumerate(words))
     return StateError(f"the ranks are out of step: {came_for}")
 

@@ -1,5 +1,6 @@
 """The launcher's processes. Rank 0 runs the program; the others wait for its calls, and need none of its files."""
 
+import atexit
 import os
 import signal
 import socket
@@ -37,6 +38,7 @@ class World(Ranks):
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self._comm, self._meetings = comm, Meetings(comm)
+        atexit.register(self._meetings.leave)
         machine = comm.Split_type(MPI.COMM_TYPE_SHARED)
         self._local_rank, self._local_size = machine.Get_rank(), machine.Get_size()
         self._device_link: DeviceLink | None = None
