@@ -20,6 +20,9 @@ _LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+_RANK_PID = (
+    "GPUDROP_RANK_PID"  # a program that a rank starts inherits the launcher's variables, and is no rank
+)
 
 
 class Launch(NamedTuple):
@@ -28,6 +31,8 @@ class Launch(NamedTuple):
 
 
 def launched() -> Launch:
+    if os.environ.get(_RANK_PID) not in (None, str(os.getpid())):
+        return Launch(0, 1)
     for names in _LAUNCHERS:
         rank, size = (os.environ.get(name, "") for name in names)
         if rank.isdecimal() and size.isdecimal():
@@ -66,4 +71,5 @@ def world() -> World | None:
         raise InputError("this MPI allows no calls from a second thread, which gpudrop needs")
     from gpudrop.ranks.world import World
 
+    os.environ[_RANK_PID] = str(os.getpid())
     return World(MPI.COMM_WORLD.Dup())
