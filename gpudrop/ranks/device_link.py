@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from gpudrop.backend.cuda import libraries
 from gpudrop.backend.cuda.backend import CudaBackend
@@ -10,11 +11,20 @@ from gpudrop.errors import DeviceError
 from gpudrop.ranks.base import Link, Parcels, Ranks
 
 
+class _Place(NamedTuple):
+    model: str
+    machine: str
+    bus: str
+    visible: int  # cards
+
+
 class DeviceLink(Link):
     def __init__(self, backend: CudaBackend, ranks: Ranks, machine: str) -> None:
         super().__init__(backend)
         self._gpu, self._ranks = backend.gpu, ranks
-        _check_cards(ranks.meet("the cards", (backend.description, machine, self._gpu.device.pci_bus_id)))
+        visible = self._gpu.cupy.cuda.runtime.getDeviceCount()
+        place = _Place(backend.description, machine, self._gpu.device.pci_bus_id, visible)
+        _check_cards(ranks.meet("the cards", place))
         self._nccl = libraries.nccl()
         with self._current():
             self._stream = self._gpu.cupy.cuda.Stream(non_blocking=True)
@@ -57,16 +67,18 @@ class DeviceLink(Link):
             raise DeviceError(f"NCCL failed: {error}; with NCCL_DEBUG=WARN it says why") from error
 
 
-def _check_cards(cards: list[tuple[str, str, str]]) -> None:
+def _check_cards(cards: list[_Place]) -> None:
     users: dict[tuple[str, str], int] = {}
-    for rank, (model, machine, bus) in enumerate(cards):
-        if model != cards[0][0]:
+    for rank, (model, machine, bus, visible) in enumerate(cards):
+        if model != cards[0].model:
             raise DeviceError(
-                f"rank 0 has the card {cards[0][0]} and rank {rank} has {model}, which would give other bits; "
+                f"rank 0 has the card {cards[0].model} and rank {rank} has {model}, which would give other bits; "
                 "choose cards of one model with CUDA_VISIBLE_DEVICES"
             )
         if (first := users.setdefault((machine, bus), rank)) != rank:
-            raise DeviceError(
-                f"ranks {first} and {rank} would share the card at {bus} of {machine}; "
+            fix = (
                 "launch one rank for each card, or use --device cpu"
+                if visible < sum(card.machine == machine for card in cards)
+                else "a process keeps the first card that it uses, so use the GPU only within gpudrop.lead"
             )
+            raise DeviceError(f"ranks {first} and {rank} would share the card at {bus} of {machine}; {fix}")

@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.ranks.team import MPIEXEC, on_ranks, python, run
 
 ONE_RANK_FAILS = """
@@ -10,6 +12,12 @@ gd.lead(int)
 if os.environ["PMI_RANK"] == "1":
     raise OSError("a planted fault")
 gd.lead(int)
+"""
+USES_THE_GPU_FIRST = """
+import gpudrop as gd
+gd.tensor([1.0], device="cuda")
+config = gd.DecoderConfig.preset("bridge")
+gd.lead(lambda: gd.CutTrainer(config, gd.Cut(range(1)), gd.AdamW, device="cuda"))
 """
 
 
@@ -22,3 +30,10 @@ def test_a_rank_that_raises_between_two_runs_leaves_none_waiting():
 def test_a_command_that_a_rank_starts_is_a_single_process():
     ended = run(*python(), "gpudrop", "--help")
     assert (ended.returncode, ended.stderr) == (0, "")
+
+
+@pytest.mark.emulated
+def test_ranks_that_took_one_card_before_the_run_are_told_why(tmp_path):
+    (script := tmp_path / "script.py").write_text(USES_THE_GPU_FIRST)
+    ended = run(MPIEXEC, "-n", 2, *python("cuda", "--cards", "2"), script)
+    assert (ended.returncode, "use the GPU only within gpudrop.lead" in ended.stderr) == (1, True)
