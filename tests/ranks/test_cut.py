@@ -119,6 +119,28 @@ def test_the_far_side_may_have_its_own_optimizer_and_every(near, far, dtype):
     assert history(trainer) == history(plain)
 
 
+@pytest.mark.parametrize(("device", "dtype"), [("cpu", "bfloat16"), ("cuda", "float16")])
+@on_ranks
+def test_a_step_of_an_open_group_replays_across_the_cut_and_changes_nothing(device, dtype):
+    trainer, plain = cut(MIDDLE, device, dtype, every=2), uncut(device, dtype, every=2)
+    first, second = uneven_batches(2)
+    result, expected = trainer.step(first), plain.replay(first, plain.step(first).tickets)
+    with pytest.raises(gd.ReplayError, match="another batch"):
+        trainer.replay(second, result.tickets)
+    again = trainer.replay(first, result.tickets)
+    assert bits(again.logits.numpy()) == bits(expected.logits.numpy())
+    assert (float(again.loss), again.tickets) == (float(result.loss), result.tickets)
+    assert trainer.epoch([second]) == plain.epoch([second])
+    assert trainer.fingerprint() == plain.fingerprint()
+
+
+@on_ranks
+def test_an_update_of_the_far_side_alone_ends_a_replay():
+    trainer, batch = cut(gd.Cut(range(1, 2), every=1), every=3), next(uneven_batches(1))
+    with pytest.raises(gd.ReplayError, match="a group has closed"):
+        trainer.replay(batch, trainer.step(batch).tickets)
+
+
 def names(far):
     return list(far._passes.parameters)
 

@@ -1,6 +1,6 @@
 """The trainer that users hold for a cut."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
@@ -8,16 +8,22 @@ from gpudrop import checks
 from gpudrop.autograd.recording import Recompute
 from gpudrop.autograd.tensor import Tensor, as_numbers
 from gpudrop.backend.select import select
+from gpudrop.dropout.policy import Policy
 from gpudrop.dropout.stream import Dropout
-from gpudrop.errors import InputError
+from gpudrop.dropout.ticket import Ticket
+from gpudrop.errors import InputError, ReplayError
+from gpudrop.model.batch import Batch
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
+from gpudrop.model.output import DecoderOutput
+from gpudrop.model.replay import first_of
 from gpudrop.model.weights import initial_values
 from gpudrop.ranks.launch import world
 from gpudrop.rng import Generator
 from gpudrop.training.blueprint import Blueprint, Cut, MakeOptimizer
 from gpudrop.training.schedule import Schedule
 from gpudrop.training.spread.leader import Leader
+from gpudrop.training.spread.member import Member
 
 
 class CutTrainer(Leader):
@@ -66,6 +72,14 @@ class CutTrainer(Leader):
         """A copy of the whole model on the CPU, gathered when it is asked for, which is between groups."""
         dtype = "float64" if self._plan.dtype == "float64" else "float32"
         return Decoder.holding(self._plan.config, self.snapshot().parameters.items(), "cpu", dtype)
+
+    def replay(self, batch: Batch, tickets: Sequence[Ticket]) -> DecoderOutput:
+        """Both sides run the forward again. No tape records it, as the far side would miss its backward."""
+        near, first = self._decoder, first_of(tickets)
+        near.record(near.check(batch), Policy(first.p, first.seed), first.start, self.run).check(tickets)
+        if first.start < self._committed.cursor:  # an update of the far side alone does not show in a ticket
+            raise ReplayError("a group has closed since the tickets were issued")
+        return self._everywhere(Member.forward_again, batch, first)
 
     def assign(self, parameters: Mapping[str, ArrayLike | Tensor]) -> None:
         """Replace weights by name, as with those of a loaded model."""

@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
+from gpudrop.autograd.recording import recording_to
 from gpudrop.backend.base import Backend
+from gpudrop.dropout.stream import Dropout
+from gpudrop.dropout.ticket import Ticket
 from gpudrop.model.batch import Batch
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.network import Network
+from gpudrop.model.output import DecoderOutput
 from gpudrop.ranks.base import Ranks
 from gpudrop.training.blueprint import Blueprint
 from gpudrop.training.fingerprint import digest_of
@@ -36,6 +40,7 @@ class Member(Trainer):
             model = Decoder.around(
                 (FarSide if beyond else NearSide)(plan.config, dtype, share, cut.blocks, link)
             )
+        self._decoder = model
         pieces = share.parameters(model.parameters(), dtype)
         part = plan.part(pieces, beyond)
         updater: PooledUpdater
@@ -63,6 +68,12 @@ class Member(Trainer):
             for index, batch in enumerate(batches)
         ]
         return [sum(losses) for losses in zip(*self._ranks.meet("an evaluation", ours), strict=True)]
+
+    def forward_again(self, batch: Batch, first: Ticket) -> DecoderOutput:
+        """A step's forward, from the first of its tickets, which the caller has checked."""
+        again = Dropout(first.p, seed=first.seed, cursor=first.start)
+        with recording_to(None), again.transaction(run=self.run):
+            return self._decoder.forward(batch, mode="train", dropout=again)
 
     def take_weights(self, pieces: Named) -> None:
         for name, values in pieces.items():
