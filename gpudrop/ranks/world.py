@@ -119,7 +119,12 @@ class World(Ranks):
         self._leading = True
         try:
             result = work()
-            ending = self._meetings.post(_CALL, _End(result, None))
+            try:
+                ending = self._meetings.post(_CALL, _End(result, None))
+            except InputError as error:
+                raise InputError(
+                    f"gpudrop.lead sends its work's result to every rank, and cannot pickle it ({error.__cause__})"
+                ) from error
         except BaseException as error:
             self._meetings.insist(self._meetings.post(_CALL, _End(None, _echo(error))), error)
             raise

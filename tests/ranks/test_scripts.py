@@ -8,7 +8,10 @@ from tests.ranks.team import MPIEXEC, on_ranks, python, run
 
 ONE_RANK_FAILS = """
 import os, gpudrop as gd
-gd.lead(int)
+try:
+    gd.lead(lambda: gd.tensor([1.0], device="cpu"))
+except gd.InputError as error:
+    os.write(1, f"{error}\\n".encode())
 if os.environ["PMI_RANK"] == "1":
     raise OSError("a planted fault")
 gd.lead(int)
@@ -21,8 +24,9 @@ gd.lead(lambda: gd.CutTrainer(config, gd.Cut(range(1)), gd.AdamW, device="cuda")
 """
 
 
-def test_a_rank_that_raises_between_two_runs_leaves_none_waiting():
+def test_neither_a_result_that_cannot_travel_nor_a_rank_that_raises_between_runs_leaves_one_waiting():
     ended = run(MPIEXEC, "-n", 2, sys.executable, "-c", ONE_RANK_FAILS, MPIEXEC_TIMEOUT="30")
+    assert ended.stdout.count("gpudrop.lead sends its work's result to every rank") == 2
     assert (ended.returncode, "StateError: rank 1 has ended its program" in ended.stderr) == (1, True)
 
 
