@@ -86,16 +86,25 @@ def poison(member):
         )
 
 
+def raise_the_flag(member):
+    """As a loss or a dropout value does that is not finite, though the gradient is."""
+    if world().rank == 1:
+        member._updater.flag.write(np.ones(1))
+
+
 def whole_weights(member):
     return gd.fingerprint(member.model.parameters()), member.dropout.cursor, member.loss_scale, member.updates
 
 
-@pytest.mark.parametrize(("ranks", "dtype"), [(3, "float32"), (3, "float16")])
+@pytest.mark.parametrize(
+    ("ranks", "dtype", "fault"),
+    [(3, "float32", poison), (3, "float16", poison), (3, "float16", raise_the_flag)],
+)
 @on_ranks
-def test_all_ranks_act_alike_on_a_gradient_that_is_not_finite_on_one(ranks, dtype):
+def test_all_ranks_act_alike_on_a_gradient_that_is_not_finite_on_one(ranks, dtype, fault):
     alone, spread = both(dtype=dtype, every=3)
     batches, before = list(uneven_batches(3)), whole_weights(spread)
-    elsewhere(poison)
+    elsewhere(fault)
     if dtype == "float16":
         assert spread.epoch(batches)[0].skipped
         assert (spread.fingerprint(), spread.loss_scale) == (before[0], before[2] / 2)
