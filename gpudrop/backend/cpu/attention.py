@@ -8,31 +8,34 @@ import numpy as np
 
 from gpudrop.backend.cpu.precision import widen
 from gpudrop.backend.cpu.softmax import OnlineSoftmax, masked, probabilities
-from gpudrop.backend.cpu.threads import PIECE_ELEMENTS, cut, spread
+from gpudrop.backend.cpu.threads import cut, piece_size, spread
 from gpudrop.backend.dtypes import DType, HostArray
 from gpudrop.backend.ops import Heads
 
 _QUERY_TILE = 128
 _KEY_TILE = 512
 
+Piece = tuple[slice, slice, slice]  # of the rows, the key heads, and the heads that share one
+
 
 def attention(qkv: HostArray, starts: HostArray, out: HostArray, lse: HostArray, heads: Heads) -> None:
-    outputs = _by_head(out, heads)
+    outputs, logs = _by_head(out, heads), _by_group(lse, heads)
 
-    def work(piece: tuple[slice, int]) -> None:
-        rows, head = piece
-        q, k, v = _operands(qkv[rows], head, heads)
-        for queries in cut(q.shape[1], _QUERY_TILE):
-            softmax = OnlineSoftmax(q[:, queries].shape[:-1], q.dtype)
-            mixed = np.zeros(q[:, queries].shape, q.dtype)
-            for keys, bias in _key_tiles(starts[rows], queries, q.dtype):
-                block = _pairwise(q[:, queries], k[:, keys])
-                mixed *= softmax.step(block, bias=bias)
-                mixed += block @ v[:, keys]
-            outputs[rows, queries, head] = mixed * softmax.reciprocal()
-            lse[rows, head, queries] = softmax.log_sum_exp()[..., 0]
+    def work(piece: Piece) -> None:
+        q, k, v = _operands(qkv, piece, heads)
+        for queries in cut(qkv.shape[1], _QUERY_TILE):
+            asking = _turned(q[..., queries, :], heads.size**-0.5)
+            softmax, mixed = OnlineSoftmax(q[..., queries, 0].shape, q.dtype), None
+            for keys, bias in _key_tiles(starts[piece[0]], queries, q.dtype):
+                block = (k[..., keys, :] @ asking).mT
+                correction = softmax.step(block, bias=bias)
+                part = block @ v[..., keys, :]
+                mixed = part if mixed is None else mixed * correction + part
+            assert mixed is not None
+            outputs[piece][..., queries, :] = np.multiply(mixed, softmax.reciprocal(), out=mixed)
+            logs[piece][..., queries] = softmax.log_sum_exp()[..., 0]
 
-    spread(work, _pieces(qkv, heads))
+    spread(work, list(itertools.product(*_cuts(qkv, heads))))
 
 
 def attention_backward(
@@ -45,66 +48,84 @@ def attention_backward(
     dqkv: HostArray,
     heads: Heads,
 ) -> None:
-    batch, length, _ = qkv.shape
-    grads = _by_head(dqkv, heads)
-    # Each query head has its own share of dK and dV, so that pieces never write the same element.
-    shares = np.zeros((2, heads.query, batch, length, heads.size), lse.dtype)
+    (dqueries, *dkeys_and_values), cuts = _split(dqkv, heads), _cuts(qkv, heads)
+    scale, parted = heads.size**-0.5, len(cuts[2]) > 1
+    # Pieces that share a key head each have their own share of dK and dV, and never write the same element.
+    shares = [
+        np.empty((len(cuts[2]), *grad.shape), lse.dtype) if parted else grad[None]
+        for grad in dkeys_and_values
+    ]
 
-    def work(piece: tuple[slice, int]) -> None:
-        rows, head = piece
-        q, k, v = _operands(qkv[rows], head, heads)
-        dk, dv = shares[:, head, rows]
-        upstream = np.ascontiguousarray(_by_head(dout, heads)[rows, :, head], q.dtype)
-        delta = np.vecdot(upstream, widen(_by_head(out, heads)[rows, :, head]))
-        for queries in cut(length, _QUERY_TILE):
-            dq = np.zeros(q[:, queries].shape, q.dtype)
-            for keys, bias in _key_tiles(starts[rows], queries, q.dtype):
-                p = _pairwise(q[:, queries], k[:, keys])
-                probabilities(p, lse[rows, head, queries, None], bias=bias)
-                dv[:, keys] += p.mT @ upstream[:, queries]
-                ds = _pairwise(upstream[:, queries], v[:, keys])
-                ds -= delta[:, queries, None]
+    def work(piece: Piece) -> None:
+        q, k, v = _operands(qkv, piece, heads)
+        upstream = widen(_by_head(dout, heads)[piece])
+        delta = np.vecdot(upstream, widen(_by_head(out, heads)[piece]))[..., None] * scale
+        dk, dv = np.zeros((2, *q.shape), q.dtype)
+        for queries in cut(qkv.shape[1], _QUERY_TILE):
+            asking, sent = _turned(q[..., queries, :], scale), _turned(upstream[..., queries, :], scale)
+            dq = None
+            for keys, bias in _key_tiles(starts[piece[0]], queries, q.dtype):
+                p = (k[..., keys, :] @ asking).mT
+                probabilities(p, _by_group(lse, heads)[piece][..., queries, None], bias=bias)
+                dv[..., keys, :] += p.mT @ upstream[..., queries, :]
+                ds = (v[..., keys, :] @ sent).mT
+                ds -= delta[..., queries, :]
                 ds *= p
-                dq += ds @ k[:, keys]
-                dk[:, keys] += ds.mT @ q[:, queries]
-            grads[rows, queries, head] = dq * heads.size**-0.5
+                part = ds @ k[..., keys, :]
+                dq = part if dq is None else dq + part
+                dk[..., keys, :] += ds.mT @ q[..., queries, :]
+            dqueries[piece][..., queries, :] = dq
+        for share, grad in zip(shares, (dk, dv), strict=True):
+            summed = grad.sum(axis=2, keepdims=True) if grad.shape[2] > 1 else grad
+            share[cuts[2].index(piece[2])][piece[:2]] = summed
 
-    spread(work, _pieces(qkv, heads))
-    by_group = shares.reshape(2 * heads.kv, -1, batch, length, heads.size)
-    summed = by_group.sum(axis=1) if heads.query > heads.kv else by_group[:, 0]
-    grads[:, :, heads.query :] = summed.transpose(1, 2, 0, 3)
+    spread(work, list(itertools.product(*cuts)))
+    if parted:
+        for share, grad in zip(shares, dkeys_and_values, strict=True):
+            grad[...] = share.sum(axis=0)
+
+
+def _by_group(x: HostArray, heads: Heads) -> HostArray:
+    """`[rows, heads, ...]` as `[rows, key heads, heads that share one, ...]`."""
+    return x.reshape(len(x), heads.kv, -1, *x.shape[2:])
 
 
 def _by_head(x: HostArray, heads: Heads) -> HostArray:
-    return x.reshape(*x.shape[:2], -1, heads.size)
+    """A view of `[rows, length, heads * size]`, by group and then `[length, size]`."""
+    return _by_group(x.reshape(*x.shape[:2], -1, heads.size).swapaxes(1, 2), heads)
 
 
-def _operands(qkv: HostArray, head: int, heads: Heads) -> tuple[HostArray, HostArray, HostArray]:
-    """One head's queries (already scaled), keys and values, each `[rows, length, size]`."""
-    split = _by_head(qkv, heads)
-    key = heads.query + head // (heads.query // heads.kv)
-    q, k, v = (widen(split[:, :, index]) for index in (head, key, key + heads.kv))
-    return q * heads.size**-0.5, np.ascontiguousarray(k), np.ascontiguousarray(v)
+def _split(qkv: HostArray, heads: Heads) -> list[HostArray]:
+    keys, values = heads.query * heads.size, (heads.query + heads.kv) * heads.size
+    return [_by_head(part, heads) for part in (qkv[..., :keys], qkv[..., keys:values], qkv[..., values:])]
 
 
-def _pairwise(queries: HostArray, keys: HostArray) -> HostArray:
-    """`queries @ keys.T`, stored key by key: NumPy reduces across memory far faster than along short rows."""
-    product: HostArray = (keys @ queries.mT).mT
-    return product
+def _operands(qkv: HostArray, piece: Piece, heads: Heads) -> tuple[HostArray, HostArray, HostArray]:
+    q, k, v = _split(qkv, heads)
+    return widen(q[piece]), widen(k[piece[:2]]), widen(v[piece[:2]])
 
 
-def _pieces(qkv: HostArray, heads: Heads) -> list[tuple[slice, int]]:
+def _turned(queries: HostArray, scale: float) -> HostArray:
+    """Scores are `(keys @ turned).mT`, key by key: NumPy reduces across memory far faster than along short rows."""
+    turned: HostArray = np.multiply(queries.mT, scale, order="C")
+    return turned
+
+
+def _cuts(qkv: HostArray, heads: Heads) -> tuple[list[slice], list[slice], list[slice]]:
+    """A piece takes as many heads, and then rows, as keep its tiles in the cache."""
     batch, length, _ = qkv.shape
     tile = min(length, _QUERY_TILE) * min(length, _KEY_TILE)
-    return list(itertools.product(cut(batch, PIECE_ELEMENTS // tile), range(heads.query)))
+    room = piece_size(batch * heads.query * tile) // tile
+    group = heads.query // heads.kv
+    return cut(batch, room // heads.query), cut(heads.kv, room // group), cut(group, room)
 
 
 def _key_tiles(starts: HostArray, queries: slice, dtype: DType) -> Iterator[tuple[slice, HostArray | None]]:
-    """The tiles of keys that these queries may see, each with its bias if it hides any cell."""
+    """The tiles of keys that these queries may see, and always the last, each with its bias if it hides any cell."""
     first = starts[:, queries]
     earliest, latest = int(first[:, 0].min()), int(first[:, -1].max())
     for keys in cut(queries.stop, _KEY_TILE):
-        if keys.stop <= earliest:
+        if keys.stop <= min(earliest, queries.stop - 1):
             continue
         bias = None
         if keys.stop > queries.start + 1:
@@ -112,14 +133,14 @@ def _key_tiles(starts: HostArray, queries: slice, dtype: DType) -> Iterator[tupl
                 queries.stop - queries.start, keys.stop - keys.start, queries.start - keys.start, dtype
             )
         if latest > keys.start:
-            before = np.arange(keys.start, keys.stop, dtype=first.dtype)[:, None] < first[:, None, :]
+            before = np.arange(keys.start, keys.stop, dtype=first.dtype)[:, None] < first[:, None, None, None]
             bias = np.where(before.mT, masked(dtype), dtype.type(0) if bias is None else bias)
         yield keys, bias
 
 
 @lru_cache(maxsize=32)
 def _causal_bias(queries: int, keys: int, ahead: int, dtype: DType) -> HostArray:
-    """For a tile whose first query is `ahead` of its first key, in the layout of `_pairwise`."""
+    """For a tile whose first query is `ahead` of its first key, in the layout of `_turned`."""
     later = np.arange(keys)[:, None] > np.arange(ahead, ahead + queries)
     bias: HostArray = np.multiply(later, masked(dtype), dtype=dtype).T
     return bias

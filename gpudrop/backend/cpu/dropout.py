@@ -4,7 +4,7 @@ import numpy as np
 
 from gpudrop import rng
 from gpudrop.backend.cpu.precision import widen
-from gpudrop.backend.cpu.threads import PIECE_ELEMENTS, cut, spread
+from gpudrop.backend.cpu.threads import flat_pieces, spread
 from gpudrop.backend.dtypes import DType, HostArray, wide
 from gpudrop.backend.ops import Mask
 
@@ -29,7 +29,7 @@ def dropout_mask(out: HostArray, cursor: HostArray, mask: Mask) -> None:
     def work(piece: slice) -> None:
         out[piece] = multiplier(cursor, mask, piece.start, piece.stop - piece.start, out.dtype)
 
-    spread(work, cut(out.size, PIECE_ELEMENTS))
+    spread(work, flat_pieces(out.size))
 
 
 def dropout(x: HostArray, y: HostArray, cursor: HostArray, mask: Mask, flag: HostArray | None) -> None:
@@ -40,7 +40,7 @@ def dropout(x: HostArray, y: HostArray, cursor: HostArray, mask: Mask, flag: Hos
         if flag is not None:
             flag_nonfinite(y[piece], flag)
 
-    spread(work, cut(x.size, PIECE_ELEMENTS))
+    spread(work, flat_pieces(x.size))
 
 
 def flag_nonfinite(x: HostArray, flag: HostArray) -> None:

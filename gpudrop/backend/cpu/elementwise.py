@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpudrop.backend.cpu.precision import widen
-from gpudrop.backend.cpu.threads import PIECE_ELEMENTS, cut, spread
+from gpudrop.backend.cpu.threads import row_pieces, spread
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.ops import Binary, Unary
 
@@ -75,4 +75,4 @@ def _map(function: Callable[..., HostArray], out: HostArray, *operands: HostArra
     def work(rows: slice) -> None:
         out[rows] = function(*(widen(operand[rows]) for operand in operands))
 
-    spread(work, cut(len(out), PIECE_ELEMENTS // max(math.prod(out.shape[1:]), 1)))
+    spread(work, row_pieces((len(out), math.prod(out.shape[1:]))))

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from gpudrop.backend.cpu.fingerprint import checksum
-from gpudrop.backend.cpu.threads import PIECE_ELEMENTS, cut, spread
+from gpudrop.backend.cpu.threads import flat_pieces, piece_size, spread
 from gpudrop.backend.dtypes import HostArray
 
 
@@ -15,7 +15,7 @@ def fold(source: HostArray, target: HostArray) -> None:
         target[piece] += source[piece]
         source[piece] = 0
 
-    spread(work, cut(source.size, PIECE_ELEMENTS))
+    spread(work, flat_pieces(source.size))
 
 
 def adamw(
@@ -103,8 +103,9 @@ def _step(
 def _runs(table: list[list[int]]) -> list[range]:
     """Chunks that touch and decay alike, joined into pieces that are long enough to be worth a thread."""
     firsts, size, following = [], 0, None
+    most = piece_size(sum(length for _, length, _ in table))
     for index, (start, length, decays) in enumerate(table):
-        if (start, decays) != following or size + length > PIECE_ELEMENTS:
+        if (start, decays) != following or size + length > most:
             firsts.append(index)
             size = 0
         size, following = size + length, (start + length, decays)

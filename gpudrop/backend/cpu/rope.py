@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpudrop.backend.cpu.precision import widen
 from gpudrop.backend.cpu.threads import row_pieces, spread
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.ops import Heads
@@ -17,10 +18,12 @@ def rope(
         turn = turns.view(pair)[positions[rows]]
         # Repeating the turns for each head makes one long inner loop of many short ones.
         turn = (turn.conj() if inverse else turn)[:, None].repeat(heads.query + heads.kv, axis=1)
-        turned = qkv[rows, :rotated].astype(turns.dtype)
-        pairs = turned.view(pair)
-        pairs *= turn.reshape(pairs.shape)
-        out[rows, :rotated] = turned
+        pairs, target = widen(qkv[rows, :rotated]).view(pair), out[rows, :rotated]
+        turn = turn.reshape(pairs.shape)
+        if target.dtype == turns.dtype:
+            np.multiply(pairs, turn, out=target.view(pair))
+        else:
+            target[...] = (pairs * turn).view(turns.dtype)
         out[rows, rotated:] = qkv[rows, rotated:]
 
     spread(work, row_pieces(qkv.shape))

@@ -30,7 +30,7 @@ class OnlineSoftmax:
         maximum = np.maximum(self.maximum, block.max(axis=-1, keepdims=True))
         _exp_below(block, maximum)
         correction = self._raise_to(maximum)
-        self.total += block.sum(axis=-1, keepdims=True)
+        self.total += block @ np.ones((block.shape[-1], 1), block.dtype)  # faster than `sum`
         return correction
 
     def merge(self, later: "OnlineSoftmax") -> tuple[HostArray, HostArray]:

@@ -2,17 +2,16 @@
 
 import numpy as np
 
-from gpudrop.backend.cpu.elementwise import sigmoid
 from gpudrop.backend.cpu.precision import widen
 from gpudrop.backend.cpu.threads import row_pieces, spread
-from gpudrop.backend.dtypes import HostArray, wide
+from gpudrop.backend.dtypes import HostArray
 
 
 def swiglu(gate_up: HostArray, out: HostArray) -> None:
     def work(rows: slice) -> None:
         gate, up = _halves(gate_up[rows])
-        gate *= sigmoid(gate)
-        np.multiply(gate, up, out=out[rows], casting="unsafe")
+        silu = np.divide(gate, denominator := _denominator(gate), out=denominator)
+        np.multiply(silu, up, out=out[rows], casting="unsafe")
 
     spread(work, row_pieces(out.shape))
 
@@ -22,18 +21,26 @@ def swiglu_backward(dout: HostArray, gate_up: HostArray, dgate_up: HostArray) ->
 
     def work(rows: slice) -> None:
         gate, up = _halves(gate_up[rows])
-        upstream, slope = widen(dout[rows]), sigmoid(gate)
-        silu = np.multiply(gate, slope, out=gate)
-        dgate_up[rows, width:] = upstream * silu
-        slope += silu * (1 - slope)  # silu' = sigmoid + silu * (1 - sigmoid)
+        upstream, denominator = widen(dout[rows]), _denominator(gate)
+        silu = gate / denominator
+        slope = gate - silu  # silu' = sigmoid * (1 + gate - silu)
+        slope += 1
+        slope /= denominator
         slope *= up
-        slope *= upstream
-        dgate_up[rows, :width] = slope
+        np.multiply(slope, upstream, out=dgate_up[rows, :width], casting="unsafe")
+        np.multiply(silu, upstream, out=dgate_up[rows, width:], casting="unsafe")
 
     spread(work, row_pieces(dout.shape))
 
 
 def _halves(gate_up: HostArray) -> tuple[HostArray, HostArray]:
-    """Contiguous copies: NumPy makes up for a copy within two passes over half rows."""
-    width, dtype = gate_up.shape[1] // 2, wide(gate_up.dtype)
-    return gate_up[:, :width].astype(dtype), gate_up[:, width:].astype(dtype)
+    width = gate_up.shape[1] // 2
+    return widen(gate_up[:, :width]), widen(gate_up[:, width:])
+
+
+def _denominator(gate: HostArray) -> HostArray:
+    """Of the sigmoid."""
+    values: HostArray = np.negative(gate)
+    np.exp(values, out=values)
+    values += 1
+    return values

@@ -20,9 +20,9 @@ from threadpoolctl import ThreadpoolController
 
 Piece = TypeVar("Piece")
 
-PIECE_ELEMENTS = (
-    2**17
-)  # stays in cache, yet is long enough that threads seldom meet at the interpreter's lock
+# A piece stays in cache, yet is long enough that threads seldom meet at the interpreter's lock.
+_PIECE_ELEMENTS = 2**17
+_MANY_PIECES = 8  # from there on they are twice as long
 
 _one_op_at_a_time = threading.Lock()  # BLAS's thread count belongs to the whole process
 _count = 1
@@ -118,7 +118,16 @@ def cut(length: int, most: int) -> list[slice]:
     return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
 
 
+def piece_size(total: int) -> int:
+    """The most elements in a piece of some work."""
+    return _PIECE_ELEMENTS * (1 + (total >= _MANY_PIECES * _PIECE_ELEMENTS))
+
+
+def flat_pieces(size: int) -> list[slice]:
+    return cut(size, piece_size(size))
+
+
 def row_pieces(shape: tuple[int, ...]) -> list[slice]:
-    """Cache-sized slices of the rows of a matrix."""
+    """Slices of the rows of a matrix."""
     rows, width = shape
-    return cut(rows, PIECE_ELEMENTS // max(width, 1))
+    return cut(rows, piece_size(rows * width) // max(width, 1))
