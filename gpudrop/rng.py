@@ -12,7 +12,7 @@ from gpudrop.errors import InputError
 GAMMA = 0x9E3779B97F4A7C15
 LAST = 2**64 - 1
 
-_PIECE = 2**15  # words mixed at a time, so that the passes over them stay in cache
+_PIECE = 2**16  # words mixed at a time, so that the passes over them stay in cache
 _RAMP = np.arange(1, _PIECE + 1, dtype=np.uint64) * np.uint64(GAMMA)
 
 

@@ -104,11 +104,11 @@ def _alone(plan: Blueprint, backend: DryBackend, batch: Batch) -> Footprint:
     model, trainer = plan.alone(backend)
     trainer.epoch([batch])
     trainer.fingerprint()
-    kept = model.arena().largest.kept
+    kept = model.network.arena().largest.kept
     trainer.evaluate([batch])
     cache = model.cache()
     model.decode(batch.inputs[:1], cache)
-    return _held(backend, model.arena().largest, kept)
+    return _held(backend, model.network.arena().largest, kept)
 
 
 def _of_rank(ranks: DryRanks, plan: Blueprint, backend: DryBackend, batch: Batch) -> Footprint:
@@ -118,9 +118,9 @@ def _of_rank(ranks: DryRanks, plan: Blueprint, backend: DryBackend, batch: Batch
     member.epoch([batch] * (1 if plan.cut else starts[: ranks.rank + 1][-1] + 1))
     member.fingerprint()
     assert isinstance(member.model, Decoder)
-    kept = member.model.arena().largest.kept
+    kept = member.model.network.arena().largest.kept
     member.summed_losses([batch] * (ranks.rank + 1))
-    return _held(backend, member.model.arena().largest, kept)
+    return _held(backend, member.model.network.arena().largest, kept)
 
 
 def _held(backend: DryBackend, need: Need, kept: int) -> Footprint:

@@ -1,7 +1,6 @@
 """The keys and values of the tokens so far."""
 
 from gpudrop.autograd.parameter import Store
-from gpudrop.backend.arena import Arena
 from gpudrop.backend.program import Programs
 from gpudrop.errors import InputError, StateError
 from gpudrop.model.network import Network
@@ -10,10 +9,10 @@ from gpudrop.model.network import Network
 class KVCache:
     """Make one with `Decoder.cache`, and fill it with `Decoder.decode`. `length` counts the tokens in it."""
 
-    def __init__(self, network: Network, arena: Arena, rows: int, capacity: int) -> None:
+    def __init__(self, network: Network, rows: int, capacity: int) -> None:
         config, store = network.config, network.weights.store
         self.rows, self.capacity, self.length = rows, capacity, 0
-        self.programs = Programs(arena)  # its own, as their graphs point into this cache
+        self.programs = Programs(network.arena())  # its own, as their graphs point into this cache
         self._store, self._revision = store, store.revision
         shape = (rows, capacity, 2 * config.kv_heads * config.head_layout.size)
         self._memory = store.backend.reserve((config.layers, *shape), network.dtype, "kv_cache")

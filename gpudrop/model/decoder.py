@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from os import PathLike
@@ -17,7 +16,6 @@ from gpudrop.autograd.recompute import once
 from gpudrop.autograd.recording import recording_to
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import as_ids, check_ids
-from gpudrop.backend.arena import Arena
 from gpudrop.backend.array import Array
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import HostArray
@@ -33,7 +31,7 @@ from gpudrop.model.cache import KVCache
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.network import Network
 from gpudrop.model.output import DecoderOutput
-from gpudrop.model.replay import SITES, ForwardRecord, first_of
+from gpudrop.model.replay import ForwardRecord, first_of
 from gpudrop.model.sampling import Sampler
 from gpudrop.model.weights import Values, initial_values
 from gpudrop.rng import Generator
@@ -54,15 +52,14 @@ class Decoder:
         self._build(_network(config, device, dtype), initial_values(config, Generator(seed)))
 
     def _build(self, network: Network, values: Values) -> None:
-        self.network, self.config, self.backend = network, network.config, network.backend
-        self._weights = self.network.weights
-        self._arena: Callable[[], Arena | None] = lambda: None
-        for name, value in values if self.backend.holds_values else ():
+        self.network, self.config = network, network.config
+        self._backend, self._weights = network.backend, network.weights
+        for name, value in values if self._backend.holds_values else ():
             self._weights.named[name].assign(value)
 
     @property
     def device(self) -> str:
-        return self.backend.name
+        return self._backend.name
 
     @property
     def dtype(self) -> str:
@@ -77,16 +74,16 @@ class Decoder:
 
     def forward(self, batch: Batch, *, mode: Mode, dropout: Dropout | None = None) -> DecoderOutput:
         """The mean loss of a batch. If anything fails, nothing has changed, the dropout cursor included."""
-        self.check(batch)
+        self.network.check(batch)
         if dropout is not None:
             checks.instance("dropout", dropout, Dropout)
         draw = record = None
         with ExitStack() as forward:
             if is_training(mode) and dropout is not None and dropout.p:
                 words = forward.enter_context(dropout.transaction())
-                record = self.record(batch, dropout.policy, words.position, words.run)
-                draw = once(partial(words.draw, self.backend, self.dropout_words(batch), self.network.dtype))
-            tokens = upload(batch, self.backend)
+                record = ForwardRecord.of(self.network, batch, dropout.policy, words.position, words.run)
+                draw = once(partial(words.draw, self._backend, record.words, self.network.dtype))
+            tokens = upload(batch, self._backend)
             hidden = self.network.hidden(tokens, draw)
             loss = self.network.loss(hidden, tokens)
         logits = partial(self._logits_of, hidden, self._weights.store.revision)
@@ -94,28 +91,30 @@ class Decoder:
 
     def replay(self, batch: Batch, tickets: Sequence[Ticket], *, run: str | None = None) -> DecoderOutput:
         """Run a training forward again from its tickets, with the same bits and no cursor."""
-        self.check(batch)
+        self.network.check(batch)
         first = first_of(tickets)
-        self.record(batch, Policy(first.p, first.seed), first.start, run).check(tickets)
+        ForwardRecord.of(self.network, batch, Policy(first.p, first.seed), first.start, run).check(tickets)
         again = Dropout(first.p, seed=first.seed, cursor=first.start)
         with again.transaction(run=run):
             return self.forward(batch, mode="train", dropout=again)
 
     def logits(self, inputs: ArrayLike) -> Tensor:
         """`[rows, length, vocab]` for rows of token ids, in eval mode."""
-        return self.network.logits(self.network.hidden(upload(self.check(Batch(inputs)), self.backend)))
+        return self.network.logits(
+            self.network.hidden(upload(self.network.check(Batch(inputs)), self._backend))
+        )
 
     def cache(self, *, rows: int = 1, capacity: int | None = None) -> KVCache:
         """An empty cache for `decode`, by default with room for the whole context."""
         most = self.config.context
         capacity = most if capacity is None else checks.whole("capacity", capacity, most=most)
-        return KVCache(self.network, self.arena(), checks.whole("rows", rows), capacity)
+        return KVCache(self.network, checks.whole("rows", rows), capacity)
 
     def decode(self, inputs: ArrayLike, cache: KVCache, *, mode: Mode = "eval") -> Tensor:
         """Add tokens to a cache, and return the logits that follow the last of each row, `[rows, vocab]`."""
         if is_training(mode):
             raise InputError("cached decoding is for eval mode only: the cache holds no dropout")
-        batch = self.check(Batch(inputs))
+        batch = self.network.check(Batch(inputs))
         cache.check(self._weights.store, batch.shape)
         rows, length = batch.shape
 
@@ -123,7 +122,7 @@ class Decoder:
             hidden = self.network.hidden(unpack(packed, batch.shape), cache=cache.layers).data.matrix()
             last = hidden.like((rows, self.config.width))
             for row in range(rows):
-                self.backend.copy(hidden[(row + 1) * length - 1 : (row + 1) * length], last[row : row + 1])
+                self._backend.copy(hidden[(row + 1) * length - 1 : (row + 1) * length], last[row : row + 1])
             return self.network.logits(Tensor(last)).data
 
         with region("sampling"), recording_to(None):
@@ -175,7 +174,7 @@ class Decoder:
             )
         return self.network.logits(hidden)
 
-    # The rest is shared with the trainer, and is not public.
+    # These two, and `network`, are for the rest of the package and are not public.
 
     @classmethod
     def holding(
@@ -189,31 +188,6 @@ class Decoder:
         model = cls.__new__(cls)
         model._build(network, values)
         return model
-
-    def arena(self) -> Arena:
-        """The scratch memory of this model's trainers and caches. It goes when the last of them does."""
-        arena = self._arena() or Arena(self.backend)
-        self._arena = weakref.ref(arena)
-        return arena
-
-    def dropout_words(self, batch: Batch) -> int:
-        return len(SITES) * self.config.layers * batch.inputs.size * self.config.width
-
-    def check(self, batch: Batch) -> Batch:
-        checks.instance("a decoder's batch", batch, Batch)
-        if batch.shape[1] > self.config.context:
-            raise InputError(
-                f"the rows have {batch.shape[1]} tokens, but the context is {self.config.context}"
-            )
-        check_ids("inputs", batch.inputs, self.config.vocab_size)
-        check_ids("targets", batch.targets, self.config.vocab_size, may_ignore=True)
-        return batch
-
-    def record(self, batch: Batch, policy: Policy, start: int, run: str | None) -> ForwardRecord:
-        store = self._weights.store
-        return ForwardRecord(
-            self.config, self.dtype, self.device, store.serial, store.revision, run, batch, policy, start
-        )
 
 
 def _network(config: DecoderConfig, device: str | Backend, dtype: str | None) -> Network:

@@ -44,7 +44,7 @@ def save(folder: Path, config: DecoderConfig, weights: dict[str, HostArray]) -> 
         raise InputError(f"cannot save the model in {folder}: {error}") from error
 
 
-def write_tensors(path: Path, tensors: dict[str, HostArray], metadata: dict[str, str]) -> None:
+def write_tensors(path: Path, tensors: dict[str, HostArray], metadata: dict[str, str] | None = None) -> None:
     """The file gets the mode of any new one, where safetensors would make it private."""
     path.touch()
     mode = path.stat().st_mode

@@ -1,8 +1,10 @@
-"""The decoder's arithmetic, written once, on the tape. All that it is given is checked and on the device."""
+"""The decoder's arithmetic, written once, on the tape. Its tokens have passed `check` and are on the device."""
 
-from collections.abc import Collection
+import weakref
+from collections.abc import Callable, Collection
 from functools import partial
 
+from gpudrop import checks
 from gpudrop.autograd.activations import swiglu
 from gpudrop.autograd.arithmetic import product
 from gpudrop.autograd.attention import attention, cached_attention, rope
@@ -12,11 +14,14 @@ from gpudrop.autograd.masks import Draw
 from gpudrop.autograd.norms import drop_add_norm, norm
 from gpudrop.autograd.recompute import recomputable
 from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tokens import check_ids
+from gpudrop.backend.arena import Arena
 from gpudrop.backend.array import Array
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import DType, wide
 from gpudrop.backend.watch import region
-from gpudrop.model.batch import BatchRecord
+from gpudrop.errors import InputError
+from gpudrop.model.batch import Batch, BatchRecord
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.weights import Weights, rope_turns
 
@@ -35,6 +40,23 @@ class Network:
         self._turns = backend.reserve((config.context, config.head_layout.size), wide(dtype), "weights")
         if backend.holds_values:
             self._turns.write(rope_turns(config))
+        self._arena: Callable[[], Arena | None] = lambda: None
+
+    def arena(self) -> Arena:
+        """The scratch memory of its trainers and caches. It goes when the last of them does."""
+        arena = self._arena() or Arena(self.backend)
+        self._arena = weakref.ref(arena)
+        return arena
+
+    def check(self, batch: Batch) -> Batch:
+        checks.instance("a decoder's batch", batch, Batch)
+        if batch.shape[1] > self.config.context:
+            raise InputError(
+                f"the rows have {batch.shape[1]} tokens, but the context is {self.config.context}"
+            )
+        check_ids("inputs", batch.inputs, self.config.vocab_size)
+        check_ids("targets", batch.targets, self.config.vocab_size, may_ignore=True)
+        return batch
 
     def hidden(
         self, tokens: BatchRecord, draw: Draw | None = None, cache: list[Array] | None = None

@@ -10,6 +10,7 @@ from gpudrop.dropout.ticket import Ticket, issue
 from gpudrop.errors import ReplayError
 from gpudrop.model.batch import Batch
 from gpudrop.model.config import DecoderConfig
+from gpudrop.model.network import Network
 
 SITES = ("attention", "feed_forward")  # of a block, in the order of drawing
 
@@ -31,6 +32,17 @@ class ForwardRecord(NamedTuple):
     batch: Batch
     policy: Policy
     start: int
+
+    @classmethod
+    def of(
+        cls, network: Network, batch: Batch, policy: Policy, start: int, run: str | None
+    ) -> "ForwardRecord":
+        store, dtype, device = network.weights.store, network.dtype.name, network.backend.name
+        return cls(network.config, dtype, device, store.serial, store.revision, run, batch, policy, start)
+
+    @property
+    def words(self) -> int:
+        return len(SITES) * self.config.layers * self.batch.inputs.size * self.config.width
 
     def tickets(self) -> tuple[Ticket, ...]:
         shape = (*self.batch.shape, self.config.width)

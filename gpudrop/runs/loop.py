@@ -55,6 +55,7 @@ class Loop:
     def _train_through(self, last: int, stop: StopRequest) -> None:
         for step in range(self._trainer.updates + 1, last + 1):
             metrics = self._job.update(self._trainer, self._group(step, stop))
+            stop.acknowledge()  # several ranks take the whole group before they begin
             try:
                 if self._job.validates_after(step):
                     metrics = replace(metrics, val_loss=self._job.validate(self._trainer))

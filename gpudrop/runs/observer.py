@@ -35,7 +35,7 @@ class Observer:
         self.gradient_norms: dict[str, float] = {}
         self.overflow: Overflow | None = None
         self._parameters = model.parameters()
-        self._flag = model.backend.reserve((1,), FLOAT64)
+        self._flag = model.network.backend.reserve((1,), FLOAT64)
         self._inherited = not all(np.isfinite(p.numpy()).all() for p in self._parameters.values())
         self._microbatch = 0
 

@@ -14,6 +14,7 @@ from gpudrop.dropout.ticket import Ticket
 from gpudrop.errors import InputError, NonFiniteError
 from gpudrop.model.batch import Batch
 from gpudrop.model.decoder import Decoder
+from gpudrop.model.replay import ForwardRecord
 from gpudrop.runs.differences import Difference, then_and_now
 from gpudrop.runs.folder import JOURNAL, Run, open_run
 from gpudrop.runs.journal import Journal, Metrics, disagreements, read_journal
@@ -156,6 +157,7 @@ def _tickets(model: Decoder, trainer: Trainer, batches: Iterable[Batch]) -> tupl
     """Issued ahead of the steps, so that one which fails has its own too."""
     policy, cursor, tickets = trainer.dropout.policy, trainer.dropout.cursor, []
     for batch in batches if policy.p else ():
-        tickets.append(model.record(batch, policy, cursor, trainer.run).tickets())
-        cursor += model.dropout_words(batch)
+        record = ForwardRecord.of(model.network, batch, policy, cursor, trainer.run)
+        tickets.append(record.tickets())
+        cursor += record.words
     return tuple(tickets)

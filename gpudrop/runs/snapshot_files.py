@@ -1,15 +1,12 @@
 """The files of one snapshot. With its weights in `Decoder.save`'s form, its folder is also a saved model."""
 
 import hashlib
-import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.errors import InputError, SnapshotError
@@ -71,7 +68,7 @@ def write_snapshot(folder: Path, snapshot: Snapshot, record: Record) -> None:
     }
     with failing_to("write", folder / OPTIMIZER):
         try:
-            save_file(moments, folder / OPTIMIZER)
+            files.write_tensors(folder / OPTIMIZER, moments)
         except SafetensorError as error:
             raise OSError(str(error)) from error
         sync_file(folder / OPTIMIZER)
@@ -83,9 +80,6 @@ def write_snapshot(folder: Path, snapshot: Snapshot, record: Record) -> None:
         record=record.fixed(),
     )
     write_whole(folder / STATE, encode_json(state))
-    for name in (files.FILE, OPTIMIZER):
-        with suppress(OSError):  # safetensors makes files that only their owner can read
-            shutil.copymode(folder / STATE, folder / name)
     write_whole(folder / CHECKSUMS, b"".join(_checksum_line(folder, name) for name in _CHECKED))
 
 

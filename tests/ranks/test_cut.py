@@ -167,6 +167,8 @@ def test_weights_go_in_and_out_whole_and_a_refusal_changes_nothing():
     trainer.assign(plain.model.parameters())
     with pytest.raises(gd.InputError, match="no parameter 'embedding' of shape"):
         trainer.assign({"final_gain": [0] * 12, "embedding": [1]})
+    with pytest.raises(gd.InputError, match="by name, not a list"):
+        trainer.assign([1])
     with pytest.raises(gd.InputError, match="inputs"):
         trainer.step(gd.Batch([[37]]))
     assert bits(weights(trainer.model)) == bits(weights(plain.model))

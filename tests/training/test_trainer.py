@@ -143,7 +143,7 @@ def test_dropping_a_trainer_frees_its_memory_with_no_garbage_collector():
         trainer = bridge_trainer("cpu")
         result = trainer.step(BRIDGE_BATCH)
         held = [
-            weakref.ref(trainer.model.arena()._memory),
+            weakref.ref(trainer.model.network.arena()._memory),
             weakref.ref(trainer.model.parameters()["embedding"].store),
         ]
         del trainer

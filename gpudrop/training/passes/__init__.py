@@ -12,7 +12,7 @@ from gpudrop.training.passes.eager import Evaluation, Model, Passes
 def passes_for(model: Model, dropout: Dropout, *, capture: bool = True) -> Passes:
     """A subclass of the decoder may do anything in its forward, so it is a model like any other."""
     if type(model) is Decoder:
-        return DecoderPasses(model, dropout, capture=capture, arena=model.arena())
+        return DecoderPasses(model, dropout, capture=capture)
     return Passes(model, dropout, capture=capture)
 
 

@@ -13,7 +13,7 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT64, UINT64, wide
 from gpudrop.backend.watch import region
-from gpudrop.dropout.stream import Transaction
+from gpudrop.dropout.stream import Dropout, Transaction
 from gpudrop.model.batch import Batch, pack, unpack
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.replay import ForwardRecord
@@ -24,11 +24,14 @@ from gpudrop.training.updater import Updater
 class DecoderPasses(Passes):
     model: Decoder
 
+    def __init__(self, model: Decoder, dropout: Dropout, *, capture: bool) -> None:
+        super().__init__(model, dropout, capture=capture, arena=model.network.arena())
+
     def begin_step(
         self, batch: Any, updater: Updater, run: str, recompute: Recompute
     ) -> Callable[[], StepResult]:
         network, dropout = self.model.network, self.dropout
-        shape, explicit = self.model.check(batch).shape, dropout.form == "explicit"
+        shape, explicit = network.check(batch).shape, dropout.form == "explicit"
 
         def work(packed: Array, cursor: Array, weight: Array, count: Array) -> Array:
             tokens = unpack(packed, shape)
@@ -52,12 +55,12 @@ class DecoderPasses(Passes):
     def _take_words(self, batch: Batch, words: Transaction) -> ForwardRecord | None:
         if not self.dropout.p:
             return None
-        record = self.model.record(batch, self.dropout.policy, words.position, words.run)
-        words.take(self.model.dropout_words(batch), self.model.network.dtype)
+        record = ForwardRecord.of(self.model.network, batch, self.dropout.policy, words.position, words.run)
+        words.take(record.words, self.model.network.dtype)
         return record
 
     def _count_in(self, batch: Any) -> int:
-        network, shape = self.model.network, self.model.check(batch).shape
+        network, shape = self.model.network, self.model.network.check(batch).shape
 
         def work(packed: Array, count: Array) -> None:
             tokens = unpack(packed, shape)

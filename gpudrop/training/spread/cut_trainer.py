@@ -16,7 +16,7 @@ from gpudrop.model.batch import Batch
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.output import DecoderOutput
-from gpudrop.model.replay import first_of
+from gpudrop.model.replay import ForwardRecord, first_of
 from gpudrop.model.weights import initial_values
 from gpudrop.ranks.launch import world
 from gpudrop.rng import Generator
@@ -75,8 +75,10 @@ class CutTrainer(Leader):
 
     def replay(self, batch: Batch, tickets: Sequence[Ticket]) -> DecoderOutput:
         """Both sides run the forward again. No tape records it, as the far side would miss its backward."""
-        near, first = self._decoder, first_of(tickets)
-        near.record(near.check(batch), Policy(first.p, first.seed), first.start, self.run).check(tickets)
+        near, first = self._decoder.network, first_of(tickets)
+        ForwardRecord.of(near, near.check(batch), Policy(first.p, first.seed), first.start, self.run).check(
+            tickets
+        )
         if first.start < self._committed.cursor:  # an update of the far side alone does not show in a ticket
             raise ReplayError("a group has closed since the tickets were issued")
         return self._everywhere(Member.forward_again, batch, first)
@@ -84,6 +86,8 @@ class CutTrainer(Leader):
     def assign(self, parameters: Mapping[str, ArrayLike | Tensor]) -> None:
         """Replace weights by name, as with those of a loaded model."""
         self._check_committed()
+        if not isinstance(parameters, Mapping):
+            raise InputError(f"assign takes a dict of weights by name, not a {type(parameters).__name__}")
         shapes, values = self._plan.config.parameter_shapes(), {}
         for name, given in parameters.items():
             values[name] = as_numbers(given)

@@ -142,7 +142,7 @@ class DealtPasses(DecoderPasses):
         (group,) = updater.groups
         if not isinstance(group, DealtGroup) or group.step_is_ours:
             return super().begin_step(batch, updater, run, recompute)
-        self.model.check(batch)
+        self.model.network.check(batch)
         with self.dropout.transaction(run=run) as words:
             record = self._take_words(batch, words)
         return lambda: StepResult(Tensor(group.loss_total), batch.count, (), record)

@@ -41,18 +41,18 @@ class Leader(Member):
         self._assign(values)
 
     def step(self, batch: Any) -> StepResult:
-        return self._everywhere(Member.step, self._outline.check(batch))
+        return self._everywhere(Member.step, self._outline.network.check(batch))
 
     def epoch(self, batches: Iterable[Any]) -> list[Update]:
         if self._plan.cut is not None:
             return super().epoch(batches)
-        updates, rest = [], map(self._outline.check, batches)
+        updates, rest = [], map(self._outline.network.check, batches)
         while group := list(itertools.islice(rest, self._plan.every)):  # whole, so that all start at once
             updates += self._everywhere(Member.epoch, group)
         return updates
 
     def evaluate(self, batches: Iterable[Any]) -> Evaluation:
-        total, targets, rest = 0.0, 0, map(self._outline.check, batches)
+        total, targets, rest = 0.0, 0, map(self._outline.network.check, batches)
         while some := list(itertools.islice(rest, _BATCHES_A_TURN * self._ranks.size)):
             for loss in self._everywhere(Member.summed_losses, some):
                 total += loss

@@ -50,10 +50,10 @@ class Member(Trainer):
                 ranks, link, part.optimizer.spans[0], regions, lane_count(plan.every, plan.lanes)
             )
             updater = DealtUpdater(ranks, plan, pieces, part, exchange)
-            passes: DecoderPasses = DealtPasses(model, plan.dropout, capture=True, arena=model.arena())
+            passes: DecoderPasses = DealtPasses(model, plan.dropout, capture=True)
         else:  # a step meets the other side on its way, which a graph cannot do
             updater = PooledUpdater(ranks, plan, pieces, part)
-            passes = DecoderPasses(model, plan.dropout, capture=False, arena=model.arena())
+            passes = DecoderPasses(model, plan.dropout, capture=False)
         self._assemble(passes, updater, plan.recompute, plan.run, plan.data)
 
     def fingerprint(self) -> str:
