@@ -43,6 +43,6 @@ def share_of_bytes(workload):
 
 
 if __name__ == "__main__":
-    for name, repeats in (("tiny", 100), ("laptop-1", 15)):
+    for name, repeats in (("tiny", 1000), ("laptop-1", 100)):
         print(f"{name}: {share_of_time(WORKLOADS[name], repeats):.2%} of an update's time on the CPU")
         print(f"{name}: {share_of_bytes(WORKLOADS[name]):.4%} of the optimizer's bytes on CUDA")

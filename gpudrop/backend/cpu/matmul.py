@@ -32,17 +32,17 @@ def matmul(
 
 
 def _tiles(rows: int, columns: int, *, depth: int) -> list[tuple[slice, slice]]:
+    whole, size = slice(None), rows * columns * depth
+    if size < _WORTH_A_THREAD:
+        return [(whole, whole)]
+    if size < _BRIEF:  # the caller takes the first tile, and has a start on a thread that must wake
+        edge = max(rows, columns) * 35 // 64
+        return [
+            (part, whole) if rows >= columns else (whole, part) for part in (slice(edge), slice(edge, None))
+        ]
     counts = [-(-rows // _TILE), -(-columns // _TILE)]
-    if counts[0] * counts[1] % 2 and rows * columns * depth >= _WORTH_A_THREAD:
-        counts[columns > rows] += 1  # an even number of tiles keeps two cores equally busy
-    down, across = (cut(n, -(-n // max(count, 1))) for n, count in zip((rows, columns), counts, strict=True))
-    if len(down) * len(across) == 2 and rows * columns * depth < _BRIEF:
-        # The caller takes the first tile, and has a start on a thread that must wake.
-        down, across = (
-            _lopsided(n) if len(parts) == 2 else parts for n, parts in ((rows, down), (columns, across))
-        )
+    counts[columns > rows] += (
+        counts[0] * counts[1] % 2
+    )  # an even number of tiles keeps two cores equally busy
+    down, across = (cut(n, -(-n // count)) for n, count in zip((rows, columns), counts, strict=True))
     return list(itertools.product(down, across))
-
-
-def _lopsided(length: int) -> list[slice]:
-    return [slice(0, length * 9 // 16), slice(length * 9 // 16, length)]

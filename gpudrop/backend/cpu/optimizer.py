@@ -87,7 +87,11 @@ def _step(
         piece = slice(table[run.start][0], sum(table[run.stop - 1][:2]))
         g = gradient[piece]
         if not skip:
-            rule(run.start, piece, g if divisor == factor == 1 else g / divisor * factor)
+            if divisor != 1:  # in place, since a verdict has the gradient cleared
+                g /= divisor
+            if factor != 1:
+                g *= factor
+            rule(run.start, piece, g)
             if narrow is not None:
                 narrow[piece] = weights[piece]
         if verdict is not None:

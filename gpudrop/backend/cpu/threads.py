@@ -69,7 +69,7 @@ def owning_blas() -> Iterator[None]:
     global _count
     with _one_op_at_a_time:
         before = [(library, library.get_num_threads()) for library in _blas_libraries()]
-        _count = max((count for _, count in before), default=os.cpu_count() or 1)
+        _count = max(count for _, count in before) if before else os.cpu_count() or 1
         try:
             _hold_blas()
             yield
