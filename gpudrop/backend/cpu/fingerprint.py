@@ -1,5 +1,8 @@
 """A checksum of the weights' bits."""
 
+from collections.abc import Iterable
+from itertools import groupby
+
 import numpy as np
 
 from gpudrop import rng
@@ -10,13 +13,20 @@ from gpudrop.backend.ops import CHUNK
 _MULTIPLIERS = rng.words(0, 0, 2 * CHUNK) | np.uint64(1)  # a float64 is two words
 
 
-def checksum(chunk: HostArray) -> int:
-    words = chunk.view(np.uint32)
-    return int(np.einsum("i,i", words, _MULTIPLIERS[: words.size]))  # faster than `dot` on integers
+def checksums(values: HostArray, lengths: Iterable[int]) -> list[int]:
+    """Of chunks that lie end to end. Those of one length take one call, so threads seldom wait for each other."""
+    sums, start = [], 0
+    for length, alike in groupby(lengths):
+        count = len(list(alike))
+        words = values[start : (start := start + count * length)].view(np.uint32).reshape(count, -1)
+        sums += np.einsum(
+            "ji,i->j", words, _MULTIPLIERS[: words.shape[1]]
+        ).tolist()  # faster than `dot` on integers
+    return sums
 
 
 def fingerprint(weights: HostArray, chunks: HostArray, sums: HostArray) -> None:
     def work(index: int, chunk: slice) -> None:
-        sums[index] = checksum(weights[chunk])
+        (sums[index],) = checksums(weights[chunk], [chunk.stop - chunk.start])
 
     each_chunk(chunks, work)

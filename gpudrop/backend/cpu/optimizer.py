@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from gpudrop.backend.cpu.fingerprint import checksum
+from gpudrop.backend.cpu.fingerprint import checksums
 from gpudrop.backend.cpu.threads import flat_pieces, piece_size, spread
 from gpudrop.backend.dtypes import HostArray
 
@@ -97,9 +97,7 @@ def _step(
         if verdict is not None:
             g[...] = 0
         if sums is not None:
-            sums[run] = [
-                checksum(weights[start : start + length]) for start, length, _ in table[run.start : run.stop]
-            ]
+            sums[run] = checksums(weights[piece], (table[index][1] for index in run))
 
     spread(work, _runs(table))
 
