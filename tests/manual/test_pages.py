@@ -3,7 +3,7 @@ import re
 import pytest
 
 import gpudrop as gd
-from tests.manual.pages import PAGES
+from tests.manual.pages import PAGES, ROOT
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
@@ -18,3 +18,11 @@ def test_every_link_leads_somewhere(page):
 def test_the_manual_names_everything_that_is_public():
     manual = "".join(PAGES.values())
     assert [name for name in gd.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
+
+
+def test_the_tests_that_the_promise_rests_on_exist():
+    named = re.findall(r"\| `(\S+\.py)` \| `(test_\w+)` \|", PAGES[ROOT / "docs" / "architecture.md"])
+    assert named
+    assert [
+        name for file, name in named if f"def {name}(" not in (ROOT / "tests" / file).read_text("utf-8")
+    ] == []

@@ -127,3 +127,15 @@ def test_a_large_corpus_holds_out_a_bounded_tail_unless_asked(train, tmp_path):
         train(tmp_path / "large.txt", steps=1, eval_every=0, val_fraction=share) for share in (None, 0.25)
     ]
     assert [run.record.validation.tokens for run in runs] == [2**17, 2**19]
+
+
+def test_every_device_starts_from_the_same_weights_and_draws_the_same_rows_and_masks(grouped):
+    def seen(device):
+        run = grouped(device=device, dtype="float32", steps=2)
+        replay = gd.replay(run, 2)
+        masks = [ticket.mask().tolist() for tickets in replay.tickets for ticket in tickets]
+        return (run.folder / "snapshots/00000000/model.safetensors").read_bytes(), replay.passages, masks
+
+    on_the_cpu = seen("cpu")
+    assert all(on_the_cpu)
+    assert seen("cuda") == on_the_cpu
