@@ -20,9 +20,8 @@ _LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-_RANK_PID = (
-    "GPUDROP_RANK_PID"  # a program that a rank starts inherits the launcher's variables, and is no rank
-)
+# A program that a rank starts inherits the launcher's variables, and is no rank.
+_RANK_PID = "GPUDROP_RANK_PID"
 
 
 class Launch(NamedTuple):

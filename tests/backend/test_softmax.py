@@ -97,3 +97,15 @@ def test_the_vocabulary_s_padding_never_enters_the_softmax(device, dtype):
     assert results["losses"][0] == pytest.approx(np.log(257), rel=1e-6)
     expected = np.append(np.full(256, 1 / 257), [1 / 257 - 1, *[0] * 7])
     np.testing.assert_allclose(results["logits"][0].astype(float), expected, rtol=2**-8)
+
+
+@pytest.mark.parametrize("tiles_a_piece", [1, 2, 3, 6, 12])
+def test_attention_on_the_cpu_is_the_same_however_its_rows_heads_and_keys_are_cut(tiles_a_piece, monkeypatch):
+    documents = np.array([[0] * 13, [0] * 2 + [1] * 9 + [-1] * 2, [0] * 9 + [1] * 4])
+    cases = list(Samples(dtypes.FLOAT64).attention(documents, Heads(6, 2, 4)))
+    uncut = [case.run(select("cpu")) for case in cases]
+    monkeypatch.setattr("gpudrop.backend.cpu.attention._QUERY_TILE", 3)
+    monkeypatch.setattr("gpudrop.backend.cpu.attention._KEY_TILE", 4)
+    monkeypatch.setattr("gpudrop.backend.cpu.attention.piece_size", lambda total: 3 * 4 * tiles_a_piece)
+    for case, expected in zip(cases, uncut, strict=True):
+        assert case.mismatch(case.run(select("cpu")), expected) is None
