@@ -64,11 +64,14 @@ def _flags(*, defaults: bool) -> Iterator[inspect.Parameter]:
     """Each is None unless it is given, since a default yields to a profile. The help may show the `defaults`."""
     for field in msgspec.structs.fields(Settings):
         match get_args(field.type):
-            case (kind, msgspec.Meta(description=description)):
-                shown = f"  [default: {field.default}]" if defaults and field.default is not None else ""
+            case (kind, msgspec.Meta(description=str(description))):
+                if not defaults:
+                    description = description.partition(" By default")[0]
+                elif field.default is not None:
+                    description += f"  [default: {field.default}]"
                 yield inspect.Parameter(
                     field.name,
                     inspect.Parameter.KEYWORD_ONLY,
                     default=None,
-                    annotation=Annotated[kind, typer.Option(flag(field.name), help=f"{description}{shown}")],
+                    annotation=Annotated[kind, typer.Option(flag(field.name), help=description)],
                 )

@@ -132,7 +132,7 @@ class Job:
             optimizer=partial(_optimizer, settings, self.schedule.peak),
             dropout=Dropout(settings.dropout, seed=settings.seed),
             schedule=self.schedule,
-            clip=settings.clip or None,
+            clip=settings.clip,
             every=settings.every,
             lanes=settings.lanes,
             recompute=work.recompute if free is None else self._sizing.within_free_memory(free),

@@ -107,6 +107,9 @@ class _Imported(StoredModel):
 
 def open_model(name: AnyPath) -> StoredModel:
     """A run stands for its newest whole snapshot."""
+    if not isinstance(name, str | os.PathLike):
+        fix = "; `save` it to one first" if isinstance(name, Decoder) else ""
+        raise InputError(f"the model must be a folder or a Hub id, not a {type(name).__name__}{fix}")
     if is_hub_id(name):
         return _Imported(Folder.fetch(os.fspath(name)))
     folder = Path(name)

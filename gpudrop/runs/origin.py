@@ -37,6 +37,7 @@ class Origin:
         self._asked, self._files, self._earlier, self._progress = asked, files, earlier, progress
         self.fine_tunes = asked.model not in PRESETS
         if self.fine_tunes and asked.shape:
+            _check_name(asked.model)
             raise InputError(f"{asked.model} has a shape of its own; a shape changes a preset")
 
     def config(self) -> DecoderConfig:
@@ -108,11 +109,7 @@ class Origin:
         name = self._asked.model
         if self._earlier is not None and (base := self._earlier.record.base) is not None:
             return _same_base(base)
-        if not is_hub_id(name) and not os.path.isdir(name):
-            raise InputError(
-                f"--model must be one of {', '.join(map(repr, PRESETS))}, the folder of a run or of a model, "
-                f"or a Hub id such as owner/name, not {name!r}"
-            )
+        _check_name(name)
         return open_model(name)
 
     def _new(self) -> Tokenizer:
@@ -140,6 +137,14 @@ class Origin:
                 f"{self._asked.model} was trained with its own tokenizer, so leave --tokenizer out"
             )
         return open_tokenizer(name)
+
+
+def _check_name(name: str) -> None:
+    if not is_hub_id(name) and not os.path.isdir(name):
+        raise InputError(
+            f"--model must be one of {', '.join(map(repr, PRESETS))}, the folder of a run or of a model, "
+            f"or a Hub id such as owner/name, not {name!r}"
+        )
 
 
 def _shaped(preset: str, shape: dict[str, Any]) -> DecoderConfig:

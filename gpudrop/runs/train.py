@@ -107,6 +107,7 @@ def _resume(
     _check_stop(stop_after)
     with locked(open_run(run).folder):
         run = open_run(run)  # as the last writer left it
+        run.record.settings.changed(**changes)  # a finished run refuses the same ones as any other
         snapshots, last = (
             Snapshots(run),
             min(filter(None, (stop_after, run.record.settings.steps)), default=1),

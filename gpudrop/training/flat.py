@@ -25,6 +25,10 @@ def named(parameters: Parameters) -> dict[str, Parameter]:
     names: dict[int, str] = {}
     for key, value in pairs:
         name = str(key)
+        if isinstance(value, Mapping):
+            raise InputError(
+                "there are no parameter groups; use no_decay, or give a trainer several optimizers"
+            )
         if not isinstance(value, Parameter):
             raise InputError(f"{name!r} is not a parameter; make it with requires_grad=True")
         if names.setdefault(id(value), name) != name:

@@ -42,7 +42,7 @@ class _Progress(NamedTuple):
 class Trainer:
     """`every` calls of `step`, a microbatch each, make one update.
 
-    `clip` is a ceiling on the gradient norm. `lanes` fixes the order in which a group's gradients are added.
+    `clip` is a ceiling on the gradient norm; 0 is none. `lanes` fixes the order in which gradients are added.
     `recompute` is the tape's; `capture` runs a decoder's steps as graphs. Neither changes a bit.
     `run` and `data` name the run and its data in tickets and snapshots; `run` defaults to a hash of the settings.
     """
@@ -71,7 +71,7 @@ class Trainer:
             _parts(passes, optimizer, schedule),
             checks.whole("every", every),
             None if lanes is None else checks.whole("lanes", lanes),
-            None if clip is None else checks.real("clip", clip, above=0),
+            None if clip is None else checks.real("clip", clip, least=0) or None,
         )
         self._assemble(passes, updater, recompute, run, data)
 

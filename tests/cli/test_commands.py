@@ -140,6 +140,10 @@ def test_a_mistake_gets_one_message_and_writes_nothing(gpudrop, line, message):
     assert set(Path().rglob("*")) == before
 
 
+def test_resume_offers_no_default_but_the_run_s_own(gpudrop):
+    assert "default" not in gpudrop("resume --help").out
+
+
 def test_the_program_tells_its_version_and_cuts_no_summary_short(gpudrop):
     assert gpudrop("--version") == (0, f"gpudrop {gd.__version__}\n", "")
     assert "..." not in gpudrop("--help").out.partition("Commands:")[2]

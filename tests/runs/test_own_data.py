@@ -168,6 +168,7 @@ def test_a_chat_sample_follows_the_template_and_ends_at_any_stop(tmp_path):
     [
         ({"model": "base", "tokenizer": "bpe"}, "its own tokenizer"),
         ({"model": "base", "shape": {"width": 8}}, "a shape of its own"),
+        ({"model": "Tiny", "shape": {"width": 8}}, "--model must be one of"),
         ({"tokenizer": "lines.txt"}, r"lines\.txt is not a tokenizer\.json"),
         ({"text_field": "body"}, "--text-field is for JSONL"),
     ],

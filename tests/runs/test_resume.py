@@ -203,9 +203,10 @@ def test_changed_settings_are_refused_showing_what_differs(grouped, part, name, 
     assert contents(run) == before
 
 
-def test_a_setting_that_decides_the_bits_cannot_be_given_anew(grouped):
+@pytest.mark.parametrize("stop_after", [2, None])
+def test_a_setting_that_decides_the_bits_cannot_be_given_anew(grouped, stop_after):
     with pytest.raises(gd.InputError, match="--lr is fixed when a run starts"):
-        gd.resume(grouped(stop_after=2), lr=0.5)
+        gd.resume(grouped(stop_after=stop_after), lr=0.5)
 
 
 @pytest.mark.parametrize(

@@ -95,3 +95,8 @@ def test_a_damaged_file_is_refused_by_name(train, name, damage, message):
     with pytest.raises(gd.InputError, match=message) as refusal:
         gd.score(run, device="cpu")
     assert name in str(refusal.value)
+
+
+def test_a_model_in_memory_is_told_from_the_name_of_one(book):
+    with pytest.raises(gd.InputError, match="not a Decoder; `save` it"):
+        gd.score(gd.Decoder(gd.DecoderConfig.preset("reference"), device="cpu"), book)

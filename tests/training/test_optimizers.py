@@ -125,6 +125,7 @@ def test_a_fingerprint_shows_any_changed_bit_and_any_swap(device):
         (lambda p: gd.AdamW({}), "no parameters"),
         (lambda p: gd.AdamW([p["embedding"], p["embedding"]]), "same parameter"),
         (lambda p: gd.SGD([p["embedding"] * 2]), "not a parameter"),
+        (lambda p: gd.AdamW([{"params": list(p.values())}]), "no parameter groups; use no_decay"),
         (lambda p: gd.clip_grad_norm(p, 0), "max_norm"),
         (lambda p: gd.CosineSchedule(11, 10, 1), "warmup"),
         (lambda p: p["final_gain"].assign([1, 2]), r"shape \(2,\)"),

@@ -197,3 +197,13 @@ def test_threads_that_share_a_model_take_turns():
 def test_a_float16_model_has_a_loss_scale_even_if_only_its_gains_train():
     model = gd.Decoder(TENSOR_CORE, device="cpu", dtype="float16")
     assert gd.Trainer(model, gd.SGD([model.parameters()["final_gain"]])).loss_scale > 1
+
+
+def test_a_clip_of_zero_is_none_as_on_the_command_line():
+    def trained(clip):
+        model = gd.Decoder(gd.DecoderConfig.preset("bridge"), device="cpu")
+        trainer = gd.Trainer(model, gd.SGD(model.parameters()), clip=clip)
+        trainer.step(random_batch(0, 1, 3))
+        return trainer.run, trainer.fingerprint()
+
+    assert trained(0) == trained(None) != trained(0.01)
