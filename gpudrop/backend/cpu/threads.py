@@ -8,11 +8,11 @@ pieces by shape alone; and the pieces are spread over as many threads as BLAS wo
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from queue import SimpleQueue
+from threading import Lock, RLock, Thread
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,7 +24,7 @@ Piece = TypeVar("Piece")
 _PIECE_ELEMENTS = 2**17
 _MANY_PIECES = 8  # from there on they are twice as long
 
-_one_op_at_a_time = threading.Lock()  # BLAS's thread count belongs to the whole process
+_one_op_at_a_time = Lock()  # BLAS's thread count belongs to the whole process
 _count = 1
 
 
@@ -38,24 +38,38 @@ def _hold_blas() -> None:
         library.set_num_threads(1)
 
 
+def _free_blas_control() -> None:
+    """From threadpoolctl 3.8, the first thread to set OpenBLAS's count controls it, and others are ignored."""
+    for library in _blas_libraries():
+        if hasattr(library, "clear_controlling_thread"):
+            library.clear_controlling_thread(force=True)
+
+
 class _Helpers:
     """Threads that take jobs from one queue. `ThreadPoolExecutor` adds as long to a job as a small op takes."""
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._offers: SimpleQueue[tuple[Callable[[], None], RLock]] = SimpleQueue()
         self._threads = 0
 
-    def start(self, job: Callable[[], None], number: int) -> None:
-        """`number` counts the jobs that are running with this one."""
-        if self._threads < number:
+    def offer(self, job: Callable[[], None], claims: Sequence[RLock]) -> None:
+        """A helper runs the job for each claim that it is the first to take, and holds that until it is done."""
+        while self._threads < len(claims):
             self._threads += 1
-            threading.Thread(target=self._serve, name=f"gpudrop-{self._threads}", daemon=True).start()
-        self._jobs.put(job)
+            Thread(target=self._serve, name=f"gpudrop-{self._threads}", daemon=True).start()
+        for claim in claims:
+            self._offers.put((job, claim))
 
     def _serve(self) -> None:
         np.seterr(all="ignore")
+        hold_blas_once = cache(_hold_blas)  # OpenMP builds keep a count for each thread
         while True:
-            self._jobs.get()()
+            job, claim = self._offers.get()
+            if claim.acquire(blocking=False):
+                hold_blas_once()
+                job()
+                claim.release()
+            del job  # it holds the op's arrays
 
 
 @cache
@@ -66,46 +80,46 @@ def _helpers(process: int) -> _Helpers:
 
 @contextmanager
 def owning_blas() -> Iterator[None]:
+    """Where ops run. Non-finite values travel silently in it, as on a GPU, and are looked for in one place."""
     global _count
-    with _one_op_at_a_time:
+    with _one_op_at_a_time, np.errstate(all="ignore"):
         before = [(library, library.get_num_threads()) for library in _blas_libraries()]
         _count = max(count for _, count in before) if before else os.cpu_count() or 1
         try:
+            _free_blas_control()
             _hold_blas()
             yield
         finally:
             for library, count in before:
                 library.set_num_threads(count)
+            _free_blas_control()
 
 
 def spread(work: Callable[[Piece], object], pieces: Sequence[Piece]) -> None:
     """Call `work` on every piece, in any order. No two pieces may write the same element."""
     waiting = iter(pieces)
     errors: list[BaseException] = []
-    running: list[threading.Lock] = []  # each is held until its helper is done
+    claims = [RLock() for _ in range(1, min(_count, len(pieces)))]
 
-    def assist(busy: threading.Lock) -> None:
+    def assist() -> None:
         try:
-            _hold_blas()  # OpenMP builds keep a count for each thread
             for piece in waiting:
                 work(piece)
         except BaseException as error:
             errors.append(error)
-        busy.release()
 
     try:
-        for number in range(1, min(_count, len(pieces))):
-            busy = threading.Lock()
-            busy.acquire()
-            _helpers(os.getpid()).start(partial(assist, busy), number)
-            running.append(busy)
+        if claims:
+            _helpers(os.getpid()).offer(assist, claims)
         for piece in waiting:
             work(piece)
     finally:
-        while running:  # even after Ctrl-C, nobody may go on writing to memory that is about to be reused
+        # Taking a claim waits for a helper that is at work, and turns away one that has yet to wake.
+        # Even after Ctrl-C, nobody may go on writing to memory that is about to be reused.
+        while claims:
             try:
-                with running[-1]:
-                    running.pop()
+                claims[-1].acquire()
+                claims.pop()
             except KeyboardInterrupt as interrupt:
                 errors.append(interrupt)
     if errors:
