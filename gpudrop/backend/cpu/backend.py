@@ -1,7 +1,6 @@
 """The NumPy backend."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from gpudrop.backend.allocator import ALIGNMENT
 from gpudrop.backend.array import Array
 from gpudrop.backend.base import Backend, implementation
 from gpudrop.backend.cpu import threads
+from gpudrop.backend.cpu.graph import Graph
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.table import Op
 from gpudrop.errors import OutOfMemoryError
@@ -21,7 +21,7 @@ class CpuBackend(Backend):
 
     def __init__(self) -> None:
         super().__init__()
-        self._captured: list[Callable[[], object]] | None = None
+        self._captured: Graph | None = None
         # glibc keeps freed memory only up to the size of the largest block that it has seen freed. Shown a large
         # one, it stops handing each op's temporaries back to the system, to be paged in again by the next.
         np.empty(8 * 2**20, np.uint8)
@@ -38,16 +38,15 @@ class CpuBackend(Backend):
         if self.rehearsing:
             return
         views = {name: self.share(v) if isinstance(v, Array) else v for name, v in arguments.items()}
-        self._do(partial(implementation(self.name, op), **views))
+        self._do(implementation(self.name, op), **views)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        """The ops with their arguments ready, which spares a small model's step the tape and the allocator."""
-        calls = self._captured = []
+        graph = self._captured = Graph()
         try:
             work()
         finally:
             self._captured = None
-        return partial(_run_all, calls)
+        return graph.run
 
     def synchronize(self) -> None:
         """Ops finish before they return, so there is nothing to wait for."""
@@ -68,20 +67,14 @@ class CpuBackend(Backend):
         self.share(array)[...] = values
 
     def _clear(self, array: Array) -> None:
-        self._do(partial(array.memory[array.offset : array.offset + array.nbytes].fill, 0))
+        self._do(array.memory[array.offset : array.offset + array.nbytes].fill, 0)
 
     def _copy(self, source: Array, target: Array) -> None:
-        self._do(partial(np.copyto, self.share(target), self.share(source).reshape(target.shape)))
+        self._do(np.copyto, self.share(target), self.share(source).reshape(target.shape))
 
-    def _do(self, call: Callable[[], object]) -> None:
+    def _do(self, function: Callable[..., object], *args: Any, **keywords: Any) -> None:
         if self._captured is None:
-            _run_all([call])
+            with threads.owning_blas():
+                function(*args, **keywords)
         else:
-            self._captured.append(call)
-
-
-def _run_all(calls: Sequence[Callable[[], object]]) -> None:
-    # Non-finite values travel silently, as on a GPU, and are looked for in one place.
-    with threads.owning_blas(), np.errstate(all="ignore"):
-        for call in calls:
-            call()
+            self._captured.add(function, *args, **keywords)

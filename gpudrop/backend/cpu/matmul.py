@@ -1,6 +1,7 @@
 """Matrix products, as tiles of the output that each take one single-threaded BLAS call."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,25 +14,36 @@ _WORTH_A_THREAD = 2**22  # multiplications
 _BRIEF = 2**26
 
 
+class Tile(NamedTuple):
+    a: HostArray
+    b: HostArray
+    out: HostArray
+    add: bool
+
+
 def matmul(
     a: HostArray, b: HostArray, out: HostArray, transpose_a: bool, transpose_b: bool, add: bool
 ) -> None:
-    a = widen(a.T if transpose_a else a)
-    b = widen(b.T if transpose_b else b)
-
-    def work(tile: tuple[slice, slice]) -> None:
-        rows, columns = tile
-        if add:
-            out[tile] += a[rows] @ b[:, columns]
-        elif out.dtype == a.dtype:
-            np.matmul(a[rows], b[:, columns], out=out[tile])
-        else:
-            out[tile] = a[rows] @ b[:, columns]
-
-    spread(work, _tiles(*out.shape, depth=a.shape[1]))
+    spread(multiply, tiles(a, b, out, transpose_a, transpose_b, add))
 
 
-def _tiles(rows: int, columns: int, *, depth: int) -> list[tuple[slice, slice]]:
+def tiles(
+    a: HostArray, b: HostArray, out: HostArray, transpose_a: bool, transpose_b: bool, add: bool
+) -> list[Tile]:
+    a, b = a.T if transpose_a else a, b.T if transpose_b else b
+    cuts = _cuts(*out.shape, depth=a.shape[1])
+    return [Tile(a[rows], b[:, columns], out[rows, columns], add) for rows, columns in cuts]
+
+
+def multiply(tile: Tile) -> None:
+    a, b, out = widen(tile.a), widen(tile.b), tile.out
+    if tile.add:
+        out += a @ b
+    else:
+        np.matmul(a, b, out=out, casting="unsafe")
+
+
+def _cuts(rows: int, columns: int, *, depth: int) -> list[tuple[slice, slice]]:
     whole, size = slice(None), rows * columns * depth
     if size < _WORTH_A_THREAD:
         return [(whole, whole)]
