@@ -1,12 +1,13 @@
 """Causal attention in tiles, with an online softmax: no length-by-length matrix is ever whole."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
 
-from gpudrop.backend.cpu.precision import widen
+from gpudrop.backend.cpu.matmul import Tile, multiply
+from gpudrop.backend.cpu.precision import widen, workspace
 from gpudrop.backend.cpu.softmax import OnlineSoftmax, masked, probabilities
 from gpudrop.backend.cpu.threads import cut, piece_size, spread
 from gpudrop.backend.dtypes import DType, HostArray
@@ -19,10 +20,10 @@ Piece = tuple[slice, slice, slice]  # of the rows, the key heads, and the heads 
 
 
 def attention(qkv: HostArray, starts: HostArray, out: HostArray, lse: HostArray, heads: Heads) -> None:
-    outputs, logs = _by_head(out, heads), _by_group(lse, heads)
+    operands, outputs, logs = _split(qkv, heads), _by_head(out, heads), _by_group(lse, heads)
 
     def work(piece: Piece) -> None:
-        q, k, v = _operands(qkv, piece, heads)
+        q, k, v = _of_piece(operands, piece)
         for queries in cut(qkv.shape[1], _QUERY_TILE):
             asking = _turned(q[..., queries, :], heads.size**-0.5)
             softmax, mixed = OnlineSoftmax(q[..., queries, 0].shape, q.dtype), None
@@ -48,7 +49,8 @@ def attention_backward(
     dqkv: HostArray,
     heads: Heads,
 ) -> None:
-    (dqueries, *dkeys_and_values), cuts = _split(dqkv, heads), _cuts(qkv, heads)
+    operands, (dqueries, *dkeys_and_values), cuts = _split(qkv, heads), _split(dqkv, heads), _cuts(qkv, heads)
+    upstreams, outputs, logs = _by_head(dout, heads), _by_head(out, heads), _by_group(lse, heads)
     scale, parted = heads.size**-0.5, len(cuts[2]) > 1
     # Pieces that share a key head each have their own share of dK and dV, and never write the same element.
     shares = [
@@ -57,27 +59,29 @@ def attention_backward(
     ]
 
     def work(piece: Piece) -> None:
-        q, k, v = _operands(qkv, piece, heads)
-        upstream = widen(_by_head(dout, heads)[piece])
-        delta = np.vecdot(upstream, widen(_by_head(out, heads)[piece]))[..., None] * scale
-        dk, dv = np.zeros((2, *q.shape), q.dtype)
+        (q, k, v), upstream = _of_piece(operands, piece), widen(upstreams[piece])
+        delta = np.vecdot(upstream, widen(outputs[piece]))[..., None] * scale
+        its_shares = [share[cuts[2].index(piece[2])][piece[:2]] for share in shares]
+        grouped = q.shape[2] > 1
+        dq = workspace(dqueries[piece])
+        dk, dv = (np.empty(q.shape, q.dtype) if grouped else workspace(share) for share in its_shares)
         for queries in cut(qkv.shape[1], _QUERY_TILE):
             asking, sent = _turned(q[..., queries, :], scale), _turned(upstream[..., queries, :], scale)
-            dq = None
-            for keys, bias in _key_tiles(starts[piece[0]], queries, q.dtype):
+            # The first tile of queries writes the gradients of its keys. Later ones add, to those or to zeros.
+            if later := queries.start > 0:
+                dk[..., queries, :] = dv[..., queries, :] = 0
+            for index, (keys, bias) in enumerate(_key_tiles(starts[piece[0]], queries, q.dtype)):
                 p = (k[..., keys, :] @ asking).mT
-                probabilities(p, _by_group(lse, heads)[piece][..., queries, None], bias=bias)
-                dv[..., keys, :] += p.mT @ upstream[..., queries, :]
+                probabilities(p, logs[piece][..., queries, None], bias=bias)
+                multiply(Tile(p.mT, upstream[..., queries, :], dv[..., keys, :], add=later))
                 ds = (v[..., keys, :] @ sent).mT
                 ds -= delta[..., queries, :]
                 ds *= p
-                part = ds @ k[..., keys, :]
-                dq = part if dq is None else dq + part
-                dk[..., keys, :] += ds.mT @ q[..., queries, :]
-            dqueries[piece][..., queries, :] = dq
-        for share, grad in zip(shares, (dk, dv), strict=True):
-            summed = grad.sum(axis=2, keepdims=True) if grad.shape[2] > 1 else grad
-            share[cuts[2].index(piece[2])][piece[:2]] = summed
+                multiply(Tile(ds, k[..., keys, :], dq[..., queries, :], add=index > 0))
+                multiply(Tile(ds.mT, q[..., queries, :], dk[..., keys, :], add=later))
+        dqueries[piece] = dq
+        for share, grad in zip(its_shares, (dk, dv), strict=True):
+            share[...] = grad.sum(axis=2, keepdims=True) if grouped else grad
 
     spread(work, list(itertools.product(*cuts)))
     if parted:
@@ -100,8 +104,8 @@ def _split(qkv: HostArray, heads: Heads) -> list[HostArray]:
     return [_by_head(part, heads) for part in (qkv[..., :keys], qkv[..., keys:values], qkv[..., values:])]
 
 
-def _operands(qkv: HostArray, piece: Piece, heads: Heads) -> tuple[HostArray, HostArray, HostArray]:
-    q, k, v = _split(qkv, heads)
+def _of_piece(operands: list[HostArray], piece: Piece) -> tuple[HostArray, HostArray, HostArray]:
+    q, k, v = operands
     return widen(q[piece]), widen(k[piece[:2]]), widen(v[piece[:2]])
 
 
@@ -111,7 +115,7 @@ def _turned(queries: HostArray, scale: float) -> HostArray:
     return turned
 
 
-def _cuts(qkv: HostArray, heads: Heads) -> tuple[list[slice], list[slice], list[slice]]:
+def _cuts(qkv: HostArray, heads: Heads) -> tuple[Sequence[slice], Sequence[slice], Sequence[slice]]:
     """A piece takes as many heads, and then rows, as keep its tiles in the cache."""
     batch, length, _ = qkv.shape
     tile = min(length, _QUERY_TILE) * min(length, _KEY_TILE)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from gpudrop.backend.cpu.fingerprint import checksums
-from gpudrop.backend.cpu.threads import flat_pieces, piece_size, spread
+from gpudrop.backend.cpu.threads import flat_pieces, spread
 from gpudrop.backend.dtypes import HostArray
 
 
@@ -105,9 +105,10 @@ def _step(
 def _runs(table: list[list[int]]) -> list[range]:
     """Chunks that touch and decay alike, joined into pieces that are long enough to be worth a thread."""
     firsts, size, following = [], 0, None
-    most = piece_size(sum(length for _, length, _ in table))
+    total = sum(length for _, length, _ in table)
+    enough = total / max(len(flat_pieces(total)), 1)
     for index, (start, length, decays) in enumerate(table):
-        if (start, decays) != following or size + length > most:
+        if (start, decays) != following or size >= enough:
             firsts.append(index)
             size = 0
         size, following = size + length, (start + length, decays)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpudrop.backend.cpu.dropout import dropped, flag_nonfinite
-from gpudrop.backend.cpu.precision import widen
+from gpudrop.backend.cpu.precision import widen, workspace
 from gpudrop.backend.cpu.threads import row_pieces, spread
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.ops import Mask
@@ -33,7 +33,8 @@ def rmsnorm(
                     flag_nonfinite(added, flag)
             summed = np.add(summed, widen(added), out=total[rows])
         rstd[rows] = 1 / np.sqrt(np.vecdot(summed, summed) / width + eps)
-        np.multiply(summed * rstd[rows, None], gain, out=y[rows], casting="unsafe")
+        scales = np.dot(rstd[rows, None], gain[None], out=workspace(y[rows]))  # faster than broadcasting
+        y[rows] = np.multiply(scales, summed, out=scales)
 
     spread(work, row_pieces(x.shape))
 
@@ -56,13 +57,13 @@ def rmsnorm_backward(
 
     def work(index: int) -> None:
         rows = pieces[index]
-        upstream, scale = widen(dy[rows]), rstd[rows, None]
-        normed = total[rows] * scale
-        np.einsum("ij,ij->j", upstream, normed, out=partial_dgains[index])
+        upstream, scale = widen(dy[rows]), rstd[rows]
+        term = upstream * total[rows]
+        np.dot(scale, term, out=partial_dgains[index])
+        along = np.vecdot(term, gain) * scale * scale / width  # how much of the gradient only rescales a row
         grad = np.multiply(upstream, gain, out=dx[rows])
-        normed *= np.vecdot(grad, normed)[:, None] / width
-        grad -= normed
-        grad *= scale
+        grad -= np.multiply(total[rows], along[:, None], out=term)
+        grad *= scale[:, None]
         if dtotal is not None:
             grad += dtotal[rows]
         if dbranch is not None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpudrop.backend.cpu.precision import widen
+from gpudrop.backend.cpu.precision import widen, workspace
 from gpudrop.backend.cpu.threads import row_pieces, spread
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.ops import Heads
@@ -15,15 +15,12 @@ def rope(
     rotated = (heads.query + heads.kv) * heads.size
 
     def work(rows: slice) -> None:
-        turn = turns.view(pair)[positions[rows]]
-        # Repeating the turns for each head makes one long inner loop of many short ones.
-        turn = (turn.conj() if inverse else turn)[:, None].repeat(heads.query + heads.kv, axis=1)
-        pairs, target = widen(qkv[rows, :rotated]).view(pair), out[rows, :rotated]
-        turn = turn.reshape(pairs.shape)
-        if target.dtype == turns.dtype:
-            np.multiply(pairs, turn, out=target.view(pair))
-        else:
-            target[...] = (pairs * turn).view(turns.dtype)
+        turn, result = turns.view(pair).take(positions[rows], axis=0), workspace(out[rows])
+        # Whole rows make one long inner loop of many short ones. That repays turning the values too, in vain.
+        pairs = result.view(pair)
+        pairs.reshape(len(turn), -1, heads.size // 2)[...] = (turn.conj() if inverse else turn)[:, None]
+        pairs *= widen(qkv[rows]).view(pair)
+        out[rows] = result
         out[rows, rotated:] = qkv[rows, rotated:]
 
     spread(work, row_pieces(qkv.shape))

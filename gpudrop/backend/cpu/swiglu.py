@@ -1,17 +1,24 @@
-"""The gated activation of the feed-forward block."""
+"""The gated activation of the feed-forward block.
+
+NumPy copies a half of `gate_up` for each operation that takes it, so it is copied once beforehand instead.
+"""
 
 import numpy as np
 
-from gpudrop.backend.cpu.precision import widen
+from gpudrop.backend.cpu.precision import widen, workspace
 from gpudrop.backend.cpu.threads import row_pieces, spread
 from gpudrop.backend.dtypes import HostArray
 
 
 def swiglu(gate_up: HostArray, out: HostArray) -> None:
+    width = out.shape[1]
+
     def work(rows: slice) -> None:
-        gate, up = _halves(gate_up[rows])
-        silu = np.divide(gate, denominator := _denominator(gate), out=denominator)
-        np.multiply(silu, up, out=out[rows], casting="unsafe")
+        result = workspace(out[rows])
+        result[...] = gate_up[rows, :width]
+        result /= (spare := _denominator(result))
+        spare[...] = gate_up[rows, width:]
+        out[rows] = np.multiply(result, spare, out=result)
 
     spread(work, row_pieces(out.shape))
 
@@ -20,22 +27,18 @@ def swiglu_backward(dout: HostArray, gate_up: HostArray, dgate_up: HostArray) ->
     width = dout.shape[1]
 
     def work(rows: slice) -> None:
-        gate, up = _halves(gate_up[rows])
-        upstream, denominator = widen(dout[rows]), _denominator(gate)
-        silu = gate / denominator
-        slope = gate - silu  # silu' = sigmoid * (1 + gate - silu)
+        upstream = widen(dout[rows])
+        gate = gate_up[rows, :width].astype(upstream.dtype)
+        silu = gate / (spare := _denominator(gate))
+        slope = np.subtract(gate, silu, out=gate)  # silu' = sigmoid * (1 + gate - silu)
         slope += 1
-        slope /= denominator
-        slope *= up
-        np.multiply(slope, upstream, out=dgate_up[rows, :width], casting="unsafe")
-        np.multiply(silu, upstream, out=dgate_up[rows, width:], casting="unsafe")
+        slope /= spare
+        slope *= upstream
+        spare[...] = gate_up[rows, width:]
+        dgate_up[rows, :width] = np.multiply(slope, spare, out=slope)
+        dgate_up[rows, width:] = np.multiply(silu, upstream, out=silu)
 
     spread(work, row_pieces(dout.shape))
-
-
-def _halves(gate_up: HostArray) -> tuple[HostArray, HostArray]:
-    width = gate_up.shape[1] // 2
-    return widen(gate_up[:, :width]), widen(gate_up[:, width:])
 
 
 def _denominator(gate: HostArray) -> HostArray:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from queue import SimpleQueue
 from threading import Lock, RLock, Thread
 from typing import Any, TypeVar
@@ -21,8 +21,7 @@ from threadpoolctl import ThreadpoolController
 Piece = TypeVar("Piece")
 
 # A piece stays in cache, yet is long enough that threads seldom meet at the interpreter's lock.
-_PIECE_ELEMENTS = 2**17
-_MANY_PIECES = 8  # from there on they are twice as long
+_PIECE_ELEMENTS = 2**18
 
 _one_op_at_a_time = Lock()  # BLAS's thread count belongs to the whole process
 _count = 1
@@ -126,22 +125,23 @@ def spread(work: Callable[[Piece], object], pieces: Sequence[Piece]) -> None:
         raise errors[0]
 
 
-def cut(length: int, most: int) -> list[slice]:
+@lru_cache(maxsize=1024)
+def cut(length: int, most: int) -> Sequence[slice]:
     """Nearly equal slices of at most `most` that cover `length`."""
     count = -(-length // max(most, 1))
-    return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
+    return tuple(slice(length * i // count, length * (i + 1) // count) for i in range(count))
 
 
 def piece_size(total: int) -> int:
-    """The most elements in a piece of some work."""
-    return _PIECE_ELEMENTS * (1 + (total >= _MANY_PIECES * _PIECE_ELEMENTS))
+    """The most elements in a piece of some work. Work that would fill most of one piece is worth two."""
+    return _PIECE_ELEMENTS if total > _PIECE_ELEMENTS else _PIECE_ELEMENTS // 2
 
 
-def flat_pieces(size: int) -> list[slice]:
+def flat_pieces(size: int) -> Sequence[slice]:
     return cut(size, piece_size(size))
 
 
-def row_pieces(shape: tuple[int, ...]) -> list[slice]:
+def row_pieces(shape: tuple[int, ...]) -> Sequence[slice]:
     """Slices of the rows of a matrix."""
     rows, width = shape
     return cut(rows, piece_size(rows * width) // max(width, 1))
