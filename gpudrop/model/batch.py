@@ -23,6 +23,8 @@ class Batch:
     token: attention and positions start afresh wherever the label changes, and a negative label is padding.
     """
 
+    _packed: HostArray | None = None
+
     def __init__(
         self, inputs: ArrayLike, targets: ArrayLike | None = None, documents: ArrayLike | None = None
     ) -> None:
@@ -85,10 +87,18 @@ class BatchRecord(NamedTuple):
 
 
 def pack(batch: Batch, first_position: int = 0) -> HostArray:
+    if batch._packed is not None and not first_position:
+        return batch._packed
     positions, starts, ends = visibility(batch.documents)
     fields = [batch.inputs, batch.targets, positions + first_position, starts, ends]
     fields += [*buckets(batch.inputs.reshape(-1)), np.array([batch.count])]
     return np.concatenate([field.reshape(-1) for field in fields], dtype=INT32)
+
+
+def prepacked(batch: Batch) -> Batch:
+    """The batch, which now keeps what `pack` makes of it, at more than twice its own size."""
+    batch._packed = pack(batch)
+    return batch
 
 
 def unpack(packed: Array, shape: Shape) -> BatchRecord:

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.backend.select import select
+from gpudrop.backend.watch import region
 from gpudrop.data.order import Shuffled, in_order
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.dropout.policy import Policy
@@ -20,7 +22,7 @@ from gpudrop.errors import InputError
 from gpudrop.memory.budget import size
 from gpudrop.memory.footprint import footprint
 from gpudrop.memory.traffic import idleness
-from gpudrop.model.batch import Batch
+from gpudrop.model.batch import Batch, prepacked
 from gpudrop.model.config import DecoderConfig
 from gpudrop.runs.environment import environment
 from gpudrop.runs.folder import Run
@@ -83,6 +85,7 @@ class Job:
             every=work.every,
             seed=asked.seed,
         )
+        self._read_ahead: dict[int, Batch] = {}
         steps = _steps(asked, self.batches.updates_an_epoch, origin.fine_tunes)
         warmup = min(DEFAULT_WARMUP, steps // 10) if asked.warmup is None else asked.warmup
         lr = asked.lr or (DEFAULT_TUNING_LR if origin.fine_tunes else DEFAULT_LR)
@@ -149,12 +152,14 @@ class Job:
 
     def group(self, step: int) -> Iterator[Batch]:
         """The microbatches of an update."""
-        return map(self.batches.microbatch, self.batches.group(step))
+        for index in self.batches.group(step):
+            yield self._read_ahead.pop(index) if index in self._read_ahead else self.batches.microbatch(index)
 
     def update(self, trainer: Trainer, group: Iterable[Batch]) -> Metrics:
         """Make the next update from its microbatches, and return its line for the journal."""
         began = time.perf_counter()
-        (update,) = trainer.epoch(group)
+        with trainer.meanwhile(partial(self._prepare_first_of, trainer.updates + 2)):
+            (update,) = trainer.epoch(group)
         return Metrics(
             step=update.step,
             epoch=self.batches.epoch(update.step),
@@ -189,6 +194,12 @@ class Job:
             f"the plan was {size(used.peak)} for {self.config.parameter_count:,} parameters and microbatches of "
             f"{rows:,} x {context:,} tokens: {parts}"
         )
+
+    def _prepare_first_of(self, step: int) -> None:
+        """An update's other microbatches are each prepared while the device works on the one before."""
+        index = self.batches.group(step).start
+        with region("data"), suppress(Exception):  # it is raised when the batch is due, between updates
+            self._read_ahead = {index: prepacked(self.batches.microbatch(index))}
 
     def _fitted(self, asked: Settings, config: DecoderConfig) -> Sizing:
         sizing = Sizing.of(

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -197,6 +197,15 @@ class Trainer:
         ):
             raise SnapshotError("the snapshot is damaged: its state does not match its settings")
         self._load(snapshot)
+
+    @contextmanager
+    def meanwhile(self, work: Callable[[], None]) -> Iterator[None]:
+        """Not public. Within it, the host does `work`, which must not fail, while the device makes an update."""
+        idle, self._updater.before_waiting = self._updater.before_waiting, work
+        try:
+            yield
+        finally:
+            self._updater.before_waiting = idle
 
     def _load(self, snapshot: Snapshot) -> None:
         with uninterrupted():

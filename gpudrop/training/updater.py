@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -63,6 +63,7 @@ class Updater:
         self.loss_scale = LossScale.initial(summed=self.summed) if half else None
         self.torn = False  # set while some weights may have moved and others not
         self._overflowed = False
+        self.before_waiting: Callable[[], None] = lambda: None
 
     @property
     def pending(self) -> list[Group]:
@@ -121,6 +122,7 @@ class Updater:
         moving = [span for group in groups if group.count for span in group.spans]
         self.checksums.forget(moving)
         programs.prepare(kind, work, inputs, before_graph=lambda: setattr(self, "torn", True))()
+        self.before_waiting()
         download = self._ledger.read()
         ledger = download[: self._sums_start].tolist()
         overflowed = bool(ledger[0])
