@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from gpudrop.backend.select import select
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.errors import InputError, SnapshotError
 from gpudrop.runs.differences import Difference, differences, then_and_now
 from gpudrop.runs.folder import RECORD, Run
 from gpudrop.runs.job import Job
 from gpudrop.runs.record import Facts
-from gpudrop.runs.settings import Paths, as_paths
+from gpudrop.runs.settings import Paths, Settings, as_paths
 from gpudrop.runs.snapshot_files import read_snapshot, recorded_facts
 from gpudrop.runs.snapshots import Snapshots
 from gpudrop.training.trainer import Trainer
@@ -38,7 +39,9 @@ def reopen(
         check_record(run, snapshot)
     paths = as_paths(data) or tuple(str(run.folder / path) for path in stored.data)
     device = "auto" if run.record.environment_of(step).get("backend") == "cuda" else "cpu"
-    job = Job(replace(stored, data=paths, device=device).changed(**changes), run, progress, ranks)
+    settings = replace(stored, data=paths, device=device).changed(**changes)
+    _check_card(settings)
+    job = Job(settings, run, progress, ranks)
     _check_same(run, job.record.fixed(), run.record.fixed())
     return job
 
@@ -79,6 +82,15 @@ def restored(run: Run, job: Job, snapshot: int | None) -> Trainer:
         except SnapshotError as error:
             raise SnapshotError(f"cannot use the snapshot {folder}: {error}") from error
     return trainer
+
+
+def _check_card(settings: Settings) -> None:
+    card = select(settings.device).card
+    if settings.dtype == "bfloat16" and card is not None and not card.has_bfloat16:
+        raise InputError(
+            f"the run is in bfloat16, which the {card.name} lacks, and a run keeps its dtype; use a card of sm_80 "
+            "or later, or start a new run from its weights by giving its folder to `gpudrop train --model`"
+        )
 
 
 def _check_same(run: Run, then: Facts, now: Facts) -> None:

@@ -27,6 +27,7 @@ from tests.runs.tools import (
     snapshot,
     snapshots,
 )
+from tests.strictness import card
 
 
 def test_a_run_stopped_at_every_update_and_resumed_in_new_processes_equals_the_unbroken_one(
@@ -247,6 +248,18 @@ def test_another_version_goes_on_only_when_allowed_and_the_run_records_it(groupe
         (2, True, "99.0"),
         (4, False, "99.0"),
     ]
+
+
+@pytest.mark.emulated
+def test_a_bfloat16_run_on_an_older_card_is_refused_with_advice_that_works(grouped, monkeypatch):
+    run = grouped(device="cuda", dtype="bfloat16", stop_after=1)
+    before = contents(run.folder)
+    with card("sm_75") as older:
+        monkeypatch.setattr(select, "_cuda", lambda: older)
+        with pytest.raises(gd.InputError, match=r"a run keeps its dtype.*gpudrop train --model"):
+            gd.resume(run, allow_drift=True)
+        assert contents(run.folder) == before
+        assert grouped(device="cuda", model=str(run.folder), steps=1).record.settings.dtype == "float16"
 
 
 def test_a_run_that_lost_its_gpu_can_drift_to_the_cpu(grouped, monkeypatch):
