@@ -1,6 +1,7 @@
-"""Matrix products, as tiles of the output that each take one single-threaded BLAS call."""
+"""Matrix products, as tiles of the output, each of which one thread hands to BLAS."""
 
 import itertools
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,13 @@ from gpudrop.backend.dtypes import HostArray
 _TILE = 512  # smaller tiles spend too much of their time packing the operands
 _WORTH_A_THREAD = 2**22  # multiplications
 _BRIEF = 2**26
+_UNPACKED = 10**6  # the most multiplications that OpenBLAS takes without first packing the operands
+_STRIP_ROWS = 6  # that it then takes at a time
 
 
 class Tile(NamedTuple):
+    """`out = a @ b`, or with `add`, `out += a @ b`. They are matrices, or stacks of them."""
+
     a: HostArray
     b: HostArray
     out: HostArray
@@ -32,7 +37,8 @@ def tiles(
 ) -> list[Tile]:
     a, b = a.T if transpose_a else a, b.T if transpose_b else b
     cuts = _cuts(*out.shape, depth=a.shape[1])
-    return [Tile(a[rows], b[:, columns], out[rows, columns], add) for rows, columns in cuts]
+    whole = (Tile(a[rows], b[:, columns], out[rows, columns], add) for rows, columns in cuts)
+    return [part for tile in whole for part in _in_strips(tile)]
 
 
 def multiply(tile: Tile) -> None:
@@ -41,6 +47,29 @@ def multiply(tile: Tile) -> None:
         out += a @ b
     else:
         np.matmul(a, b, out=out, casting="unsafe")
+
+
+def _in_strips(tile: Tile) -> list[Tile]:
+    """As a stack of strips that need no packing, and the rows left over, if that is faster."""
+    a, b, out, add = tile
+    height = _UNPACKED // max(b.size, 1) // _STRIP_ROWS * _STRIP_ROWS
+    if not (0 < height < len(a) and b.strides[1] == b.itemsize and _skips_packing()):
+        return [tile]
+    count, over = divmod(len(a), height)
+    end = count * height
+    strips = Tile(
+        a[:end].reshape(count, height, a.shape[1]), b, out[:end].reshape(count, height, b.shape[1]), add
+    )
+    return [strips, Tile(a[end:], b, out[end:], add)] if over else [strips]
+
+
+@cache
+def _skips_packing() -> bool:
+    """OpenBLAS does with AVX-512; otherwise strips are far slower. A run records both, and notices a change."""
+    built = np.show_config("dicts")
+    simd = built.get("SIMD Extensions", {})
+    wide_vectors = {"AVX512_SKX", "X86_V4"} & {*simd.get("baseline", []), *simd.get("found", [])}
+    return "openblas" in built["Build Dependencies"]["blas"]["name"] and bool(wide_vectors)
 
 
 def _cuts(rows: int, columns: int, *, depth: int) -> list[tuple[slice, slice]]:

@@ -16,7 +16,7 @@ def rope(
 
     def work(rows: slice) -> None:
         turn, result = turns.view(pair).take(positions[rows], axis=0), workspace(out[rows])
-        # Whole rows make one long inner loop of many short ones. That repays turning the values too, in vain.
+        # Whole rows are one long inner loop, which is faster even though the values must then be put back.
         pairs = result.view(pair)
         pairs.reshape(len(turn), -1, heads.size // 2)[...] = (turn.conj() if inverse else turn)[:, None]
         pairs *= widen(qkv[rows]).view(pair)

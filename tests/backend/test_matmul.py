@@ -1,0 +1,38 @@
+"""The CPU's products, however they are cut."""
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from gpudrop.backend import dtypes
+from gpudrop.backend.cpu import matmul
+
+SIDES = st.integers(0, 40)
+
+
+@pytest.mark.parametrize("strips", [False, True])
+def test_tiles_and_strips_make_up_the_product(strips, monkeypatch):
+    for name, value in {"_TILE": 16, "_WORTH_A_THREAD": 500, "_BRIEF": 5000, "_UNPACKED": 1000}.items():
+        monkeypatch.setattr(matmul, name, value)
+    monkeypatch.setattr(matmul, "_skips_packing", lambda: strips)
+    stacked = set()
+
+    @given(SIDES, SIDES, SIDES, st.tuples(*[st.booleans()] * 3), st.sampled_from(["float64", "float16"]))
+    @example(37, 5, 20, (False, False, False), "float64")
+    @example(37, 5, 20, (True, False, True), "float16")
+    def check(rows, depth, columns, form, dtype):
+        # Small whole numbers, whose sums are exact in any order.
+        random, (transpose_a, transpose_b, add) = np.random.default_rng(0), form
+        a, b, out = (
+            random.integers(-4, 5, shape) for shape in [(rows, depth), (depth, columns), (rows, columns)]
+        )
+        expected = a @ b + out * add
+        stored = a.T if transpose_a else a, b.T if transpose_b else b, out
+        arrays = [x.astype(dtypes.parse(dtype), order="C") for x in stored]
+        stacked.update(tile.a.ndim > 2 for tile in matmul.tiles(*arrays, *form))
+        matmul.matmul(*arrays, *form)
+        assert np.array_equal(arrays[2], expected)
+
+    check()
+    assert any(stacked) == strips
