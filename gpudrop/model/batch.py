@@ -66,6 +66,10 @@ class Batch:
     def __repr__(self) -> str:
         return f"Batch(shape={self.shape}, count={self.count})"
 
+    def __getstate__(self) -> dict[str, object]:
+        """Other ranks get the tokens alone."""
+        return {name: value for name, value in vars(self).items() if name != "_packed"}
+
     def _like_inputs(self, name: str, values: ArrayLike | None, default: int) -> HostArray:
         ids = as_ids(name, np.full(self.shape, default) if values is None else values)
         if ids.shape != self.shape:
@@ -98,6 +102,7 @@ def pack(batch: Batch, first_position: int = 0) -> HostArray:
 def prepacked(batch: Batch) -> Batch:
     """The batch, which now keeps what `pack` makes of it, at more than twice its own size."""
     batch._packed = pack(batch)
+    batch._packed.flags.writeable = False
     return batch
 
 

@@ -200,7 +200,10 @@ class Trainer:
 
     @contextmanager
     def meanwhile(self, work: Callable[[], None]) -> Iterator[None]:
-        """Not public. Within it, the host does `work`, which must not fail, while the device makes an update."""
+        """Not public. Within it, `work` is called between launching an update and waiting for the device.
+
+        It must not fail, since the weights may then be half changed. Ctrl-C is held back.
+        """
         idle, self._updater.before_waiting = self._updater.before_waiting, work
         try:
             yield

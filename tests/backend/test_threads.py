@@ -1,3 +1,5 @@
+import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -86,16 +88,45 @@ def test_an_op_does_not_wait_for_a_helper_that_has_not_begun(monkeypatch):
     assert (seen, late) == ([0, 1, 2, 3], [True])
 
 
-def test_ctrl_c_waits_for_a_helper_that_is_at_work():
+@pytest.mark.skipif(os.name != "posix", reason="a signal cannot be sent to one thread on Windows")
+@pytest.mark.parametrize("caller", ["working", "waiting"])
+def test_ctrl_c_waits_for_a_helper_that_is_at_work(caller):
     together, finished = threading.Barrier(2, timeout=30), []
 
     def work(piece):
         together.wait()
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.05)
+            if caller == "waiting":
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                time.sleep(0.05)
+            finished.append(piece)
+        elif caller == "working":
             raise KeyboardInterrupt
-        time.sleep(0.05)
-        finished.append(piece)
 
-    with threadpool_limits(2), threads.owning_blas(), pytest.raises(KeyboardInterrupt):
-        threads.spread(work, range(2))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    try:
+        with threadpool_limits(2), threads.owning_blas(), pytest.raises(KeyboardInterrupt):
+            threads.spread(work, range(2))
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert len(finished) == 1
+
+
+def test_a_blas_with_a_count_for_each_thread_is_held_in_the_helpers_too(monkeypatch):
+    class Blas(threading.local):
+        count = 2
+
+        def get_num_threads(self):
+            return self.count
+
+        def set_num_threads(self, count):
+            self.count = count
+
+    blas, helpers, together, seen = Blas(), threads._Helpers(), threading.Barrier(2, timeout=30), []
+    monkeypatch.setattr(threads, "_blas_libraries", lambda: [blas])
+    monkeypatch.setattr(threads, "_helpers", lambda process: helpers)
+    for _ in range(2):
+        with threads.owning_blas():
+            threads.spread(lambda piece: (together.wait(), seen.append(blas.count)), range(2))
+    assert (seen, blas.count) == ([1] * 4, 2)

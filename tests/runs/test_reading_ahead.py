@@ -1,5 +1,8 @@
 """A run prepares each microbatch while the device works on what came before."""
 
+import pickle
+
+import numpy as np
 import pytest
 
 import gpudrop as gd
@@ -7,6 +10,7 @@ from gpudrop.data.order import Shuffled
 from gpudrop.model import batch
 from tests import emulator
 from tests.runs.tools import column
+from tests.support import random_batch
 
 
 @pytest.mark.emulated
@@ -53,3 +57,11 @@ def test_a_microbatch_that_cannot_be_read_does_not_cost_the_update_before_it(gro
     with pytest.raises(gd.InputError, match="the disk is gone"):
         grouped(every=1, steps=4, callbacks=[Marker()])
     assert seen == column(unbroken, "fingerprint")[:2]
+
+
+def test_a_prepared_batch_is_sent_to_other_ranks_at_its_own_size():
+    plain, prepared = random_batch(0), batch.prepacked(random_batch(0))
+    expected, sent = batch.pack(plain), pickle.dumps(prepared)
+    assert len(sent) == len(pickle.dumps(plain))
+    assert np.array_equal(batch.pack(pickle.loads(sent)), expected)
+    assert np.array_equal(batch.pack(prepared, 3), batch.pack(plain, 3))

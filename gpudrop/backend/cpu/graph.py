@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpudrop.backend.cpu import matmul, threads
-from gpudrop.backend.dtypes import HostArray
+from gpudrop.backend.dtypes import HostArray, wide
 
 
 class Graph:
@@ -24,8 +24,9 @@ class Graph:
         self._written: list[HostArray] = []
 
     def add(self, function: Callable[..., object], *args: Any, **keywords: Any) -> None:
-        if function is matmul.matmul:
-            self._add_product(*args, **keywords)
+        # 16-bit operands are widened at each run, so their tiles cannot be cut beforehand.
+        if function is matmul.matmul and keywords["a"].dtype == wide(keywords["a"].dtype):
+            self._add_product(**keywords)
         else:
             self._calls.append(partial(function, *args, **keywords))
             self._tiles = []

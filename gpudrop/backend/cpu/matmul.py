@@ -14,7 +14,7 @@ _TILE = 512  # smaller tiles spend too much of their time packing the operands
 _WORTH_A_THREAD = 2**22  # multiplications
 _BRIEF = 2**26
 _UNPACKED = 10**6  # the most multiplications that OpenBLAS takes without first packing the operands
-_STRIP_ROWS = 6  # that it then takes at a time
+_STRIP_ROWS = 6  # that its kernel for unpacked operands takes at a time
 
 
 class Tile(NamedTuple):
@@ -29,12 +29,13 @@ class Tile(NamedTuple):
 def matmul(
     a: HostArray, b: HostArray, out: HostArray, transpose_a: bool, transpose_b: bool, add: bool
 ) -> None:
-    spread(multiply, tiles(a, b, out, transpose_a, transpose_b, add))
+    spread(multiply, tiles(widen(a), widen(b), out, transpose_a, transpose_b, add))
 
 
 def tiles(
     a: HostArray, b: HostArray, out: HostArray, transpose_a: bool, transpose_b: bool, add: bool
 ) -> list[Tile]:
+    """Views of a product whose operands are wide."""
     a, b = a.T if transpose_a else a, b.T if transpose_b else b
     cuts = _cuts(*out.shape, depth=a.shape[1])
     whole = (Tile(a[rows], b[:, columns], out[rows, columns], add) for rows, columns in cuts)
@@ -42,8 +43,8 @@ def tiles(
 
 
 def multiply(tile: Tile) -> None:
-    a, b, out = widen(tile.a), widen(tile.b), tile.out
-    if tile.add:
+    a, b, out, add = tile
+    if add:
         out += a @ b
     else:
         np.matmul(a, b, out=out, casting="unsafe")
@@ -65,7 +66,10 @@ def _in_strips(tile: Tile) -> list[Tile]:
 
 @cache
 def _skips_packing() -> bool:
-    """OpenBLAS does with AVX-512; otherwise strips are far slower. A run records both, and notices a change."""
+    """Whether BLAS multiplies small matrices unpacked, as OpenBLAS does with AVX-512. If not, strips are slow.
+
+    A run records its BLAS and its SIMD extensions, so it notices when the answer may have changed.
+    """
     built = np.show_config("dicts")
     simd = built.get("SIMD Extensions", {})
     wide_vectors = {"AVX512_SKX", "X86_V4"} & {*simd.get("baseline", []), *simd.get("found", [])}

@@ -59,7 +59,7 @@ def rmsnorm_backward(
         rows = pieces[index]
         upstream, scale = widen(dy[rows]), rstd[rows]
         term = upstream * total[rows]
-        np.dot(scale, term, out=partial_dgains[index])
+        np.matmul(scale, term, out=partial_dgains[index])
         along = np.vecdot(term, gain) * scale * scale / width  # how much of the gradient only rescales a row
         grad = np.multiply(upstream, gain, out=dx[rows])
         grad -= np.multiply(total[rows], along[:, None], out=term)

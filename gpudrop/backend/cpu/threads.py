@@ -133,7 +133,7 @@ def cut(length: int, most: int) -> Sequence[slice]:
 
 
 def piece_size(total: int) -> int:
-    """The most elements in a piece of some work. Work that would fill most of one piece is worth two."""
+    """The most elements in a piece of some work. Work of more than half a piece is worth two threads."""
     return _PIECE_ELEMENTS if total > _PIECE_ELEMENTS else _PIECE_ELEMENTS // 2
 
 
