@@ -39,8 +39,10 @@ def broken(tmp_path, monkeypatch):
 
 
 def alive(pid):
+    """A process shows as a zombie once its main thread has ended, and holds its locks until the last one has."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.NoSuchProcess:
         return False
 
