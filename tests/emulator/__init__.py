@@ -7,11 +7,13 @@ from . import hooks
 from .cards import card_named
 from .devices import Devices
 from .errors import EmulatorError
-from .gpu import Gpu
+from .gpu import CopyOrder, Gpu
 from .kernels import Order
+from .timeline import Recorder, schedule
 
 __all__ = [
     "EmulatorError",
+    "copy_order",
     "counting",
     "forget",
     "imitating",
@@ -20,7 +22,10 @@ __all__ = [
     "memory_limit",
     "nccl_patience",
     "only_blocks",
+    "pinned_limit",
     "real_gpu_present",
+    "recording",
+    "schedule",
     "settle",
     "skipping_kernels",
     "stats",
@@ -85,6 +90,11 @@ def thread_order(order):
     return _setting("order", Order(order))
 
 
+def copy_order(order):
+    """Runs copies between host and card as "early" or as "late" as their events allow, or each by an integer seed."""
+    return _setting("copy_order", CopyOrder(order))
+
+
 def only_blocks(choice):
     """Runs only some blocks of each RawKernel.
 
@@ -104,6 +114,18 @@ def counting():
     """Gives a list, to which each kernel that runs adds its sectors, bank conflicts and products."""
     with _setting("counted", launches := []):
         yield launches
+
+
+@contextlib.contextmanager
+def recording():
+    """Gives a list, which gets an entry for each piece of work that is submitted and each wait of the host's."""
+    with _setting("recorder", recorder := Recorder()):
+        yield recorder.entries
+
+
+def pinned_limit(nbytes):
+    """Sets how much host memory can be pinned, of which what is already pinned takes its share."""
+    return _setting("pinned_capacity", nbytes)
 
 
 def memory_limit(nbytes):

@@ -7,12 +7,16 @@ import runpy
 import sys
 from pathlib import Path
 
-from . import install, memory_limit, skipping_kernels, stats, thread_order
+from . import copy_order, install, memory_limit, pinned_limit, skipping_kernels, stats, thread_order
 from .cards import CARDS
 
 
 def order(text):
     return text if text in ("forward", "reverse") else int(text)
+
+
+def timing(text):
+    return text if text in ("early", "late") else int(text)
 
 
 def parse_arguments():
@@ -22,6 +26,10 @@ def parse_arguments():
     parser.add_argument("--card", choices=CARDS, default="sm_86")
     parser.add_argument("--cards", type=int, default=1, metavar="N", help="how many are visible (default: 1)")
     parser.add_argument("--order", type=order, default="forward", help="forward, reverse or an integer seed")
+    parser.add_argument("--copies", type=timing, default="late", help="early, late or an integer seed")
+    parser.add_argument(
+        "--pinned", type=int, metavar="BYTES", help="how much can be pinned (default: any amount)"
+    )
     parser.add_argument("--memory", type=int, metavar="BYTES", help="the card's memory (default: 8 GiB)")
     parser.add_argument("--skip-kernels", action="store_true", help="check launches, but run none")
     parser.add_argument("--stats", type=Path, metavar="FILE", help="write the statistics here, as JSON")
@@ -48,6 +56,9 @@ def main():
             path = options.stats.resolve()
             settings.callback(lambda: path.write_text(json.dumps(stats.as_dict(), indent=2) + "\n"))
         settings.enter_context(thread_order(options.order))
+        settings.enter_context(copy_order(options.copies))
+        if options.pinned is not None:
+            settings.enter_context(pinned_limit(options.pinned))
         if options.memory is not None:
             settings.enter_context(memory_limit(options.memory))
         if options.skip_kernels:

@@ -15,6 +15,7 @@ from .streams import LEGACY_HANDLES, PER_THREAD_HANDLE, Stream
 CUDA_VERSION = 13000
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, NO_BINARY_FOR_GPU = 1, 2, 101, 209
 FILE_NOT_FOUND, INVALID_HANDLE, NOT_FOUND, NOT_READY = 301, 400, 500, 600
+ALREADY_REGISTERED, NOT_REGISTERED = 712, 713
 HOST_TO_HOST, HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE, ANY_DIRECTION = range(5)
 UNREGISTERED_MEMORY, PINNED_MEMORY, DEVICE_MEMORY = range(3)
 NON_BLOCKING = 1
@@ -45,8 +46,9 @@ class Runtime:
         self._gpu, self._module = gpu, module
         self._events, self._graphs, self._streams = Handles(), Handles(), Handles()
         self._streams |= dict.fromkeys(LEGACY_HANDLES, gpu.streams.legacy)
-        self._streams[PER_THREAD_HANDLE] = Stream(blocking=True)
+        self._streams[PER_THREAD_HANDLE] = Stream("the thread's default stream", blocking=True)
         self._queried = {}
+        self._stream_numbers = itertools.count(1)
 
     def stream_of(self, handle):
         self._gpu.devices.claim()
@@ -115,16 +117,39 @@ class Runtime:
         self._gpu.free(address)
 
     def hostAlloc(self, size, flags):
-        self._gpu.devices.claim()
-        return self._gpu.allocate_pinned(size)
+        return self._pin(size, None) if size else 0
+
+    def hostRegister(self, address, size, flags):
+        if not address or not size:
+            raise self._module.CUDARuntimeError(INVALID_VALUE)
+        if self._gpu.pinned.block_at(address, size):
+            raise self._module.CUDARuntimeError(ALREADY_REGISTERED)
+        self._pin(size, address)
 
     def freeHost(self, address):
-        self._gpu.free_pinned(address)
+        if address:
+            self._unpin(address, registered=False)
+
+    def hostUnregister(self, address):
+        self._unpin(address, registered=True)
+
+    def _pin(self, size, address):
+        self._gpu.devices.claim()
+        address = self._gpu.pin(size, address)
+        if address is None:
+            raise self._module.CUDARuntimeError(OUT_OF_MEMORY)
+        return address
+
+    def _unpin(self, address, registered):
+        block = self._gpu.pinned.block_at(address)
+        if not block or (block.begin, block.registered) != (address, registered):
+            raise self._module.CUDARuntimeError(NOT_REGISTERED if registered and not block else INVALID_VALUE)
+        self._gpu.unpin(block)
 
     def pointerGetMemoryType(self, address):
         if library().is_device_memory(address):
             return DEVICE_MEMORY
-        return PINNED_MEMORY if self._gpu.is_pinned(address) else UNREGISTERED_MEMORY
+        return PINNED_MEMORY if self._gpu.pinned.block_at(address) else UNREGISTERED_MEMORY
 
     def pointerGetAttributes(self, address):
         kind = self.pointerGetMemoryType(address)
@@ -162,7 +187,8 @@ class Runtime:
 
     def streamCreateWithFlags(self, flags):
         self._gpu.devices.claim()
-        return self._streams.add(Stream(blocking=not flags & NON_BLOCKING))
+        name = f"stream {next(self._stream_numbers)}"
+        return self._streams.add(Stream(name, blocking=not flags & NON_BLOCKING))
 
     def streamCreateWithPriority(self, flags, priority):
         return self.streamCreateWithFlags(flags)
@@ -171,6 +197,7 @@ class Runtime:
         return 0 if stream in LEGACY_HANDLES or self.stream_of(stream).blocking else NON_BLOCKING
 
     def streamDestroy(self, stream):
+        self._streams[stream].destroyed = True
         del self._streams[stream]
         self._queried.pop(stream, None)
 
@@ -179,9 +206,10 @@ class Runtime:
 
     def streamQuery(self, stream):
         mark, earlier = self.stream_of(stream).mark(), self._queried.get(stream)
+        self._gpu.captures.refuse_captured("a query", mark)
         mark.asked = earlier is not None and earlier.count == mark.count
         self._queried[stream] = mark
-        return 0 if self._gpu.streams.poll(mark) else NOT_READY
+        return 0 if self._gpu.poll(mark) else NOT_READY
 
     def streamWaitEvent(self, stream, event, flags=0):
         if mark := self._events[event]:
@@ -203,7 +231,7 @@ class Runtime:
 
     def eventQuery(self, event):
         mark = self._events[event]
-        return 0 if mark is None or self._gpu.streams.poll(mark) else NOT_READY
+        return 0 if mark is None or self._gpu.poll(mark) else NOT_READY
 
     def eventSynchronize(self, event):
         if mark := self._events[event]:
@@ -214,6 +242,8 @@ class Runtime:
         first, last = self._events[start], self._events[end]
         if not first or not last:
             raise self._module.CUDARuntimeError(INVALID_HANDLE)
+        for mark in first, last:
+            self._gpu.captures.refuse_captured("a time", mark)
         if not (first.reached and last.reached):
             raise self._module.CUDARuntimeError(NOT_READY)
         return float(abs(last.count - first.count))
@@ -221,13 +251,13 @@ class Runtime:
     # Graphs
 
     def streamBeginCapture(self, stream, mode=None):
-        self._gpu.streams.begin_capture(self.stream_of(stream))
+        self._gpu.captures.begin(self.stream_of(stream))
 
     def streamIsCapturing(self, stream):
         return self.stream_of(stream).capture is not None
 
     def streamEndCapture(self, stream):
-        return self._graphs.add(self._gpu.streams.end_capture(self.stream_of(stream)))
+        return self._graphs.add(self._gpu.captures.end(self.stream_of(stream)))
 
     def graphInstantiate(self, graph):
         return self._graphs.add(self._graphs[graph])
@@ -339,7 +369,7 @@ def connect_cublas(gpu, stream_of):
         gpu.gemm(stream_of(stream), ctypes.string_at(description, size), has_own_workspace)
 
     callbacks = (
-        OpenHandle(lambda: answering(gpu.streams.refuse_during_capture, "creating a cuBLAS handle")),
+        OpenHandle(lambda: answering(gpu.captures.refuse, "creating a cuBLAS handle")),
         SubmitGemm(lambda *arguments: answering(gemm, *arguments)),
     )
     library().connect_cublas(*callbacks)

@@ -1,21 +1,29 @@
 """The emulated card: its memory, its settings, and the work that it accepts."""
 
+import contextlib
 import copy
 import ctypes
+import random
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .cards import CARDS
 from .devices import Devices
+from .errors import EmulatorError
 from .kernels import Order, chosen_blocks
-from .library import check, library
+from .library import Touched, check, library
+from .pinned import PinnedMemory
+from .products import Product
 from .streams import Streams
+from .work import DOWNLOAD, UPLOAD, Footprint, Work, first_shared
+
+# While kernels are skipped, larger copies with pinned memory are too, so that a model of any size can be counted.
+LARGEST_UNSKIPPED_BYTES = 1 << 20
 
 
 @dataclass
 class Stats:
-    """Launches and products count when they are submitted, and again at each launch of their graph."""
+    """Launches, products and copies count when they are submitted, and again at each launch of their graph."""
 
     launches: Counter = field(default_factory=Counter)  # by demangled name, without the parameters
     executed: Counter = field(default_factory=Counter)  # the launches whose bodies ran, by lowered name
@@ -25,23 +33,39 @@ class Stats:
     allocations: int = 0
     live_bytes: int = 0
     peak_bytes: int = 0
+    pinned_bytes: int = 0
+    peak_pinned_bytes: int = 0
+    uploaded_bytes: int = 0
+    downloaded_bytes: int = 0
 
     def reset(self):
-        self.__init__(live_bytes=self.live_bytes, peak_bytes=self.live_bytes)
+        live, pinned = self.live_bytes, self.pinned_bytes
+        self.__init__(live_bytes=live, peak_bytes=live, pinned_bytes=pinned, peak_pinned_bytes=pinned)
+
+    def count(self, work):
+        if work.kind == "kernel":
+            self.launches[work.name] += 1
+        elif work.kind == "product":
+            self.gemms += 1
+        elif work.kind == UPLOAD:
+            self.uploaded_bytes += work.nbytes
+        elif work.kind == DOWNLOAD:
+            self.downloaded_bytes += work.nbytes
 
     def as_dict(self):
         return copy.deepcopy(vars(self))
 
 
-@dataclass
-class CountedWork:
-    """Work that adds to the statistics whenever it is submitted to run."""
+class CopyOrder:
+    """Whether a copy between the host and the card runs as early as its events allow, or as late."""
 
-    run: Callable
-    count: Callable
+    def __init__(self, choice="late"):
+        if choice not in ("early", "late") and not isinstance(choice, int):
+            raise ValueError(f'an order of copies is "early", "late" or a seed, not {choice!r}')
+        self._choice, self._random = choice, random.Random(choice)
 
-    def __call__(self):
-        self.run()
+    def next_is_early(self):
+        return self._random.random() < 0.5 if isinstance(self._choice, int) else self._choice == "early"
 
 
 class Gpu:
@@ -49,16 +73,20 @@ class Gpu:
         self.card = CARDS["sm_86"]
         self.devices = Devices()
         self.capacity = 8 << 30
+        self.pinned_capacity = float("inf")
         self.order = Order()
+        self.copy_order = CopyOrder()
+        self.recorder = None
         self.block_choice = None
         self.skips_kernels = False
         self.counted = None  # or a list, which gets a CountedLaunch for each kernel that runs
         self.nccl_patience = 120  # seconds
 
         self.stats = Stats()
-        self.streams = Streams()
+        self.streams = Streams(self._note)
+        self.captures = self.streams.captures
+        self.pinned = PinnedMemory(self.hold)
         self._sizes = {}  # of device allocations, by address
-        self._pinned = {}  # ctypes buffers, by address
         self._untouched = set()  # allocations that the pool has yet to hand out
         self._freed = []
         self._held_fault = None
@@ -67,7 +95,7 @@ class Gpu:
 
     def allocate(self, size):
         """Returns the address, or None when the card is full."""
-        self.streams.refuse_during_capture("an allocation")
+        self.captures.refuse("an allocation")
         if self.stats.live_bytes + size > self.capacity:
             return None
         address = ctypes.c_uint64()
@@ -89,19 +117,27 @@ class Gpu:
         """Whether the bytes lie in one allocation that the program has not freed."""
         return any(0 <= address - begin <= length - size for begin, length in list(self._sizes.items()))
 
-    def allocate_pinned(self, size):
-        self.streams.refuse_during_capture("an allocation")
-        buffer = ctypes.create_string_buffer(size + 512)
-        address = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % 512
-        self._pinned[address] = buffer, size
-        return address
+    def pin(self, size, address=None):
+        """Allocates host memory, or registers what is at the address. Returns None when no more can be pinned."""
+        self.captures.refuse("an allocation")
+        if self.stats.pinned_bytes + size > self.pinned_capacity:
+            return None
+        self.stats.pinned_bytes += size
+        self.stats.peak_pinned_bytes = max(self.stats.peak_pinned_bytes, self.stats.pinned_bytes)
+        return self.pinned.add(size, address)
 
-    def free_pinned(self, address):
-        if address:
-            self._release_when_idle([self._pinned.pop(address)].clear)
+    def unpin(self, block):
+        self.stats.pinned_bytes -= block.end - block.begin
+        self.pinned.remove(block)
+        self._release_when_idle([block].clear)
 
-    def is_pinned(self, address):
-        return any(0 <= address - begin < size for begin, (_, size) in list(self._pinned.items()))
+    def _pinned_block(self, address, size):
+        """The block that holds these host bytes, or None if they are pageable."""
+        block = self.pinned.block_at(address, size)
+        if block and not block.begin <= address <= block.end - size:
+            detail = f"only some of the {size} bytes at {address:#x} are in one block of pinned memory"
+            raise EmulatorError("out of bounds", detail)
+        return block
 
     def _release_when_idle(self, release):
         """CUDA waits for the card before it frees. The garbage collector may call at any moment, even in the
@@ -111,12 +147,45 @@ class Gpu:
 
     # Work
 
+    def submit(self, stream, kind, name, call, footprint, **details):
+        """Submits work whose bytes are known beforehand. `call` does it, and may return a native fault."""
+
+        def run(step):
+            self.streams.races.check(step)
+            check(call(), name)
+
+        self.streams.submit(stream, Work(kind, name, run, footprint, **details))
+
+    def _note(self, step):
+        work = step.work
+        for block, begin, end in work.pinned:
+            self.pinned.lend(step, block, begin, end)
+        self.stats.count(work)
+        step.early = work.kind in (UPLOAD, DOWNLOAD) and self.copy_order.next_is_early()
+        if self.recorder and work.kind != "forget":
+            self.recorder.add_step(step)
+
     def fill(self, stream, address, value, size):
-        self.streams.submit(stream, lambda: check(library().fill(address, value, size), "a memset"))
+        self.submit(
+            stream,
+            "memset",
+            "a memset",
+            lambda: library().fill(address, value, size),
+            lambda: Footprint(writes=(address, address + size)),
+            nbytes=size,
+        )
 
     def forget(self, stream, address, size):
+        def run(step):
+            # No card does this work, so a copy on another stream is free to be unordered against it.
+            copies = [one for one in self.streams.races.rivals(step) if one.work.kind in (UPLOAD, DOWNLOAD)]
+            if not any(
+                first_shared(part, (address, address + size)) for one in copies for part in one.footprint
+            ):
+                check(library().forget(address, size), "forget")
+
         if size:
-            self.streams.submit(stream, lambda: check(library().forget(address, size), "forget"))
+            self.streams.submit(stream, Work("forget", "forget", run))
 
     def recycle(self, stream, address, size):
         """Forgets a block that the pool hands out, once the work of its former owner is done."""
@@ -128,87 +197,135 @@ class Gpu:
             check(library().forget(address, size), "the pool")
 
     def copy(self, stream, target, source, size):
-        self.streams.submit(
-            stream, lambda: check(library().copy(target, source, size), "a copy on the device")
+        self.submit(
+            stream,
+            "copy",
+            "a copy on the device",
+            lambda: library().copy(target, source, size),
+            lambda: Footprint((source, source + size), (target, target + size)),
+            nbytes=size,
         )
 
     def upload(self, stream, target, source, size):
-        self.streams.refuse_during_capture("a host transfer", stream)
-        if not self.is_pinned(source):
-            source = ctypes.string_at(source, size)  # the driver stages pageable memory before it returns
-        self.streams.submit(
-            stream, lambda: check(library().upload(target, source, size), "a copy to the device")
-        )
+        def call():
+            return library().upload(target, data, size)
+
+        block = self._host_side(stream, source, size)
+        # The driver stages pageable memory before it returns.
+        data = source + block.shift if block else ctypes.string_at(source, size)
+        footprint = Footprint((data, data + size) if block else (), (target, target + size))
+        self._transfer(stream, UPLOAD, "a copy to the device", call, footprint, block, source, size)
 
     def download(self, stream, target, source, size):
-        self.streams.refuse_during_capture("a host transfer", stream)
+        def call():
+            return library().download(data, source, size, not self.skips_kernels)
 
-        def work():
-            check(library().download(target, source, size, not self.skips_kernels), "a copy to the host")
-
-        self.streams.submit(stream, work)
-        if not self.is_pinned(target):
+        block = self._host_side(stream, target, size)
+        data = target + block.shift if block else target
+        footprint = Footprint((source, source + size), (data, data + size) if block else ())
+        self._transfer(stream, DOWNLOAD, "a copy to the host", call, footprint, block, target, size)
+        if not block:
             self.wait(stream.mark())
+
+    def _host_side(self, stream, address, size):
+        block = self._pinned_block(address, size)
+        if not block:
+            self.captures.refuse("a copy with pageable memory", stream)
+        return block
+
+    def _transfer(self, stream, kind, name, call, footprint, block, address, size):
+        skipped = block and self.skips_kernels and size > LARGEST_UNSKIPPED_BYTES
+        pinned = [(block, address, address + size)] if block and not skipped else []
+        self.submit(
+            stream,
+            kind,
+            name,
+            (lambda: None) if skipped else call,
+            lambda: footprint,
+            nbytes=size,
+            pinned=pinned,
+        )
 
     def launch(self, stream, kernel, grid, block, shared_bytes, pointers, arguments):
         """`arguments` describes those of a RawKernel, and is None for CuPy's own kernels."""
         kernel.check_launch(self.card, grid, block, shared_bytes)
         parameters = kernel.read_parameters(pointers)
-        arrays = kernel.tag_arrays(parameters, arguments or [])
+        extents = {argument.extent for argument in arguments or [] if argument.extent}
+        mapped = {extent: home for extent in extents if (home := self._pinned_block(*extent))}
+        arrays = kernel.tag_arrays(parameters, arguments or [], mapped)
 
-        def work():
-            if not self.skips_kernels:
-                blocks = chosen_blocks(grid, None if arguments is None else self.block_choice)
-                traffic = None
-                if self.counted is not None:
-                    self.counted.append(kernel.counted(grid, block, shared_bytes))
-                    traffic = self.counted[-1].traffic
-                kernel.run(grid, block, shared_bytes, parameters, arrays, blocks, self.order, traffic)
-                self.stats.executed[kernel.lowered_name] += 1
+        def run(step):
+            if self.skips_kernels:
+                return
+            blocks = chosen_blocks(grid, None if arguments is None else self.block_choice)
+            traffic, touched = None, Touched() if self.streams.may_race(step) else None
+            if self.counted is not None:
+                self.counted.append(kernel.counted(grid, block, shared_bytes))
+                traffic = self.counted[-1].traffic
+            try:
+                kernel.run(
+                    grid, block, shared_bytes, parameters, arrays, blocks, self.order, traffic, touched
+                )
+            finally:  # a race is the likely cause of any other fault
+                if touched:
+                    step.touched = Footprint(*touched.parts())
+                    self.streams.races.check(step)
+            self.stats.executed[kernel.lowered_name] += 1
 
-        self._submit_counted(stream, CountedWork(work, lambda: self.stats.launches.update([kernel.name])))
+        pinned = [] if self.skips_kernels else [(home, at, at + size) for (at, size), home in mapped.items()]
+        nbytes = sum(size for _, size in extents - mapped.keys())
+        self.streams.submit(stream, Work("kernel", kernel.name, run, nbytes=nbytes, pinned=pinned))
 
     def gemm(self, stream, description, has_own_workspace):
         if not has_own_workspace:
-            self.streams.refuse_during_capture("a product for which cuBLAS allocates the workspace", stream)
+            self.captures.refuse("a product for which cuBLAS allocates the workspace", stream)
 
-        def work():
-            if not self.skips_kernels:
-                check(library().gemm(description), "cublasGemmEx")
+        def call():
+            return None if self.skips_kernels else library().gemm(description)
 
-        def count():
-            self.stats.gemms += 1
+        product = Product.from_buffer_copy(description)
+        self.submit(stream, "product", "cublasGemmEx", call, product.footprint, flops=product.flops)
 
-        self._submit_counted(stream, CountedWork(work, count))
-
-    def launch_graph(self, stream, graph):
+    def launch_graph(self, stream, capture):
         self.stats.graph_launches += 1
-        for work in graph:
-            self._submit_counted(stream, work)
-
-    def _submit_counted(self, stream, work):
-        if isinstance(work, CountedWork) and not stream.capture:
-            work.count()
-        self.streams.submit(stream, work)
+        self.streams.replay(stream, capture)
 
     # Waiting
 
     def wait(self, mark):
         self.stats.waits += 1
-        self._raise_held_fault()
-        self.streams.wait(mark)
-        self._release_freed()
+        with self._observing():
+            marks = self.streams.wait(mark)
+        if self.recorder:
+            self.recorder.add_wait(marks)
 
     def wait_for_all(self):
-        self.streams.refuse_during_capture("a wait")
+        self.captures.refuse("a wait")
         self.stats.waits += 1
+        if self.recorder:
+            self.recorder.add_wait(self.streams.marks())
         self.settle()
 
     def settle(self):
         """Runs all queued work, without counting as a wait of the program's."""
+        with self._observing():
+            self.streams.drain()
+
+    def poll(self, mark):
+        try:
+            return self.streams.poll(mark)
+        finally:
+            self.pinned.take_back()
+
+    @contextlib.contextmanager
+    def _observing(self):
         self._raise_held_fault()
-        self.streams.drain()
+        try:
+            yield
+        finally:
+            self.pinned.take_back()
         self._release_freed()
+        self._raise_held_fault()
 
     def hold(self, fault):
         """Keeps a fault for the next wait, when it arose where no exception can pass."""
@@ -222,7 +339,7 @@ class Gpu:
     def _release_freed(self):
         freed, self._freed = self._freed, []
         for marks, release in freed:
-            if all(mark.reached for mark in marks):
+            if all(mark.awaited for mark in marks):
                 release()
             else:
                 self._freed.append((marks, release))

@@ -165,7 +165,7 @@ def _watch_the_pool(cupy, gpu, current_stream):
         name = "emulator"
 
         def malloc_preprocess(self, **_):
-            gpu.streams.refuse_during_capture("an allocation")
+            gpu.captures.refuse("an allocation")
 
         def malloc_postprocess(self, mem_ptr, mem_size, **_):
             if mem_ptr:

@@ -139,14 +139,19 @@ class Kernel:
             )
         return values
 
-    def tag_arrays(self, parameters, arguments):
-        """Marks each array's pointer with where it came from, and returns the arrays' ranges."""
+    def tag_arrays(self, parameters, arguments, pinned):
+        """Marks each array's pointer with where it came from, and returns the arrays' ranges.
+
+        `pinned` has the block for each extent that lies in pinned host memory, whose twin the kernel reads.
+        """
         ranges = {}  # an array passed twice gets one tag, so that its two pointers stay equal
         for index, argument in enumerate(arguments):
             if argument.extent:
                 begin, size = argument.extent
-                tag = (index + 1) << TAG_SHIFT
-                own = Range(tag + begin, size, begin, f"argument {index}".encode(), Space.GLOBAL)
+                data, name, space = begin, f"argument {index}", Space.GLOBAL
+                if block := pinned.get(argument.extent):
+                    data, name, space = begin + block.shift, f"pinned {name}", Space.READ_ONLY
+                own = Range(((index + 1) << TAG_SHIFT) + data, size, data, name.encode(), space)
                 pointer = ctypes.c_uint64.from_buffer(parameters, self.variables.parameter_offsets[index])
                 pointer.value += ranges.setdefault(argument.extent, own).begin - begin
         return list(ranges.values())
@@ -155,7 +160,7 @@ class Kernel:
         shared_bytes += self.variables.static_shared_bytes
         return CountedLaunch(self.name, math.prod(grid), math.prod(block), self.registers, shared_bytes)
 
-    def run(self, grid, block, shared_bytes, parameters, arrays, blocks, order, traffic):
+    def run(self, grid, block, shared_bytes, parameters, arrays, blocks, order, traffic, touched):
         ranges = arrays + self.variables.launch_ranges(parameters, shared_bytes)
         blocks = order.arrange(blocks)
         warps = order.arrange(np.arange(-(-math.prod(block) // 32), dtype=np.uint32))
@@ -170,6 +175,7 @@ class Kernel:
             block,
             shared_bytes,
             traffic and ctypes.pointer(traffic),
+            touched and ctypes.pointer(touched),
         )
         if report := library().launch(launch):
             fault = report.contents

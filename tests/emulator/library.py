@@ -1,4 +1,4 @@
-"""The native library as Python sees it. The types mirror those of native/machine.h, traffic.h and fault.h."""
+"""The native library as Python sees it. The types mirror those of the headers in native/."""
 
 import ctypes
 import enum
@@ -69,6 +69,14 @@ class Traffic(ctypes.Structure):
     )
 
 
+class Touched(ctypes.Structure):
+    _fields_ = (("edges", POINTER(c_uint64) * 2), ("counts", c_uint64 * 2))
+
+    def parts(self):
+        """What was read and what was written, as in a Footprint."""
+        return [edges[:count] for edges, count in zip(self.edges, self.counts, strict=True)]
+
+
 class Launch(ctypes.Structure):
     _fields_ = (
         ("program", POINTER(Program)),
@@ -82,6 +90,7 @@ class Launch(ctypes.Structure):
         ("block", c_uint32 * 3),
         ("dynamic_shared_bytes", c_uint32),
         ("traffic", POINTER(Traffic)),
+        ("touched", POINTER(Touched)),
     )
 
 

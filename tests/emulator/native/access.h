@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "traffic.h"
+#include "touches.h"
 
 namespace emulator {
 
@@ -42,6 +42,7 @@ class Accessor {
 
   void count(Mask lanes, Direction direction) const {
     if (warp_.block.counter) warp_.block.counter->request(addresses_, lanes, kSize, direction);
+    if (warp_.block.touches) warp_.block.touches->add(addresses_, lanes, kSize, direction);
   }
 
   // Whether the whole warp names the same bytes, so that one check serves for all.

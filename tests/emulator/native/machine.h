@@ -12,6 +12,7 @@ constexpr int kLanes = 32;
 using Mask = u32;  // one bit a lane
 constexpr Mask kAllLanes = ~Mask(0);
 constexpr int kTagShift = 48;  // layout.TAG_SHIFT
+constexpr u64 kSharedTag = 0x7ff1;  // layout.WINDOWS, in which the other windows follow it
 
 // 32 bits for each lane. A 64-bit register is two rows, low half first. Constants are rows too.
 struct alignas(64) Row {
@@ -30,6 +31,8 @@ struct Warp;
 struct Instruction;
 struct Traffic;
 class TrafficCounter;
+struct Touched;
+class Touches;
 using Handler = void (*)(Warp&, const Instruction&);
 
 // The types from here to Launch are mirrored in library.py.
@@ -81,6 +84,7 @@ struct Launch {
   u32 grid[3], block[3];
   u32 dynamic_shared_bytes;
   Traffic* traffic;  // null unless the launch is counted
+  Touched* touched;  // null unless the launch may race with another stream
 };
 
 struct Region : Range {
@@ -122,6 +126,7 @@ struct Block {
   History& history;
   AddressSpace memory;
   TrafficCounter* counter;  // or null
+  Touches* touches;         // or null
   u32 votes = 0, votes_at_barrier = 0;  // for bar.red
 };
 

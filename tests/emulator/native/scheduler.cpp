@@ -5,7 +5,7 @@
 #include <cfenv>
 #include <memory>
 
-#include "traffic.h"
+#include "touches.h"
 
 namespace emulator {
 namespace {
@@ -133,8 +133,8 @@ class WarpRunner {
 
 class BlockRunner {
  public:
-  BlockRunner(const Launch& launch, History& history, TrafficCounter* counter)
-      : block_{launch, history, {launch, history}, counter} {
+  BlockRunner(const Launch& launch, History& history, TrafficCounter* counter, Touches* touches)
+      : block_{launch, history, {launch, history}, counter, touches} {
     u32 threads = launch.block[0] * launch.block[1] * launch.block[2];
     u32 warps = (threads + kLanes - 1) / kLanes, rows = launch.program->row_count;
     static std::vector<Row>
@@ -240,13 +240,17 @@ class BlockRunner {
 }  // namespace
 
 EXPORT const Fault* emulator_launch(const Launch* launch) {
-  return reporting([&] {
+  static Touches touches;
+  touches.clear();
+  const Fault* fault = reporting([&] {
     static History history;
     history.begin_launch();
     auto counter = launch->traffic ? std::make_unique<TrafficCounter>(*launch->traffic) : nullptr;
-    BlockRunner runner(*launch, history, counter.get());
+    BlockRunner runner(*launch, history, counter.get(), launch->touched ? &touches : nullptr);
     for (u64 i = 0; i < launch->block_count; ++i) runner.run(launch->blocks[i]);
   });
+  if (launch->touched) *launch->touched = touches.report();  // after a fault too, which a race may explain
+  return fault;
 }
 
 }  // namespace emulator

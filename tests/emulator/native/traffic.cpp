@@ -5,7 +5,6 @@
 namespace emulator {
 namespace {
 
-constexpr u64 kSharedTag = 0x7ff1;  // layout.WINDOWS, in which the other windows follow it
 constexpr u32 kSectorBytes = 32, kBanks = 32, kBankBytes = 4;
 
 // The addresses of some lanes, sorted, with no tags and no repeats.

@@ -94,7 +94,7 @@ class Nccl:
             raise EmulatorError("not emulated", "making a communicator inside a group")
         if not 0 <= rank < size:
             raise EmulatorError("nccl misuse", f"there is no rank {rank} among {size}")
-        self._gpu.streams.refuse_during_capture("making a communicator")
+        self._gpu.captures.refuse("making a communicator")
         device = self._gpu.devices.claim()
         bus_id = self._gpu.devices.bus_id(device)
         clique = Clique(ctypes.string_at(unique_id, ID_BYTES), size, rank, bus_id, self._gpu.nccl_patience)
@@ -104,8 +104,8 @@ class Nccl:
         communicator = self._communicators.pop(handle)
         try:
             self.refuse_open_group()
-            self._gpu.streams.refuse_during_capture("destroying a communicator")
-            if communicator.last and not communicator.last.reached:
+            self._gpu.captures.refuse("destroying a communicator")
+            if communicator.last and not communicator.last.awaited:
                 self._gpu.wait(communicator.last)
         finally:
             self._close(communicator)
@@ -189,5 +189,6 @@ class Nccl:
         if communicator.last:  # its groups run in the order of their calls, on whichever streams
             streams.follow(stream, communicator.last)
         streams.as_soon_as(streams.record(stream), exchange.start)
-        streams.submit(stream, exchange.finish)
+        nbytes = sum(transfer.nbytes for transfer in transfers)
+        self._gpu.submit(stream, "nccl", exchange.name, exchange.finish, exchange.footprint, nbytes=nbytes)
         communicator.last = stream.mark()

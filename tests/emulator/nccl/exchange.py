@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..errors import EmulatorError
 from ..library import check, library
+from ..work import Footprint, edges
 from .clique import Message
 
 FILLER = 0xA5  # what a receive buffer holds while the exchange lasts
@@ -38,6 +39,15 @@ class Exchange:
         self._gpu, self._communicator, self._transfers = gpu, communicator, transfers
         self._at_start = {}
         self._fault = None
+        self.name = " and ".join(dict.fromkeys(transfer.name for transfer in transfers))
+
+    def footprint(self):
+        return Footprint(
+            *(
+                edges((one.address, one.nbytes) for one in self._transfers if one.sends == sends)
+                for sends in (True, False)
+            )
+        )
 
     def start(self):
         """Keeps its fault for the end, where there is a wait to raise it."""
@@ -57,10 +67,8 @@ class Exchange:
         with clique.sharing_faults():
             if self._fault:
                 raise self._fault
-            for transfer, data in self._at_start.items():
-                if self._read(transfer) != data:
-                    detail = "the buffer was written by work that is not ordered against the transfer"
-                    raise EmulatorError("global-memory race", detail, kernel=transfer.name)
+            for transfer in self._transfers:
+                self._read(transfer)  # fails if what it sends has been forgotten since
             outgoing = {transfer.message: data for transfer, data in self._at_start.items() if transfer.sends}
             receives = [transfer for transfer in self._transfers if not transfer.sends]
             received = clique.exchange(outgoing, [each.message for each in receives], self._gpu.nccl_patience)

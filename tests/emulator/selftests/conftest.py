@@ -1,5 +1,6 @@
 """The emulator's own tests need it in their process, which a real GPU's tests cannot share."""
 
+import numpy as np
 import pytest
 
 from tests import emulator
@@ -14,3 +15,26 @@ else:
 def on_sm_86_with_no_fault_left_behind():
     with emulator.imitating("sm_86"):
         yield
+
+
+@pytest.fixture
+def stream():
+    import cupy
+
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+@pytest.fixture
+def other():
+    import cupy
+
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+@pytest.fixture
+def y():
+    import cupy
+
+    zeros = cupy.asarray(np.zeros(4, np.float32))
+    emulator.settle()
+    return zeros

@@ -116,13 +116,13 @@ def test_a_write_with_a_missing_wait_is_a_race(rank, buffer, missing):
     if missing == "join":
         rank.fill(getattr(rank, buffer), 7)
     rank.join()
-    with faults("global-memory race", "ncclSend" if buffer == "source" else "ncclRecv"):
+    with faults("stream race", "ncclSend" if buffer == "source" else "ncclRecv"):
         rank.result()
 
 
 def test_what_is_received_cannot_be_read_before_the_wait(rank):
     rank.exchange()
-    with faults("unwritten memory"):
+    with faults("stream race", "ncclRecv"):
         rank.result()
 
 

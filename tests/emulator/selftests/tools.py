@@ -8,6 +8,7 @@ import cupy
 import numpy as np
 import pytest
 from cuda import pathfinder
+from cupy.cuda import runtime
 from cupy_backends.cuda.libs import nvrtc
 from ml_dtypes import bfloat16
 
@@ -44,6 +45,27 @@ def kernel(parameters, body, *, before="", bounds="", card="sm_86"):
 
 def filled(count, value=0, dtype=np.float32):
     return cupy.asarray(np.full(count, value, dtype))
+
+
+def scale_and_add(y, stream, scale, addend):
+    with stream:
+        kernel("float* y, float a, float b", "y[t] = y[t] * a + b;")(
+            (1,), (y.size,), (y, np.float32(scale), np.float32(addend))
+        )
+
+
+def pinned(value, count=4):
+    host = np.frombuffer(cupy.cuda.alloc_pinned_memory(4 * count), np.float32, count)
+    host[:] = value
+    return host
+
+
+def upload(y, host, stream):
+    runtime.memcpyAsync(y.data.ptr, host.ctypes.data, y.nbytes, runtime.memcpyHostToDevice, stream.ptr)
+
+
+def download(host, y, stream):
+    runtime.memcpyAsync(host.ctypes.data, y.data.ptr, y.nbytes, runtime.memcpyDeviceToHost, stream.ptr)
 
 
 @contextlib.contextmanager
