@@ -46,7 +46,14 @@ from gpudrop.model.transformer import Attention, Block, FeedForward, Stack, Tran
 from gpudrop.model.weight import Weight
 from gpudrop.optim.clipping import clip_grad_norm
 from gpudrop.optim.optimizers import SGD, Adam, AdamW
-from gpudrop.optim.schedule import CosineSchedule, cosine_schedule
+from gpudrop.optim.schedule import (
+    ConstantSchedule,
+    CosineSchedule,
+    LinearSchedule,
+    ScalingSchedule,
+    WSDSchedule,
+    cosine_schedule,
+)
 from gpudrop.parallel.cut_trainer import CutTrainer
 from gpudrop.parallel.links.launch import lead
 from gpudrop.rng import Generator
@@ -79,6 +86,7 @@ __all__ = [
     "Block",
     "Callback",
     "Comparison",
+    "ConstantSchedule",
     "CosineSchedule",
     "Cut",
     "CutTrainer",
@@ -101,6 +109,7 @@ __all__ = [
     "Layer",
     "LayerNorm",
     "Linear",
+    "LinearSchedule",
     "LoRA",
     "Metrics",
     "NonFiniteError",
@@ -114,6 +123,7 @@ __all__ = [
     "Replay",
     "ReplayError",
     "Run",
+    "ScalingSchedule",
     "Score",
     "Snapshot",
     "SnapshotError",
@@ -127,6 +137,7 @@ __all__ = [
     "Trainer",
     "Transformer",
     "Update",
+    "WSDSchedule",
     "Weight",
     "__version__",
     "add",

@@ -16,7 +16,7 @@ from gpudrop.parallel.pooling import Pool
 from gpudrop.parallel.sharding import Exchange
 from gpudrop.parallel.shares import joined, shares
 from gpudrop.training.fingerprint import digest_of
-from gpudrop.training.group import Update
+from gpudrop.training.group import Update, scheduled
 from gpudrop.training.lanes import lane_starts
 from gpudrop.training.passes.decoder import DecoderPasses
 from gpudrop.training.passes.eager import StepResult
@@ -49,7 +49,8 @@ class Member:
             starts = lane_starts(spec.every, spec.lane_count)
             exchange = Exchange(ranks, self.link, part.optimizer.spans[0], regions, starts)
         team = Pool(ranks, spec, backend, exchange)
-        updater = Updater(self._pieces, [part], spec.every, spec.lanes, spec.clip, team)
+        parts = scheduled([part], spec.schedule)
+        updater = Updater(self._pieces, parts, spec.every, spec.lanes, spec.clip, team)
         # With a cut, a step meets the other side on its way, which a graph cannot do.
         passes = DecoderPasses(self.model, dropout, capture=cut is None)
         self.trainer = Trainer.of(passes, updater, spec.recompute, spec.run, spec.data)

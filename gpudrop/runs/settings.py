@@ -130,7 +130,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             f"and {DEFAULT_LORA_LR} with adapters."
         ),
     ] = None
-    min_lr: Annotated[float | None, _flag("The rate at the last update. By default a tenth of --lr.")] = None
+    schedule: Annotated[
+        str | None,
+        _flag(
+            "How the rate falls after the warm-up: cosine, linear, constant, or wsd (constant, then linear "
+            "in the last fifth). By default cosine."
+        ),
+    ] = None
+    min_lr: Annotated[
+        float | None, _flag("The rate at the last update. By default a tenth of --lr after a cosine, else 0.")
+    ] = None
     warmup: Annotated[
         int | None,
         _flag(f"Updates in which the rate rises. By default a tenth of all, up to {DEFAULT_WARMUP}."),
@@ -332,6 +341,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "cut": _cut,
     "resource_profile": partial(checks.one_of, choices=["8gb-gpu-core"]),
     "lr": _positive,
+    "schedule": partial(checks.one_of, choices=["cosine", "linear", "constant", "wsd"]),
     "seed": partial(checks.whole, least=0, most=2**64 - 1),
     **dict.fromkeys(
         ("context", "batch", "every", "tokens_per_update", "lanes", "steps", "epochs", "keep"), _count

@@ -1,18 +1,21 @@
 """A group of steps on its way to one update, for the optimizers that share an `every`."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpudrop import checks
 from gpudrop.backend.array import Array
 from gpudrop.errors import InputError
 from gpudrop.optim.clipping import squares_of
 from gpudrop.optim.optimizers import Optimizer
-from gpudrop.optim.schedule import Schedule
+from gpudrop.optim.schedule import ScalingSchedule, Schedule, rate_at
 from gpudrop.optim.spans import Span
 from gpudrop.training.lanes import Lanes
 
 STATS = 4  # a group's float64 stats on the device: its summed loss, then the verdict of `ops.clip_factor`
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,18 @@ class Part:
             checks.whole("every", self.every)
         if self.schedule is not None and not callable(self.schedule):
             raise InputError(f"a schedule is a function of the update's number, not {self.schedule!r}")
+
+
+def scheduled(parts: Sequence[Part], schedule: Schedule | None) -> list[Part]:
+    """Those with no schedule of their own take the trainer's."""
+    rates = dict.fromkeys(part.optimizer.lr for part in parts if part.schedule is None)
+    if len(rates) > 1 and schedule is not None and not isinstance(schedule, ScalingSchedule):
+        _log.warning(
+            "the schedule gives every optimizer the same rate, in place of their own (%s); to scale those, "
+            "give gpudrop.ScalingSchedule one whose peak is 1",
+            ", ".join(f"{rate:g}" for rate in rates),
+        )
+    return [replace(part, schedule=part.schedule or schedule) for part in parts]
 
 
 @dataclass(frozen=True)
@@ -66,9 +81,7 @@ class Group:
         self.lanes.after_step(self.steps)
 
     def rates(self) -> list[float]:
-        return [
-            part.schedule(self.updates + 1) if part.schedule else part.optimizer.lr for part in self.parts
-        ]
+        return [rate_at(self.updates + 1, part.schedule, part.optimizer.lr) for part in self.parts]
 
     def squares(self) -> Array:
         """Add up the lanes, and give the sum of squares of each chunk of the gradient."""

@@ -1,10 +1,9 @@
 """The record of a trainer's settings, which names its run and which a snapshot must match."""
 
-import dataclasses
 from typing import Any
 
 from gpudrop.model.decoder import Decoder
-from gpudrop.optim.schedule import CosineSchedule, Schedule
+from gpudrop.optim import schedule
 from gpudrop.training.lanes import lane_count
 from gpudrop.training.passes.eager import Passes
 from gpudrop.training.updater import Updater
@@ -25,7 +24,7 @@ def describe(passes: Passes, updater: Updater) -> dict[str, Any]:
         "backend": passes.backend.name,
         "dropout": passes.dropout.policy.record(),
         "optimizers": [part.optimizer.settings() for part in parts],
-        "schedules": [_schedule(part.schedule) for part in parts],
+        "schedules": [schedule.record(part.schedule) for part in parts],
         "clip": updater.clip,
         "groups": [
             {"every": group.every, "lanes": lane_count(group.every, updater.lanes)}
@@ -33,9 +32,3 @@ def describe(passes: Passes, updater: Updater) -> dict[str, Any]:
         ],
         "denominator": "the group's valid targets" if updater.summed else "the batch's valid targets",
     }
-
-
-def _schedule(schedule: Schedule | None) -> object:
-    if isinstance(schedule, CosineSchedule):
-        return {name: float(value) for name, value in dataclasses.asdict(schedule).items()}
-    return None if schedule is None else getattr(schedule, "__qualname__", type(schedule).__qualname__)

@@ -124,6 +124,7 @@ class JobSpec:
             model,
             parts,
             dropout=self.new_dropout(),
+            schedule=self.schedule,
             clip=self.clip,
             every=self.every,
             lanes=self.lanes,
@@ -149,8 +150,7 @@ class JobSpec:
                 "each process makes its own optimizer, so give a function of the parameters, "
                 f"such as functools.partial(gpudrop.AdamW, lr=1e-3), not {make!r}"
             )
-        schedule = (beyond and beyond.schedule) or self.schedule
-        part = Part(make(parameters), beyond.every if beyond else None, schedule)
+        part = Part(make(parameters), *((beyond.every, beyond.schedule) if beyond else ()))
         if list(part.optimizer.parameters.items()) != list(parameters.items()):
             raise InputError("the optimizer must take all the parameters that it is given, by their names")
         return part

@@ -22,7 +22,7 @@ from gpudrop.model.output import DecoderOutput
 from gpudrop.model.tensors import Tensors, tensors_of
 from gpudrop.optim.optimizers import Optimizer
 from gpudrop.optim.schedule import Schedule
-from gpudrop.training.group import Group, Part, Update
+from gpudrop.training.group import Group, Part, Update, scheduled
 from gpudrop.training.identity import describe
 from gpudrop.training.passes import passes_for
 from gpudrop.training.passes.eager import Evaluation, Model, Passes, StepResult
@@ -308,4 +308,4 @@ def _parts(
         for name, parameter in part.optimizer.parameters.items():
             if id(parameter) not in known:
                 raise InputError(f"the optimizer's parameter {name!r} is not one of this model's")
-    return [dataclasses.replace(part, schedule=part.schedule or schedule) for part in parts]
+    return scheduled(parts, schedule)

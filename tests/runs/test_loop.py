@@ -21,6 +21,17 @@ def test_the_journal_has_a_line_for_each_update_and_ends_with_the_saved_weights(
     assert column(run, "fingerprint")[-1] == saved_fingerprint(run)
 
 
+def test_each_schedule_gives_its_rates_and_a_run_of_its_own(train, caplog):
+    runs = [train(schedule=name, lr=0.5, warmup=1) for name in ("linear", "wsd", "constant")]
+    assert column(runs[0], "lr") == pytest.approx([0.5, 0.4, 0.3, 0.2, 0.1, 0])
+    assert column(runs[1], "lr") == pytest.approx([0.5] * 5 + [0])
+    assert column(runs[2], "lr") == [0.5] * 6
+    assert gd.diff(*runs[:2]).settings == [("--schedule", "linear", "wsd")]
+    assert "--min-lr" not in caplog.text
+    train(schedule="constant", min_lr=1e-4, steps=1)
+    assert "--min-lr has no effect" in caplog.text
+
+
 def test_a_run_equals_the_same_loop_written_by_hand(train):
     run = train(dropout=0.2, seed=7, every=3, lanes=2, clip=0.5, beta1=0.8, beta2=0.9, weight_decay=0.3)
     model = gd.Decoder(gd.DecoderConfig.preset("bridge", vocab_size=256), seed=7, device="cpu")

@@ -17,12 +17,12 @@ from gpudrop.data.summary import DataSummary, summarize
 from gpudrop.errors import InputError
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.code import GivenCode, as_code
-from gpudrop.optim.schedule import CosineSchedule
+from gpudrop.optim.schedule import SCHEDULES, WarmupSchedule
 from gpudrop.runs.environment import environment
 from gpudrop.runs.settings import DEFAULT_STEPS, DEFAULT_TUNING_EPOCHS, DEFAULT_WARMUP, Settings
 from gpudrop.runs.setup.sizing import Sizing
 from gpudrop.runs.setup.source import ModelSource
-from gpudrop.runs.setup.spec import job_spec, peak_rate
+from gpudrop.runs.setup.spec import job_spec, peak_rate, schedule_name
 from gpudrop.runs.setup.splits import Files, Splits, find_data, read_splits
 from gpudrop.runs.storage.folder import Run
 from gpudrop.runs.storage.record import Record, Split
@@ -80,6 +80,8 @@ def prepare(
     schedule = _schedule(asked, spec.model, update_count(asked, batches, source.fine_tunes))
     if earlier is None:
         warn_if_little_is_seen(asked, files, schedule.total, batches)
+        if asked.schedule == "constant" and asked.min_lr:
+            _log.warning("--min-lr has no effect, as --schedule constant stays at --lr")
     settings = replace(
         asked,
         data=tuple(file.location for file in files.data if asked.data),
@@ -95,6 +97,7 @@ def prepare(
         steps=schedule.total,
         epochs=None,
         lr=schedule.peak,
+        schedule=schedule_name(asked),
         min_lr=schedule.floor,
         warmup=schedule.warmup,
         device=backend.name,
@@ -150,11 +153,12 @@ def _fitted(asked: Settings, model: Architecture, backend: Backend, ranks: int) 
     return sizing
 
 
-def _schedule(asked: Settings, model: Architecture, steps: int) -> CosineSchedule:
+def _schedule(asked: Settings, model: Architecture, steps: int) -> WarmupSchedule:
     warmup = min(DEFAULT_WARMUP, steps // 10) if asked.warmup is None else asked.warmup
     lr = peak_rate(asked, model)
-    floor = lr / 10 if asked.min_lr is None else asked.min_lr
+    name = schedule_name(asked)
+    floor = (lr / 10 if name == "cosine" else 0.0) if asked.min_lr is None else asked.min_lr
     replace(
         asked, steps=steps, warmup=warmup, lr=lr, min_lr=floor
     ).changed()  # refuses them by their flags' names
-    return CosineSchedule(warmup, steps, lr, floor)
+    return SCHEDULES[name](warmup, steps, lr, floor)

@@ -43,6 +43,10 @@ def peak_rate(settings: Settings, model: Architecture) -> float:
     return settings.lr or (DEFAULT_LR if settings.model in PRESETS else tuning)
 
 
+def schedule_name(settings: Settings) -> str:
+    return settings.schedule or "cosine"
+
+
 @dataclass(frozen=True)
 class _MakeAdamW:
     """Unlike a closure it compares by value, which lets the planner remember its answers."""

@@ -85,6 +85,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
                 flag(name): settings.pop(name)
                 for name in ("prompt_field", "completion_field", "encoding", *LORA)
             },
+            flag("schedule"): (shape := settings.pop("schedule")) != "cosine" and shape,
             "the adapter": self.adaptation and _described(self.adaptation),
             "the head's tokens": self.selects_targets and "those with a target",
             "the packing": None if self.packing == Packing.IN_ORDER else self.packing.value,

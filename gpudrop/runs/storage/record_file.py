@@ -45,6 +45,7 @@ class _Settings(Strict, frozen=True):
     steps: int | None
     epochs: int | None
     lr: float | None
+    schedule: str | None
     min_lr: float | None
     warmup: int | None
     beta1: float
@@ -111,7 +112,7 @@ def _from_1(record: Json) -> Json:
         {"base": None}
         | record
         | {
-            "settings": versions.with_defaults(record.get("settings"), unset),
+            "settings": versions.with_defaults(record.get("settings"), unset | {"schedule": "cosine"}),
             "config": config_from_1(record.get("config")),
             "code": None,
             "adaptation": None,
