@@ -5,9 +5,10 @@ import ctypes
 
 from . import hooks
 from .cards import card_named
+from .copies import CopyOrder
 from .devices import Devices
 from .errors import EmulatorError
-from .gpu import CopyOrder, Gpu
+from .gpu import Gpu
 from .kernels import Order
 from .timeline import Recorder, schedule
 

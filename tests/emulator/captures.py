@@ -73,7 +73,7 @@ class Captures:
                 "a wait for an event that was last recorded in another capture, or in one that is over"
             )
         if stream is self._legacy:
-            self.refuse("work on the default stream", capture.origin)
+            self.refuse("a use of the default stream", capture.origin)
         if not stream.capture:
             self._join(stream, capture)
         capture.add(stream, "follow", mark)
@@ -87,10 +87,17 @@ class Captures:
             self._spoil(*captures)
             raise _illegal(f"{what} cannot be part of a graph")
 
+    def refuse_default(self, stream):
+        """The default stream stands for every blocking one too."""
+        if stream is self._legacy:
+            for member in self.members:
+                if member.blocking:
+                    self.refuse("a use of the default stream", member)
+
     def refuse_captured(self, what, mark):
         if isinstance(mark, CapturedMark):
             self._spoil(mark.capture)
-            raise _illegal(f"{what} cannot be for a capturing stream, or an event last recorded in a capture")
+            raise _illegal(f"{what} cannot be for an event last recorded in a capture")
 
     def _join(self, stream, capture):
         stream.capture = capture

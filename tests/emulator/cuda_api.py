@@ -7,10 +7,11 @@ import ctypes
 import itertools
 from pathlib import Path
 
+from . import copies
 from .errors import EmulatorError
 from .kernels import Kernel, Module
 from .library import OpenHandle, SubmitGemm, library
-from .streams import LEGACY_HANDLES, PER_THREAD_HANDLE, Stream
+from .streams import LEGACY_HANDLES, PER_THREAD_HANDLE, Graph, Stream
 
 CUDA_VERSION = 13000
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, NO_BINARY_FOR_GPU = 1, 2, 101, 209
@@ -176,9 +177,12 @@ class Runtime:
         actual = library().is_device_memory(target) + 2 * library().is_device_memory(source)
         if kind not in (actual, ANY_DIRECTION) or actual == HOST_TO_HOST:
             raise EmulatorError("out of bounds", f"the pointers of a copy do not suit its direction, {kind}")
-        gpu = self._gpu
-        transfer = {HOST_TO_DEVICE: gpu.upload, DEVICE_TO_HOST: gpu.download, DEVICE_TO_DEVICE: gpu.copy}
-        transfer[actual](self.stream_of(stream), target, source, size)
+        transfer = {
+            HOST_TO_DEVICE: copies.upload,
+            DEVICE_TO_HOST: copies.download,
+            DEVICE_TO_DEVICE: copies.on_device,
+        }
+        transfer[actual](self._gpu, self.stream_of(stream), target, source, size)
 
     # Streams
 
@@ -201,12 +205,18 @@ class Runtime:
         del self._streams[stream]
         self._queried.pop(stream, None)
 
+    def _end_of(self, handle):
+        """What a wait or a query for a stream is for."""
+        stream = self.stream_of(handle)
+        self._gpu.captures.refuse("a wait or a query", stream)
+        self._gpu.captures.refuse_default(stream)
+        return stream.end()
+
     def streamSynchronize(self, stream):
-        self._gpu.wait(self.stream_of(stream).mark())
+        self._gpu.wait(self._end_of(stream))
 
     def streamQuery(self, stream):
-        mark, earlier = self.stream_of(stream).mark(), self._queried.get(stream)
-        self._gpu.captures.refuse_captured("a query", mark)
+        mark, earlier = self._end_of(stream), self._queried.get(stream)
         mark.asked = earlier is not None and earlier.count == mark.count
         self._queried[stream] = mark
         return 0 if self._gpu.poll(mark) else NOT_READY
@@ -260,7 +270,7 @@ class Runtime:
         return self._graphs.add(self._gpu.captures.end(self.stream_of(stream)))
 
     def graphInstantiate(self, graph):
-        return self._graphs.add(self._graphs[graph])
+        return self._graphs.add(Graph(self._graphs[graph]))
 
     def graphUpload(self, graph, stream):
         """There is nothing to prepare."""

@@ -1,71 +1,18 @@
 """The emulated card: its memory, its settings, and the work that it accepts."""
 
 import contextlib
-import copy
 import ctypes
-import random
-from collections import Counter
-from dataclasses import dataclass, field
 
 from .cards import CARDS
+from .copies import CopyOrder
 from .devices import Devices
-from .errors import EmulatorError
 from .kernels import Order, chosen_blocks
 from .library import Touched, check, library
 from .pinned import PinnedMemory
 from .products import Product
+from .statistics import Stats
 from .streams import Streams
 from .work import DOWNLOAD, UPLOAD, Footprint, Work, first_shared
-
-# While kernels are skipped, larger copies with pinned memory are too, so that a model of any size can be counted.
-LARGEST_UNSKIPPED_BYTES = 1 << 20
-
-
-@dataclass
-class Stats:
-    """Launches, products and copies count when they are submitted, and again at each launch of their graph."""
-
-    launches: Counter = field(default_factory=Counter)  # by demangled name, without the parameters
-    executed: Counter = field(default_factory=Counter)  # the launches whose bodies ran, by lowered name
-    gemms: int = 0
-    graph_launches: int = 0
-    waits: int = 0
-    allocations: int = 0
-    live_bytes: int = 0
-    peak_bytes: int = 0
-    pinned_bytes: int = 0
-    peak_pinned_bytes: int = 0
-    uploaded_bytes: int = 0
-    downloaded_bytes: int = 0
-
-    def reset(self):
-        live, pinned = self.live_bytes, self.pinned_bytes
-        self.__init__(live_bytes=live, peak_bytes=live, pinned_bytes=pinned, peak_pinned_bytes=pinned)
-
-    def count(self, work):
-        if work.kind == "kernel":
-            self.launches[work.name] += 1
-        elif work.kind == "product":
-            self.gemms += 1
-        elif work.kind == UPLOAD:
-            self.uploaded_bytes += work.nbytes
-        elif work.kind == DOWNLOAD:
-            self.downloaded_bytes += work.nbytes
-
-    def as_dict(self):
-        return copy.deepcopy(vars(self))
-
-
-class CopyOrder:
-    """Whether a copy between the host and the card runs as early as its events allow, or as late."""
-
-    def __init__(self, choice="late"):
-        if choice not in ("early", "late") and not isinstance(choice, int):
-            raise ValueError(f'an order of copies is "early", "late" or a seed, not {choice!r}')
-        self._choice, self._random = choice, random.Random(choice)
-
-    def next_is_early(self):
-        return self._random.random() < 0.5 if isinstance(self._choice, int) else self._choice == "early"
 
 
 class Gpu:
@@ -131,14 +78,6 @@ class Gpu:
         self.pinned.remove(block)
         self._release_when_idle([block].clear)
 
-    def _pinned_block(self, address, size):
-        """The block that holds these host bytes, or None if they are pageable."""
-        block = self.pinned.block_at(address, size)
-        if block and not block.begin <= address <= block.end - size:
-            detail = f"only some of the {size} bytes at {address:#x} are in one block of pinned memory"
-            raise EmulatorError("out of bounds", detail)
-        return block
-
     def _release_when_idle(self, release):
         """CUDA waits for the card before it frees. The garbage collector may call at any moment, even in the
         middle of the emulator's own work, so here the memory outlives the work instead.
@@ -196,62 +135,12 @@ class Gpu:
         else:  # at once, since the new owner is then free to use it on any stream
             check(library().forget(address, size), "the pool")
 
-    def copy(self, stream, target, source, size):
-        self.submit(
-            stream,
-            "copy",
-            "a copy on the device",
-            lambda: library().copy(target, source, size),
-            lambda: Footprint((source, source + size), (target, target + size)),
-            nbytes=size,
-        )
-
-    def upload(self, stream, target, source, size):
-        def call():
-            return library().upload(target, data, size)
-
-        block = self._host_side(stream, source, size)
-        # The driver stages pageable memory before it returns.
-        data = source + block.shift if block else ctypes.string_at(source, size)
-        footprint = Footprint((data, data + size) if block else (), (target, target + size))
-        self._transfer(stream, UPLOAD, "a copy to the device", call, footprint, block, source, size)
-
-    def download(self, stream, target, source, size):
-        def call():
-            return library().download(data, source, size, not self.skips_kernels)
-
-        block = self._host_side(stream, target, size)
-        data = target + block.shift if block else target
-        footprint = Footprint((source, source + size), (data, data + size) if block else ())
-        self._transfer(stream, DOWNLOAD, "a copy to the host", call, footprint, block, target, size)
-        if not block:
-            self.wait(stream.mark())
-
-    def _host_side(self, stream, address, size):
-        block = self._pinned_block(address, size)
-        if not block:
-            self.captures.refuse("a copy with pageable memory", stream)
-        return block
-
-    def _transfer(self, stream, kind, name, call, footprint, block, address, size):
-        skipped = block and self.skips_kernels and size > LARGEST_UNSKIPPED_BYTES
-        pinned = [(block, address, address + size)] if block and not skipped else []
-        self.submit(
-            stream,
-            kind,
-            name,
-            (lambda: None) if skipped else call,
-            lambda: footprint,
-            nbytes=size,
-            pinned=pinned,
-        )
-
     def launch(self, stream, kernel, grid, block, shared_bytes, pointers, arguments):
         """`arguments` describes those of a RawKernel, and is None for CuPy's own kernels."""
         kernel.check_launch(self.card, grid, block, shared_bytes)
         parameters = kernel.read_parameters(pointers)
         extents = {argument.extent for argument in arguments or [] if argument.extent}
-        mapped = {extent: home for extent in extents if (home := self._pinned_block(*extent))}
+        mapped = {extent: home for extent in extents if (home := self.pinned.block_holding(*extent))}
         arrays = kernel.tag_arrays(parameters, arguments or [], mapped)
 
         def run(step):
@@ -286,9 +175,9 @@ class Gpu:
         product = Product.from_buffer_copy(description)
         self.submit(stream, "product", "cublasGemmEx", call, product.footprint, flops=product.flops)
 
-    def launch_graph(self, stream, capture):
+    def launch_graph(self, stream, graph):
         self.stats.graph_launches += 1
-        self.streams.replay(stream, capture)
+        self.streams.replay(stream, graph)
 
     # Waiting
 

@@ -98,6 +98,14 @@ class PinnedMemory:
         index = bisect.bisect_right(blocks, address, key=_end)
         return blocks[index] if index < len(blocks) and blocks[index].begin < address + size else None
 
+    def block_holding(self, address, size):
+        """The block that holds these host bytes, or None if they are pageable."""
+        block = self.block_at(address, size)
+        if block and not block.begin <= address <= block.end - size:
+            detail = f"only some of the {size} bytes at {address:#x} are in one block of pinned memory"
+            raise EmulatorError("out of bounds", detail)
+        return block
+
     def lend(self, step, block, begin, end):
         """A step that uses these bytes has been submitted."""
         with without_collection():

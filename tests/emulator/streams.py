@@ -34,10 +34,6 @@ class Stream:
     def end(self):
         return Mark(self, self.submitted, self.seen)
 
-    def mark(self):
-        """What a wait for the stream is for."""
-        return CapturedMark(self.capture, {}) if self.capture else self.end()
-
 
 @dataclass(eq=False)
 class Mark:
@@ -60,6 +56,12 @@ class Mark:
     def past(self):
         """How many items of each stream come before it."""
         return self.seen | {self.stream: self.count}
+
+
+@dataclass(eq=False)
+class Graph:
+    capture: Capture
+    last: Mark | None = None  # the end of its latest launch, which the next one follows on any stream
 
 
 @contextlib.contextmanager
@@ -129,8 +131,12 @@ class Streams:
             self._follow_implicitly(stream)
             self._follow(stream, mark)
 
-    def replay(self, stream, capture):
+    def replay(self, stream, graph):
         """Makes a capture's calls again. Each fork gets a stream of its own, so it is ordered by its events alone."""
+        self.captures.refuse("the launch of a graph", stream)
+        capture = graph.capture
+        if graph.last and graph.last.stream is not stream:
+            self.follow(stream, graph.last)
         for number in range(len(stream.branches) + 1, len(capture.seen)):
             stream.branches.append(Stream(f"branch {number} of a graph on {stream.name}", blocking=False))
         places, marks = dict(zip(capture.seen, [stream, *stream.branches], strict=False)), {}
@@ -141,6 +147,7 @@ class Streams:
                 marks[subject] = self.record(places[member])
             else:
                 self.follow(places[member], marks[subject])
+        graph.last = stream.end()
 
     def as_soon_as(self, mark, action):
         """Calls `action` at the first moment at which the mark could be reached, and hurries no work for it."""
@@ -207,8 +214,7 @@ class Streams:
 
     def _follow_implicitly(self, stream):
         if stream is self.legacy:
-            if any(other.blocking for other in self.captures.members):
-                self.captures.refuse("work on the default stream")
+            self.captures.refuse_default(stream)
             earlier = [other for other in self._busy if other.blocking]
         else:
             earlier = [self.legacy] if stream.blocking and self.legacy in self._busy else []

@@ -191,4 +191,4 @@ class Nccl:
         streams.as_soon_as(streams.record(stream), exchange.start)
         nbytes = sum(transfer.nbytes for transfer in transfers)
         self._gpu.submit(stream, "nccl", exchange.name, exchange.finish, exchange.footprint, nbytes=nbytes)
-        communicator.last = stream.mark()
+        communicator.last = stream.end()

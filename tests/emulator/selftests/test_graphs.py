@@ -138,3 +138,27 @@ def test_only_the_stream_that_began_a_capture_can_end_it(stream, other):
     with faults("illegal during capture", "did not begin"):
         other.end_capture()
     stream.end_capture()
+
+
+def test_the_launches_of_a_graph_follow_each_other_on_any_streams(y, stream, other):
+    stream.begin_capture()
+    scale_and_add(y, stream, 2, 1)
+    graph = stream.end_capture()
+    graph.launch(stream)
+    graph.launch(other)
+    assert y.get(other)[0] == 3
+
+
+@pytest.mark.parametrize(
+    "use", [runtime.streamSynchronize, runtime.streamQuery, lambda _: cupy.cuda.Stream.null.record()]
+)
+def test_the_default_stream_is_barred_only_while_a_blocking_stream_captures(stream, use):
+    stream.begin_capture()
+    use(0)
+    stream.end_capture()
+    blocking = cupy.cuda.Stream()
+    blocking.begin_capture()
+    with faults("illegal during capture", "default stream"):
+        use(0)
+    with faults("illegal during capture", "spoiled"):
+        blocking.end_capture()
