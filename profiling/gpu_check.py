@@ -156,6 +156,14 @@ def adapters(runner):
     }
 
 
+def offload(runner):
+    options = ["--shape", "toy"] if runner.emulated else []
+    step = runner.run(runner.python("profiling.offload", "--json", *options), 60, prints_json=True)
+    if step["status"] == PASSED:
+        step["note"] = f"{len(step['result']['rows'])} runs have the bits of no offload"
+    return step
+
+
 def _noting_the_rival(step):
     if step["status"] == PASSED and not step["result"].get("torch"):
         step["not_run"] = ["the comparison, which needs a PyTorch that runs on this card"]
@@ -232,7 +240,7 @@ def our_kernels():
     return sorted({f"_Z{len(name)}{name}" for name in names})
 
 
-STEPS = (packages, doctor, fingerprints, benchmarks, cuda_tests, updates, adapters, sanitizer)
+STEPS = (packages, doctor, fingerprints, offload, benchmarks, cuda_tests, updates, adapters, sanitizer)
 
 
 def check(runner, out, steps=STEPS):

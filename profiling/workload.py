@@ -80,6 +80,7 @@ WORKLOADS = {
     "laptop-2": Workload(_LAPTOP, rows=2),
     "laptop-2x4": Workload(_LAPTOP, rows=4, every=2),
     "laptop-16": Workload(_LAPTOP, rows=16),
+    "laptop-4x16": Workload(_LAPTOP, rows=16, every=4),
     "8gb-gpu-core": Workload(_LAPTOP, rows=1, every=64),
     "smollm2-135m": Workload(_SMOLLM2, rows=2, every=4),
     "smollm2-135m-short": Workload(dataclasses.replace(_SMOLLM2, context=256), rows=2),

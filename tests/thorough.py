@@ -15,6 +15,14 @@ SLOW = {
     "faults/test_faults.py": ["a_sample_of", "a_survivor_fails"],
     "manual/test_samples.py": [r"\[ranks-"],
     "memory/test_footprint.py": [r"within_1_percent.*work([0-24-8]|1[1-3])\]"],
+    "offload/test_bits.py": [
+        "every_combination",
+        "other_kinds",
+        r"qlora\[all",
+        r"pinning_fails.*\[qlora",
+        r"copies_run\[1",
+    ],
+    "offload/test_streams.py": ["qlora"],
     "parallel/test_cut.py": ["blocks3-cuda", r"replays_across.*\[cuda"],
     "parallel/test_failures.py": [
         "terminate",

@@ -2,8 +2,8 @@
 
 from gpudrop.autograd.slot import Accumulator
 from gpudrop.backend.array import Array
-
-Ranges = tuple[range, ...]  # in order, and not touching
+from gpudrop.backend.offload.parts import NO_PART, Offload
+from gpudrop.backend.ranges import Ranges, covers, union, without
 
 
 class Gradient:
@@ -13,8 +13,9 @@ class Gradient:
     state, and a mere look never does.
     """
 
-    def __init__(self, weights: Array) -> None:
-        self._weights = weights
+    def __init__(self, weights: Array, offload: Offload = NO_PART) -> None:
+        self._weights, self._offload = weights, offload
+        self.on_host = "gradients" in offload
         self.whole = range(weights.size)
         self.state: Ranges = (self.whole,)
         self._memory: Array | None = None
@@ -23,16 +24,15 @@ class Gradient:
         """Its memory, which is made on first use: a model that only samples never pays for it."""
         if self._memory is None:
             self._memory = self._weights.backend.reserve(
-                self._weights.shape, self._weights.dtype, "gradients"
+                self._weights.shape, self._weights.dtype, "gradients", self._offload
             )
         return self._memory
 
     def zero(self, part: range) -> None:
-        written = _without((self.whole,), *self.state, part)
-        self.state = _without((self.whole,), *written)
+        self.state = union(*self.state, part)
 
     def is_zeroed(self, part: range) -> bool:
-        return not any(_without((part,), *self.state))
+        return covers(self.state, part)
 
     def values(self, part: range) -> Array:
         """To read, or to scale."""
@@ -45,15 +45,5 @@ class Gradient:
         """For an op that is about to write all of `part` that is not padding."""
         add = not self.is_zeroed(part)
         total = self.values(part) if add else self.reserve()[part.start : part.stop]
-        self.state = _without(self.state, part)
+        self.state = without(self.state, part)
         return Accumulator(total, add)
-
-
-def _without(ranges: Ranges, *holes: range) -> Ranges:
-    for hole in filter(None, holes):
-        sides = (
-            (range(one.start, min(one.stop, hole.start)), range(max(one.start, hole.stop), one.stop))
-            for one in ranges
-        )
-        ranges = tuple(side for pair in sides for side in pair if side)
-    return ranges

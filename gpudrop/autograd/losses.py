@@ -15,6 +15,7 @@ from gpudrop.autograd.tokens import Tokens, as_ids, check_ids
 from gpudrop.backend import ops, watch
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import INT32, wide
+from gpudrop.backend.offload.pager import together
 from gpudrop.errors import InputError
 
 LOGIT_BYTES = 2**26  # of a chunk of the head's logits, unless that is too few rows
@@ -104,6 +105,7 @@ class _HeadLoss:
     loss: Array
     evaluated: bool = False
 
+    @together()
     def evaluate(self) -> None:
         if not self.evaluated:
             for _ in self._chunks(upstream=None):

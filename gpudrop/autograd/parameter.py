@@ -18,6 +18,8 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import DType, HostArray, wide
+from gpudrop.backend.offload.parts import NO_PART, Offload
+from gpudrop.backend.offload.pieces import in_pieces
 from gpudrop.errors import InputError, StateError
 
 # These numbers name things and never touch a result. They start at random so that a ticket from another
@@ -29,16 +31,36 @@ class Store:
     """Flat buffers that parameters share, so that one launch can update them all.
 
     The `weights` are the masters, and `narrow` is their 16-bit copy. A `frozen` store has only the one in `dtype`.
+    The parts of the `offload` are on the host, where the copy that is computed with counts as `part`.
     """
 
-    def __init__(self, backend: Backend, dtype: DType, size: int, *, frozen: bool = False) -> None:
-        self.backend, self.frozen = backend, frozen
-        self.weights = backend.reserve((size,), dtype if frozen else wide(dtype), "weights")
-        self.narrow = None if dtype == self.weights.dtype else backend.reserve((size,), dtype, "weights")
-        self.gradient = Gradient(self.weights)
+    def __init__(
+        self,
+        backend: Backend,
+        dtype: DType,
+        size: int,
+        *,
+        frozen: bool = False,
+        offload: Offload = NO_PART,
+        part: str = "weights",
+    ) -> None:
+        self.backend, self.frozen, self.offload = backend, frozen, offload
+        has_masters = not frozen and dtype != wide(dtype)
+        working = backend.reserve((size,), dtype, part, offload)
+        self.weights = backend.reserve((size,), wide(dtype), "masters", offload) if has_masters else working
+        self.narrow = working if has_masters else None
+        self.gradient = Gradient(self.weights, offload)
         self.serial = self.revision = next(_serials)
         self.in_open_group: Callable[[], bool] = lambda: False  # whether a trainer is summing its gradients
         self.has_stray_gradients = False  # from a backward that was no trainer's
+
+    def round(self, part: range) -> None:
+        """Make the 16-bit copy of some masters."""
+        if self.narrow is not None:
+            for masters, narrow in in_pieces(
+                self.weights[part.start : part.stop], self.narrow[part.start : part.stop]
+            ):
+                ops.unary(masters, narrow, "copy")
 
     def touch(self) -> None:
         """Note that the weights changed. No revision is ever used twice."""
@@ -108,8 +130,7 @@ class Parameter(Tensor):
     def assign(self, values: ArrayLike | Tensor) -> None:
         """Replace the values with others of the same shape."""
         self.write(self.store.weights, self.offset, values)
-        if self.store.narrow is not None:
-            ops.unary(self._within(self.store.weights), self._within(self.store.narrow), "copy")
+        self.store.round(range(self.offset, self.offset + self.size))
         self.store.touch()
 
     def read(self, flat: Array, offset: int) -> HostArray:

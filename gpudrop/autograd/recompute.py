@@ -18,6 +18,7 @@ from gpudrop.autograd.slot import Slot
 from gpudrop.autograd.tensor import Recipe, Tensor
 from gpudrop.backend import watch
 from gpudrop.backend.array import Array
+from gpudrop.backend.offload.pager import together
 from gpudrop.errors import InputError, StateError
 
 Result = TypeVar("Result", bound=Tensor | Sequence[Tensor])
@@ -58,6 +59,7 @@ def fetch(kept: Kept) -> Array:
     return kept if isinstance(kept, Array) else kept.output()
 
 
+@together()
 def recomputable(function: Callable[..., Result], *inputs: Any) -> Result:
     """Call `function(*inputs)`, which returns a tensor or several. Under `recompute="block"` it is called twice.
 
@@ -66,7 +68,8 @@ def recomputable(function: Callable[..., Result], *inputs: Any) -> Result:
     outer = current()
     if outer is None or outer.recompute != "block":
         return function(*inputs)
-    node, first = _Rerun(outer.token, function, inputs), _Forgetful(outer.token, revisions=outer.revisions)
+    kept = [*map(_set_aside, inputs)] if outer.offloads_inputs else inputs
+    node, first = _Rerun(outer.token, function, kept), _Forgetful(outer.token, revisions=outer.revisions)
     with recording_to(first), _remembering(node.draws, again=False):
         result = function(*inputs)
     outputs = [output.slot or Slot(output.data) for output in _tensors(result)]
@@ -75,6 +78,11 @@ def recomputable(function: Callable[..., Result], *inputs: Any) -> Result:
     if first.made:  # or else all within is frozen
         outer.add(node, outputs, [])
     return result
+
+
+def _set_aside(x: Any) -> Any:
+    """An activation on the host, with its place on the tape."""
+    return Tensor(x.backend.set_aside(x.data), x.slot) if type(x) is Tensor else x
 
 
 def once(draw: Callable[[], Value]) -> Value:

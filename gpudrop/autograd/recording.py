@@ -13,6 +13,7 @@ from gpudrop.autograd.slot import Slot, Untracked
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import watch
 from gpudrop.backend.array import Array
+from gpudrop.backend.offload.pager import together
 from gpudrop.errors import StateError
 
 Inputs = Sequence[Tensor | None]  # an op gets an unwanted slot for one that it was not given
@@ -45,6 +46,7 @@ class Recording:
     recompute: Recompute = "none"
     # A promise that nothing comes between this forward and its backward, so an op may leave work to it.
     backward_follows: bool = False
+    offloads_inputs: bool = False  # whether those of recomputable functions wait on the host
     entries: list[Entry] = field(default_factory=list)
     revisions: dict[Store, int] = field(default_factory=dict)
     depth: int = field(default_factory=lambda: len(watch.place.get()))  # of the regions around the recording
@@ -90,7 +92,8 @@ class Recording:
 
 def _run(entry: Entry) -> None:
     if any(output.reached for output in entry.outputs):
-        entry.node.backward(*entry.outputs, *entry.inputs)
+        with together():
+            entry.node.backward(*entry.outputs, *entry.inputs)
 
 
 def current() -> Recording | None:

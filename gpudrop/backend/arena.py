@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from gpudrop.backend.array import HostMemory
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dry_run import NOTHING, Need
 from gpudrop.backend.scratch import Scratch
@@ -19,6 +20,7 @@ class Arena:
         self.graphs: WeakKeyDictionary[object, dict[object, Callable[[], None]]] = WeakKeyDictionary()
         self.constants: dict[Hashable, Any] = {}
         self.has_warned = False  # that its model cannot be captured
+        self.host = HostMemory("inputs")
         self._memory: Any = None
 
     def make_room(self, need: Need) -> None:
@@ -27,7 +29,10 @@ class Arena:
             self.graphs.clear()
             self._memory = self.backend.allocate(need.nbytes, pooled=False)
             self.largest = need
+        if need.set_aside > self.host.nbytes:
+            self.graphs.clear()
+            self.backend.allocate_on_host(self.host, need.set_aside)
 
     def scratch(self) -> Scratch:
         """The whole arena, empty, for one call."""
-        return Scratch(self._memory, self.largest.nbytes, constants=self.constants)
+        return Scratch(self._memory, self.largest.nbytes, constants=self.constants, host=self.host)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from gpudrop.backend.dtypes import DType, HostArray
@@ -20,11 +22,24 @@ class Owner(Protocol):
     def empty(self, shape: Shape, dtype: DType) -> Array: ...
     def zeros(self, shape: Shape, dtype: DType) -> Array: ...
     def upload(self, values: HostArray) -> Array: ...
-    def reserve(self, shape: Shape, dtype: DType, part: str = ...) -> Array: ...
+    def reserve(
+        self, shape: Shape, dtype: DType, part: str = ..., offload: frozenset[str] = ...
+    ) -> Array: ...
     def read(self, array: Array) -> HostArray: ...
     def write(self, array: Array, values: HostArray) -> None: ...
     def clear(self, array: Array) -> None: ...
     def copy(self, source: Array, target: Array) -> None: ...
+    def transfer(self, copies: Sequence[tuple[Array, Array]]) -> Callable[[], None]: ...
+
+
+@dataclass(eq=False)
+class HostMemory:
+    """What a card's backend keeps on the host, for one `part` of an offload. In a dry run it has no `values`."""
+
+    part: str
+    nbytes: int = 0
+    values: Any = None
+    is_pinned: bool = True
 
 
 class Array:
@@ -36,7 +51,7 @@ class Array:
         self, backend: Owner, memory: Any, offset: int, shape: Shape, dtype: DType, lease: object = None
     ) -> None:
         self.backend = backend
-        self.memory = memory  # whatever the backend's `allocate` returned
+        self.memory = memory  # whatever the backend's `allocate` returned, or a `HostMemory`
         self.offset = offset  # in bytes
         self.shape = shape
         self.size = math.prod(shape)
@@ -46,6 +61,11 @@ class Array:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def on_host(self) -> bool:
+        """An op takes such an array as it takes any other, and is given a stand-in for it on the card."""
+        return isinstance(self.memory, HostMemory)
 
     def view(self, start: int, shape: Shape, dtype: DType | None = None) -> Array:
         """The memory from element `start` on, in the given shape, and as another dtype if one is given."""

@@ -4,8 +4,8 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
@@ -14,9 +14,14 @@ from typing import Any, NoReturn, cast
 import numpy as np
 
 from gpudrop.backend import dtypes
-from gpudrop.backend.array import Array, Shape
+from gpudrop.backend.allocator import ALIGNMENT
+from gpudrop.backend.array import Array, HostMemory, Shape
 from gpudrop.backend.card import Card
 from gpudrop.backend.dtypes import DType, HostArray
+from gpudrop.backend.offload.pager import Pager
+from gpudrop.backend.offload.parts import NO_PART, Offload
+from gpudrop.backend.offload.pieces import in_pieces
+from gpudrop.backend.offload.schedule import Schedule, Use, Uses
 from gpudrop.backend.scratch import Scratch
 from gpudrop.backend.table import Op
 from gpudrop.errors import InputError, StateError
@@ -30,6 +35,7 @@ class Backend(ABC):
     description: str
     card: Card | None = None
     holds_values = True  # a dry backend does not, so there is no point in computing any for it
+    offloads = False  # whether any of its arrays has ever been on the host
 
     def __init__(self) -> None:
         self._scratch: ContextVar[Scratch | None] = ContextVar("scratch", default=None)
@@ -119,11 +125,17 @@ class Backend(ABC):
             array.write(values)
         return array
 
-    def reserve(self, shape: Shape, dtype: DType, part: str = "workspace") -> Array:
+    def reserve(
+        self, shape: Shape, dtype: DType, part: str = "workspace", offload: Offload = NO_PART
+    ) -> Array:
         """Zeros that last: never in an arena, and back with the system as soon as they are dropped.
 
-        `part` is the line of a memory plan that they count under.
+        `part` is the line of a memory plan that they count under. If it is among the `offload`, they are on the host.
         """
+        if part in offload and self.card is not None:
+            self.offloads, memory = True, HostMemory(part)
+            self.allocate_on_host(memory, math.prod(shape) * dtype.itemsize)
+            return Array(self, memory, 0, shape, dtype)
         with self.using(None):
             array = Array(
                 self, self.allocate(math.prod(shape) * dtype.itemsize, pooled=False), 0, shape, dtype
@@ -131,12 +143,54 @@ class Backend(ABC):
             array.clear()
         return array
 
+    def set_aside(self, array: Array) -> Array:
+        """A copy on the host, for later in the same program. Outside one, the array stays where it is."""
+        scratch, skew = self._scratch.get(), array.offset % ALIGNMENT
+        if scratch is None or array.on_host or (start := scratch.take_on_host(skew + array.nbytes)) is None:
+            return array
+        self.offloads, copy = True, Array(self, scratch.host, start + skew, array.shape, array.dtype)
+        self._copy_on_card(array, copy)
+        return copy
+
+    @contextmanager
+    def on_card(self, arrays: Sequence[Array], uses: Uses) -> Iterator[Sequence[Array]]:
+        """Stand-ins for some arrays on the host, for one op. Only a program knows of them in time to send ahead."""
+        scratch = self._scratch.get()
+        if not arrays:
+            yield arrays
+        elif scratch is not None and scratch.pager is not None:
+            with scratch.pager.on_card(arrays, uses) as stand_ins:
+                yield stand_ins
+        else:
+            with self.turn, ExitStack() as stack:
+                stack.callback((pager := Pager(self, Schedule())).finish)
+                yield stack.enter_context(pager.on_card(arrays, uses))
+
+    @contextmanager
+    def reaching(self, read: Sequence[Array], written: Sequence[Array]) -> Iterator[list[Array]]:
+        """These arrays in order, with a stand-in for each that is on the host. Those `written` are filled."""
+        arrays = [*read, *written]
+        away = {index: array for index, array in enumerate(arrays) if array.on_host}
+        uses = (Use.of(one, reads=at < len(read), writes=at >= len(read)) for at, one in away.items())
+        with self.on_card([*away.values()], tuple(uses)) as stand_ins:
+            found = dict(zip(away, stand_ins, strict=True))
+            yield [found.get(index, array) for index, array in enumerate(arrays)]
+
+    def transfer(self, copies: Sequence[tuple[Array, Array]]) -> Callable[[], None]:
+        """Start copies that all go one way between host and card, after the work so far and beside the work to come.
+
+        The work that comes after the returned call waits for them. The host never does.
+        """
+        return self._transfer(copies) if copies and not self.in_dry_run else lambda: None
+
     def read(self, array: Array) -> HostArray:
         if self.in_dry_run:
             raise StateError("a value was read during a dry run, which computes nothing")
         out = np.empty(array.shape, array.dtype)
         if array.size:
             with self.turn:
+                if array.on_host and (scratch := self._scratch.get()) and scratch.pager:
+                    scratch.pager.write_back()
                 self._read(array, out)
         return out
 
@@ -153,7 +207,7 @@ class Backend(ABC):
         """`share`, for a model's own code, with ones where there are no values."""
         self._obstruct("shares a tensor through DLPack")
         if self.holds_values and not self.in_dry_run:
-            return self.share(array)
+            return self.share(array.copy() if array.on_host else array)
         return self.real.share(self.real.lasting(np.ones(array.shape, array.dtype)))
 
     def borrow(self, foreign: Any) -> Array:
@@ -172,16 +226,29 @@ class Backend(ABC):
                 self._write(array, np.ascontiguousarray(values, array.dtype).reshape(array.shape))
 
     def clear(self, array: Array) -> None:
-        if array.size and not self.in_dry_run:
-            with self.turn:
-                self._clear(array)
+        if array.on_host:
+            for piece in in_pieces(array):
+                with self.reaching([], piece) as (stand_in,):
+                    self._clear_on_card(stand_in)
+        else:
+            self._clear_on_card(array)
 
     def copy(self, source: Array, target: Array) -> None:
         if (source.size, source.dtype) != (target.size, target.dtype):
             raise ValueError(f"cannot copy {source} to {target}")
-        if source.size and not self.in_dry_run:
+        for pair in in_pieces(source, target):
+            self._copy_on_card(*pair)
+
+    def _clear_on_card(self, array: Array) -> None:
+        if array.size and not self.in_dry_run:
             with self.turn:
-                self._copy(source, target)
+                self._clear(array)
+
+    def _copy_on_card(self, source: Array, target: Array) -> None:
+        with self.reaching([source], [target]) as pair:
+            if source.size and not self.in_dry_run:
+                with self.turn:
+                    self._copy(*pair)
 
     def timed(self, work: Callable[[], object]) -> Callable[[], float]:
         """Run `work`, and return a call that gives the milliseconds that the device took over it."""
@@ -189,6 +256,13 @@ class Backend(ABC):
         work()
         milliseconds = (time.perf_counter() - began) * 1e3
         return lambda: milliseconds
+
+    def allocate_on_host(self, memory: HostMemory, nbytes: int) -> None:
+        """Give it so many zeros in place of what it had. Only a card has a host apart from itself."""
+        raise NotImplementedError
+
+    def _transfer(self, copies: Sequence[tuple[Array, Array]]) -> Callable[[], None]:
+        raise NotImplementedError
 
     @abstractmethod
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:

@@ -2,15 +2,18 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
-from gpudrop.backend.array import Array, Shape
+from gpudrop.backend.array import Array, HostMemory, Shape
 from gpudrop.backend.base import Backend, implementation
 from gpudrop.backend.card import Card
 from gpudrop.backend.cuda.cublas import workspace_bytes
 from gpudrop.backend.cuda.device import DryLauncher
 from gpudrop.backend.dtypes import DType, HostArray
+from gpudrop.backend.offload.parts import NO_PART, Offload
+from gpudrop.backend.offload.timeline import Timeline
 from gpudrop.backend.select import real_backend
 from gpudrop.backend.table import Op
 from gpudrop.errors import StateError
@@ -31,11 +34,12 @@ class DryBackend(Backend):
 
     holds_values = False
 
-    def __init__(self, card: Card | None) -> None:
+    def __init__(self, card: Card | None, timeline: Timeline | None = None) -> None:
         super().__init__()
         self.name = "cpu" if card is None else "cuda"
         self.description = "a dry CPU" if card is None else f"a dry {card.name}"
-        self.card = card
+        self.card, self.timeline = card, timeline
+        self._on_host: weakref.WeakSet[HostMemory] = weakref.WeakSet()
         self._lasting: weakref.WeakSet[_Memory] = weakref.WeakSet()
         self._pooled: weakref.WeakSet[_Memory] = weakref.WeakSet()
         self._pool: Counter[int] = Counter()  # by size, the most blocks that were ever out at once
@@ -55,23 +59,51 @@ class DryBackend(Backend):
             parts["workspace"] += workspace_bytes(self.card) + pool
         return parts
 
+    def held_on_host(self) -> Counter[str]:
+        parts: Counter[str] = Counter()
+        for memory in self._on_host:
+            parts[memory.part] += memory.nbytes
+        return +parts
+
+    def allocate_on_host(self, memory: HostMemory, nbytes: int) -> None:
+        memory.nbytes = nbytes
+        self._on_host.add(memory)
+
     def allocate(self, nbytes: int, *, pooled: bool) -> Any:
         memory = _Memory(-(-nbytes // _POOL_GRAIN) * _POOL_GRAIN)
         (self._pooled if pooled else self._lasting).add(memory)
         self._pool |= Counter(block.nbytes for block in self._pooled)
         return memory
 
-    def reserve(self, shape: Shape, dtype: DType, part: str = "workspace") -> Array:
-        array = super().reserve(shape, dtype, part)
+    def reserve(
+        self, shape: Shape, dtype: DType, part: str = "workspace", offload: Offload = NO_PART
+    ) -> Array:
+        array = super().reserve(shape, dtype, part, offload)
         array.memory.part = part
         return array
 
     def run(self, op: Op, arguments: dict[str, Any]) -> None:
         if self.card is not None:  # a launcher may take workspace
             implementation(self.name, op)(DryLauncher(self.card), **arguments)
+        if self.timeline is None or self.in_dry_run:
+            return
+        if op.name == "matmul":
+            depth = arguments["a"].shape[-2 if arguments["transpose_a"] else -1]
+            self.timeline.compute(2 * arguments["out"].size * depth)
+        for table in (arguments[name] for name in op.gathers if arguments[name].on_host):
+            self.timeline.gather(table.memory.part, arguments["out"].size * table.dtype.itemsize)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        return lambda: None
+        if self.timeline is None:
+            return lambda: None
+        earlier = self.timeline.lap()
+        work()
+        cost = self.timeline.lap()
+        self.timeline.spend(earlier)
+        return partial(self.timeline.spend, cost)
+
+    def _transfer(self, copies: Sequence[tuple[Array, Array]]) -> Callable[[], None]:
+        return self.timeline.transfer(copies) if self.timeline else lambda: None
 
     def synchronize(self) -> None:
         """Nothing ever runs."""

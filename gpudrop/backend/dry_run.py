@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from gpudrop.backend import watch
 from gpudrop.backend.allocator import Lease, OffsetAllocator
+from gpudrop.backend.array import HostMemory
 from gpudrop.backend.base import Backend
+from gpudrop.backend.offload.pager import Pager, Tracer
 from gpudrop.backend.scratch import Scratch
 
 
@@ -14,7 +16,7 @@ class Need(NamedTuple):
     """A call's scratch at its peak: the bytes, where in the call that is, and the live bytes by where they were made.
 
     `kept` is what a forward made and still held when its backward began.
-    An `obstacle` keeps the call from being a graph.
+    An `obstacle` keeps the call from being a graph. `set_aside` is its scratch on the host.
     """
 
     nbytes: int
@@ -22,20 +24,25 @@ class Need(NamedTuple):
     live: Mapping[watch.Place, int]
     kept: int
     obstacle: str | None = None
+    set_aside: int = 0
 
 
 NOTHING = Need(0, (), {}, 0)
 
 
 def dry_run(
-    backend: Backend, work: Callable[[], object], constants: dict[Hashable, Any] | None = None
+    backend: Backend,
+    work: Callable[[], object],
+    constants: dict[Hashable, Any] | None = None,
+    host: HostMemory | None = None,
+    pager: Pager | Tracer | None = None,
 ) -> Need:
     """What the work uploads is added to the `constants`."""
     census = _Census()
-    scratch = Scratch(None, None, census, {} if constants is None else constants)
+    scratch = Scratch(None, None, census, {} if constants is None else constants, host=host, pager=pager)
     with backend.using(scratch), watch.region("dry run"):
         work()
-    return census.need._replace(kept=census.kept or 0, obstacle=scratch.obstacle)
+    return census.need._replace(kept=census.kept or 0, obstacle=scratch.obstacle, set_aside=scratch.set_aside)
 
 
 class _Census(OffsetAllocator):

@@ -90,7 +90,7 @@ def dequantize(
     """
 
 
-@op("embedding", writes="out")
+@op("embedding", writes="out", gathers="table")
 def embedding(table: Array, ids: Array, out: Array) -> None:
     """`out[n] = table[ids[n]]`, in W, from a table in T or W."""
 

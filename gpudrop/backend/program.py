@@ -15,6 +15,8 @@ from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dry_run import NOTHING, Need, dry_run
 from gpudrop.backend.dtypes import DType, HostArray
+from gpudrop.backend.offload.pager import Pager, Tracer
+from gpudrop.backend.offload.schedule import Schedule
 from gpudrop.backend.scratch import Scratch, UncapturableError
 
 Result = TypeVar("Result", Array, None)
@@ -31,6 +33,10 @@ class Stateful(Protocol):
 
     state: Any
 
+    @property
+    def on_host(self) -> bool:
+        """Whether its state also decides what crosses between host and card."""
+
 
 States = tuple[Hashable, ...]
 
@@ -39,6 +45,7 @@ States = tuple[Hashable, ...]
 class _Program:
     need: Need
     result: tuple[int, Shape, DType] | None  # where in the arena the work leaves it
+    schedule: Schedule = field(default_factory=Schedule)
     outcomes: dict[States, States] = field(default_factory=dict)  # of the runs so far
 
 
@@ -47,7 +54,7 @@ class Programs:
 
     Work takes its inputs as device arrays, and may return one array. All else that it does must follow from
     its `kind`, the inputs' shapes and the states of the `stateful`, since a graph repeats the launches and never
-    the Python. Those states must not decide how much memory it takes.
+    the Python. Those states must not decide how much memory it takes, unless they are `on_host`.
     Work that is seen to depend on values stays eager.
     """
 
@@ -64,30 +71,41 @@ class Programs:
         before_graph: Callable[[], None] = lambda: None,
     ) -> Callable[[], Result]:
         """Find all the memory that the work needs, and return a call that runs it and copies its result out."""
-        key = kind, *(values.shape for values in inputs)
+        ready = partial(self._ready, kind, work, inputs, stateful)
+        place = ready().result
+        result = None if place is None else self.arena.backend.empty(*place[1:])
+        run = partial(self._run, ready, work, inputs, stateful, result, before_graph)
+        return cast(Callable[[], Result], run)
+
+    def _ready(
+        self, kind: Hashable, work: Work, inputs: Sequence[HostArray], stateful: Sequence[Stateful]
+    ) -> _Program:
+        key = kind, *(values.shape for values in inputs), *(one.state for one in stateful if one.on_host)
         with self.arena.backend.turn:
             program = self._programs.pop(key, None) or _measured(self.arena, work, inputs, stateful)
             self._programs[key] = program
             if len(self._programs) > _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             self.arena.make_room(program.need)
-        result = None if program.result is None else self.arena.backend.empty(*program.result[1:])
-        run = partial(self._run, program, work, inputs, stateful, result, before_graph)
-        return cast(Callable[[], Result], run)
+        return program
 
     def _run(
         self,
-        program: _Program,
+        ready: Callable[[], _Program],
         work: Work,
         inputs: Sequence[HostArray],
         stateful: Sequence[Stateful],
         result: Array | None,
         before_graph: Callable[[], None],
     ) -> Array | None:
+        program = ready()  # again, since a state may have changed
         backend, obstacle = self.arena.backend, program.need.obstacle
         # Until this thread has its turn, another may move the arena.
         with backend.turn, backend.using(scratch := replace(self.arena.scratch(), obstacle=obstacle)):
-            call = partial(work, *_upload(backend, inputs))  # first, so always to the same place
+            scratch.pager = pager = Pager(backend, program.schedule)
+            call = partial(
+                _paged, pager, work, *_upload(backend, inputs)
+            )  # first, so always to the same place
             before = _states(stateful)
             graph = self._graph(program, call, scratch, stateful)
             if graph is None:
@@ -111,6 +129,8 @@ class Programs:
         backend, before = self.arena.backend, _states(stateful)
         if not self.capture or scratch.obstacle or before not in program.outcomes or watch.is_watched():
             return None
+        if not program.schedule.is_pinned:
+            return None
         graphs, capturing = self.arena.graphs.setdefault(program, {}), replace(scratch, capturing=True)
         if before not in graphs:
             with suppress(UncapturableError), backend.using(capturing):
@@ -129,17 +149,31 @@ class Programs:
 def _measured(
     arena: Arena, work: Work, inputs: Sequence[HostArray], stateful: Sequence[Stateful]
 ) -> _Program:
+    """Work that uses the host's arrays is run dry twice: to see when it does, and then with their stand-ins."""
     program, before = _Program(NOTHING, None), _states(stateful)
 
-    def dry() -> None:
-        if (result := work(*_upload(arena.backend, inputs))) is not None:
-            program.result = result.offset, result.shape, result.dtype
+    def need(pager: Pager | Tracer) -> Need:
+        def dry() -> None:
+            if (result := _paged(pager, work, *_upload(arena.backend, inputs))) is not None:
+                program.result = result.offset, result.shape, result.dtype
 
-    try:
-        program.need = dry_run(arena.backend, dry, arena.constants)
-    finally:
-        _set(stateful, before)
+        try:
+            return dry_run(arena.backend, dry, arena.constants, arena.host, pager)
+        finally:
+            _set(stateful, before)
+
+    program.need = need(tracer := Tracer())
+    if tracer.units:
+        program.schedule = Schedule(tracer.units)
+        program.need = need(Pager(arena.backend, program.schedule))
     return program
+
+
+def _paged(pager: Pager | Tracer, work: Work, *inputs: Array) -> Array | None:
+    try:
+        return work(*inputs)
+    finally:
+        pager.finish()
 
 
 def _states(stateful: Sequence[Stateful]) -> States:

@@ -9,7 +9,8 @@ class Op:
     family: str  # names its files: cpu/<family>.py, cuda/<family>.py and kernels/<family>.cu
     parameters: tuple[str, ...]
     writes: tuple[str, ...]  # arrays that it fills without reading them
-    updates: tuple[str, ...]  # arrays that it reads and changes
+    updates: tuple[str, ...]  # arrays that it reads and changes, or with `add=False` only fills
+    gathers: tuple[str, ...] = ()  # arrays of which it reads so little that it can do so on the host
 
 
 TABLE: dict[str, Op] = {}

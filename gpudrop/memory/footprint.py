@@ -1,5 +1,7 @@
 """What a run takes, found by running it on a dry backend. There is no formula to keep in step with the code."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import cast
@@ -7,20 +9,30 @@ from typing import cast
 import numpy as np
 
 from gpudrop.backend import dtypes
+from gpudrop.backend.card import Card
 from gpudrop.backend.dry import DryBackend
 from gpudrop.backend.dry_run import Need
+from gpudrop.backend.offload.parts import Offload
+from gpudrop.backend.offload.timeline import NO_COST, Cost, Timeline
 from gpudrop.backend.ops import IGNORE
 from gpudrop.errors import InputError
+from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch, selection_sizes
 from gpudrop.model.decoder import Decoder
+from gpudrop.model.network import Network
 from gpudrop.parallel.links.base import DryRanks
 from gpudrop.parallel.member import Member
 from gpudrop.parallel.shares import shares
 from gpudrop.training.lanes import lane_starts
+from gpudrop.training.peak import peak_flops
 from gpudrop.training.spec import JobSpec
+from gpudrop.training.trainer import Trainer
 
 PARTS = ("weights", "gradients", "moments", "activations", "workspace", "kv_cache", "batch")
 _STATE = PARTS[:3]
+_WEIGHTS = ("masters", "embedding")  # which an offload tells apart from the rest of them
+TRANSFER_RATE = 12e9  # bytes a second each way, as over 8 lanes of PCIe 4.0
+_USUAL_FLOPS = 30e12
 MOST_TOKENS = 2**22  # of a microbatch, whose ids are real even here
 
 
@@ -29,11 +41,20 @@ class Footprint:
     """Bytes by part at the peak of training, evaluation and sampling together.
 
     `peak_at` names where the peak falls, and `kept` is the activations that a forward leaves for its backward.
+    `host` has the bytes of each offloaded part. With any, `update` is what one process's update costs, and `step`
+    what each further microbatch would add.
     """
 
     parts: dict[str, int]
     peak_at: str
     kept: int
+    host: Counter[str]
+    update: Cost = NO_COST
+    step: Cost = NO_COST
+
+    @property
+    def host_bytes(self) -> int:
+        return self.host.total()
 
     @property
     def peak(self) -> int:
@@ -54,13 +75,44 @@ def footprint(spec: JobSpec) -> Footprint:
         )
     ids = np.zeros((spec.batch, spec.config.context), np.int32)
     if spec.ranks == 1:
-        return _alone(spec, DryBackend(spec.card), Batch(ids, ids))
+        return _alone(spec, _dry(spec.card, spec.offload), Batch(ids, ids))
     sizes = [share.size for share in shares(spec.model, spec.ranks, spec.cut)]
     likely = range(2) if spec.cut else {0, sizes.index(max(sizes))}
     found = [
         _of_rank(DryRanks(rank, spec.ranks), spec, DryBackend(spec.card), Batch(ids, ids)) for rank in likely
     ]
-    return max(found, key=lambda used: used.peak)
+    fullest = max(found, key=lambda used: used.peak)
+    if not spec.offload:
+        return fullest
+    alone, host = (
+        footprint(replace(spec, ranks=1, cut=None)),
+        max(found, key=lambda used: used.host_bytes).host,
+    )
+    return replace(fullest, host=host, update=alone.update, step=alone.step)
+
+
+def of_inference(
+    model: Architecture, card: Card, dtype: str, use: Callable[[Decoder], object], offload: Offload
+) -> Footprint:
+    """What `use` takes of a model. It returns whatever must last, such as a cache."""
+    backend = _dry(card, offload)
+    network = Network.on(model, backend, dtype, offload)
+    arena, holder = network.arena(), use(Decoder.around(network))
+    used = replace(_held(backend, arena.largest, 0), update=_lap(backend))
+    del holder  # only now, as its memory goes with it
+    return used
+
+
+def flop_rate(card: Card) -> float:
+    return peak_flops(card.name) or _USUAL_FLOPS
+
+
+def _dry(card: Card | None, offload: Offload) -> DryBackend:
+    return DryBackend(card, Timeline(flop_rate(card), TRANSFER_RATE) if card and offload else None)
+
+
+def _lap(backend: DryBackend) -> Cost:
+    return backend.timeline.lap() if backend.timeline else NO_COST
 
 
 def least_state(spec: JobSpec) -> int:
@@ -72,20 +124,43 @@ def least_state(spec: JobSpec) -> int:
         holder = Member(DryRanks(0, spec.ranks), least, backend, spec.new_dropout())
     held = backend.held()
     del holder  # only now, as its memory goes with it
-    return sum(held[part] for part in _STATE)
+    return sum(held[part] for part in (*_STATE, *_WEIGHTS))
 
 
 def _alone(spec: JobSpec, backend: DryBackend, batch: Batch) -> Footprint:
-    trainer = spec.trainer(backend)
+    trainer, update, step = _after_an_update(spec, backend, batch)
     model = cast(Decoder, trainer.model)
-    trainer.epoch([batch])
     trainer.fingerprint()
     kept = model.network.arena().largest.kept
     trainer.epoch(_with_fewer_targets(spec, batch))
     trainer.evaluate([batch])
     cache = model.cache()
     model.decode(batch.inputs[:1], cache)
-    return _held(backend, model.network.arena().largest, kept)
+    return replace(_held(backend, model.network.arena().largest, kept), update=update, step=step)
+
+
+def _after_an_update(spec: JobSpec, backend: DryBackend, batch: Batch) -> tuple[Trainer, Cost, Cost]:
+    """A trainer that has made one step of each kind, with the cost of the job's update and of a further step.
+
+    All steps are alike unless the gradient is on the host. Then the first of a lane need not fetch it, and the last
+    adds it to the earlier lanes, so a first, a middle and a last lane of two steps stand for all.
+    """
+    lanes, length = (min(spec.lane_count, 3), 2) if "gradients" in spec.offload else (1, 1)
+    every = lanes * length + 1  # so that the last step leaves the group open
+    trainer = replace(spec, every=every, lanes=lanes if length > 1 else min(spec.lane_count, 2)).trainer(
+        backend
+    )
+    update, steps = NO_COST, []
+    for _ in range(lanes * length):
+        trainer.step(batch)
+        steps.append(_lap(backend))
+    trainer.close_group()
+    for cost in (*steps, _lap(backend)):
+        update = update.plus(cost)
+    more_lanes = spec.lane_count - lanes if length > 1 else 0
+    for cost in steps[2:4]:
+        update = update.plus(cost, more_lanes)
+    return trainer, update.plus(steps[-1], spec.every - (lanes + more_lanes) * length), steps[-1]
 
 
 def _of_rank(ranks: DryRanks, spec: JobSpec, backend: DryBackend, batch: Batch) -> Footprint:
@@ -113,7 +188,10 @@ def _with_fewer_targets(spec: JobSpec, batch: Batch) -> list[Batch]:
 def _held(backend: DryBackend, need: Need, kept: int) -> Footprint:
     held = backend.held()
     held.update(_scratch_by_part(need))
-    return Footprint({part: held[part] for part in PARTS}, ", ".join(need.place), kept)
+    held["weights"] += sum(held[part] for part in _WEIGHTS)
+    return Footprint(
+        {part: held[part] for part in PARTS}, ", ".join(need.place), kept, backend.held_on_host()
+    )
 
 
 def explicit_mask_bytes(spec: JobSpec) -> int:

@@ -26,7 +26,9 @@ class KVCache:
         self._programs = Programs(network.arena())  # its own, as their graphs point into this cache
         self._revision, self._ids = network.revision, np.zeros((rows, capacity), INT32)
         widths, cells = network.cache_widths or [], rows * capacity
-        self._memory = network.backend.reserve((cells * sum(widths),), network.dtype, "kv_cache")
+        self._memory = network.backend.reserve(
+            (cells * sum(widths),), network.dtype, "kv_cache", network.offload
+        )
         starts = itertools.accumulate(widths, initial=0)
         self._layers = [
             self._memory.view(cells * at, (rows, capacity, w)) for at, w in zip(starts, widths, strict=False)

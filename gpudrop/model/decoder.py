@@ -17,6 +17,7 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import as_ids, check_ids
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import HostArray, wide
+from gpudrop.backend.offload.parts import GivenOffload, as_offload
 from gpudrop.dropout.stream import Dropout, Mode, is_training
 from gpudrop.dropout.ticket import Ticket
 from gpudrop.errors import InputError, StateError
@@ -41,6 +42,7 @@ class Decoder:
 
     The dtype defaults to float32 on the CPU, and on a GPU to bfloat16 (float16 before sm_80). The weights whose
     names match `freeze` are kept only in that dtype, and never train. With `lora`, only the adapters do.
+    `offload` names what lives in the host's memory and not in the card's, which changes no bit.
     """
 
     _base: Callable[[], files.Base] | None = None  # the stored model that it was loaded from
@@ -55,6 +57,7 @@ class Decoder:
         code: GivenCode | None = None,
         freeze: Globs = (),
         lora: LoRA | None = None,
+        offload: GivenOffload = "none",
     ) -> None:
         checks.instance("the config", config, DecoderConfig)
         if lora is not None:
@@ -68,7 +71,7 @@ class Decoder:
         values = first_values(
             {name: w for name, w in architecture.weights.items() if name not in own} | own, seed
         )
-        self.network, self.config = Network.on(architecture, device, dtype), config
+        self.network, self.config = Network.on(architecture, device, dtype, as_offload(offload)), config
         self.network.assign(values)
 
     @property

@@ -20,12 +20,13 @@ from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dry_run import dry_run
 from gpudrop.backend.dtypes import DType, HostArray, wide
+from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.backend.select import select
 from gpudrop.backend.watch import region, setting
 from gpudrop.errors import InputError
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch, pack, position_buckets, selection, unpack
-from gpudrop.model.layers import Head, Positions
+from gpudrop.model.layers import Embedding, Head, Positions
 from gpudrop.model.residual import DropoutSite
 from gpudrop.model.weight import Values, place
 
@@ -36,15 +37,22 @@ class Network:
     """Its weights start as zeros. One side of a cut has memory only for those that are `held`."""
 
     def __init__(
-        self, architecture: Architecture, backend: Backend, dtype: DType, held: Collection[str] | None = None
+        self,
+        architecture: Architecture,
+        backend: Backend,
+        dtype: DType,
+        held: Collection[str] | None = None,
+        offload: Offload = NO_PART,
     ) -> None:
         self.architecture, self.config = architecture, architecture.config
         self.backend, self.dtype = backend, dtype
+        self.offload = NO_PART if backend.card is None else offload  # on the CPU, all is on the host
         self.outline = architecture.declare(backend)
         self.weights = {
             name: one for name, one in self.outline.weights.items() if held is None or name in held
         }
-        self._stores = place(self.weights, backend, dtype, architecture.frozen)
+        tables = {layer.table for _, layer in self.outline.layers if isinstance(layer, Embedding)}
+        self._stores = place(self.weights, backend, dtype, architecture.frozen, self.offload, tables)
         self._head: Head = vars(self.outline.root)["head"]
         self._sites = [layer for _, layer in self.outline.layers if isinstance(layer, DropoutSite)]
         self._learns_positions = any(isinstance(layer, Positions) for _, layer in self.outline.layers)
@@ -52,9 +60,11 @@ class Network:
         self._arena: Callable[[], Arena | None] = lambda: None
 
     @classmethod
-    def on(cls, architecture: Architecture, device: str | Backend, dtype: str | None) -> "Network":
+    def on(
+        cls, architecture: Architecture, device: str | Backend, dtype: str | None, offload: Offload = NO_PART
+    ) -> "Network":
         backend = select(device)
-        return cls(architecture, backend, backend.dtype(dtype))
+        return cls(architecture, backend, backend.dtype(dtype), offload=offload)
 
     @property
     def serial(self) -> int:

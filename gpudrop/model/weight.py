@@ -17,6 +17,7 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend.array import Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import DType, HostArray, wide
+from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.backend.ops import Halves
 from gpudrop.errors import InputError, StateError
 from gpudrop.rng import Generator
@@ -127,21 +128,32 @@ def first_values(weights: Mapping[str, Weight], seed: int) -> Values:
 
 
 def place(
-    weights: Mapping[str, Weight], backend: Backend, dtype: DType, frozen: Collection[str]
+    weights: Mapping[str, Weight],
+    backend: Backend,
+    dtype: DType,
+    frozen: Collection[str],
+    offload: Offload = NO_PART,
+    looked_up: Collection[Weight] = (),
 ) -> list[Store]:
-    """Give the weights their memory: one store for those that train, and one for each dtype of the `frozen`."""
-    kinds: dict[tuple[bool, DType], list[Weight]] = {}
+    """Give the weights their memory: one store for those that train, and one for each kind of the `frozen`.
+
+    Frozen tables that are `looked_up` go to the host by themselves, and frozen vectors are too small to be worth it.
+    """
+    kinds: dict[tuple[bool, DType, str, Offload], list[Weight]] = {}
     for name, weight in weights.items():
-        kind = (True, weight.stored_as(dtype)) if name in frozen else (False, dtype)
+        kind = False, dtype, "weights", offload
+        if name in frozen:
+            part = "embedding" if weight in looked_up else "weights"
+            kind = True, weight.stored_as(dtype), part, NO_PART if weight.role == "vector" else offload
         kinds.setdefault(kind, []).append(weight)
     stores = []
-    for (is_frozen, stored), members in kinds.items():
+    for (is_frozen, stored, part, away), members in kinds.items():
         offsets = [0]
         for weight, following in itertools.zip_longest(members, members[1:]):
             end = offsets[-1] + math.prod(weight.padded_shape)
             fused = following is not None and following.follows is weight
             offsets.append(end if fused else _round_up(end, _ALIGNMENT))
-        stores.append(Store(backend, stored, offsets[-1], frozen=is_frozen))
+        stores.append(Store(backend, stored, offsets[-1], frozen=is_frozen, offload=away, part=part))
         for weight, ends in zip(members, itertools.pairwise(offsets), strict=True):
             weight._place(stores[-1], range(*ends), dtype)
     return stores

@@ -8,6 +8,7 @@ from gpudrop import checks
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT64
+from gpudrop.backend.offload.pieces import in_pieces
 from gpudrop.errors import NonFiniteError
 from gpudrop.optim.spans import ChunkResults, Parameters, Span, named, spans_of
 
@@ -26,9 +27,9 @@ def clip_grad_norm(parameters: Parameters, max_norm: float) -> float:
         raise NonFiniteError(f"the gradient norm is {norm}; the gradients are as they were")
     if factor != 1:
         for span in spans:
-            ops.binary(
-                span.gradient, backend.upload(np.array(factor, span.gradient.dtype)), span.gradient, "mul"
-            )
+            scale = backend.upload(np.array(factor, span.weights.dtype))
+            for (gradient,) in in_pieces(span.gradient):
+                ops.binary(gradient, scale, gradient, "mul")
     return float(norm)
 
 
@@ -36,5 +37,7 @@ def squares_of(spans: Sequence[Span]) -> Array:
     """The sum of squares of each chunk of the gradients, which `ops.clip_factor` adds in order."""
     squares = ChunkResults.of(spans, FLOAT64)
     for span, share in squares.shares:
-        ops.sum_squares(span.gradient, span.chunks, share)
+        gradient = span.gradient
+        for piece in span.pieces:
+            ops.sum_squares(gradient[piece.elements], piece.chunks, share[piece.rows])
     return squares.whole

@@ -83,8 +83,10 @@ class Optimizer(ABC):
     ) -> None:
         """Start the step. See `ops.adamw` for what a verdict, a flag and each span's sums do."""
         for span, buffers in zip(self.spans, self._buffers, strict=True):
-            arrays = span.weights, span.gradient, *buffers, span.chunks, settings, span.narrow
-            type(self)._op(*arrays, verdict, flag, sums[span] if sums else None)
+            flat, narrow = (span.weights, span.gradient, *buffers), span.narrow
+            for piece in span.pieces:
+                arrays = *piece.of(*flat), piece.chunks, settings, narrow and narrow[piece.elements]
+                type(self)._op(*arrays, verdict, flag, sums[span][piece.rows] if sums else None)
 
     def advance(self) -> None:
         """Count a launched step that was not skipped."""

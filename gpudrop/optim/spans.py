@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +12,13 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import INT64, HostArray
+from gpudrop.backend.offload.pieces import in_pieces, piece_size
 from gpudrop.backend.ops import CHUNK
 from gpudrop.errors import InputError
 
 Parameters = Mapping[str, Tensor] | Iterable[Tensor]
+
+_STATE = frozenset(["weights", "masters", "moments", "gradients"])
 
 
 def named(parameters: Parameters) -> dict[str, Parameter]:
@@ -44,22 +48,61 @@ def named(parameters: Parameters) -> dict[str, Parameter]:
     return checked
 
 
+class Piece(NamedTuple):
+    """What one launch takes of a span: some `elements`, and the `chunks` that they make, counted from the first."""
+
+    elements: slice
+    rows: slice  # of an array with a value for each of the span's chunks
+    chunks: Array
+
+    def of(self, *flat: Array) -> list[Array]:
+        return [array[self.elements] for array in flat]
+
+
 class Span:
-    """Parameters that lie end to end in one store, cut into chunks that never straddle two of them."""
+    """Parameters that lie end to end in one store, cut into chunks that never straddle two of them.
+
+    It is one piece, unless some of its buffers are on the host.
+    """
 
     def __init__(self, members: dict[str, Parameter], no_decay: Set[str]) -> None:
         first, *_ = members.values()
         self.members, self.store = members, first.store
         self.part = range(first.offset, max(member.reach for member in members.values()))  # of the store
-        count = sum(-(-member.size // CHUNK) for member in members.values())
-        self.chunks = self.store.backend.empty((count, 3), INT64)
+        self.chunk_count = sum(-(-member.size // CHUNK) for member in members.values())
+        chunks, cuts = self.store.backend.empty((self.chunk_count, 3), INT64), self._cuts()
+        self.pieces = [
+            Piece(slice(start, stop), rows := slice(row, end), chunks[rows])
+            for (start, row), (stop, end) in itertools.pairwise(cuts)
+        ]
         if self.store.backend.holds_values:
-            table = [
-                (member.offset - first.offset + start, min(CHUNK, member.size - start), name not in no_decay)
-                for name, member in members.items()
-                for start in range(0, member.size, CHUNK)
-            ]
-            self.chunks.write(np.array(table, INT64))
+            table = np.array(
+                [
+                    (
+                        member.offset - first.offset + start,
+                        min(CHUNK, member.size - start),
+                        name not in no_decay,
+                    )
+                    for name, member in members.items()
+                    for start in range(0, member.size, CHUNK)
+                ],
+                INT64,
+            ).reshape(-1, 3)
+            for piece in self.pieces:
+                table[piece.rows, 0] -= piece.elements.start
+            chunks.write(table)
+
+    def _cuts(self) -> list[tuple[int, int]]:
+        """The element and the chunk at which each piece begins, and those at which the last one ends."""
+        cuts, most, row = [(0, 0)], piece_size(len(self.part)), 0
+        step = -(-most // CHUNK) * CHUNK
+        for member in self.members.values() if self.store.offload & _STATE else ():
+            for start in range(0, member.size, step):
+                at = member.offset - self.part.start + start
+                if at + min(step, member.size - start) - cuts[-1][0] > most and at > cuts[-1][0]:
+                    cuts.append((at, row + start // CHUNK))
+            row += -(-member.size // CHUNK)
+        return [*cuts, (len(self.part), self.chunk_count)]
 
     @property
     def weights(self) -> Array:
@@ -87,13 +130,14 @@ class Span:
 
     def buffer(self, part: str) -> Array:
         """Lasting zeros, laid out as the weights are."""
-        return self.store.backend.reserve(self.weights.shape, self.weights.dtype, part)
+        return self.store.backend.reserve(self.weights.shape, self.weights.dtype, part, self.store.offload)
 
 
 def fold(source: Array, target: Array, *, add: bool) -> None:
     """The first term of a sum is copied, which spares zeroing the target and reading it."""
     if add:
-        ops.fold(source, target)
+        for pair in in_pieces(source, target):
+            ops.fold(*pair)
     else:
         target.backend.copy(source, target)
 
@@ -109,7 +153,7 @@ def spans_of(parameters: Mapping[str, Parameter], no_decay: Set[str] = frozenset
 
 
 def chunk_count(spans: Sequence[Span]) -> int:
-    return sum(span.chunks.shape[0] for span in spans)
+    return sum(span.chunk_count for span in spans)
 
 
 def by_parameter(spans: Iterable[Span], results: HostArray) -> dict[str, HostArray]:
@@ -132,5 +176,5 @@ class ChunkResults:
 
     @classmethod
     def within(cls, whole: Array, spans: Sequence[Span]) -> "ChunkResults":
-        edges = np.cumsum([0] + [span.chunks.shape[0] for span in spans]).tolist()
+        edges = np.cumsum([0] + [span.chunk_count for span in spans]).tolist()
         return cls(whole, [(span, whole[edges[i] : edges[i + 1]]) for i, span in enumerate(spans)])

@@ -15,19 +15,18 @@ from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.dtypes import DType, wide
 from gpudrop.backend.watch import region, setting
 from gpudrop.errors import InputError
-from gpudrop.model.architecture import Architecture
 from gpudrop.model.network import Network
 from gpudrop.model.residual import Residual
 from gpudrop.parallel.links.base import Link
-from gpudrop.training.spec import stack_of
+from gpudrop.training.spec import JobSpec, stack_of
 
 NEAR, FAR = 0, 1
 
 
-def near_side(model: Architecture, dtype: DType, held: Collection[str], blocks: range, link: Link) -> Network:
+def near_side(spec: JobSpec, held: Collection[str], blocks: range, link: Link) -> Network:
     """All but the `blocks`, in whose place the stream goes to the far side and back."""
-    network = Network(model, link.backend, dtype, held)
-    crossing = _Crossing(link, FAR, model.config.width, dtype)
+    network = Network(spec.model, link.backend, link.backend.dtype(spec.dtype), held, spec.offload)
+    crossing = _Crossing(link, FAR, spec.config.width, network.dtype)
     stack_of(network.outline).steps[blocks.start : blocks.stop] = [partial(_there_and_back, crossing)]
     return network
 
@@ -35,11 +34,9 @@ def near_side(model: Architecture, dtype: DType, held: Collection[str], blocks: 
 class FarSide(Network):
     """Its loss is the zero that `send` returns, so a trainer runs it as it runs any decoder."""
 
-    def __init__(
-        self, model: Architecture, dtype: DType, held: Collection[str], blocks: range, link: Link
-    ) -> None:
-        super().__init__(model, link.backend, dtype, held)
-        self._crossing = _Crossing(link, NEAR, model.config.width, dtype)
+    def __init__(self, spec: JobSpec, held: Collection[str], blocks: range, link: Link) -> None:
+        super().__init__(spec.model, link.backend, link.backend.dtype(spec.dtype), held, spec.offload)
+        self._crossing = _Crossing(link, NEAR, spec.config.width, self.dtype)
         self._steps = stack_of(self.outline).steps[blocks.start : blocks.stop]
 
     def forward(self, tokens: Tokens) -> tuple[Tensor, Tensor]:

@@ -35,11 +35,11 @@ class Member:
         dtype, cut = backend.dtype(spec.dtype), spec.cut
         beyond = cut if ranks.rank == FAR else None
         if cut is None:
-            network = Network(spec.model, backend, dtype)
+            network = Network(spec.model, backend, dtype, offload=spec.offload)
         else:
             far = set(cut.names(spec.model))
             side, held = (FarSide, far) if beyond else (near_side, spec.model.weights.keys() - far)
-            network = side(spec.model, dtype, held, cut.blocks, self.link)
+            network = side(spec, held, cut.blocks, self.link)
         self.model = Decoder.around(network)
         self._pieces = self.shares[ranks.rank].parameters(network.weights, dtype)
         part, exchange = spec.part(self._pieces, beyond), None

@@ -7,11 +7,11 @@ adds them in order. They travel while the next round computes.
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
-from gpudrop.backend import ops
 from gpudrop.backend.array import Array
+from gpudrop.backend.offload.pieces import piece_size
 from gpudrop.backend.watch import region
 from gpudrop.optim.spans import Span, fold
-from gpudrop.parallel.links.base import Link, Ranks
+from gpudrop.parallel.links.base import Link, Parcels, Ranks
 
 
 class Exchange:
@@ -23,7 +23,9 @@ class Exchange:
         self._rank, self._size, self._link = ranks.rank, ranks.size, link
         self._own, self._store, self._regions, self._starts = own, own.store, regions, starts
         self._others = [rank for rank in range(ranks.size) if rank != ranks.rank]
-        self._outbox = link.backend.reserve(self._store.weights.shape, own.weights.dtype, "gradients")
+        self._outbox = link.backend.reserve(
+            self._store.weights.shape, own.weights.dtype, "gradients", own.store.offload
+        )
         self._inboxes = [
             self._outbox[regions[rank]] if rank == ranks.rank else own.buffer("gradients")
             for rank in range(min(ranks.size, len(starts)))
@@ -61,13 +63,13 @@ class Exchange:
 
     @region("exchange")
     def share_weights(self) -> None:
-        weights, narrow = self._store.weights, self._store.narrow
-        self._link.exchange(
+        weights = self._store.weights
+        self._start(
+            weights.on_host,
             [(weights[self._regions[self._rank]], rank) for rank in self._others],
             [(weights[self._regions[rank]], rank) for rank in self._others],
-        )
-        if narrow is not None:
-            ops.unary(weights, narrow, "copy")
+        )()
+        self._store.round(range(weights.size))
 
     @region("exchange")
     def _send_round(self, steps: int) -> None:
@@ -81,8 +83,25 @@ class Exchange:
             gradient.zero(gradient.whole)
             sends = [(self._outbox[self._regions[rank]], rank) for rank in self._others]
         receives = [(self._inboxes[rank], rank) for rank in self._others if rank < lanes]
-        self._under_way = self._link.start(sends, receives), self._inboxes[:lanes]
+        self._under_way = self._start(self._outbox.on_host, sends, receives), self._inboxes[:lanes]
         self._sent += lanes
+
+    def _start(self, on_host: bool, sends: Parcels, receives: Parcels) -> Callable[[], object]:
+        """A link reaches only the card, so the host's buffers pass through that in pieces, while nothing computes."""
+        if not on_host:
+            return self._link.start(sends, receives)
+        longest = max(region.stop - region.start for region in self._regions)
+        for start in range(0, longest, step := piece_size(longest)):
+            leaving, coming = (
+                [(array[start : start + step], rank) for array, rank in parcels if array.size > start]
+                for parcels in (sends, receives)
+            )
+            with self._link.backend.reaching(
+                [one for one, _ in leaving], [one for one, _ in coming]
+            ) as arrays:
+                staged = [(array, rank) for array, (_, rank) in zip(arrays, leaving + coming, strict=True)]
+                self._link.exchange(staged[: len(leaving)], staged[len(leaving) :])
+        return lambda: None
 
     def _add_round(self) -> None:
         """Wait for the round that is under way, if any, and add this rank's share of its lanes."""

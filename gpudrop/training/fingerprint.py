@@ -47,7 +47,8 @@ class Checksums:
         self.forget()
         if stale := [span for span in self.shares if span not in self._current]:
             for span in stale:
-                ops.fingerprint(span.weights, span.chunks, self.shares[span])
+                for piece in span.pieces:
+                    ops.fingerprint(span.weights[piece.elements], piece.chunks, self.shares[span][piece.rows])
             self.learn(stale, self._whole.read())
         return self._known
 

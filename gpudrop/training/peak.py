@@ -45,9 +45,13 @@ def flops_a_token(config: DecoderConfig, length: int) -> int:
     return 6 * (sum(rows * columns for rows, columns in matrices) + attention)
 
 
+def peak_flops(card: str) -> float | None:
+    return _PEAKS[card] * 1e12 if card in _PEAKS else None
+
+
 def peak_tokens_a_second(device: str, dtype: str | None, config: DecoderConfig, length: int) -> float | None:
     """`device` is a backend's description. None for an unknown card, and for the dtypes without tensor cores."""
-    peak = _PEAKS.get(device.partition(" (")[0])
+    peak = peak_flops(device.partition(" (")[0])
     if peak is None or dtype not in ("bfloat16", "float16"):
         return None
-    return peak * 1e12 / flops_a_token(config, length)
+    return peak / flops_a_token(config, length)

@@ -8,6 +8,7 @@ from gpudrop.autograd.parameter import Parameter
 from gpudrop.autograd.recording import Recompute
 from gpudrop.backend.base import Backend
 from gpudrop.backend.card import Card
+from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.dropout.policy import Policy
 from gpudrop.dropout.stream import Dropout
 from gpudrop.errors import InputError
@@ -89,6 +90,7 @@ class JobSpec:
     lanes: int | None = None
     # These change only speed and memory, unless a cut has an optimizer, an `every` or a schedule of its own.
     recompute: Recompute = "none"
+    offload: Offload = NO_PART
     ranks: int = 1
     cut: Cut | None = None
     # These name the run and its data in tickets and snapshots.
@@ -113,7 +115,7 @@ class JobSpec:
 
     def trainer(self, backend: Backend, values: Values = ()) -> Trainer:
         """In one process. Any number of ranks give the bits that it does."""
-        model = Decoder.around(Network.on(self.model, backend, self.dtype), values)
+        model = Decoder.around(Network.on(self.model, backend, self.dtype, self.offload), values)
         parameters, cut = model.parameters(), self.cut
         if cut is None or cut == Cut(cut.blocks):
             parts = [self.part(parameters)]

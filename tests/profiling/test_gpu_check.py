@@ -45,7 +45,17 @@ def test_the_whole_check_passes_on_one_emulated_card_with_no_optional_package_an
     assert done.returncode == 0, report
     assert {name: step["status"] for name, step in report["steps"].items()} == {
         **dict.fromkeys(
-            ["packages", "doctor", "fingerprints", "benchmarks", "cuda_tests", "updates", "adapters"], PASSED
+            [
+                "packages",
+                "doctor",
+                "fingerprints",
+                "offload",
+                "benchmarks",
+                "cuda_tests",
+                "updates",
+                "adapters",
+            ],
+            PASSED,
         ),
         "sanitizer": NOT_RUN,
     }
@@ -58,7 +68,8 @@ def test_the_whole_check_passes_on_one_emulated_card_with_no_optional_package_an
     not_run = "\n".join(line for line in done.stdout.splitlines() if NOT_RUN in line)
     assert all(need in not_run for need in ("two GPUs", "hypothesis", "pyarrow", "tensorboard", "PyTorch"))
     assert done.stdout.count("(emulated)\n") == sum(
-        len(report["steps"][step]["result"]["rows"]) for step in ("benchmarks", "updates", "adapters")
+        len(report["steps"][step]["result"]["rows"])
+        for step in ("offload", "benchmarks", "updates", "adapters")
     )
 
 

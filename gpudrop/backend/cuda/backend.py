@@ -1,17 +1,18 @@
 """The CUDA backend."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpudrop.backend.allocator import ALIGNMENT
-from gpudrop.backend.array import Array
+from gpudrop.backend.array import Array, HostMemory
 from gpudrop.backend.base import Backend, implementation
 from gpudrop.backend.card import Card
 from gpudrop.backend.cuda import graph
 from gpudrop.backend.cuda.cublas import workspace_bytes
 from gpudrop.backend.cuda.device import DryLauncher
 from gpudrop.backend.cuda.gpu import Gpu
+from gpudrop.backend.cuda.transfers import Transfers
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.table import Op
 from gpudrop.errors import InputError
@@ -24,6 +25,7 @@ class CudaBackend(Backend):
     def __init__(self, gpu: Gpu) -> None:
         super().__init__()
         self.gpu, self.card = gpu, gpu.card
+        self._transfers = Transfers(gpu)
         self.description = f"{self.card.name} (sm_{self.card.arch}, {self.card.memory / 2**30:.0f} GB)"
 
     def room(self) -> int:
@@ -35,6 +37,9 @@ class CudaBackend(Backend):
 
     def allocate(self, nbytes: int, *, pooled: bool) -> Any:
         return self.gpu.allocate(nbytes, pooled=pooled)
+
+    def allocate_on_host(self, memory: HostMemory, nbytes: int) -> None:
+        self._transfers.allocate(memory, nbytes)
 
     def run(self, op: Op, arguments: dict[str, Any]) -> None:
         implementation(self.name, op)(DryLauncher(self.card) if self.in_dry_run else self.gpu, **arguments)
@@ -76,10 +81,19 @@ class CudaBackend(Backend):
         return Array(self, values.data - offset, offset, values.shape, values.dtype)
 
     def _read(self, array: Array, out: HostArray) -> None:
-        self.gpu.download(array, out)
+        if array.on_host:
+            out[...] = self.gpu.on_host(array)
+        else:
+            self.gpu.download(array, out)
 
     def _write(self, array: Array, values: HostArray) -> None:
-        self.gpu.upload(array, values)
+        if array.on_host:
+            self.gpu.on_host(array)[...] = values
+        else:
+            self.gpu.upload(array, values)
+
+    def _transfer(self, copies: Sequence[tuple[Array, Array]]) -> Callable[[], None]:
+        return self._transfers.start(copies)
 
     def _clear(self, array: Array) -> None:
         self.gpu.clear(array)

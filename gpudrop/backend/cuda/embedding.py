@@ -2,12 +2,18 @@
 
 from gpudrop.backend.array import Array
 from gpudrop.backend.cuda.device import Kernel, Launcher
+from gpudrop.backend.cuda.gpu import Gpu
 from gpudrop.backend.cuda.grids import WARP, blocks, pack, row_packs
 
 _BUCKET_WARPS, _BUCKET_PACKS = 4, 4
 
 
 def embedding(gpu: Launcher, table: Array, ids: Array, out: Array) -> None:
+    """Of a table on the host, only the rows that are wanted cross to the card."""
+    if table.on_host and not table.memory.is_pinned:  # which the card cannot reach
+        if isinstance(gpu, Gpu):
+            out.write(gpu.on_host(table)[ids.read()])
+        return
     rows, width = out.shape
     kernel = Kernel.of("embedding", "embedding", table.dtype)
     gpu.launch(kernel, *row_packs(rows, width, out.dtype), table, ids, out, width)

@@ -148,6 +148,11 @@ class Gpu:
     def view(self, array: Array) -> Any:
         return self.cupy.ndarray(array.shape, array.dtype, array.memory + array.offset)
 
+    def on_host(self, array: Array) -> HostArray:
+        """A NumPy array over the host's memory, once the card has done with it."""
+        self.synchronize()
+        return np.ndarray(array.shape, array.dtype, array.memory.values, array.offset)
+
     @contextmanager
     def current(self) -> Iterator[None]:
         """Our card and our stream, whose memory the pool keeps apart. A kernel's fault surfaces in any later call."""
@@ -179,6 +184,12 @@ class Gpu:
         raise TypeError(f"a kernel parameter of type {ptx_type} cannot take {argument!r}")
 
     def _bytes(self, array: Array) -> Any:
+        cuda = self.cupy.cuda
+        if array.on_host:  # a kernel can read pinned memory by its own address
+            pointer = cuda.MemoryPointer(
+                cuda.UnownedMemory(address(array), array.nbytes, array, self.device.id), 0
+            )
+            return self.cupy.ndarray((array.nbytes,), np.uint8, pointer)
         return self.cupy.ndarray((array.nbytes,), np.uint8, array.memory + array.offset)
 
     def _transfer(self, target: int, source: int, nbytes: int, kind: int) -> None:
@@ -194,7 +205,7 @@ def use_card(index: int) -> None:
 
 
 def address(array: Array) -> int:
-    return int(array.memory.ptr + array.offset)
+    return int(array.memory.values.ctypes.data if array.on_host else array.memory.ptr) + array.offset
 
 
 def cuda_version(number: int) -> str:

@@ -39,6 +39,7 @@ class DecoderPasses(Passes):
             draws = network.architecture.draws(whole, dropout.policy, batch.inputs.size)
             with region("forward"), Tape(recompute=recompute) as tape:
                 tape.recording.backward_follows = True
+                tape.recording.offloads_inputs = "inputs" in network.offload
                 loss = network.forward(network.tokens(packed, shape, draws))[1]
             updater.accumulate(tape, loss, weight, count)
             updater.end_step()
