@@ -30,6 +30,7 @@ def command(
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     # So that any `train` command can be looked at by changing its first word.
     code: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    from_run: Annotated[Path | None, typer.Option("--from", hidden=True)] = None,
     out: Annotated[Path | None, typer.Option(hidden=True)] = None,
     stop_after: Annotated[int | None, typer.Option(hidden=True)] = None,
     profile: Annotated[bool, typer.Option("--profile", hidden=True)] = False,
@@ -43,7 +44,13 @@ def command(
 
     with ReadingMeter() as meter:
         found = gd.inspect_data(
-            data or (), config=config, examples=examples, reading=meter.show_bytes, code=code, **settings
+            data or (),
+            config=config,
+            examples=examples,
+            reading=meter.show_bytes,
+            code=code,
+            from_run=from_run,
+            **settings,
         )
     terminal.result(_json(found) if json else "\n".join(_lines(found)))
 

@@ -40,6 +40,8 @@ def _lines(comparison: gd.Comparison, first: Path, second: Path) -> Iterator[str
         if found:
             yield f"{title} that differ:"
             yield from terminal.columns([heading, *found])
+    if comparison.fork is not None:
+        yield f"The runs fork after update {comparison.fork:,}."
     fewer, more = sorted(comparison.updates)
     if comparison.step is not None:
         yield f"The runs part at update {comparison.step:,}:"

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec import UNSET
+
 from gpudrop.cli import terminal
 from gpudrop.cli.data import summary_lines
 from gpudrop.cli.meter import Meter, ReadingMeter
@@ -16,9 +18,10 @@ from gpudrop.parallel.links.launch import launched
 from gpudrop.runs.callback import Callback
 from gpudrop.runs.settings import cut_blocks
 from gpudrop.runs.shell import command_line
-from gpudrop.runs.storage.folder import Run
-from gpudrop.runs.storage.journal import Metrics, tokens_of
+from gpudrop.runs.storage.folder import JOURNAL, Run
+from gpudrop.runs.storage.journal import Metrics, read_journal, tokens_of, validations
 from gpudrop.runs.storage.record import Record
+from gpudrop.runs.storage.snapshots import Snapshots
 from gpudrop.training.peak import peak_tokens_a_second
 
 _SPEED_UPDATES = 20  # the speed is taken over this many
@@ -47,7 +50,7 @@ class Display(Callback):
                 terminal.note(self._summary())
             raise
         with suppress(terminal.OutputError):  # the result is the run, and that is saved
-            terminal.result(self._summary() if self._run else f"{run.folder} has already got that far")
+            terminal.result(self._summary() if self._run else self._nothing_to_do(run))
         return run
 
     @property
@@ -85,6 +88,7 @@ class Display(Callback):
             f"{self._data}Run:    {run.folder}, {settings.steps:,} updates of "
             f"{settings.every} x {settings.batch} x {settings.context} tokens, recompute {settings.recompute}"
             + (f", going on after update {step:,}" if step else "")
+            + (f" of {record.parent.address}" if record.parent and step == record.start.updates else "")
         )
         device = record.environment_of(step + 1).get("device", "")
         peak = peak_tokens_a_second(device, settings.dtype, record.config, settings.context or 0)
@@ -104,6 +108,8 @@ class Display(Callback):
             + (f"  {speed:,.0f} tokens/s" if seconds else "")
             + (f"  {speed / self._peak:.0%} of peak" if seconds and self._peak else ""),
         )
+        if metrics.val_loss_before is not UNSET:
+            terminal.note(f"Validation loss before update {metrics.step:,}: {metrics.val_loss_before:.4f}")
         if metrics.val_loss is not None:
             terminal.note(f"Validation loss after update {metrics.step:,}: {metrics.val_loss:.4f}")
 
@@ -119,9 +125,26 @@ class Display(Callback):
         else:
             validation = "" if last.val_loss is None else f", validation loss {last.val_loss:.4f}"
             text = f"Saved {folder} after update {last.step:,}: loss {terminal.figure(last.loss)}{validation}"
+            if validation and (before := self._first_validation()) is not None:
+                text += f", from {before:.4f} at the start"
+        if worse := Snapshots(self._run).worse_than_best(self._saved):
+            text += f"\n{worse[0].upper()}{worse[1:]}"
         if self.finished:
             return text
         return f"{text}\nTo go on: {command_line('resume', folder, *self._flags)}"
+
+    def _first_validation(self) -> float | None:
+        """Of weights that the run began from, if they had been trained."""
+        assert self._run is not None
+        start = self._run.record.start.updates
+        return validations(read_journal(self._run.folder / JOURNAL, through=start + 1)).get(start)
+
+    def _nothing_to_do(self, run: Run) -> str:
+        steps, text = run.record.settings.steps or 0, f"{run.folder} has already got that far"
+        if steps not in Snapshots(run).steps():
+            return text
+        longer = command_line("train --from", run.folder, *self._flags, "--steps", 2 * steps)
+        return f"{text}\nTo train it further: {longer}"
 
 
 def _model(record: Record) -> str:

@@ -26,7 +26,7 @@ _OF_THE_DATA = (
 )
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="The folder of a run or of a model, or a Hugging Face id.")
+    str, typer.Argument(metavar="MODEL", help="A run, RUN@best, a model's folder or a Hugging Face id.")
 ]
 Config = Annotated[
     Path | None,
@@ -39,6 +39,15 @@ CODE_HELP = (
 )
 Code = Annotated[Path | None, typer.Option(metavar="FILE.py", help=CODE_HELP)]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
+From = Annotated[
+    Path | None,
+    typer.Option(
+        "--from",
+        metavar="RUN",
+        help="Go on from a run, RUN@best or a snapshot, with its state, data and settings. "
+        "Other flags change things from there on, and --steps counts its updates too.",
+    ),
+]
 StopAfter = Annotated[
     int | None, typer.Option(help="Save and stop after this update. The schedule stays as it is.")
 ]

@@ -8,7 +8,7 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.cli.options import Code, Config, with_settings
+from gpudrop.cli.options import Code, Config, From, with_settings
 
 if TYPE_CHECKING:
     from gpudrop.runs.setup.plan import Plan
@@ -21,6 +21,7 @@ def command(
     data: Annotated[
         list[Path] | None, typer.Argument(metavar="DATA", help="As for train. It need not be there yet.")
     ] = None,
+    from_run: From = None,
     config: Config = None,
     code: Code = None,
     ranks: Annotated[int | None, typer.Option(help="Plan one of this many processes.")] = None,
@@ -34,7 +35,7 @@ def command(
 
     With no GPU here it plans for an 8 GB card, unless --device is cpu.
     """
-    plan = gd.plan(data or (), config=config, ranks=ranks, code=code, **settings)
+    plan = gd.plan(data or (), config=config, ranks=ranks, code=code, from_run=from_run, **settings)
     terminal.result(msgspec.json.encode(plan).decode() if json else "\n".join(_lines(plan)))
 
 

@@ -8,7 +8,7 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.cli.options import Code, Config, StopAfter, with_settings
+from gpudrop.cli.options import Code, Config, From, StopAfter, with_settings
 
 EXAMPLE = "gpudrop train book.txt --out runs/book --steps 2000"
 
@@ -25,6 +25,7 @@ def command(
     out: Annotated[
         Path | None, typer.Option(help="A new or empty folder for the run. By default a fresh one in runs/.")
     ] = None,
+    from_run: From = None,
     config: Config = None,
     code: Code = None,
     stop_after: StopAfter = None,
@@ -33,7 +34,7 @@ def command(
     ] = False,
     **settings: Any,
 ) -> None:
-    """Train a decoder on your data, from the start or from another model's weights.
+    """Train a decoder on your data, from the start, from a model's weights or from where a run got to.
 
     With no data it trains on the manual that comes with Python, and ends with a sample.
     """
@@ -41,14 +42,15 @@ def command(
     from gpudrop.runs.profile import Profile
     from gpudrop.runs.setup.config_file import with_config
 
-    given = with_config(config, code=code, **settings)
-    display = Display(given.get("device", "auto"), given.get("code"))
+    given = with_config(config, code=code, from_run=from_run, **settings)
+    display = Display(given.get("device", None if "from_run" in given else "auto"), given.get("code"))
     tables: list[str] = []
     profiling = [Profile(tables.append)] if profile or given.get("profile") else []
     run = display.follow(
         lambda: gd.train(
             data or (),
             out=out,
+            from_run=from_run,
             config=config,
             stop_after=stop_after,
             callbacks=[display, *profiling],

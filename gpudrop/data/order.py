@@ -1,14 +1,17 @@
 """Which windows of a corpus go into which batch: shuffled for training, and in order for evaluation."""
 
+import copy
 import itertools
 from bisect import bisect_right
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.data.corpus import Corpus
+from gpudrop.data.pace import Pace, Place
 from gpudrop.data.packing import Packing, windows_of
 from gpudrop.model.batch import Batch
 from gpudrop.rng import Generator, Purpose
@@ -33,16 +36,21 @@ class Shuffled:
         seed: int,
         packing: Packing = Packing.BEST_FIT,
     ) -> None:
-        self._corpus, self._every, self._seed = corpus, every, seed
+        self._corpus, self._seed = corpus, seed
         self.windows = windows_of(corpus, context, packing)
         self._count = self.windows.count
         self.shape = (min(rows, self._count), context)
-        self.microbatches_an_epoch = -(-self._count // self.shape[0])
-        self.updates_an_epoch = -(-self.microbatches_an_epoch // every)
+        self.pace = Pace(self._count, self.shape[0], every)
         self._piles = -(-self._count // PILE)
         sizes = [len(range(pile, self._count, self._piles)) for pile in range(self._piles)]
         self._pile_starts = [0, *itertools.accumulate(sizes)]
         self._pile = lru_cache(maxsize=2)(self._shuffle_pile)
+
+    def starting(self, place: Place) -> "Shuffled":
+        """The same order, for a run that takes it up at this place."""
+        later = copy.copy(self)
+        later.pace = replace(self.pace, start=place)
+        return later
 
     def microbatch(self, index: int) -> Batch:
         """Microbatches count from 0, through all the epochs."""
@@ -54,18 +62,14 @@ class Shuffled:
 
     def group(self, step: int) -> range:
         """The indices of the microbatches of an update, which counts from 1. An epoch's last may have fewer."""
-        epoch, place = divmod(step - 1, self.updates_an_epoch)
-        whole = range(epoch * self.microbatches_an_epoch, (epoch + 1) * self.microbatches_an_epoch)
-        return whole[place * self._every : (place + 1) * self._every]
+        return range(self.pace.after(step - 1).microbatches, self.pace.after(step).microbatches)
 
     def epoch(self, step: int) -> int:
         """The epoch of an update. Both count from 1."""
-        return (step - 1) // self.updates_an_epoch + 1
+        return self.pace.after(step - 1).epoch + 1
 
     def _places(self, index: int) -> HostArray:
-        epoch, place = divmod(index, self.microbatches_an_epoch)
-        rows, context = self.shape
-        places = range(self._count)[place * rows : (place + 1) * rows]
+        (epoch, places), (rows, context) = self.pace.rows_of(index), self.shape
         packing = Generator.for_purpose(self._seed, Purpose.PACKING, cursor=epoch)
         shift = int(packing.words(1)[0]) % context
         return self.windows.places([self._window(epoch, place) for place in places], rows, shift)

@@ -1,4 +1,4 @@
-"""Finding the documents of one corpus in another."""
+"""Finding the documents or the text of one corpus in another."""
 
 import hashlib
 from collections.abc import Iterator
@@ -7,10 +7,11 @@ import numpy as np
 
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.mapped import pieces, release
+from gpudrop.data.mapped import PIECE, pieces, release
 
 _AT_ONCE = 2**12
 _PROBES = 7
+_PASSAGE = 256  # tokens, so many that they do not recur by chance
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -24,6 +25,18 @@ def repeated(some: Corpus, others: Corpus) -> int:
         alike = looks[np.searchsorted(looks, theirs) % len(looks)] == theirs
         missing -= {_hash(others, *bounds[n : n + 2]) for n in np.flatnonzero(alike)}
     return sum(one not in missing for one in wanted)
+
+
+def overlaps(some: Corpus, others: Corpus) -> bool:
+    """Whether the beginning or the middle of `some` is also among the `others`."""
+    starts = 0, max(len(some) // 2 - _PASSAGE, 0)
+    passages = [some.tokens[at : at + _PASSAGE].astype(others.tokens.dtype).tobytes() for at in starts]
+    for first in range(0, len(others), PIECE):
+        piece = others.tokens[first : first + PIECE + _PASSAGE].tobytes()
+        release(others.tokens)
+        if any(passage in piece for passage in passages):
+            return True
+    return False
 
 
 def _stretches(corpus: Corpus) -> Iterator[HostArray]:

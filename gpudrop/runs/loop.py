@@ -4,9 +4,10 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from gpudrop.backend.dtypes import HostArray
@@ -16,12 +17,13 @@ from gpudrop.interrupts import uninterrupted
 from gpudrop.model.batch import Batch
 from gpudrop.runs.analysis.report import report
 from gpudrop.runs.callback import Callback
+from gpudrop.runs.divergence import Divergence
 from gpudrop.runs.settings import DEFAULT_SAVE_MINUTES
 from gpudrop.runs.shell import command_line
 from gpudrop.runs.stepper import Stepper
 from gpudrop.runs.stopping import StopRequest, stopping_gently
 from gpudrop.runs.storage.folder import JOURNAL, Run
-from gpudrop.runs.storage.journal import Journal, Metrics, append_line
+from gpudrop.runs.storage.journal import Journal, Metrics, append_line, validations
 from gpudrop.runs.storage.snapshots import Snapshots
 
 _log = logging.getLogger(__name__)
@@ -34,7 +36,12 @@ class Loop:
         self._run, self._stepper, self._job, self._trainer = run, stepper, stepper.job, stepper.trainer
         self._journal, self._callbacks = journal, callbacks
         self._snapshots = Snapshots(run)
-        self._best = min((m.val_loss for m in journal.values() if m.val_loss is not None), default=math.inf)
+        start = run.record.start.updates
+        self._best = min(validations(journal, start).values(), default=math.inf)
+        self._divergence = Divergence(run.record.config.vocab_size)
+        for line in journal.values():  # so that a resume remembers how low the loss has been
+            if line.step > start:
+                self._divergence.warning(line.step, line.loss)
         self._saved_at = time.monotonic()
 
     def run(self, stop_after: int | None) -> None:
@@ -54,7 +61,8 @@ class Loop:
 
     def _train_through(self, last: int, stop: StopRequest) -> None:
         for step in range(self._trainer.updates + 1, last + 1):
-            metrics = self._stepper.update(self._group(step, stop))
+            before = self._validation_before(step)
+            metrics = replace(self._stepper.update(self._group(step, stop)), val_loss_before=before)
             stop.acknowledge()  # several ranks take the whole group before they begin
             try:
                 if self._validates_after(step):
@@ -64,6 +72,8 @@ class Loop:
                 raise _SpoiledError from None
             with self._saving_if_output_fails(step):
                 self._enter(metrics)
+            if warning := self._divergence.warning(step, metrics.loss):
+                _log.warning("%s", warning)
             if self._is_best(metrics) or self._save_is_due(step) or step == last or stop.signal:
                 self._save()
                 if stop.signal:
@@ -90,6 +100,17 @@ class Loop:
             if step in self._journal:
                 self._save()
             raise
+
+    def _validation_before(self, step: int) -> float | UnsetType:
+        """Of weights that were trained elsewhere, and that this split has not yet judged."""
+        record = self._run.record
+        new = record.base is not None if step == 1 else record.parent and not record.parent.same_validation
+        if new and step == record.start.updates + 1 and record.settings.eval_every:
+            with suppress(NonFiniteError):  # the update will meet that too, and can be replayed
+                if (loss := self._stepper.validate()) is not None:
+                    self._best = loss
+                    return loss
+        return UNSET
 
     def _validates_after(self, step: int) -> bool:
         every = self._run.record.settings.eval_every

@@ -38,6 +38,8 @@ DEFAULT_PREVIEWS = 5
 CHANGEABLE = ("eval_every", "save_every", "keep", "device", "recompute", "memory", "cut")
 PATHS = ("data", "val")  # where the data lies; a run is held to what it says
 LORA = ("lora", "lora_alpha", "lora_dropout", "lora_targets", "quantize")
+# These say what the weights are, so a branch keeps its parent's. It may change any other setting.
+OF_THE_WEIGHTS = ("model", "shape", "freeze", "tokenizer", "lora", "lora_alpha", "lora_targets", "quantize")
 RIVALS = (
     ("steps", "epochs"),
     ("val", "val_fraction"),
@@ -195,6 +197,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         if fixed := changes.keys() - set(CHANGEABLE):
             raise InputError(f"{flag(min(fixed))} is fixed when a run starts; train a new run to change it")
         return Settings(**msgspec.structs.asdict(self) | changes)
+
+    @classmethod
+    def checked(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Those that are not None, each by itself, in the form in which it is kept."""
+        return {name: check_setting(name, value) for name, value in cls._named(given).items()}
 
     @classmethod
     def _named(cls, given: dict[str, Any]) -> dict[str, Any]:

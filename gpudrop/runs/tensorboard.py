@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from msgspec import UNSET
+
 from gpudrop.errors import InputError
 from gpudrop.runs.callback import Callback
 from gpudrop.runs.settings import AnyPath
@@ -40,6 +42,8 @@ class TensorBoard(Callback):
         }
         figures["tokens_per_second"] = None if self._last is None else speed(self._last, metrics)
         values = [{"tag": tag, "simple_value": value} for tag, value in figures.items() if value is not None]
+        if (before := metrics.val_loss_before) is not UNSET:
+            self._write(metrics.step - 1, summary={"value": [{"tag": "val_loss", "simple_value": before}]})
         self._write(metrics.step, summary={"value": values})
         self._last = metrics
 

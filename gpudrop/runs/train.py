@@ -16,14 +16,15 @@ from gpudrop.model.code import GivenCode
 from gpudrop.parallel.links.launch import launched, lead, world
 from gpudrop.runs.callback import Callback
 from gpudrop.runs.differences import then_and_now
+from gpudrop.runs.environment import drift_between
 from gpudrop.runs.loop import Loop, leave_report
 from gpudrop.runs.profile import Profile
-from gpudrop.runs.reopen import check_record, drift, reopen, restored
-from gpudrop.runs.settings import AnyPath, Paths, Settings, check_cut
-from gpudrop.runs.setup.config_file import NOT_SETTINGS, with_config
+from gpudrop.runs.reopen import drift, reopen, restored, started
+from gpudrop.runs.settings import AnyPath, Paths, check_cut
+from gpudrop.runs.setup.config_file import with_config
+from gpudrop.runs.setup.fork import Fork, requested
 from gpudrop.runs.setup.job import Job, prepare
 from gpudrop.runs.shell import command_line
-from gpudrop.runs.stepper import Stepper
 from gpudrop.runs.storage.folder import (
     JOURNAL,
     REPORT,
@@ -37,7 +38,7 @@ from gpudrop.runs.storage.folder import (
 )
 from gpudrop.runs.storage.journal import Journal, read_journal, write_journal
 from gpudrop.runs.storage.lock import locked
-from gpudrop.runs.storage.snapshots import Snapshots
+from gpudrop.runs.storage.snapshots import Snapshots, check_record
 
 _log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     code: GivenCode | None = None,
     profile: bool | None = None,
+    from_run: AnyPath | None = None,
     **settings: Any,
 ) -> Run:
     """Train a decoder on some data, or with none on Python's manual, in the folder `out`.
@@ -60,7 +62,9 @@ def train(
     `stop_after` saves and stops after that update. Ctrl-C does the same after the update in hand, and then the
     `KeyboardInterrupt` goes on. Under `mpiexec`, the ranks share the one run, and only rank 0 calls back.
     With `profile`, it ends by printing the time of an update, by op and by block.
+    `from_run` is a run or a snapshot to go on from, with its state, its data, and the settings that are not given.
     """
+    settings |= {"from_run": from_run}
     work = partial(_train, data, out, config, stop_after, callbacks, code, settings | {"profile": profile})
     return lead(work, arguments=(data, out, config, stop_after, settings))
 
@@ -94,18 +98,23 @@ def _train(
     settings: dict[str, Any],
 ) -> Run:
     settings = with_config(config, data=data, out=out, stop_after=stop_after, code=code, **settings)
-    out, stop_after, code, profile = (settings.pop(name, None) for name in NOT_SETTINGS)
+    out, stop_after, code, profile = map(settings.get, ("out", "stop_after", "code", "profile"))
     if profile is not None and checks.switch("--profile", profile):
         callbacks = [Profile(), *callbacks]
     folder = None if out is None else Path(out)
     if folder is not None:
         check_unused(folder)
-    _check_stop(stop_after)
     check_cut(settings.get("cut"), launched().size)
-    job = prepare(Settings.of(**settings), code, None, partial(_tell_reading, callbacks), launched().size)
+    asked, fork = requested(settings)
+    _check_stop(stop_after, after=fork.step if fork else 0)
+    job = prepare(asked, code, None, partial(_tell_reading, callbacks), launched().size, fork)
+    if fork and (drifted := drift_between(fork.run.record.environment_of(fork.step), job.record.environment)):
+        _log.warning(
+            "the bits may differ from those that the parent would reach, as %s", then_and_now(drifted)
+        )
     for callback in callbacks:
         callback.on_data(job.summary)
-    return _on_the_device(job, partial(_begin, job, folder, stop_after, callbacks))
+    return _on_the_device(job, partial(_begin, job, fork, folder, stop_after, callbacks))
 
 
 def _resume(
@@ -124,7 +133,7 @@ def _resume(
         run.record.settings.changed(**changes)  # a finished run refuses the same ones as any other
         last = min(filter(None, (stop_after, run.record.settings.steps)), default=1)
         snapshot = Snapshots(run).newest()
-        journal = read_journal(run.folder / JOURNAL, through=snapshot or 0)
+        journal = read_journal(run.folder / JOURNAL, through=snapshot or run.record.start.updates)
         if snapshot is not None and snapshot >= last:
             check_record(run, snapshot)
             _tidy(run, journal)
@@ -138,19 +147,26 @@ def _resume(
                 f"to go on all the same, run `{again}`"
             )
         if snapshot is None:
-            _log.warning("%s has no whole snapshot, so it starts again from update 1", run.folder)
+            _log.warning(
+                "%s has no whole snapshot, so it starts again from update %d",
+                run.folder,
+                run.record.start.updates + 1,
+            )
         return _on_the_device(job, partial(_go_on, run, job, snapshot, journal, stop_after, callbacks))
 
 
-def _begin(job: Job, out: Path | None, stop_after: int | None, callbacks: Sequence[Callback]) -> Run:
-    stepper = Stepper(job, world())
-    with claimed(out, job.record.settings.model) as folder:
+def _begin(
+    job: Job, fork: Fork | None, out: Path | None, stop_after: int | None, callbacks: Sequence[Callback]
+) -> Run:
+    record, stepper = job.record, started(job, world())
+    journal = fork.journal(record.parent) if fork and record.parent else {}
+    with claimed(out, record.parent.address if record.parent else record.settings.model) as folder:
         try:
-            run = create_run(folder, job.record, job.source.tokenizer, job.splits.validation)
-            Loop(run, stepper, {}, callbacks).run(stop_after)
+            run = create_run(folder, record, job.source.tokenizer, job.splits.validation, journal)
+            Loop(run, stepper, journal, callbacks).run(stop_after)
         except Exception as error:
             # A run that diverged at once is kept, since `replay` can explain it.
-            if not stepper.trainer.updates and not isinstance(error, NonFiniteError):
+            if stepper.trainer.updates == record.start.updates and not isinstance(error, NonFiniteError):
                 discard_run(folder)
             raise
     return run
@@ -206,6 +222,6 @@ def _portable(path: str, folder: Path) -> str:
     return Path(path).relative_to(folder.absolute()).as_posix() if inside else path
 
 
-def _check_stop(stop_after: int | None) -> None:
+def _check_stop(stop_after: int | None, after: int = 0) -> None:
     if stop_after is not None:
-        checks.whole("--stop-after", stop_after)
+        checks.whole("--stop-after", stop_after, least=after + 1)

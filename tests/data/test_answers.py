@@ -123,7 +123,7 @@ def test_an_epoch_holds_each_example_whole_and_once_beside_a_long_text(tmp_path)
     paths = write(tmp_path / "a.jsonl", jsonl(records)), write(tmp_path / "b.txt", "z" * 70)
     corpus = prepared(*paths, context=16).corpus
     batches = Shuffled(corpus, rows=3, context=16, every=1, seed=1)
-    count = batches.microbatches_an_epoch
+    count = batches.pace.microbatches()
     for epoch in range(2):
         taken = [batches.microbatch(epoch * count + place) for place in range(count)]
         rows = [row for batch in taken for row in zip(batch.inputs, batch.documents, strict=True)]

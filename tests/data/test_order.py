@@ -26,7 +26,7 @@ def targets_of(batches):
 @pytest.mark.parametrize(("size", "starts"), CORPORA)
 def test_each_epoch_holds_every_target_once(size, starts):
     batches = Shuffled(counting(size, starts), rows=5, context=8, every=1, seed=3)
-    count = batches.microbatches_an_epoch
+    count = batches.pace.microbatches()
     for epoch in range(4):
         taken = [batches.microbatch(epoch * count + place) for place in range(count)]
         assert sorted(targets_of(taken)) == sorted(set(range(size)) - set(starts))

@@ -13,10 +13,12 @@ from gpudrop.model import files
 from gpudrop.model.code import GivenCode
 from gpudrop.model.tensors import Tensors, tensors_of
 from gpudrop.runs.analysis.replay import Recomputation
+from gpudrop.runs.branching import maker
 from gpudrop.runs.differences import Difference, differences
 from gpudrop.runs.settings import CHANGEABLE, DEFAULT_DIFF_SECONDS, AnyPath, flag
 from gpudrop.runs.storage.folder import JOURNAL, Run, open_run
 from gpudrop.runs.storage.journal import Journal, disagreements, read_journal
+from gpudrop.runs.storage.record import FORK, Record
 from gpudrop.runs.storage.snapshots import Snapshots
 
 _log = logging.getLogger(__name__)
@@ -36,7 +38,8 @@ class Comparison:
     """`settings` define the runs; `circumstances` are the other settings and the environment.
 
     `step` is the first update that both made and on which they disagree, in the given `figures`. `tensor` is
-    the first parameter that differs after it, where that could be had.
+    the first parameter that differs after it, where that could be had. If one is a branch of the other, or both are of
+    one run, they share the updates through `fork`.
     """
 
     settings: list[Difference]
@@ -45,6 +48,7 @@ class Comparison:
     step: int | None
     figures: list[Difference]
     tensor: TensorDifference | None
+    fork: int | None
 
     @property
     def same(self) -> bool:
@@ -82,13 +86,23 @@ def diff(
         except GpudropError as error:
             _log.warning("the first tensor that differs cannot be had: %s", error)
     return Comparison(
-        settings=differences(*(run.record.fixed() for run in runs)),
+        settings=differences(*(run.record.fixed() | {FORK: None} for run in runs)),
         circumstances=differences(*(_circumstances(run, step or max(updates)) for run in runs)),
         updates=updates,
         step=step,
         figures=figures,
         tensor=tensor,
+        fork=_fork(*(run.record for run in runs)),
     )
+
+
+def _fork(a: Record, b: Record) -> int | None:
+    for branch, other in ((a, b), (b, a)):
+        if branch.parent and branch.parent.identity == other.identity:
+            return branch.start.updates
+    if a.parent and b.parent and a.parent.identity == b.parent.identity:
+        return min(a.start.updates, b.start.updates)
+    return None
 
 
 def _figures(a: Journal, b: Journal, step: int) -> list[Difference]:
@@ -103,16 +117,18 @@ def _circumstances(run: Run, step: int) -> dict[str, object]:
 
 
 def _weights(run: Run, journal: Journal, step: int, max_seconds: float, code: Sequence[GivenCode]) -> Tensors:
+    run = maker(run, step + 1)  # a branch has the state at its fork
     snapshots = Snapshots(run)
     snapshot = snapshots.newest(step)
     if snapshot == step:
         return files.read(snapshots.path(step)).weights
-    seconds = sum(line.seconds for line in journal.values() if (snapshot or 0) < line.step <= step)
+    start = snapshot or run.record.start.updates
+    seconds = sum(line.seconds for line in journal.values() if start < line.step <= step)
     if seconds > max_seconds:
         raise InputError(
             f"computing update {step:,} of {run.folder} again takes about {seconds:,.0f} s; raise --max-seconds"
         )
-    if step - (snapshot or 0) > len(journal):  # so that a wild step cannot pass for a quick one
+    if step - start > len(journal):  # so that a wild step cannot pass for a quick one
         raise InputError(f"the journal of {run.folder} lacks lines")
     again = Recomputation(run, journal, snapshot, step, code=code[0] if code and run.record.code else None)
     again.advance_through(step)

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter, MaxNLocator, StrMethodFormatter
 
 from gpudrop.runs.storage.folder import Run
-from gpudrop.runs.storage.journal import Journal, speed
+from gpudrop.runs.storage.journal import Journal, speed, validations
 
 _LAYOUT = [["loss"] * 3 + ["val_loss"] * 3, ["grad_norm"] * 2 + ["lr"] * 2 + ["speed"] * 2]
 _TITLES = {
@@ -35,16 +35,25 @@ Points = list[tuple[int, float]]
 def draw(runs: Sequence[tuple[Run, Journal]]) -> Figure:
     figure = Figure(figsize=(12, 7.5), dpi=110, layout="constrained")
     panels = figure.subplot_mosaic(_LAYOUT, sharex=True)  # type: ignore[arg-type]
-    keys = []
+    keys, drawn = [], {run.record.identity for run, _ in runs}
     for number, ((run, journal), label) in enumerate(zip(runs, _labels(runs), strict=True)):
         colour, dashes = f"C{number % 10}", _DASHES[number // 10 % len(_DASHES)]
         keys.append(Line2D([], [], color=colour, linestyle=dashes, linewidth=2, label=label))
+        parent = run.record.parent
+        # Where the parent is drawn too, a branch leaves its curve at the fork.
+        first = parent.start.updates if parent and parent.identity in drawn else 0
         for name, axes in panels.items():
-            _plot(axes, name, _points(journal, name), colour, dashes)
+            _plot(
+                axes, name, [point for point in _points(journal, name) if point[0] >= first], colour, dashes
+            )
+            if parent is not None:
+                axes.axvline(parent.start.updates, color=colour, linestyle="--", linewidth=1, gid="fork")
             for step in {resumption.step for resumption in run.record.resumes} & journal.keys():
                 axes.axvline(step, color=colour, linestyle=":", linewidth=1, gid="resume")
     if any(run.record.resumes for run, _ in runs):
         keys.append(Line2D([], [], color="0.3", linestyle=":", label="resumed"))
+    if any(run.record.parent for run, _ in runs):
+        keys.append(Line2D([], [], color="0.3", linestyle="--", label="branched"))
     for name, axes in panels.items():
         _dress(axes, name)
     legend = figure.legend(handles=keys, loc="outside upper center", ncols=min(len(keys), 3), frameon=False)
@@ -64,6 +73,8 @@ def _points(journal: Journal, name: str) -> Points:
         values = [
             (after.step, speed(before, after)) for before, after in itertools.pairwise(journal.values())
         ]
+    elif name == "val_loss":
+        values = list(validations(journal).items())
     else:
         values = [(step, getattr(line, name)) for step, line in journal.items()]
     return [(step, value) for step, value in values if value is not None and abs(value) < _LARGEST]

@@ -17,12 +17,13 @@ from gpudrop.model.decoder import Decoder
 from gpudrop.model.replay import ForwardRecord
 from gpudrop.runs.analysis.observer import Observer, Overflow
 from gpudrop.runs.analysis.passages import Passage, Reader, TokenLoss
+from gpudrop.runs.branching import maker
 from gpudrop.runs.differences import Difference, then_and_now
-from gpudrop.runs.reopen import check_record, drift, reopen, restored
+from gpudrop.runs.reopen import drift, reopen, restored
 from gpudrop.runs.settings import AnyPath, Paths
 from gpudrop.runs.storage.folder import JOURNAL, Run, open_run
 from gpudrop.runs.storage.journal import Journal, Metrics, disagreements, read_journal
-from gpudrop.runs.storage.snapshots import Snapshots
+from gpudrop.runs.storage.snapshots import Snapshots, check_record
 from gpudrop.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -68,11 +69,13 @@ def replay(
 
     `progress` is told the updates done and their total, before each.
     """
-    run, tell = open_run(run), progress or unwatched
+    named, tell = open_run(run), progress or unwatched
+    if (run := maker(named, checks.whole("--step", step))) is not named:
+        _log.warning("update %d came before the fork, so this replays it in %s", step, run.folder)
     journal = read_journal(run.folder / JOURNAL)
     last = max(journal, default=0)
     # An update that failed has no line, so the one after the last can be replayed too.
-    if checks.whole("--step", step) > min(last + 1, run.record.settings.steps or 0):
+    if step > min(last + 1, run.record.settings.steps or 0):
         raise InputError(f"{run.folder} has not reached update {step:,}: its journal ends at update {last:,}")
     again = Recomputation(run, journal, Snapshots(run).newest(step - 1), step, data, code, device)
     start = again.trainer.updates

@@ -13,9 +13,11 @@ from gpudrop.errors import InputError
 from gpudrop.model.config import PRESETS
 from gpudrop.model.sizes import FIELDS
 from gpudrop.runs.settings import RIVALS, AnyPath, Settings, check_names, check_setting
+from gpudrop.runs.storage.snapshots import folder_of
 
 MOST_CHARACTERS = 2**16
-NOT_SETTINGS = ("out", "stop_after", "code", "profile")  # keywords of `train` that a run does not store
+# Keywords of `train` that a run does not store.
+NOT_SETTINGS = ("out", "stop_after", "code", "profile", "from_run")
 _NAMES = (*Settings.__struct_fields__, *NOT_SETTINGS)
 _SIZES = {*FIELDS}
 # What other trainers call these. The name that is nearest in spelling would be a wrong one.
@@ -27,6 +29,11 @@ _OTHER_NAMES = {
     "clip": ("max_grad_norm",),
     "width": ("d_model", "dim", "hidden_size", "n_embd"),
     "ffn_width": ("intermediate_size",),
+}
+_PATHS = {
+    "out": "--out must be the path of a folder",
+    "code": "--code must be the path of a file",
+    "from_run": "--from must be the path of a run",
 }
 _NOT_PATHS = {"model": PRESETS, "tokenizer": ("bytes", "bpe")}
 _BACKSLASHES = "; put a path with backslashes in single quotes"
@@ -78,7 +85,8 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _name(key: str) -> str:
-    return key.removeprefix("--").replace("-", "_")
+    name = key.removeprefix("--").replace("-", "_")
+    return "from_run" if name == "from" else name
 
 
 def _check_top(name: str, value: object) -> None:
@@ -106,10 +114,8 @@ def _check_other_names(name: str) -> None:
 
 
 def _checked(name: str, value: object) -> object:
-    if name in ("out", "code") and not isinstance(value, str):
-        raise InputError(
-            f"--{name} must be the path of a {'folder' if name == 'out' else 'file'}, not {value!r}"
-        )
+    if name in _PATHS and not isinstance(value, str):
+        raise InputError(f"{_PATHS[name]}, not {value!r}")
     if name == "stop_after":
         return checks.whole("--stop-after", value)
     if name == "profile":
@@ -123,10 +129,10 @@ def _placed(name: str, value: Any, folder: Path) -> Any:
     """Paths count from the file's own folder. A model or a tokenizer that is not there may be on the Hub."""
     if name == "data":
         return [_beside(folder, path) for path in value]
-    if name in ("val", "out", "code"):
+    if name == "val" or name in _PATHS:
         return _beside(folder, value)
-    if name in _NOT_PATHS and value not in _NOT_PATHS[name] and os.path.exists(_beside(folder, value)):
-        return _beside(folder, value)
+    if name in _NOT_PATHS and value not in _NOT_PATHS[name]:
+        return beside if os.path.exists(folder_of(beside := _beside(folder, value))) else value
     return value
 
 

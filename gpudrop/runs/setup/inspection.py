@@ -15,12 +15,14 @@ from gpudrop.data.preview import Preview, previews
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.data.summary import DataSummary, summarize
 from gpudrop.model.code import as_code
-from gpudrop.runs.settings import DEFAULT_PREVIEWS, AnyPath, Paths, Settings
-from gpudrop.runs.setup.config_file import NOT_SETTINGS, with_config
-from gpudrop.runs.setup.job import update_count, warn_if_little_is_seen
+from gpudrop.runs.settings import DEFAULT_PREVIEWS, AnyPath, Paths
+from gpudrop.runs.setup.config_file import with_config
+from gpudrop.runs.setup.fork import requested
+from gpudrop.runs.setup.job import update_count
 from gpudrop.runs.setup.source import ModelSource
 from gpudrop.runs.setup.spec import job_spec
 from gpudrop.runs.setup.splits import find_data, read_splits
+from gpudrop.runs.setup.traps import warn_if_little_is_seen
 
 
 class Inspection(DataSummary, frozen=True, kw_only=True):
@@ -45,10 +47,12 @@ def inspect_data(
     """
     count, progress = checks.whole("--examples", examples, least=0), reading or unwatched
     given = with_config(config, data=data, **settings)
-    asked = Settings.of(**{name: value for name, value in given.items() if name not in NOT_SETTINGS})
     with _collected_warnings() as warnings:
-        files = find_data(asked, None)
-        source = ModelSource(asked, as_code(given.get("code")), files, None, progress)
+        asked, fork = requested(given)
+        files = find_data(asked, None, branch=bool(fork))
+        source = ModelSource(
+            asked, as_code(given.get("code")), files, fork and fork.model(asked, files), progress
+        )
         spec, tokenizer = job_spec(asked, source.architecture, DryBackend(None)), source.tokenizer
         context = spec.config.context
         splits = read_splits(asked, files, tokenizer, context, None, progress)

@@ -20,16 +20,16 @@ from gpudrop.model.code import GivenCode, as_code
 from gpudrop.optim.schedule import SCHEDULES, WarmupSchedule
 from gpudrop.runs.environment import environment
 from gpudrop.runs.settings import DEFAULT_STEPS, DEFAULT_TUNING_EPOCHS, DEFAULT_WARMUP, Settings
+from gpudrop.runs.setup.fork import Fork
 from gpudrop.runs.setup.sizing import Sizing
 from gpudrop.runs.setup.source import ModelSource
 from gpudrop.runs.setup.spec import job_spec, peak_rate, schedule_name
-from gpudrop.runs.setup.splits import Files, Splits, find_data, read_splits
+from gpudrop.runs.setup.splits import Splits, find_data, read_splits
+from gpudrop.runs.setup.traps import warn_if_little_is_seen, warn_of_fine_tuning, warn_of_leaks
 from gpudrop.runs.storage.folder import Run
 from gpudrop.runs.storage.record import Record, Split
 from gpudrop.runs.storage.record_file import VERSION
 from gpudrop.training.spec import JobSpec
-
-_LITTLE = 0.5  # of an epoch
 
 _log = logging.getLogger(__name__)
 
@@ -58,10 +58,13 @@ def prepare(
     earlier: Run | None = None,
     progress: Progress = unwatched,
     ranks: int = 1,
+    fork: Fork | None = None,
 ) -> Job:
-    """`earlier` is the run that the job goes on with or replays, if it is not a new one."""
-    files = find_data(asked, earlier)
-    source, backend = ModelSource(asked, as_code(code), files, earlier, progress), select(asked.device)
+    """`earlier` is the run that the job goes on with or replays, if it is not a new one. A new branch has a `fork`."""
+    parent = earlier.record.parent if earlier else None
+    files = find_data(asked, earlier, branch=bool(fork or parent))
+    source = ModelSource(asked, as_code(code), files, fork.model(asked, files) if fork else earlier, progress)
+    backend = select(asked.device)
     if asked.lora and not source.fine_tunes:
         raise InputError(
             f"--lora adapts a trained model, and {asked.model} is a preset; name one with --model"
@@ -73,13 +76,22 @@ def prepare(
     splits = read_splits(asked, files, source.tokenizer, context, earlier, progress)
     if splits.problem:
         raise InputError(splits.problem)
-    packing = earlier.record.packing if earlier else packing_for(splits.training)
+    ordered_as = fork.run if fork and fork.has_order(asked, splits.training) else earlier
+    packing = ordered_as.record.packing if ordered_as else packing_for(splits.training)
     batches = Shuffled(
         splits.training, rows=spec.batch, context=context, every=spec.every, seed=asked.seed, packing=packing
     )
-    schedule = _schedule(asked, spec.model, update_count(asked, batches, source.fine_tunes))
+    if parent := (fork.parent(asked, splits, batches) if fork else parent):
+        batches = batches.starting(parent.start)
+    steps = update_count(asked, batches, source.fine_tunes)
+    if fork is not None:
+        fork.check_length(steps, spec.model.flags)
+        warn_of_leaks(fork.run, splits)
+    elif earlier is None:
+        warn_of_fine_tuning(asked, source, splits, batches)
+    schedule = _schedule(asked, spec.model, steps)
     if earlier is None:
-        warn_if_little_is_seen(asked, files, schedule.total, batches)
+        warn_if_little_is_seen(asked, files, steps, batches)
         if asked.schedule == "constant" and asked.min_lr:
             _log.warning("--min-lr has no effect, as --schedule constant stays at --lr")
     settings = replace(
@@ -109,6 +121,7 @@ def prepare(
         config=spec.config,
         code=spec.model.stamp,
         dropout=spec.dropout.record(),
+        parent=parent,
         base=source.base,
         adaptation=source.adaptation,
         selects_targets=spec.model.selects_targets,
@@ -128,22 +141,9 @@ def prepare(
 
 
 def update_count(asked: Settings, batches: Shuffled, fine_tunes: bool) -> int:
-    epoch = batches.updates_an_epoch
-    usual = min(DEFAULT_STEPS, DEFAULT_TUNING_EPOCHS * epoch) if fine_tunes else DEFAULT_STEPS
-    return asked.epochs * epoch if asked.epochs else asked.steps or usual
-
-
-def warn_if_little_is_seen(asked: Settings, files: Files, steps: int, batches: Shuffled) -> None:
-    """It is usual to give plain text so many updates and no more, but records are meant to be seen."""
-    by_choice = asked.steps and not any(file.has_records for file in files.data)
-    if asked.data and not by_choice and (share := steps / batches.updates_an_epoch) < _LITTLE:
-        _log.warning(
-            "the run will see %s of the data, as it makes %s of the %s updates of an epoch; "
-            "--epochs 1 trains on all of it",
-            f"only {share:.0%}" if share >= 0.01 else "under 1%",
-            f"{steps:,}",
-            f"{batches.updates_an_epoch:,}",
-        )
+    last_of = batches.pace.last_update_of
+    usual = min(DEFAULT_STEPS, last_of(DEFAULT_TUNING_EPOCHS)) if fine_tunes else DEFAULT_STEPS
+    return last_of(asked.epochs) if asked.epochs else asked.steps or usual
 
 
 def _fitted(asked: Settings, model: Architecture, backend: Backend, ranks: int) -> Sizing:

@@ -16,8 +16,9 @@ from gpudrop.memory.host import host_estimate, snapshot_bytes
 from gpudrop.memory.traffic import idleness, traffic_bytes
 from gpudrop.model.code import GivenCode, as_code
 from gpudrop.parallel.links.launch import launched
-from gpudrop.runs.settings import AnyPath, Paths, Settings, check_cut, cut_blocks
-from gpudrop.runs.setup.config_file import NOT_SETTINGS, with_config
+from gpudrop.runs.settings import AnyPath, Paths, check_cut, cut_blocks
+from gpudrop.runs.setup.config_file import with_config
+from gpudrop.runs.setup.fork import requested
 from gpudrop.runs.setup.sizing import Sizing
 from gpudrop.runs.setup.source import ModelSource
 from gpudrop.runs.setup.spec import job_spec
@@ -69,11 +70,13 @@ def plan(
     The figures are those of the fullest of the `ranks`: by default as many as were launched, or two for a cut.
     """
     given = with_config(config, data=data, code=code, **settings)
-    asked = Settings.of(**{name: value for name, value in given.items() if name not in NOT_SETTINGS})
+    asked, fork = requested(given)
     ranks = max(launched().size, 2 if cut_blocks(asked.cut) else 1) if ranks is None else ranks
     check_cut(asked.cut, checks.whole("--ranks", ranks))
-    files = Files(finder(asked).find(filter(is_there, asked.data)), [])
-    model = ModelSource(asked, as_code(given.get("code")), files).foreseen()
+    files = Files(finder(asked, branch=bool(fork)).find(filter(is_there, asked.data)), [])
+    model = ModelSource(
+        asked, as_code(given.get("code")), files, fork and fork.model(asked, files)
+    ).foreseen()
     card = _card(checks.one_of("--device", asked.device, DEVICES))
     sizing = Sizing.of(asked, job_spec(asked, model, DryBackend(card)), ranks)
     work, used = sizing.work, footprint(sizing.work)
@@ -98,7 +101,7 @@ def plan(
         mask_bytes={"fused": 0, "explicit": explicit_mask_bytes(work)},
         traffic_bytes=traffic_bytes(work),
         idle=idleness(work),
-        disk_bytes=(asked.keep + 2) * snapshot_bytes(work),  # with the best, and the one being written
+        disk_bytes=(asked.keep + 2 + bool(fork)) * snapshot_bytes(work),  # the best, the next, and the fork
         host_estimate_bytes=host_estimate(on_the_cpu),
         fits=sizing.problem is None,
         problem=sizing.problem,

@@ -12,6 +12,7 @@ from gpudrop.data.progress import Progress, unwatched
 from gpudrop.data.tokenizer import NoTokenizer, Tokenizer
 from gpudrop.errors import InputError
 from gpudrop.formats.hugging_face.folder import is_hub_id
+from gpudrop.model import sizes
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.code import Code
 from gpudrop.model.config import PRESETS, DecoderConfig
@@ -22,6 +23,7 @@ from gpudrop.runs.setup.adapting import as_asked, as_recorded
 from gpudrop.runs.setup.splits import Files
 from gpudrop.runs.storage.folder import Run, run_tokenizer
 from gpudrop.runs.storage.models import open_again, open_model, open_tokenizer
+from gpudrop.runs.storage.snapshots import folder_of
 from gpudrop.runs.storage.stored import StoredModel
 
 _BPE_PRESETS = ("laptop", "production")
@@ -43,9 +45,6 @@ class ModelSource:
         self._asked, self._files, self._earlier, self._progress = asked, files, earlier, progress
         self._code = code
         self.fine_tunes = asked.model not in PRESETS
-        if self.fine_tunes and asked.shape:
-            _check_name(asked.model)
-            raise InputError(f"{asked.model} has a shape of its own; a shape changes a preset")
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -95,6 +94,11 @@ class ModelSource:
             return None
         return Adaptation.of(self.architecture, self._model.base.reference)
 
+    @property
+    def base_run(self) -> Run | None:
+        """The run whose weights a fine-tune begins from."""
+        return self._model.run if self.fine_tunes else None
+
     def weights(self) -> Values:
         if not self.fine_tunes:
             return first_values(self.architecture.weights, self._asked.seed)
@@ -136,11 +140,32 @@ class ModelSource:
             )
         if self._earlier is not None:
             return self._earlier.record.config
-        return replace(self._model.config, context=context or self._model.usual_context)
+        config, shape = self._model.config, dict(self._asked.shape or {})
+        context = context or shape.pop("context", None) or self._model.usual_context
+        for field, size in shape.items():
+            if field not in ("context", "vocab_size") and sizes.checked(field, size) != getattr(
+                config, field
+            ):
+                raise InputError(
+                    f"{self._asked.model} has a shape of its own, whose {field} is {getattr(config, field)} "
+                    f"and not {size}; leave that out of the shape"
+                )
+        if shape.get("vocab_size") not in (None, config.vocab_size, self._first_vocab_size):
+            raise InputError(
+                f"{self._asked.model} has a shape of its own, whose vocab_size is {config.vocab_size} "
+                f"and not {shape['vocab_size']}; leave that out of the shape"
+            )
+        return replace(config, context=context)
 
     @property
     def _vocab_size_asked(self) -> int:
         return int((self._asked.shape or {}).get("vocab_size", 0))
+
+    @property
+    def _first_vocab_size(self) -> int | None:
+        """What the base's own run asked for, which its tokenizer may have overruled."""
+        settings = self._model.settings
+        return ((settings and settings.shape) or {}).get("vocab_size")
 
     @property
     def _bpe_size(self) -> int:
@@ -182,7 +207,7 @@ class ModelSource:
 
 
 def _check_name(name: str) -> None:
-    if not is_hub_id(name) and not os.path.isdir(name):
+    if not is_hub_id(name) and not os.path.isdir(folder_of(name)):
         raise InputError(
             f"--model must be one of {', '.join(map(repr, PRESETS))}, the folder of a run or of a model, "
             f"or a Hub id such as owner/name, not {name!r}"

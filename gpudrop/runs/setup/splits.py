@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,8 +63,9 @@ def fields_of(settings: Settings) -> Fields:
     return Fields(settings.text_field, settings.prompt_field, settings.completion_field)
 
 
-def finder(settings: Settings) -> Finder:
-    return Finder(fields_of(settings), settings.encoding)
+def finder(settings: Settings, *, branch: bool = False) -> Finder:
+    """A branch may have its parent's fields, and data of another kind."""
+    return Finder(fields_of(settings), settings.encoding, insist=not branch)
 
 
 def is_there(name: str) -> bool:
@@ -75,11 +77,11 @@ def located(name: str, folder: Path) -> str:
     return name if hub.is_address(name) else str(folder / name)
 
 
-def find_data(settings: Settings, earlier: Run | None) -> Files:
+def find_data(settings: Settings, earlier: Run | None, *, branch: bool = False) -> Files:
     """An `earlier` run validates on its own copy of a `--val` file."""
     if earlier is not None and (gone := [path for path in settings.data if not is_there(path)]):
         raise InputError(f"the run's data is not at {gone[0]}; say where it is with --data")
-    files = finder(settings)
+    files = finder(settings, branch=branch)
     data = files.find(settings.data) or [Manual()]
     val = files.find([settings.val], VALIDATION) if settings.val is not None and not earlier else []
     files.check_used([*data, *val])
@@ -161,19 +163,22 @@ def _check_unchanged(
     record: Record, now: tuple[Source, ...], files: Sequence[DataFile], tokenizer: Tokenizer
 ) -> None:
     """Other tokens that may be of gpudrop's own making are let through, and are then drift."""
-    before = record.sources
-    if len(before) != len(now):
-        changes = [f"the run read {_listed(before)}, and now {_listed(now)}"]
-    else:
-        changes = [
-            f"{old.name} had {old.content}, and {'now' if new.name == old.name else new.name} has {new.content}"
-            for old, new, file in zip(before, now, files, strict=True)
-            if old.content != new.content and not may_read_otherwise(file, tokenizer, record.reading)
-        ]
-    if changes:
+    excused = [may_read_otherwise(file, tokenizer, record.reading) for file in files]
+    if changes := changes_of(record.sources, now, excused):
         raise InputError(
-            f"the data has changed: {_some(changes, '; ')}; give --data the run's own files, in their first order"
+            f"the data has changed: {changes}; give --data the run's own files, in their first order"
         )
+
+
+def changes_of(before: tuple[Source, ...], now: tuple[Source, ...], excused: Sequence[bool] = ()) -> str:
+    if len(before) != len(now):
+        return f"the run read {_listed(before)}, and now {_listed(now)}"
+    changes = [
+        f"{old.name} had {old.content}, and {'now' if new.name == old.name else new.name} has {new.content}"
+        for old, new, excuse in zip_longest(before, now, excused)
+        if old.content != new.content and not excuse
+    ]
+    return _some(changes, "; ")
 
 
 def _listed(sources: tuple[Source, ...]) -> str:

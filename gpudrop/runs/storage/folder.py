@@ -15,6 +15,7 @@ from gpudrop.errors import InputError
 from gpudrop.runs.settings import AnyPath
 from gpudrop.runs.shell import command_line
 from gpudrop.runs.storage.disk import PARTIAL, failing_to, sync_folder, write_whole
+from gpudrop.runs.storage.journal import Journal, write_journal
 from gpudrop.runs.storage.lock import LOCK, locked
 from gpudrop.runs.storage.record import Record, Split
 from gpudrop.runs.storage.record_file import read_record, write_record
@@ -27,6 +28,8 @@ SNAPSHOTS = "snapshots"
 REPORT = "report.png"
 _BEFORE_THE_RECORD = {
     LOCK,
+    JOURNAL,
+    JOURNAL + PARTIAL,
     VALIDATION,
     VALIDATION + PARTIAL,
     TOKENIZER,
@@ -68,8 +71,11 @@ def claimed(folder: Path | None, model: str) -> Iterator[Path]:
         yield folder
 
 
-def create_run(folder: Path, record: Record, tokenizer: Tokenizer, validation: Corpus | None) -> Run:
+def create_run(
+    folder: Path, record: Record, tokenizer: Tokenizer, validation: Corpus | None, journal: Journal
+) -> Run:
     """The record comes last, as it is what makes the folder a run."""
+    write_journal(folder / JOURNAL, journal.values())
     if isinstance(tokenizer, JsonTokenizer):
         write_whole(folder / TOKENIZER, tokenizer.as_json().encode())
     if validation is not None:

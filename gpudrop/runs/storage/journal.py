@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 from msgspec import UNSET, UnsetType
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from gpudrop.errors import InputError
 from gpudrop.runs.differences import Difference, differences
@@ -32,6 +32,10 @@ class Metrics(msgspec.Struct, frozen=True, kw_only=True):
     loss_scale: float | None
     seconds: float  # of this update, without its evaluation
     val_loss: float | None = None
+    val_loss_before: float | UnsetType = UNSET  # in the first update from weights that were trained elsewhere
+
+    def unvalidated(self) -> "Metrics":
+        return replace(self, val_loss=None, val_loss_before=UNSET)
 
 
 Journal = dict[int, Metrics]  # by step, in order
@@ -81,8 +85,22 @@ def append_line(path: Path, metrics: Metrics) -> None:
 
 def disagreements(first: Metrics, second: Metrics) -> list[Difference]:
     """How two accounts of an update differ, apart from its time and a validation that only one of them made."""
-    ignored = {"seconds", "val_loss"} if None in (first.val_loss, second.val_loss) else {"seconds"}
-    return [found for found in differences(asdict(first), asdict(second)) if found.name not in ignored]
+    return [
+        found
+        for found in differences(asdict(first), asdict(second))
+        if found.name != "seconds" and not (found.name.startswith("val_") and {None, UNSET} & {*found[1:]})
+    ]
+
+
+def validations(journal: Journal, first: int = 0) -> dict[int, float]:
+    """The validation loss after each update that has one, from the `first` on. Update 0 is the start."""
+    losses: dict[int, float] = {}
+    for step, line in journal.items():
+        if line.val_loss_before is not UNSET:
+            losses[step - 1] = line.val_loss_before
+        if line.val_loss is not None:
+            losses[step] = line.val_loss
+    return {step: loss for step, loss in losses.items() if step >= first}
 
 
 def tokens_of(before: Metrics, after: Metrics) -> int:

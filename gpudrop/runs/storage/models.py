@@ -1,7 +1,6 @@
 """What a `MODEL` names: a run, a snapshot, a saved model, or a model or an adapter of Hugging Face's."""
 
 import copy
-import logging
 import os
 from dataclasses import replace
 from functools import cached_property
@@ -31,13 +30,9 @@ from gpudrop.model.lora import NEW_ROWS, A, B
 from gpudrop.model.nf4 import Nf4
 from gpudrop.model.tensors import Tensors
 from gpudrop.runs.settings import DEFAULT_TUNING_CONTEXT, AnyPath
-from gpudrop.runs.shell import command_line
 from gpudrop.runs.storage.folder import SNAPSHOTS, Run, find_run, run_tokenizer
-from gpudrop.runs.storage.snapshot_files import damage
-from gpudrop.runs.storage.snapshots import Snapshots
+from gpudrop.runs.storage.snapshots import BEST, Snapshots, find_snapshot, folder_of
 from gpudrop.runs.storage.stored import StoredModel
-
-_log = logging.getLogger(__name__)
 
 
 class _Saved(StoredModel):
@@ -200,21 +195,21 @@ def _open(name: AnyPath, *, adapters: bool) -> StoredModel:
         raise InputError(f"the model must be a folder or a Hub id, not a {type(name).__name__}{fix}")
     if is_hub_id(name):
         return _of_hugging_face(Folder.fetch(os.fspath(name)), adapters)
+    if (found := find_snapshot(name)) is not None:
+        run, step = found
+        return _Saved(Snapshots(run).path(step), run)
     folder = Path(name)
     if not os.path.isdir(folder):
+        if os.path.isdir(folder_of(name)):
+            raise InputError(f"{folder_of(name)} is not a run, so leave {BEST} out")
         raise InputError(
             f"{folder} is not a folder; give the folder of a run or of a model, or a Hub id such as owner/name"
         )
-    if (run := find_run(folder)) is not None:
-        return _Saved(_newest(run), run)
     has_config = any(os.path.exists(folder / name) for name in (CONFIG, ADAPTER_CONFIG))
     if has_config and not files.holds_saved_model(folder):
         return _of_hugging_face(Folder(folder), adapters)
     above = folder.resolve().parent
-    run = find_run(above.parent) if above.name == SNAPSHOTS else None
-    if run is not None and folder.resolve().name.isdigit() and (cause := damage(folder)):
-        raise InputError(f"the snapshot {folder} is damaged: {cause}")
-    return _Saved(folder, run)
+    return _Saved(folder, find_run(above.parent) if above.name == SNAPSHOTS else None)  # one set aside
 
 
 def _of_hugging_face(folder: Folder, adapters: bool) -> StoredModel:
@@ -230,7 +225,7 @@ def open_tokenizer(name: str) -> Tokenizer:
     """Bytes, a `tokenizer.json`, or that of a run or of any model of Hugging Face's, whatever its architecture."""
     if name == "bytes":
         return ByteTokenizer()
-    path = Path(name)
+    path = folder_of(name)
     if os.path.isfile(path):
         return read_tokenizer(Folder(path.parent), path.name)
     if os.path.isdir(path) and (run := find_run(path)) is not None:
@@ -243,15 +238,3 @@ def open_tokenizer(name: str) -> Tokenizer:
     if not folder.has(TOKENIZER):
         raise InputError(f"{folder} has no {TOKENIZER}")
     return read_tokenizer(folder)
-
-
-def _newest(run: Run) -> Path:
-    snapshots, steps = Snapshots(run), run.record.settings.steps or 0
-    step = snapshots.newest()
-    if step is None:
-        raise InputError(
-            f"{run.folder} has no whole snapshot; `{command_line('resume', run.folder)}` trains it anew"
-        )
-    if step < steps:
-        _log.warning("%s is not finished: this is its model after update %d of %d", run.folder, step, steps)
-    return snapshots.path(step)

@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from gpudrop.data.corpus import Corpus
+from gpudrop.data.pace import Place
 from gpudrop.data.packing import Packing
 from gpudrop.data.tokenizer import Description
 from gpudrop.dropout.identity import digest
@@ -18,6 +19,7 @@ from gpudrop.versions import Strict
 
 Facts = dict[str, str | int | float | bool | None]
 
+FORK = "the fork"
 READ_ANEW = (
     "data"  # in an environment: the training split, if it is no longer the one that the run began with
 )
@@ -50,6 +52,23 @@ class Resumption(Strict, frozen=True):
     environment: Environment
 
 
+class Parent(Strict, frozen=True, kw_only=True):
+    """The run that a branch goes on from, and a hash of the `snapshot` that it took."""
+
+    address: str
+    identity: str
+    snapshot: str
+    start: Place
+    same_validation: bool  # whether their validation losses compare
+
+    def __str__(self) -> str:
+        start = self.start
+        return (
+            f"update {start.updates:,} of the run {self.identity}, "
+            f"at row {start.window + 1:,} of epoch {start.epoch + 1:,}"
+        )
+
+
 class Record(msgspec.Struct, frozen=True, kw_only=True):
     """Its `version` covers the settings and every other file of the run."""
 
@@ -59,6 +78,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     config: DecoderConfig
     code: Stamp | None = None
     dropout: dict[str, str | int]
+    parent: Parent | None = None
     base: Base | None = None
     adaptation: Adaptation | None = None
     selects_targets: bool = False
@@ -70,6 +90,11 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     packing: Packing
     environment: Environment
     resumes: tuple[Resumption, ...] = ()
+
+    @property
+    def start(self) -> Place:
+        """Where its own updates begin."""
+        return self.parent.start if self.parent else Place()
 
     def identified(self) -> Record:
         return replace(self, identity=digest(self.fixed()))
@@ -86,6 +111,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
                 for name in ("prompt_field", "completion_field", "encoding", *LORA)
             },
             flag("schedule"): (shape := settings.pop("schedule")) != "cosine" and shape,
+            FORK: self.parent and str(self.parent),
             "the adapter": self.adaptation and _described(self.adaptation),
             "the head's tokens": self.selects_targets and "those with a target",
             "the packing": None if self.packing == Packing.IN_ORDER else self.packing.value,
@@ -123,6 +149,10 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
         """Where an update was made."""
         later = [resumption.environment for resumption in self.resumes if resumption.step < step]
         return later[-1] if later else self.environment
+
+    def device_of(self, step: int) -> str:
+        """The `--device` for the kind that made an update, or failing a GPU the CPU."""
+        return "auto" if self.environment_of(step).get("backend") == "cuda" else "cpu"
 
     def resumed(self, step: int, settings: Settings, environment: Environment) -> Record:
         """The record of the run as it goes on after update `step`. Resumes whose work was lost are forgotten."""

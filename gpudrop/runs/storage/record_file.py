@@ -14,7 +14,7 @@ from gpudrop.model.files import Adaptation, Base, StoredConfig, config_from_1
 from gpudrop.runs.environment import Environment
 from gpudrop.runs.settings import LORA, Settings
 from gpudrop.runs.storage.disk import encode_json, read_json, write_whole
-from gpudrop.runs.storage.record import Record, Resumption, Source, Split
+from gpudrop.runs.storage.record import Parent, Record, Resumption, Source, Split
 from gpudrop.versions import Json, Strict
 
 
@@ -72,6 +72,7 @@ class _Record(Strict, frozen=True):
     config: StoredConfig
     code: Stamp | None
     dropout: dict[str, str | int]
+    parent: Parent | None
     base: Base | None
     adaptation: Adaptation | None
     selects_targets: bool
@@ -115,6 +116,7 @@ def _from_1(record: Json) -> Json:
             "settings": versions.with_defaults(record.get("settings"), unset | {"schedule": "cosine"}),
             "config": config_from_1(record.get("config")),
             "code": None,
+            "parent": None,
             "adaptation": None,
             "selects_targets": False,
             "reading": 1,

@@ -108,6 +108,11 @@ def damage(folder: Path) -> str | None:
     return None
 
 
+def seal(folder: Path) -> str:
+    """A hash of a whole snapshot."""
+    return _checksum_line(folder, CHECKSUMS)[:32].decode()
+
+
 def recorded_facts(folder: Path) -> Facts:
     """`Record.fixed` as it was when the snapshot was written."""
     return read_json(folder / STATE, _State).record

@@ -1,19 +1,27 @@
 """A run's snapshots: a folder each, named for its update, which appears and disappears by one rename."""
 
 import logging
+import os
 import re
 import shutil
-from collections.abc import Collection
 from pathlib import Path
 
+from gpudrop.errors import InputError
 from gpudrop.model.architecture import Architecture
+from gpudrop.runs.differences import differences, then_and_now
+from gpudrop.runs.settings import AnyPath
+from gpudrop.runs.shell import command_line
 from gpudrop.runs.storage.disk import PARTIAL, failing_to, sync_file, sync_folder
-from gpudrop.runs.storage.folder import JOURNAL, SNAPSHOTS, Run
-from gpudrop.runs.storage.journal import Journal
-from gpudrop.runs.storage.snapshot_files import damage, write_snapshot
+from gpudrop.runs.storage.folder import JOURNAL, RECORD, SNAPSHOTS, Run, find_run
+from gpudrop.runs.storage.journal import Journal, read_journal, validations
+from gpudrop.runs.storage.record import Facts
+from gpudrop.runs.storage.snapshot_files import damage, recorded_facts, write_snapshot
 from gpudrop.training.snapshot import Snapshot
 
 DAMAGED = ".damaged"
+BEST = "@best"
+_NAME = re.compile(r"[0-9]{8}|[1-9][0-9]{8,}")
+_CLEARLY = 0.03  # of loss, which is 3% of perplexity
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +42,7 @@ class Snapshots:
                 if self._folder.is_dir()
                 else []
             )
-        return sorted(int(name) for name in names if re.fullmatch(r"[0-9]{8}|[1-9][0-9]{8,}", name))
+        return sorted(int(name) for name in names if _NAME.fullmatch(name))
 
     def newest(self, through: int | None = None) -> int | None:
         """The last whole snapshot, up to update `through`. Each damaged one on the way gets a warning."""
@@ -46,6 +54,27 @@ class Snapshots:
                     return self.newest(through)
                 _log.warning("the snapshot %s is damaged, and will not be used: %s", self.path(step), cause)
         return None
+
+    def best(self, journal: Journal) -> int | None:
+        """The first snapshot with the least validation loss."""
+        losses = validations(journal)
+        return min((step for step in self.steps() if step in losses), key=losses.__getitem__, default=None)
+
+    def worse_than_best(self, step: int) -> str | None:
+        """A warning, if by the last validation up to this update the run had clearly passed its best."""
+        try:
+            journal = read_journal(self._run.folder / JOURNAL, through=step)
+        except InputError:  # a model is of use without its journal
+            return None
+        if (best := self.best(journal)) is None:
+            return None
+        losses = validations(journal)
+        if (last := losses[max(losses)]) < losses[best] + _CLEARLY:
+            return None
+        return (
+            f"the validation loss was {losses[best]:.4f} {f'after update {best:,}' if best else 'before update 1'}, "
+            f"and {last:.4f} after update {max(losses):,}; {self._run.folder}{BEST} names the better model"
+        )
 
     def save(self, step: int, snapshot: Snapshot, model: Architecture) -> None:
         partial = self._folder / f"saving{PARTIAL}"
@@ -61,9 +90,10 @@ class Snapshots:
             sync_folder(self._folder)
 
     def prune(self, journal: Journal) -> None:
-        """Keep the last few, and the one with the best validation loss."""
-        steps = self.steps()
-        kept = {*steps[-self._run.record.settings.keep :], best_step(journal, steps)}
+        """Keep the last few, the best, and a branch's first, which nothing but its parent could make again."""
+        steps, record = self.steps(), self._run.record
+        fork = None if record.parent is None else record.start.updates
+        kept = {*steps[-record.settings.keep :], self.best(journal), fork}
         with failing_to("remove an old snapshot from", self._folder):
             try:
                 for step in set(steps) - kept:
@@ -86,9 +116,63 @@ class Snapshots:
             shutil.rmtree(leftover)
 
 
-def best_step(journal: Journal, steps: Collection[int]) -> int | None:
-    """Of these updates, the first with the lowest validation loss."""
-    scored = [
-        (loss, step) for step in steps if step in journal and (loss := journal[step].val_loss) is not None
-    ]
-    return min(scored)[1] if scored else None
+def folder_of(name: AnyPath) -> Path:
+    """The run's, if the name is `RUN@best` and not that of a folder."""
+    return Path(name if os.path.isdir(name) else os.fspath(name).removesuffix(BEST))
+
+
+def find_snapshot(name: AnyPath) -> tuple[Run, int] | None:
+    """The whole snapshot that a run, `RUN@best` or a snapshot's own folder stands for. None for any other name."""
+    folder = folder_of(name)
+    if not os.path.isdir(folder):
+        return None
+    if (run := find_run(folder)) is not None:
+        if folder == Path(name):
+            return run, _newest(run)
+        step = _best(run)
+    else:
+        real = folder.resolve()
+        if folder != Path(name) or real.parent.name != SNAPSHOTS or not _NAME.fullmatch(real.name):
+            return None
+        as_named = folder.parent.parent if folder.parts[-2:] == real.parts[-2:] else real.parent.parent
+        if (run := find_run(as_named)) is None:
+            return None
+        step = int(real.name)
+    if cause := damage(path := Snapshots(run).path(step)):
+        raise InputError(f"the snapshot {path} is damaged: {cause}")
+    return run, step
+
+
+def check_record(run: Run, snapshot: int) -> None:
+    """Hold `run.json` to what it said when a snapshot was written. A later gpudrop may know more facts."""
+    facts = recorded_facts(Snapshots(run).path(snapshot))
+    check_same(run, facts, {name: fact for name, fact in run.record.fixed().items() if name in facts})
+
+
+def check_same(run: Run, then: Facts, now: Facts) -> None:
+    if changed := differences(then, now):
+        raise InputError(
+            f"{run.folder / RECORD} has changed since the run began: {then_and_now(changed)}; "
+            "put it back, or train a new run"
+        )
+
+
+def _newest(run: Run) -> int:
+    snapshots, steps = Snapshots(run), run.record.settings.steps or 0
+    if (step := snapshots.newest()) is None:
+        raise InputError(
+            f"{run.folder} has no whole snapshot; `{command_line('resume', run.folder)}` trains it anew"
+        )
+    if step < steps:
+        _log.warning("%s is not finished: this is its model after update %d of %d", run.folder, step, steps)
+    if worse := snapshots.worse_than_best(step):
+        _log.warning("%s", worse)
+    return step
+
+
+def _best(run: Run) -> int:
+    if (step := Snapshots(run).best(read_journal(run.folder / JOURNAL))) is None:
+        raise InputError(
+            f"no snapshot of {run.folder} has a validation loss; leave {BEST} out to take the newest"
+        )
+    return step
