@@ -50,7 +50,10 @@ class Display(Callback):
                 terminal.note(self._summary())
             raise
         with suppress(terminal.OutputError):  # the result is the run, and that is saved
-            terminal.result(self._summary() if self._run else self._nothing_to_do(run))
+            terminal.result(self._summary() if self._run else f"{run.folder} has already got that far")
+        if self._run is None and (steps := run.record.settings.steps or 0) in Snapshots(run).steps():
+            longer = command_line("train --from", run.folder, *self._flags, "--steps", 2 * steps)
+            terminal.note(f"To train it further: {longer}")
         return run
 
     @property
@@ -138,13 +141,6 @@ class Display(Callback):
         assert self._run is not None
         start = self._run.record.start.updates
         return validations(read_journal(self._run.folder / JOURNAL, through=start + 1)).get(start)
-
-    def _nothing_to_do(self, run: Run) -> str:
-        steps, text = run.record.settings.steps or 0, f"{run.folder} has already got that far"
-        if steps not in Snapshots(run).steps():
-            return text
-        longer = command_line("train --from", run.folder, *self._flags, "--steps", 2 * steps)
-        return f"{text}\nTo train it further: {longer}"
 
 
 def _model(record: Record) -> str:

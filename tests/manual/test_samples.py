@@ -66,7 +66,7 @@ def _no_gpu(monkeypatch):
 
 def follow(line, capsys):
     """Runs a line, and returns what it printed."""
-    line = re.sub(r"(--steps?|--warmup) \d+", rf"\1 {STEPS}", line)
+    line = re.sub(r"(--steps?|--warmup) \d+", rf"\1 {STEPS + ('--from' in line)}", line)
     program, *words = shlex.split(re.sub(r"--stop-after \d+", "--stop-after 1", line), comments=True)
     if "train" in words and "--out" in words:
         shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)

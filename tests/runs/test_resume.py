@@ -276,10 +276,13 @@ def test_a_bfloat16_run_on_an_older_card_is_refused_with_advice_that_works(group
     before = contents(run.folder)
     with card("sm_75") as older:
         monkeypatch.setattr(select, "_cuda", lambda: older)
-        with pytest.raises(gd.InputError, match=r"a run keeps its dtype.*gpudrop train --model"):
+        with pytest.raises(
+            gd.InputError, match=r"a run keeps its dtype.*gpudrop train --from .* --dtype float16`"
+        ):
             gd.resume(run, allow_drift=True)
         assert contents(run.folder) == before
-        assert grouped(device="cuda", model=str(run.folder), steps=1).record.settings.dtype == "float16"
+        branch = gd.train(from_run=run, dtype="float16", stop_after=2, out=run.folder.with_name("branch"))
+        assert column(branch, "loss_scale")[1] > 1
 
 
 def test_a_run_that_lost_its_gpu_can_drift_to_the_cpu(grouped, monkeypatch):

@@ -51,7 +51,7 @@ def inspect_data(
         asked, fork = requested(given)
         files = find_data(asked, None, branch=bool(fork))
         source = ModelSource(
-            asked, as_code(given.get("code")), files, fork and fork.model(asked, files), progress
+            asked, as_code(given.get("code")), files, fork.model(asked, files) if fork else None, progress
         )
         spec, tokenizer = job_spec(asked, source.architecture, DryBackend(None)), source.tokenizer
         context = spec.config.context

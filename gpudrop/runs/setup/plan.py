@@ -75,7 +75,7 @@ def plan(
     check_cut(asked.cut, checks.whole("--ranks", ranks))
     files = Files(finder(asked, branch=bool(fork)).find(filter(is_there, asked.data)), [])
     model = ModelSource(
-        asked, as_code(given.get("code")), files, fork and fork.model(asked, files)
+        asked, as_code(given.get("code")), files, fork.model(asked, files) if fork else None
     ).foreseen()
     card = _card(checks.one_of("--device", asked.device, DEVICES))
     sizing = Sizing.of(asked, job_spec(asked, model, DryBackend(card)), ranks)

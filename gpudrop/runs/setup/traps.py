@@ -1,7 +1,6 @@
 """Warnings for a new run that would work, but not as its author may think."""
 
 import logging
-from contextlib import suppress
 
 from gpudrop.data.order import Shuffled
 from gpudrop.data.repeats import overlaps
@@ -10,7 +9,6 @@ from gpudrop.runs.settings import Settings
 from gpudrop.runs.setup.source import ModelSource
 from gpudrop.runs.setup.splits import Files, Splits
 from gpudrop.runs.storage.folder import Run, read_validation
-from gpudrop.runs.storage.record import Split
 
 _LITTLE = 0.5  # of an epoch
 
