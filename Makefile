@@ -13,10 +13,13 @@ DEMO_EXTRA := $(if $(CUPY),,$(CUDA))
 TEST_VENV := $(if $(filter cuda12,$(CUDA))$(filter-out cupy_cuda13x-%,$(CUPY)),$(VENV)/test,$(VENV))
 
 PYTEST := $(TEST_VENV)/bin/pytest -n auto --dist worksteal
+# The folder of the llama.cpp programs that exports are held to. By default conda-forge's are installed.
+CONDA ?= micromamba
+export LLAMA_CPP ?= $(abspath $(VENV))/llama.cpp/bin
 FLOORS := $(VENV)/floors
 # Between them these use every dependency.
 FLOOR_TESTS := tests/cli tests/data tests/formats/test_import.py tests/formats/test_fetching.py \
-	tests/runs/test_failures.py tests/runs/test_format.py \
+	tests/formats/test_gguf.py tests/runs/test_failures.py tests/runs/test_format.py \
 	tests/runs/test_report.py tests/backend/test_threads.py tests/profiling/test_trace.py tests/parallel/test_scripts.py \
 	tests/autograd/test_interop.py::test_bfloat16_is_shared_both_ways_on_cuda
 
@@ -28,19 +31,19 @@ demo: $(VENV)/installed-demo$(CUDA:%=-%)
 test: $(TEST_VENV)/installed-test
 	$(PYTEST)
 
-test-thorough: $(TEST_VENV)/installed-peers test-floors test-wheel
+test-thorough: $(TEST_VENV)/installed-peers $(LLAMA_CPP)/llama-debug test-floors test-wheel
 	$(PYTEST) -m thorough
 
 test-floors: $(FLOORS)/installed
 	$(FLOORS)/bin/pytest -n auto --dist worksteal $(FLOOR_TESTS)
 
-test-peers: $(TEST_VENV)/installed-peers
+test-peers: $(TEST_VENV)/installed-peers $(LLAMA_CPP)/llama-debug
 	$(PYTEST) -m 'peers and not thorough'
 
 test-released: $(TEST_VENV)/installed-test
 	$(PYTEST) -m 'released and not thorough' tests/released
 
-test-wheel: $(TEST_VENV)/installed-test
+test-wheel: $(TEST_VENV)/installed-test $(LLAMA_CPP)/llama-debug
 	$(TEST_VENV)/bin/pytest -m wheel tests/test_wheel.py
 
 lint: $(TEST_VENV)/installed-test
@@ -63,6 +66,10 @@ $(TEST_VENV)/installed-test: pyproject.toml | $(TEST_VENV)/bin/pip
 $(TEST_VENV)/installed-peers: pyproject.toml | $(TEST_VENV)/bin/pip
 	$(TEST_VENV)/bin/pip install -e '.[test,peers]'
 	@touch $@
+
+$(abspath $(VENV))/llama.cpp/bin/llama-debug: | $(TEST_VENV)/bin/pip
+	$(CONDA) create --yes --quiet --prefix $(@:/bin/llama-debug=) --override-channels -c conda-forge \
+		'llama.cpp[version=">=9222",build="cpu*"]'
 
 # The oldest wheel that each requirement allows, and then the tests' own tools at their newest.
 $(FLOORS)/installed: pyproject.toml | $(TEST_VENV)/installed-test

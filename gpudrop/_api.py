@@ -32,7 +32,8 @@ from gpudrop.errors import (
     StateError,
 )
 from gpudrop.inference.evaluation import Score, score
-from gpudrop.inference.loading import export, load
+from gpudrop.inference.exporting import export
+from gpudrop.inference.loading import load
 from gpudrop.inference.sampling import sample
 from gpudrop.model.batch import Batch
 from gpudrop.model.config import DecoderConfig

@@ -41,6 +41,7 @@ SLOW = {
         "each_family.*(-cuda|llama|mistral|phi3|smollm3|qwen2)",
     ],
     "parallel/test_sharding.py": [r"\[4-"],
+    "peers/test_llama_cpp.py": ["smollm2_in_q8_0"],
     "profiling/test_attention.py": ["three_quarters"],
     "profiling/test_counts.py": ["a_qwen3_block", "keeps_to_its_budgets"],
     "profiling/test_gpu_check.py": ["the_whole_check"],

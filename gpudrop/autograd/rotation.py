@@ -67,9 +67,14 @@ class Rotation(NamedTuple):
     base: float
     scaling: RopeScaling | None
 
+    @property
+    def plain_speeds(self) -> HostArray:
+        """Each pair's angle for a position, before any scaling."""
+        return np.asarray(self.base ** (-np.arange(0, self.turned, 2) / self.turned))
+
     def cos_sin(self, positions: HostArray) -> HostArray:
         """`[position, head_size]`: each pair's cosine and sine. Angles are float64, which far positions need."""
-        speeds, length = self.base ** (-np.arange(0, self.turned, 2) / self.turned), 1.0
+        speeds, length = self.plain_speeds, 1.0
         if self.scaling:
             speeds *= self.scaling.slowing(speeds, self.base)
             length = self.scaling.attention_factor

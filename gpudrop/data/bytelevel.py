@@ -12,8 +12,13 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = sorted(set(range(0x100)) - set(_PRINTABLE))
 BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): byte for n, byte in enumerate(_OTHERS)}
 
-# Words, numbers, marks and spaces. Their length is bounded, as training is quadratic in it.
-_WORDS = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\s{1,32}(?!\S)|\s{1,32}"
+# Words with their marks, single digits, signs and spaces. llama.cpp has this very pattern, and can be given no other.
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Training is quadratic in the length of a word, so it takes long ones in parts.
+_SHORT_WORDS = WORDS.replace("+", "{1,32}").replace("*", "{0,32}")
 
 
 def of_bytes(specials: list[str]) -> str:
@@ -35,19 +40,22 @@ def trained(texts: Iterable[str], size: int, specials: list[str]) -> str:
         initial_alphabet=[*BYTES],
         show_progress=False,
     )
+    tokenizer.pre_tokenizer = _splitter(_SHORT_WORDS)
     tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.pre_tokenizer = _splitter(WORDS)
     return tokenizer.to_str()
 
 
 def _byte_level(vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
-    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+    from tokenizers import Tokenizer, decoders, models
 
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_WORDS), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = _splitter(WORDS), decoders.ByteLevel()
     return tokenizer
+
+
+def _splitter(words: str) -> tokenizers.pre_tokenizers.PreTokenizer:
+    from tokenizers import Regex
+    from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
+
+    return Sequence([Split(Regex(words), "isolated"), ByteLevel(add_prefix_space=False, use_regex=False)])

@@ -46,6 +46,7 @@ class Decoder:
     """
 
     _base: Callable[[], files.Base] | None = None  # the stored model that it was loaded from
+    packed_tokenizer: str | None = None  # that model's, which is kept only to be saved, and is not public
 
     def __init__(
         self,
@@ -87,14 +88,14 @@ class Decoder:
         return self.network.parameters()
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write the config and the master weights to `model.safetensors` in a folder.
+        """Write the config, the master weights and any tokenizer that it came with to a folder's `model.safetensors`.
 
         Of an adapter on a stored model, it writes only the adapter, and the name and hash of that base.
         """
         network, model = self.network, self.network.architecture
         base = self._base() if self._base and model.adapter else None
         weights = {name: network.weights[name] for name in (model.changing if base else model.weights)}
-        files.save(Path(folder), model, tensors_of(weights), wide(network.dtype), base)
+        files.save(Path(folder), model, tensors_of(weights), wide(network.dtype), base, self.packed_tokenizer)
 
     def forward(self, batch: Batch, *, mode: Mode, dropout: Dropout | None = None) -> DecoderOutput:
         """The mean loss of a batch. If anything fails, nothing has changed, the dropout cursor included."""

@@ -21,7 +21,7 @@ from gpudrop.model.tensors import TensorFile, Tensors, write_tensors
 from gpudrop.versions import Json, Strict
 
 FILE = "model.safetensors"
-_KEY = "gpudrop"
+_KEY, _TOKENIZER = "gpudrop", "tokenizer"
 _MOST_LAYERS = 2**12
 
 
@@ -130,14 +130,23 @@ class Saved(NamedTuple):
     code: Stamp | None
     adaptation: Adaptation | None
     weights: Tensors
+    tokenizer: str | None
 
 
-def save(folder: Path, model: Architecture, weights: Tensors, dtype: DType, base: Base | None = None) -> None:
-    """The file appears whole or not at all."""
+def save(
+    folder: Path,
+    model: Architecture,
+    weights: Tensors,
+    dtype: DType,
+    base: Base | None = None,
+    tokenizer: str | None = None,
+) -> None:
+    """The file appears whole or not at all. The `tokenizer` is packed, and means nothing here."""
     partial = folder / f"{FILE}.partial"
     header = _Header(
         versions.newest(_MIGRATIONS), StoredConfig.of(model.config), model.stamp, Adaptation.of(model, base)
     )
+    metadata = {_KEY: json.dumps(msgspec.to_builtins(header), separators=(",", ":"))}
     if base is not None and os.path.realpath(base.address) == os.path.realpath(folder):
         raise InputError(
             f"{folder} holds this adapter's base, which this would replace; save to another folder"
@@ -149,12 +158,7 @@ def save(folder: Path, model: Architecture, weights: Tensors, dtype: DType, base
             )
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            write_tensors(
-                partial,
-                weights,
-                dtype,
-                {_KEY: json.dumps(msgspec.to_builtins(header), separators=(",", ":"))},
-            )
+            write_tensors(partial, weights, dtype, metadata | ({_TOKENIZER: tokenizer} if tokenizer else {}))
             with partial.open("rb+") as written:
                 os.fsync(written.fileno())
             partial.replace(folder / FILE)
@@ -187,8 +191,9 @@ def read(folder: Path) -> Saved:
         raise InputError(f"cannot read {path}: {error}") from error
     if any(dtype.itemsize < 4 for dtype in file.dtypes.values()):
         raise InputError(f"{path} is damaged: its weights are not float32 or float64")
+    tokenizer = file.metadata.get(_TOKENIZER)
     if header.code is not None:
-        return Saved(config, header.code, header.adaptation, file)
+        return Saved(config, header.code, header.adaptation, file, tokenizer)
     adapted = header.adaptation
     model = Architecture(config, adapter=adapted.adapter if adapted else None)
     is_whole = adapted is None or adapted.base is None
@@ -198,7 +203,7 @@ def read(folder: Path) -> Saved:
             name: weight.shape for name, weight in (model.weights if is_whole else model.changing).items()
         }
         if shapes == file.shapes:  # in the model's order, whatever the file's
-            return Saved(config, None, adapted, Tensors(shapes, file.__getitem__))
+            return Saved(config, None, adapted, Tensors(shapes, file.__getitem__), tokenizer)
     raise InputError(f"{path} is damaged: its tensors do not match its config")
 
 

@@ -2,10 +2,7 @@
 
 import json
 import math
-import os
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -66,20 +63,12 @@ def write_adapter(
 
 
 def _write(folder: Path, files: Mapping[str, Tensors], texts: Mapping[str, str], dtype: DType) -> None:
-    """The folder must be new or empty. The files are moved in once all are whole, and the last text last."""
-    try:
-        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-            raise InputError(f"{folder} is already in use; export to a new or empty folder")
-        with _made(folder), tempfile.TemporaryDirectory(suffix=".partial", dir=folder) as partial:
-            for name, text in texts.items():
-                Path(partial, name).write_bytes(text.encode())
-            for name, tensors in files.items():
-                rounded = tensors.map(lambda name, values: _rounded(name, values, dtype))
-                write_tensors(Path(partial, name), rounded, dtype, {"format": "pt"})
-            for name in (*files, *texts):
-                os.replace(Path(partial, name), folder / name)
-    except OSError as error:
-        raise InputError(f"cannot export to {folder}: {error}") from error
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in texts.items():
+        (folder / name).write_bytes(text.encode())
+    for name, tensors in files.items():
+        rounded = tensors.map(lambda name, values: _rounded(name, values, dtype))
+        write_tensors(folder / name, rounded, dtype, {"format": "pt"})
 
 
 def _shards(tensors: Tensors, dtype: DType) -> dict[str, Tensors]:
@@ -100,18 +89,6 @@ def _index_json(shards: Mapping[str, Tensors], dtype: DType) -> Json:
     size = sum(math.prod(shape) for shard in shards.values() for shape in shard.shapes.values())
     homes = {name: file for file, shard in shards.items() for name in shard}
     return {"metadata": {"total_size": size * dtype.itemsize}, "weight_map": homes}
-
-
-@contextmanager
-def _made(folder: Path) -> Iterator[None]:
-    """A new folder goes again if nothing came of it."""
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        yield
-    finally:
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()
 
 
 def _rounded(name: str, values: HostArray, dtype: DType) -> HostArray:

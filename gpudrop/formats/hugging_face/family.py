@@ -7,6 +7,7 @@ import msgspec
 
 from gpudrop.errors import InputError
 from gpudrop.formats.hugging_face.keys import typed, unimplemented
+from gpudrop.formats.hugging_face.layout import Naming
 from gpudrop.formats.hugging_face.rope import read_rope, rope_keys
 from gpudrop.model.config import DecoderConfig
 from gpudrop.versions import Json
@@ -24,7 +25,7 @@ _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "g
 _WINDOWED, _FULL = "sliding_attention", "full_attention"
 
 
-class Family:
+class Family(Naming):
     model_type: ClassVar[str]
     architecture: ClassVar[str]
     defaults: ClassVar[Json] = {}  # of the keys that a `config.json` may leave out
@@ -32,8 +33,7 @@ class Family:
     refused: ClassVar[Mapping[str, tuple[str, tuple[object, ...]]]] = {}
     overflows_float16: ClassVar[bool] = False
 
-    # Their names for our weights, less ".weight" or ".bias". Weights that share a name are stored as one, in order.
-    block: ClassVar[str] = "model.layers.{}"
+    block = "model.layers.{}"
     names: ClassVar[Mapping[str, str]] = {
         "embedding": "model.embed_tokens",
         "attention_gain": "input_layernorm",
@@ -50,8 +50,6 @@ class Family:
         "final_gain": "model.norm",
         "head": "lm_head",
     }
-    stores_outputs_first: ClassVar[bool] = True  # its matrices are `[out, in]`
-    gain_offset: ClassVar[float] = 0.0  # what it adds to the stored gains
 
     def options(self, keys: Json) -> Json:
         """The fields of a `DecoderConfig`, from the keys of a `config.json` that are not null."""
@@ -76,7 +74,6 @@ class Family:
         }
 
     def usual_name(self, stored: str) -> str | None:
-        """Of a tensor in a file. None for one that is no weight of the decoder."""
         return None if stored.endswith("rotary_emb.inv_freq") else stored
 
 

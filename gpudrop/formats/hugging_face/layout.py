@@ -4,14 +4,14 @@ transformers' RoPE pairs element `i` of a head with the one half a head on, wher
 of the query and the key are permuted, with their biases and gains, which leaves their products as they were.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import ClassVar
 
 import numpy as np
 
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.ops import Halves
-from gpudrop.formats.hugging_face.family import Family
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.tensors import Tensors
@@ -19,10 +19,25 @@ from gpudrop.model.tensors import Tensors
 _ROTATED = ("query", "key", "query_gain", "key_gain")
 
 
+class Naming:
+    """How another program's files hold a decoder's weights."""
+
+    block: ClassVar[str]
+    # Their names for our weights, less ".weight" or ".bias". Weights that share a name are stored as one, in order.
+    names: ClassVar[Mapping[str, str]]
+    stores_outputs_first: ClassVar[bool] = True  # its matrices are `[out, in]`
+    gain_offset: ClassVar[float] = 0.0  # what it adds to the stored gains
+    pairs_neighbours: ClassVar[bool] = False  # in RoPE, as we do
+
+    def usual_name(self, stored: str) -> str | None:
+        """Of a tensor in a file. None for one that is no weight of the decoder."""
+        return stored
+
+
 class Layout:
     """`within` stands for "model." in the names of a decoder that is a part of a larger model."""
 
-    def __init__(self, family: Family, config: DecoderConfig, within: str = "") -> None:
+    def __init__(self, family: Naming, config: DecoderConfig, within: str = "") -> None:
         self.family, self.within, self._weights = family, within, Architecture(config).weights
         self.shapes = {name: weight.shape for name, weight in self._weights.items()}
         self.parts: dict[str, list[str]] = {}  # our weights in each of their tensors
@@ -31,7 +46,9 @@ class Layout:
         self.matrices = {
             theirs: names for theirs, names in self.parts.items() if self._weights[names[0]].role == "linear"
         }
-        self._their_order = Halves(*config.rotation[:2]).stored_rows(config.head_layout.size)
+        size = config.head_layout.size
+        halves = Halves(*config.rotation[:2]).stored_rows(size)
+        self._their_order = np.arange(size) if family.pairs_neighbours else halves
 
     def their_name(self, ours: str) -> str:
         block, role, kind = _parsed(ours)

@@ -199,11 +199,12 @@ class ModelSource:
         own, name = self._model.tokenizer(), self._asked.tokenizer
         if name is None:
             return own
-        if name == "bpe" or not isinstance(own, NoTokenizer):
+        given = None if name == "bpe" else open_tokenizer(name)
+        if given is None or not (isinstance(own, NoTokenizer) or given.description == own.description):
             raise InputError(
                 f"{self._asked.model} was trained with its own tokenizer, so leave --tokenizer out"
             )
-        return open_tokenizer(name)
+        return given
 
 
 def _check_name(name: str) -> None:

@@ -1,4 +1,4 @@
-"""One writer a run. The system lets go of the lock when its process ends, however that comes about."""
+"""One writer a folder. The system lets go of the lock when its process ends, however that comes about."""
 
 import errno
 import logging
@@ -18,13 +18,15 @@ _log = logging.getLogger(__name__)
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, refusal: str | None = None) -> Iterator[None]:
     with ExitStack() as held:
         with failing_to("lock", folder / LOCK):
             try:
                 held.enter_context(FileLock(folder / LOCK, timeout=0))
             except Timeout:
-                raise InputError(f"{folder} is in use: another process is training that run") from None
+                raise InputError(
+                    refusal or f"{folder} is in use: another process is training that run"
+                ) from None
             except OSError as error:
                 if error.errno not in _NO_LOCKS:
                     raise

@@ -31,6 +31,7 @@ from gpudrop.model.nf4 import Nf4
 from gpudrop.model.tensors import Tensors
 from gpudrop.runs.settings import DEFAULT_TUNING_CONTEXT, AnyPath
 from gpudrop.runs.storage.folder import SNAPSHOTS, Run, find_run, run_tokenizer
+from gpudrop.runs.storage.saved_tokenizer import unpack
 from gpudrop.runs.storage.snapshots import BEST, Snapshots, find_snapshot, folder_of
 from gpudrop.runs.storage.stored import StoredModel
 
@@ -38,7 +39,7 @@ from gpudrop.runs.storage.stored import StoredModel
 class _Saved(StoredModel):
     def __init__(self, folder: Path, run: Run | None) -> None:
         self._folder, self.run, self.address = folder, run, str(folder.absolute())
-        self.config, self.code, adapted, _ = files.read(folder)
+        self.config, self.code, adapted, _, self._tokenizer = files.read(folder)
         self._frozen_base = adapted.base if adapted else None
         if adapted is not None:
             self.adapter, self.quantization = adapted.adapter, adapted.quantization
@@ -65,13 +66,15 @@ class _Saved(StoredModel):
     def tokenizer(self) -> Tokenizer:
         if self.run is not None:
             return run_tokenizer(self.run)
+        if self._tokenizer is not None:
+            return unpack(self._tokenizer, self._folder / files.FILE)
         if self._frozen_base is not None:
             return self.base.tokenizer()
         size = self.config.vocab_size
         return ByteTokenizer() if size == 256 else NoTokenizer(size, str(self._folder))
 
     def weights(self) -> Tensors:
-        _, _, adapted, stored = files.read(self._folder)
+        _, _, adapted, stored, _ = files.read(self._folder)
         own = (
             name for name in stored if not adapted or name.endswith((A, B, NEW_ROWS)) == bool(self.adapter)
         )
@@ -174,7 +177,7 @@ def open_again(base: Base, need: str) -> StoredModel:
 
 def open_model(name: AnyPath) -> StoredModel:
     """A run stands for its newest whole snapshot."""
-    return _open(name, adapters=True)
+    return name if isinstance(name, StoredModel) else _open(name, adapters=True)
 
 
 def _open_base(name: str) -> StoredModel:
@@ -230,6 +233,8 @@ def open_tokenizer(name: str) -> Tokenizer:
         return read_tokenizer(Folder(path.parent), path.name)
     if os.path.isdir(path) and (run := find_run(path)) is not None:
         return run_tokenizer(run)
+    if files.holds_saved_model(path) and (packed := files.read(path).tokenizer):
+        return unpack(packed, path / files.FILE)
     if not os.path.isdir(path) and not is_hub_id(name):
         raise InputError(
             f"--tokenizer must be one of 'bytes', 'bpe', a {TOKENIZER}, a model's folder or a Hub id, not {name!r}"

@@ -48,6 +48,10 @@ class StoredModel(ABC):
     adapter: Adapter | None = None
     quantization: Quantization | None = None
 
+    def __fspath__(self) -> str:
+        """It serves wherever a model's name does, and stays the same weights while its run trains on."""
+        return self.address
+
     @abstractmethod
     def tokenizer(self) -> Tokenizer: ...
 

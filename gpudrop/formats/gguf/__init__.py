@@ -1,0 +1,1 @@
+"""GGUF, the one file that llama.cpp loads. Importing the `gguf` package is slow, so only an export does."""

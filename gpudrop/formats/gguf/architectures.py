@@ -1,0 +1,163 @@
+"""The decoders that llama.cpp computes, and which of them is exactly a model of ours.
+
+It ignores many keys without a word, so each architecture here says what it does with a model's options.
+"""
+
+import dataclasses
+import math
+from typing import ClassVar
+
+from gpudrop.autograd.rotation import RopeScaling
+from gpudrop.errors import InputError
+from gpudrop.formats.hugging_face.layout import Naming
+from gpudrop.model.config import DecoderConfig
+from gpudrop.model.sizes import REQUIRED
+from gpudrop.versions import Json
+
+_OF_ALL = (*REQUIRED, "norm_eps", "rope_base", "tied")
+
+
+class Architecture(Naming):
+    name: ClassVar[str]
+    follows: ClassVar[tuple[str, ...]] = ("head_size",)  # the options that it takes from a file
+    scalings: ClassVar[tuple[str, ...]] = ("linear", "yarn")
+
+    block = "blk.{}"
+    names: ClassVar = {
+        "embedding": "token_embd",
+        "positions": "position_embd",
+        "attention_gain": "attn_norm",
+        "query": "attn_q",
+        "key": "attn_k",
+        "value": "attn_v",
+        "query_gain": "attn_q_norm",
+        "key_gain": "attn_k_norm",
+        "output": "attn_output",
+        "output_gain": "post_attention_norm",
+        "ffn_gain": "ffn_norm",
+        "gate": "ffn_gate",
+        "up": "ffn_up",
+        "down": "ffn_down",
+        "down_gain": "post_ffw_norm",
+        "final_gain": "output_norm",
+        "head": "output",
+    }
+
+    def imposed(self, config: DecoderConfig) -> Json:
+        """What it computes whatever the file says, where that is not our default."""
+        return {}
+
+    def lost(self, config: DecoderConfig) -> list[str]:
+        """The options that it would compute otherwise."""
+        computed = {field.name: field.default for field in dataclasses.fields(config)}
+        computed |= {name: getattr(config, name) for name in (*_OF_ALL, *self.follows)}
+        if config.rope_scaling and config.rope_scaling.kind in self.scalings:
+            computed["rope_scaling"] = _as_computed(config.rope_scaling)
+        computed |= self.imposed(config)
+        return [name for name, value in computed.items() if not _same(value, getattr(config, name))]
+
+
+class Llama(Architecture):
+    name, pairs_neighbours = "llama", True
+    follows = ("head_size", "qkv_bias", "output_bias", "ffn_bias")
+    scalings = ("linear", "yarn", "llama3")
+
+
+class Qwen2(Architecture):
+    name, follows = "qwen2", ()
+
+    def imposed(self, config: DecoderConfig) -> Json:
+        return {"qkv_bias": True}
+
+
+class Qwen3(Architecture):
+    name = "qwen3"
+
+    def imposed(self, config: DecoderConfig) -> Json:
+        return {"qk_norm": True}
+
+
+class SmolLm3(Architecture):
+    name, pairs_neighbours = "smollm3", True
+
+    def imposed(self, config: DecoderConfig) -> Json:
+        return {"no_rope_layers": tuple(range(3, config.layers, 4))}
+
+
+class Phi3(Architecture):
+    name, follows, scalings = "phi3", ("rope_size",), ()
+    names: ClassVar = {
+        **Architecture.names,
+        **dict.fromkeys(("query", "key", "value"), "attn_qkv"),
+        **dict.fromkeys(("gate", "up"), "ffn_up"),
+    }
+
+
+class Gemma3(Architecture):
+    name, scalings = "gemma3", ("linear",)
+    follows = ("head_size", "window", "window_rope_base", "logit_cap")
+
+    def imposed(self, config: DecoderConfig) -> Json:
+        period = window_period(config)
+        # It knows the largest Gemma by its depth, and gives that one another scale.
+        size = config.width // config.heads if config.layers == 62 else config.head_layout.size
+        return {
+            **dict.fromkeys(("qk_norm", "post_norms", "scaled_embedding"), True),
+            "activation": "gelu",
+            "full_layers": tuple(range(period - 1, config.layers, period)) if config.window else (),
+            "attention_scale": None if size == config.head_layout.size else size**-0.5,
+        }
+
+
+class Gpt2(Architecture):
+    name, follows, scalings = "gpt2", (), ()
+    names: ClassVar = {**Architecture.names, **dict.fromkeys(("query", "key", "value"), "attn_qkv")}
+
+    def imposed(self, config: DecoderConfig) -> Json:
+        return {
+            **dict.fromkeys(("qkv_bias", "output_bias", "ffn_bias"), True),
+            "learned_positions": config.learned_positions or config.context,
+            "kv_heads": config.heads,
+            "norm": "layer",
+            "activation": "gelu",
+            "gated": False,
+        }
+
+
+ARCHITECTURES = [kind() for kind in (Llama, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2)]
+
+
+def architecture_for(config: DecoderConfig, family: str | None = None) -> Architecture:
+    """That of the model's own `family` if it will do, and else the first that does."""
+    nearest = min(ARCHITECTURES, key=lambda one: (len(one.lost(config)), one.name != family))
+    if lost := nearest.lost(config):
+        options = ", ".join(f"{name} = {getattr(config, name)!r}" for name in lost)
+        raise InputError(
+            f"llama.cpp would compute another model: its nearest architecture, {nearest.name}, cannot have {options}"
+        )
+    return nearest
+
+
+def window_period(config: DecoderConfig) -> int:
+    """The last of every so many layers has no window. llama.cpp crashes unless some layer is such a one."""
+    return min(config.full_layers, default=0) + 1
+
+
+def _as_computed(scaling: RopeScaling) -> RopeScaling:
+    """Of YaRN it takes only the factor and the original context. The other kinds have no attention factor."""
+    if scaling.kind != "yarn":
+        return dataclasses.replace(scaling, attention_factor=1.0)
+    return RopeScaling(
+        kind="yarn",
+        factor=scaling.factor,
+        original_context=scaling.original_context,
+        attention_factor=1 + 0.1 * math.log(max(scaling.factor, 1)),
+    )
+
+
+def _same(computed: object, ours: object) -> bool:
+    """A config may give YaRN's usual attention factor to a few places."""
+    if isinstance(computed, RopeScaling) and isinstance(ours, RopeScaling):
+        close = math.isclose(computed.attention_factor, ours.attention_factor, rel_tol=1e-5)
+        return close and dataclasses.replace(computed, attention_factor=ours.attention_factor) == ours
+    return computed == ours

@@ -1,0 +1,118 @@
+"""Writing the file, a tensor at a time."""
+
+import logging
+import math
+from contextlib import closing
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Kind
+
+from gpudrop.backend.array import Shape
+from gpudrop.backend.dtypes import FLOAT32, DType, HostArray
+from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.errors import InputError
+from gpudrop.formats.gguf.architectures import architecture_for
+from gpudrop.formats.gguf.keys import add_config, config_tensors
+from gpudrop.formats.gguf.tokenizer import add_tokenizer
+from gpudrop.formats.hugging_face.layout import Layout
+from gpudrop.model.config import DecoderConfig
+from gpudrop.model.tensors import Tensors
+
+_FLOATS = {"float32": Kind.F32, "float16": Kind.F16, "bfloat16": Kind.BF16}
+_ELEMENTS_AT_ONCE = 2**22
+
+_log = logging.getLogger(__name__)
+
+
+class GgufModel:
+    """A model as its file holds it. All that can be refused without its weights is refused at once."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        tokenizer: Tokenizer,
+        dtype: DType,
+        quantize: str | None,
+        family: str | None,
+    ) -> None:
+        if dtype.name not in _FLOATS:
+            raise InputError(f"llama.cpp does not take {dtype.name}; use one of {', '.join(_FLOATS)}")
+        architecture = architecture_for(config, family)
+        self._layout, self._extra = Layout(architecture, config), config_tensors(config)
+        self._shapes = {name: values.shape for name, values in self._extra.items()}
+        self._shapes |= {name: self._layout.their_shape(name) for name in self._layout.parts}
+        floats = _FLOATS[dtype.name]
+        asked = Kind[quantize.upper()] if quantize else floats
+        self._kinds = self._chosen_kinds(asked, floats, "embedding" if config.tied else "head")
+
+        self._writer = gguf.GGUFWriter(None, architecture.name)
+        self._writer.add_file_type(
+            gguf.LlamaFileType["ALL_F32" if asked == Kind.F32 else f"MOSTLY_{asked.name}"]
+        )
+        self._writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        add_config(self._writer, config)
+        add_tokenizer(self._writer, tokenizer, config.vocab_size)
+
+    def write(self, path: Path, weights: Tensors) -> None:
+        theirs = self._layout.theirs(weights)
+        with closing(self._writer) as writer:
+            for name, shape in self._shapes.items():
+                writer.add_tensor_info(name, shape, FLOAT32, self._nbytes(name), self._kinds[name])
+            writer.write_header_to_file(path)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for name in self._shapes:
+                writer.write_tensor_data(
+                    self._encoded(name, (theirs if name in theirs else self._extra)[name])
+                )
+
+    def read(self, path: Path) -> Tensors:
+        """Our weights, from the file that was written. The library's reader would take seconds over the tokens."""
+        starts, at = {}, path.stat().st_size
+        for name in reversed(self._shapes):
+            starts[name] = at = at - gguf.GGUFWriter.ggml_pad(self._nbytes(name), gguf.GGUF_DEFAULT_ALIGNMENT)
+
+        def stored(name: str) -> HostArray:
+            data = np.fromfile(path, np.uint8, self._nbytes(name), offset=starts[name])
+            return gguf.dequantize(data.reshape(self._byte_shape(name)), self._kinds[name])
+
+        return self._layout.ours(stored)
+
+    def _chosen_kinds(self, asked: Kind, floats: Kind, head: str) -> dict[str, Kind]:
+        """llama.cpp adds and multiplies by the small tensors only in float32. The head suffers most from 4 bits."""
+        positions = self._layout.their_name("positions")
+        matrices = {
+            name: shape for name, shape in self._shapes.items() if len(shape) == 2 and name != positions
+        }
+        block, _ = gguf.GGML_QUANT_SIZES[asked]
+        kinds = dict.fromkeys(self._shapes, Kind.F32) | dict.fromkeys(matrices, asked)
+        if asked == Kind.Q4_0:
+            kinds[self._layout.their_name(head)] = Kind.Q8_0
+        if uneven := {name: length for name, (_, length) in matrices.items() if length % block}:
+            lengths = " or ".join(map(str, sorted({*uneven.values()})))
+            _log.warning(
+                "%d of the %d matrices stay in %s, as their rows of %s are not whole blocks of %d",
+                *(len(uneven), len(matrices), floats.name, lengths, block),
+            )
+        return kinds | dict.fromkeys(uneven, floats)
+
+    def _byte_shape(self, name: str) -> Shape:
+        return gguf.quant_shape_to_byte_shape(self._shapes[name], self._kinds[name])
+
+    def _nbytes(self, name: str) -> int:
+        return math.prod(self._byte_shape(name))
+
+    def _encoded(self, name: str, values: HostArray) -> HostArray:
+        """In pieces, as a large vocabulary's table is gigabytes. A block's scale can overflow, as float16 can."""
+        kind, rows = self._kinds[name], np.atleast_2d(values)
+        data = np.empty((len(rows), self._byte_shape(name)[-1]), np.uint8)
+        step = max(_ELEMENTS_AT_ONCE // rows.shape[1], 1)
+        for at in range(0, len(rows), step):
+            with np.errstate(over="ignore", invalid="ignore"):
+                part = np.ascontiguousarray(rows[at : at + step], FLOAT32)
+                data[at : at + step] = gguf.quantize(part, kind).view(np.uint8)
+                if not np.isfinite(gguf.dequantize(data[at : at + step], kind)).all():
+                    raise InputError(f"{name} has values that are not finite in {kind.name}")
+        return data

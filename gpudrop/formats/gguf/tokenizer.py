@@ -1,0 +1,133 @@
+"""A tokenizer, its special tokens and its chat template as GGUF's keys."""
+
+import json
+import logging
+import re
+
+import gguf
+from gguf import TokenType
+from tokenizers import Tokenizer as Library
+
+from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.errors import InputError
+from gpudrop.formats.gguf.splitters import SPACE, adds_space, byte_level_name, steps, unmatched
+from gpudrop.versions import Json
+
+_RAW_BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
+_NO_TEXT = "ÿ"  # a byte-level vocabulary's 0xFF, which is in no UTF-8
+
+_log = logging.getLogger(__name__)
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
+    """llama.cpp wants a token for each of the embedding's `rows`."""
+    if (source := tokenizer.as_json()) is None:
+        raise InputError(
+            "GGUF needs a tokenizer, and this model has none; fine-tune it with the --tokenizer that made its ids"
+        )
+    whole = json.loads(Library.from_str(source).to_str())  # in today's spelling, with every default
+    model = whole["model"]
+    if model["type"] != "BPE":
+        raise unmatched(f"is a {model['type']} model")
+    if model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        raise unmatched("marks where words go on or end")
+    is_byte_level = any(step["type"] == "ByteLevel" for step in steps(whole))
+    (_add_byte_level if is_byte_level else _add_sentencepiece)(writer, whole)
+
+    tokens = _tokens(whole, is_byte_level)
+    texts, kinds = zip(*(tokens.get(n, (f"[PAD{n}]", TokenType.UNUSED)) for n in range(rows)), strict=True)
+    writer.add_token_list(texts)
+    writer.add_token_types(kinds)
+    if not is_byte_level:
+        writer.add_token_scores(_scores(texts, model))
+    _add_specials(
+        writer, tokenizer, rows, no_text=model["vocab"].get(_NO_TEXT if is_byte_level else "<0xFF>")
+    )
+    if template := tokenizer.conventions.template:
+        writer.add_chat_template(_settings(tokenizer, template) + template)
+    if stripping := [one["content"] for one in whole["added_tokens"] if one["lstrip"] or one["rstrip"]]:
+        _log.warning("llama.cpp keeps the spaces beside %s, which this tokenizer drops", stripping[0])
+
+
+def _add_byte_level(writer: gguf.GGUFWriter, whole: Json) -> None:
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(byte_level_name(whole))
+    # The list cannot be empty, so plain bytes get a merge that never applies.
+    writer.add_token_merges([" ".join(pair) for pair in whole["model"]["merges"] or [(_NO_TEXT, _NO_TEXT)]])
+
+
+def _add_sentencepiece(writer: gguf.GGUFWriter, whole: Json) -> None:
+    model = whole["model"]
+    if not model["byte_fallback"] or not model["vocab"].keys() >= _RAW_BYTES:
+        raise unmatched("cannot spell every byte")
+    writer.add_tokenizer_model("llama")
+    writer.add_tokenizer_pre("default")
+    writer.add_add_space_prefix(adds_space(whole))
+    if (pair := _unlisted_merge(whole)) is not None:
+        _log.warning(
+            "llama.cpp joins any two pieces that make a token, such as %r and %r, and this tokenizer only those that "
+            "it lists, so some words get other tokens",
+            *pair,
+        )
+
+
+def _unlisted_merge(whole: Json) -> tuple[str, str] | None:
+    """SentencePiece's own vocabularies have none."""
+    pieces = whole["model"]["vocab"].keys() - _RAW_BYTES - {one["content"] for one in whole["added_tokens"]}
+    merges = {*map(tuple, whole["model"]["merges"])}
+    pairs = ((text[:at], text[at:]) for text in sorted(pieces) for at in range(1, len(text)))
+    return next(
+        (pair for pair in pairs if pair[0] in pieces and pair[1] in pieces and pair not in merges), None
+    )
+
+
+def _tokens(whole: Json, is_byte_level: bool) -> dict[int, tuple[str, TokenType]]:
+    tokens = {
+        number: (text, TokenType.BYTE if text in _RAW_BYTES and not is_byte_level else TokenType.NORMAL)
+        for text, number in whole["model"]["vocab"].items()
+    }
+    for added in whole["added_tokens"]:
+        if added["special"]:
+            tokens[added["id"]] = added["content"], TokenType.CONTROL
+        # Gemma's runs of spaces come from merges too, and only as normal tokens are they printed as spaces.
+        elif is_byte_level or SPACE not in added["content"] or added["id"] not in tokens:
+            tokens[added["id"]] = added["content"], TokenType.USER_DEFINED
+    return tokens
+
+
+def _scores(texts: tuple[str, ...], model: Json) -> list[float]:
+    """It first makes the token with the highest score, where ours takes the first merge of the list."""
+    merges, ranks = model["merges"], dict[str, int]()
+    for rank, pair in enumerate(merges):
+        ranks.setdefault("".join(pair), rank)
+    return [-float(ranks.get(text, len(merges))) for text in texts]
+
+
+def _add_specials(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int, no_text: int | None) -> None:
+    """With no end token named, llama.cpp would stop at one of its own choice, which may be a comma."""
+    ends: list[int | None] = [
+        n for n in dict.fromkeys([tokenizer.end, *tokenizer.stops]) if n is not None and 0 <= n < rows
+    ]
+    slots = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    named = [
+        *zip(slots, ends or [no_text], strict=False),
+        (writer.add_bos_token_id, next(iter(tokenizer.opening), tokenizer.special("bos_token"))),
+        (writer.add_pad_token_id, tokenizer.special("pad_token")),
+        (writer.add_unk_token_id, tokenizer.special("unk_token")),
+    ]
+    for add, number in named:
+        if number is not None and number < rows:
+            add(number)
+    writer.add_add_bos_token(bool(tokenizer.opening))
+    writer.add_add_eos_token(False)
+
+
+def _settings(tokenizer: Tokenizer, template: str) -> str:
+    """llama.cpp gives a template only a first and an end token, and makes those up if the model has none."""
+    ours = tokenizer.conventions.specials
+    given = {"bos_token": tokenizer.opening_text or ours.get("bos_token"), "eos_token": ours.get("eos_token")}
+    return "".join(
+        f"{{%- set {role} = {json.dumps(ours.get(role, ''), ensure_ascii=False)} %}}"
+        for role in ("bos_token", "eos_token", "pad_token", "unk_token")
+        if re.search(rf"\b{role}\b", template) and given.get(role) != ours.get(role, "")
+    )

@@ -1,0 +1,222 @@
+"""What every format shares: where an export goes, the loss that it reports, and the tokenizer that it keeps."""
+
+import itertools
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import gpudrop as gd
+from gpudrop import cli
+from gpudrop.inference import exporting
+from gpudrop.runs import loop
+from gpudrop.runs.storage.models import open_model
+from tests.data.tools import PROSE, chat, jsonl, write
+from tests.formats.tools import write_random
+from tests.formats.vocabularies import LIBRARIES, as_ours
+from tests.runs.tools import column
+
+# Each export is a fork, which dies before the first, second, third... call that changes a folder.
+KILLER = """
+import itertools, os, signal, sys
+import gpudrop as gd
+
+model, name = sys.argv[1:]
+gd.export(model, f"whole/{name}")
+for moment in itertools.count():
+    if not os.fork():
+        calls = itertools.count()
+        def die(event, arguments):
+            writes = event in ("os.mkdir", "os.rename") or event == "open" and str(arguments[1]).startswith("w")
+            if writes and next(calls) == moment:
+                os.kill(os.getpid(), signal.SIGKILL)
+        sys.addaudithook(die)
+        gd.export(model, f"{moment}/{name}")
+        os._exit(0)
+    if os.wait()[1] != signal.SIGKILL:
+        break
+print(moment)
+"""
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("made")
+    data, base = write(folder / "a.txt", PROSE), write_random(folder / "base", as_ours(LIBRARIES["gpt2"]()))
+    common = {"model": base, "context": 32, "steps": 4, "lr": 0.01, "val_fraction": 0.1, "device": "cpu"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "report", lambda run: None)
+        gd.train(data, out=folder / "full", **common)
+        gd.train(data, out=folder / "lora", lora=2, quantize="nf4", **common)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(loop, "report", lambda run: None)
+
+
+def contents(folder):
+    return {
+        str(path.relative_to(folder)): path.is_file() and path.read_bytes()
+        for path in Path(folder).rglob("*")
+    }
+
+
+def losses(model, name, device="cpu", **flags):
+    found = []
+    gd.export(model, name, validate=lambda *two: found.extend(two), device=device, **flags)
+    return found
+
+
+@pytest.mark.parametrize("name", ["out", "out.gguf"])
+def test_an_export_that_is_killed_at_any_write_blocks_no_retry(made, name):
+    ended = subprocess.run(
+        [sys.executable, "-c", KILLER, made / "full", name], capture_output=True, text=True
+    )
+    assert int(ended.stdout) > 5, ended.stderr
+    whole = contents("whole")
+    for moment in map(str, range(int(ended.stdout))):
+        assert not Path(moment, name).is_file()
+        assert not Path(moment, name, "config.json").exists()
+        gd.export(made / "full", Path(moment, name))
+        assert contents(moment) == whole
+
+
+@pytest.mark.parametrize("name", ["out", "out.gguf"])
+def test_one_killed_while_it_validates_is_whole_and_can_be_redone_unless_it_was_changed(made, name):
+    code = (
+        "import os, sys, gpudrop; gpudrop.export(*sys.argv[1:], validate=lambda *_: os.kill(os.getpid(), 9))"
+    )
+    ended = subprocess.run([sys.executable, "-c", code, made / "lora", f"a/{name}"])
+    assert ended.returncode == -signal.SIGKILL
+    killed = contents(shutil.copytree("a", "b"))
+    gd.export(made / "lora", f"a/{name}")
+    assert contents("a").items() < killed.items()
+
+    mine = write(Path("b", name if name == "out.gguf" else "out/config.json"), "mine")
+    with pytest.raises(gd.InputError, match="already in use"):
+        gd.export(made / "lora", f"b/{name}")
+    assert mine.read_text() == "mine"
+
+
+def test_what_the_first_release_left_when_killed_blocks_no_retry(made):
+    write(Path("out/tmpx1_9abcd.partial/model.safetensors"), "torn")
+    assert contents(gd.export(made / "full", "out")) == contents(gd.export(made / "full", "clean"))
+
+
+@pytest.mark.parametrize("name", ["out", "out.gguf"])
+def test_a_second_export_is_refused_during_the_first_and_after_it(made, name):
+    def again(done, total):
+        with pytest.raises(gd.InputError, match="another process is exporting"):
+            gd.export(made / "full", name)
+
+    assert losses(made / "lora", name, progress=again)
+    before = contents(".")
+    with pytest.raises(gd.InputError, match="already in use"):
+        gd.export(made / "lora", name)
+    assert contents(".") == before
+
+
+def test_a_failure_between_two_files_leaves_none(made, monkeypatch):
+    calls, replace = itertools.count(), Path.replace
+
+    def fail(path, target):
+        if next(calls) == 3:
+            raise OSError("the drive has gone")
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", fail)
+    with pytest.raises(gd.InputError, match="cannot export to out: the drive has gone"):
+        gd.export(made / "full", "out")
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    ("run", "name", "flags", "least", "most"),
+    [
+        ("full", "out", {"dtype": "bfloat16"}, 1e-6, 0.02),
+        ("full", "out.gguf", {"quantize": "q8_0"}, 1e-6, 0.02),
+        ("full", "out.gguf", {"quantize": "q4_0"}, 0.005, 1),
+        ("lora", "out", {}, 0, 1e-5),
+        ("lora", "out.gguf", {}, 0, 1e-5),
+        ("lora", "out", {"format": "peft", "dtype": "bfloat16"}, 1e-7, 0.01),
+    ],
+)
+def test_the_loss_of_what_was_written_stands_beside_the_run_s(made, run, name, flags, least, most):
+    written, own = losses(made / run, name, **flags)
+    assert own == column(made / run, "val_loss")[-1]
+    assert least <= abs(written - own) < most
+
+
+def test_on_a_gpu_too_it_is_the_loss_of_the_file_and_not_of_what_was_meant(made, monkeypatch, device):
+    def write_zeros(folder, config, weights, *rest):
+        write_model(folder, config, weights.map(lambda _, values: 0 * values), *rest)
+
+    write_model = exporting.write_model
+    monkeypatch.setattr(exporting, "write_model", write_zeros)
+    written, own = losses(made / "lora", "out", device)
+    assert own == pytest.approx(column(made / "lora", "val_loss")[-1], abs=1e-4)
+    assert written == pytest.approx(math.log(open_model("out").config.vocab_size), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"), [("full", {}), ("lora", {"format": "peft"}), ("base", {"dtype": "float16"})]
+)
+def test_nothing_is_measured_of_an_exact_copy_or_with_no_split(made, model, flags):
+    assert losses(made / model, "out", **flags) == []
+
+
+def test_an_export_stands_if_its_model_is_too_large_to_measure(made, monkeypatch, caplog):
+    memory = psutil.virtual_memory()._replace(available=1000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    assert losses(made / "lora", "out.gguf") == []
+    assert "out.gguf is whole, but its loss was not measured" in caplog.text
+    assert os.listdir() == ["out.gguf"]
+
+
+@pytest.mark.parametrize("flag", ["--device=cpu", "--no-validate"])
+def test_the_command_prints_the_path_and_notes_the_losses(made, capsys, flag):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["export", str(made / "full"), "out.gguf", "--quantize=q8_0", flag])
+    out, err = capsys.readouterr()
+    own = f"as exported, {column(made / 'full', 'val_loss')[-1]:.4f} in the run"
+    assert (out, own in err) == ("out.gguf\n", flag == "--device=cpu")
+
+
+@pytest.mark.parametrize("start", [{"tokenizer": "bytes"}, {"tokenizer": "bpe"}, {"lora": 2}])
+def test_load_and_save_keep_the_tokenizer_when_the_run_is_gone(made, start):
+    data = write(Path("chats.jsonl"), jsonl([chat("Who?", "Ann.")] * 9))
+    if "lora" in start:  # whose base has no template, which the run gives it
+        shutil.copytree(made / "base", "base", ignore=shutil.ignore_patterns("*.jinja"))
+    common = {"steps": 1, "context": 64, "val_fraction": 0, "device": "cpu"}
+    run = gd.train(data, out="run", model="base" if "lora" in start else "bridge", **common, **start)
+    direct, model = contents(gd.export(run, "direct")), gd.load(run, device="cpu")
+    shutil.rmtree("run")
+    model.save("saved")
+    gd.load("saved", device="cpu").save("saved")
+    kept = contents(gd.export("saved", "out"))
+    for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json", "model.safetensors"):
+        assert kept[name] == direct[name]
+    assert gd.train(data, out="again", model="saved", tokenizer="saved", **common)
+
+
+def test_a_damaged_tokenizer_is_named_and_does_not_keep_the_weights_from_loading(made, caplog):
+    gd.load(made / "full", device="cpu").save("saved")
+    with safe_open(file := "saved/model.safetensors", "numpy") as opened:
+        metadata = opened.metadata()
+    tensors = {name: values.copy() for name, values in load_file(file).items()}
+    save_file(tensors, file, metadata | {"tokenizer": metadata["tokenizer"][:-40]})
+    with pytest.raises(gd.InputError, match="its tokenizer cannot be read"):
+        gd.export("saved", "out")
+    assert gd.load("saved", device="cpu").parameters()
+    assert "will be saved with no tokenizer" in caplog.text
