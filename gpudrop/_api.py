@@ -31,6 +31,7 @@ from gpudrop.errors import (
     SnapshotError,
     StateError,
 )
+from gpudrop.inference.conversation import Conversation, chat
 from gpudrop.inference.evaluation import Score, score
 from gpudrop.inference.exporting import export
 from gpudrop.inference.loading import load
@@ -88,6 +89,7 @@ __all__ = [
     "Callback",
     "Comparison",
     "ConstantSchedule",
+    "Conversation",
     "CosineSchedule",
     "Cut",
     "CutTrainer",
@@ -143,6 +145,7 @@ __all__ = [
     "__version__",
     "add",
     "attention",
+    "chat",
     "clip_grad_norm",
     "concatenate",
     "cosine_schedule",

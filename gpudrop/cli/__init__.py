@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from gpudrop.cli import (
+    chat,
     data,
     diff,
     doctor,
@@ -46,6 +47,7 @@ COMMANDS = {
     "data": data,
     "eval": evaluate,
     "sample": sample,
+    "chat": chat,
     "replay": replay,
     "diff": diff,
     "export": export,

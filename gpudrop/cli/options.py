@@ -57,6 +57,12 @@ Data = Annotated[
 ]
 MoreData = Annotated[list[Path] | None, typer.Argument(metavar="--data PATH", hidden=True)]
 Device = Annotated[str, typer.Option(help=DEVICE_HELP)]
+Temperature = Annotated[float, typer.Option(help="Lower is tamer; 0 takes the likeliest token.")]
+TopK = Annotated[int | None, typer.Option(help="Choose among this many of the likeliest tokens.")]
+TopP = Annotated[
+    float | None, typer.Option(help="Choose among the fewest tokens that have this probability.")
+]
+Seed = Annotated[int, typer.Option(help="The same seed gives the same text.")]
 Quantize = Annotated[str | None, typer.Option(help=QUANTIZE_HELP)]
 Dtype = Annotated[str | None, typer.Option(help=DTYPE_HELP)]
 

@@ -7,7 +7,7 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.cli.options import Code, Device, Dtype, Model, Quantize
+from gpudrop.cli.options import Code, Device, Dtype, Model, Quantize, Seed, Temperature, TopK, TopP
 from gpudrop.runs.settings import DEFAULT_SAMPLE_TOKENS
 
 EXAMPLE = 'gpudrop sample runs/book --prompt "Once upon" --temperature 0.8'
@@ -19,12 +19,10 @@ def command(
     max_tokens: Annotated[
         int, typer.Option(help="The most tokens to make. An end token stops it sooner.")
     ] = DEFAULT_SAMPLE_TOKENS,
-    temperature: Annotated[float, typer.Option(help="Lower is tamer; 0 takes the likeliest token.")] = 1.0,
-    top_k: Annotated[int | None, typer.Option(help="Choose among this many of the likeliest tokens.")] = None,
-    top_p: Annotated[
-        float | None, typer.Option(help="Choose among the fewest tokens that have this probability.")
-    ] = None,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same text.")] = 0,
+    temperature: Temperature = 1.0,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = 0,
     chat: Annotated[
         bool, typer.Option("--chat", help="Take the prompt as a user's message, and print the answer.")
     ] = False,

@@ -9,6 +9,7 @@ from gpudrop.backend.dtypes import HostArray
 from gpudrop.data.chat import ChatTemplate
 from gpudrop.data.tokenizer import Tokenizer
 from gpudrop.errors import InputError
+from gpudrop.inference.turns import end_of_turn, until
 from gpudrop.model.code import GivenCode
 from gpudrop.runs.settings import DEFAULT_SAMPLE_TOKENS, AnyPath
 from gpudrop.runs.storage.models import open_model
@@ -29,7 +30,7 @@ def sample(
     code: GivenCode | None = None,
     quantize: str | None = None,
 ) -> Iterator[str]:
-    """The text that follows a prompt, up to an end token, in pieces as it is made.
+    """The text that follows a prompt, up to an end token or the end of a turn, in pieces as it is made.
 
     An empty prompt stands for a new line. With `chat` the prompt is a user's message, and the text the answer.
     """
@@ -49,7 +50,7 @@ def sample(
         seed=seed,
         stop=tokenizer.stops,
     )
-    return tokenizer.decode(ids)
+    return until(end_of_turn(tokenizer), tokenizer.decode(ids))
 
 
 def _opening(tokenizer: Tokenizer, prompt: str) -> HostArray:

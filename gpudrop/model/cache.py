@@ -7,7 +7,7 @@ import numpy as np
 from gpudrop.autograd.recording import recording_to
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend.array import Array
-from gpudrop.backend.dtypes import INT32
+from gpudrop.backend.dtypes import INT32, HostArray
 from gpudrop.backend.program import Programs
 from gpudrop.backend.watch import region
 from gpudrop.errors import InputError, StateError
@@ -40,6 +40,12 @@ class KVCache:
 
     def clear(self) -> None:
         self.length, self._revision = 0, self.network.revision
+
+    def keep_beginning_of(self, ids: HostArray) -> None:
+        """Forget the tokens from the first on which the rows differ from these."""
+        shared = min(self.length, len(ids))
+        differs = (self._ids[:, :shared] != ids[:shared]).any(axis=0)
+        self.length = int(differs.argmax()) if differs.any() else shared
 
     def extend(self, batch: Batch) -> Tensor:
         """Add these tokens, and return the logits that follow the last of each row."""

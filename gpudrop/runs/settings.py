@@ -31,6 +31,7 @@ DEFAULT_WARMUP = 100
 DEFAULT_SAVE_MINUTES = 10
 DEFAULT_DIFF_SECONDS = 60.0
 DEFAULT_SAMPLE_TOKENS = 300
+DEFAULT_ANSWER_TOKENS = 1024
 DEFAULT_PREVIEWS = 5
 
 # Every other setting defines the bits, and is fixed when a run starts. These change only speed, memory or what is

@@ -2,12 +2,17 @@
 
 import os
 import shlex
-from pathlib import Path
 
 
-def command_line(command: str, folder: Path, *flags: object) -> str:
-    path = os.path.join(os.curdir, folder) if str(folder).startswith("-") else str(folder)
+def command_line(command: str, folder: str | os.PathLike[str], *flags: object) -> str:
+    folder = os.fspath(folder)
+    path = os.path.join(os.curdir, folder) if folder.startswith("-") else folder
     return " ".join(["gpudrop", command, _quoted(path), *(_quoted(str(flag)) for flag in flags)])
+
+
+def code_flags(code: object) -> list[object]:
+    """Code that was given as a function has no place on a command line."""
+    return ["--code", os.fspath(code)] if isinstance(code, str | os.PathLike) else []
 
 
 def _quoted(path: str) -> str:

@@ -1,6 +1,7 @@
 """Runs the manual's examples as they are written, among files of the names that they use. Only the runs are shorter."""
 
 import gzip
+import io
 import json
 import re
 import shlex
@@ -56,6 +57,7 @@ def _among_the_files(furnished, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(furnished, tmp_path / "home"))
     monkeypatch.setattr(job, "DEFAULT_STEPS", STEPS)
     monkeypatch.setattr(loop, "report", lambda run: None)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"the\n"))))  # for `chat`
 
 
 @pytest.fixture

@@ -1,0 +1,136 @@
+"""Talking to a stored model."""
+
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpudrop import checks
+from gpudrop.backend.dtypes import HostArray
+from gpudrop.data.chat import ChatTemplate
+from gpudrop.data.tokenizer import Tokenizer, check_characters
+from gpudrop.errors import InputError
+from gpudrop.inference.turns import end_of_turn, until
+from gpudrop.interrupts import uninterrupted
+from gpudrop.model.code import GivenCode
+from gpudrop.model.decoder import Decoder
+from gpudrop.model.sampling import Sampler
+from gpudrop.runs.settings import DEFAULT_ANSWER_TOKENS, AnyPath
+from gpudrop.runs.shell import code_flags, command_line
+from gpudrop.runs.storage.models import open_model
+
+_FIRST_CAPACITY = 2048  # it doubles as needed, since a cache for the whole context can take gigabytes
+_AT_ONCE = 256  # tokens of a long message, which bounds the scratch memory and the wait for Ctrl-C
+
+_log = logging.getLogger(__name__)
+
+
+class Conversation:
+    """Make one with `gpudrop.chat`. Its `messages` may be edited between turns.
+
+    Each turn renders them all, and computes from the first token that the cache does not already hold.
+    """
+
+    def __init__(
+        self, model: Decoder, tokenizer: Tokenizer, system: str | None, sampler: Sampler, max_tokens: int
+    ) -> None:
+        self.messages: list[dict[str, str]] = [{"role": "system", "content": system}] if system else []
+        self._model, self._tokenizer, self._sampler, self._max_tokens = model, tokenizer, sampler, max_tokens
+        self._template, self._end = ChatTemplate(tokenizer), end_of_turn(tokenizer)
+        self._context = model.config.context
+        self._cache = model.cache(capacity=min(_FIRST_CAPACITY, self._context))
+        if system and system.strip() not in self._render([*self.messages, {"role": "user", "content": "?"}]):
+            _log.warning("the model's chat template drops the system message")
+
+    def say(self, text: str) -> Iterator[str]:
+        """The answer, in pieces as it is made. As much of it as is read stays in the `messages`."""
+        question = {"role": "user", "content": _text("a message", text)}
+        kept, ids = self._fitted([*self.messages, question])
+        answer = {"role": "assistant", "content": ""}
+        self.messages[:] = [*kept, answer]
+
+        def pieces() -> Iterator[str]:
+            for piece in until(self._end, self._tokenizer.decode(self._tokens_after(ids))):
+                answer["content"] += piece
+                yield piece
+
+        return pieces()
+
+    def clear(self) -> None:
+        """Forget all but the system message."""
+        self.messages[:] = [message for message in self.messages[:1] if message["role"] == "system"]
+
+    def _fitted(self, messages: list[dict[str, str]]) -> tuple[list[dict[str, str]], HostArray]:
+        """The oldest turns make room for an answer: half of them at once, so that the cache is seldom filled anew."""
+        room, count = self._context - min(self._max_tokens, self._context // 4), len(messages)
+        while len(ids := self._tokenizer.encode(self._render(messages))) > room:
+            questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+            if len(questions) == 1:
+                break
+            messages = messages[: questions[0]] + messages[questions[len(questions) // 2] :]
+        if not len(ids):
+            raise InputError(f"{self._tokenizer.template_name} writes nothing for this conversation")
+        if len(ids) > self._context:
+            _log.warning(
+                "the message has %d tokens, and the model sees only the last %d", len(ids), self._context
+            )
+        elif len(messages) < count:
+            _log.warning("the context of %d tokens is full, so the oldest turns are forgotten", self._context)
+        return messages, ids[-self._context :]
+
+    def _render(self, messages: list[dict[str, str]]) -> str:
+        return self._template.render(messages, for_answer=True)
+
+    def _tokens_after(self, ids: HostArray) -> Iterator[int]:
+        for _ in range(self._max_tokens):
+            if len(ids) > self._context:
+                ids = ids[-max(self._context // 2, 1) :]
+            if (token := self._sampler.choose(self._logits_after(ids))) in self._tokenizer.stops:
+                return
+            ids = np.append(ids, token)
+            yield token
+
+    def _logits_after(self, ids: HostArray) -> HostArray:
+        if len(ids) > self._cache.capacity:
+            with uninterrupted():
+                self._cache = self._model.cache(capacity=min(2 * len(ids), self._context))
+        self._cache.keep_beginning_of(ids[:-1])
+        for first in range(self._cache.length, len(ids), _AT_ONCE):
+            with uninterrupted():
+                logits = self._model.decode([ids[first : first + _AT_ONCE]], self._cache)
+        return np.asarray(logits.numpy()[0])
+
+
+def chat(
+    model: AnyPath,
+    *,
+    system: str | None = None,
+    max_tokens: int = DEFAULT_ANSWER_TOKENS,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    dtype: str | None = None,
+    code: GivenCode | None = None,
+    quantize: str | None = None,
+) -> Conversation:
+    """A conversation with a model, by its chat template. `max_tokens` is the most of one answer."""
+    sampler, most = Sampler(temperature, top_k, top_p, seed), checks.whole("max_tokens", max_tokens)
+    if system is not None:
+        _text("the system message", system)
+    stored = open_model(model)
+    architecture, tokenizer = stored.architecture(code, quantize), stored.tokenizer()
+    if tokenizer.conventions.template is None:
+        plain = command_line("sample", model, *code_flags(code))
+        raise InputError(
+            f"{stored.address} has no chat template; train it on `messages`, or have it go on with a text by `{plain}`"
+        )
+    decoder = stored.decoder(architecture.for_inference(stored.full_context), device, dtype)
+    return Conversation(decoder, tokenizer, system, sampler, most)
+
+
+def _text(name: str, given: object) -> str:
+    if not isinstance(given, str):
+        raise InputError(f"{name} must be text, not a {type(given).__name__}")
+    return check_characters(given)

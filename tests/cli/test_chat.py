@@ -1,0 +1,229 @@
+"""`gpudrop chat` and `gd.chat`, and where a turn ends."""
+
+import io
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gpudrop as gd
+from gpudrop.data.chat import ChatTemplate
+from gpudrop.inference import conversation
+from gpudrop.inference.turns import until
+from gpudrop.model.sampling import Sampler
+from gpudrop.runs.storage.models import open_model
+from tests.data.chats import MOVING
+from tests.formats.tools import TEMPLATE, write_base
+
+GREEDY = {"temperature": 0, "device": "cpu", "max_tokens": 6}
+CHAT = "chat base --temperature 0 --device cpu --max-tokens 6"
+
+
+def base(template=TEMPLATE, **changes):
+    write_base(Path("base"), **changes)
+    Path("base/chat_template.jinja").write_text(template)
+    return "base"
+
+
+@pytest.fixture
+def chosen_from(monkeypatch):
+    """The logits of each token that is sampled."""
+    seen, choose = [], Sampler.choose
+    monkeypatch.setattr(
+        Sampler, "choose", lambda self, logits: (seen.append(logits), choose(self, logits))[1]
+    )
+    return seen
+
+
+def speaking(monkeypatch, text):
+    ids = iter(open_model("base").tokenizer().encode(f"</s>{text}")[1:].tolist())
+    monkeypatch.setattr(Sampler, "choose", lambda self, logits: next(ids))
+
+
+@pytest.mark.parametrize(
+    ("device", "template", "options"),
+    [("cpu", TEMPLATE, {}), ("cpu", MOVING, {"window": 9}), ("cuda", TEMPLATE, {})],
+    ids=["appended", "rewritten", "cuda"],
+)
+def test_cached_turns_equal_the_whole_conversation_computed_afresh(
+    device, template, options, chosen_from, monkeypatch
+):
+    monkeypatch.setattr(conversation, "_FIRST_CAPACITY", 32)  # so that the cache grows
+    monkeypatch.setattr(conversation, "_AT_ONCE", 16)
+    talk = gd.chat(base(template, **options), system="Be", **GREEDY | {"device": device, "dtype": "float32"})
+    whole, tokenizer = gd.load("base", device="cpu"), open_model("base").tokenizer()
+    for question, read in (("the", None), ("of the", 2), ("é", None)):
+        chosen_from.clear()
+        asked = [*talk.messages, {"role": "user", "content": question}]
+        answer = "".join(islice(talk.say(question), read))
+        assert talk.messages == [*asked, {"role": "assistant", "content": answer}]
+        ids = tokenizer.encode(ChatTemplate(tokenizer).render(asked, for_answer=True)).tolist()
+        made = [int(logits.argmax()) for logits in chosen_from]
+        afresh = whole.logits([ids + made[:-1]]).numpy()[0, len(ids) - 1 :]
+        np.testing.assert_allclose(chosen_from, afresh, atol=2e-5)
+        assert made == afresh.argmax(axis=1).tolist()
+
+
+def test_a_turn_computes_only_what_is_new(monkeypatch):
+    talk, fed, decode = gd.chat(base(), **GREEDY), [], gd.Decoder.decode
+    speaking(monkeypatch, "of</s>of</s>")
+    monkeypatch.setattr(
+        gd.Decoder, "decode", lambda self, ids, cache: (fed.extend(ids[0]), decode(self, ids, cache))[1]
+    )
+    for question in ("the " * 9, "he"):
+        assert "".join(talk.say(question)) == " of"
+    tokenizer = open_model("base").tokenizer()
+    whole = tokenizer.encode(ChatTemplate(tokenizer).render(talk.messages))
+    assert len(whole) - 3 <= len(fed) <= len(whole) + 3  # but for where an answer meets its header
+
+
+def test_a_full_context_forgets_the_oldest_turns_and_keeps_the_system_message(caplog):
+    talk = gd.chat(base(context=64), system="he", **GREEDY | {"max_tokens": 2})
+    for number in range(4):
+        list(talk.say(f"the {number}"))
+    assert "the oldest turns are forgotten" in caplog.text
+    assert [one["content"] for one in talk.messages if one["role"] != "assistant"][-1] == "the 3"
+    assert (talk.messages[0]["content"], talk.messages[1]["role"]) == ("he", "user")
+    assert len(talk.messages) < 9
+    list(talk.say("x" * 99))
+    assert "sees only the last 64" in caplog.text
+    talk.clear()
+    assert talk.messages == [{"role": "system", "content": "he"}]
+
+
+@pytest.mark.parametrize("tag", ["<unk>", "<|done|>", "</s>"], ids=["a token", "several", "the end token"])
+@pytest.mark.parametrize("line", [CHAT, "sample base --device cpu --chat", "sample base --device cpu"])
+def test_no_end_of_turn_is_printed(gpudrop, monkeypatch, tag, line):
+    base(TEMPLATE.replace("</s>", tag))
+    speaking(monkeypatch, f"a<|b{tag}more")
+    monkeypatch.setattr(sys, "stdin", piped(b"he\n"))
+    assert gpudrop(f"{line} --max-tokens 40")[:2] == (0, " a<|b\n")
+
+
+@given(st.lists(st.text("<ab>", max_size=3), max_size=12))
+def test_a_tag_is_found_however_the_text_is_cut(pieces):
+    assert (
+        "".join(until("<a<b>", [*pieces, "<a", "<", "b>x"]))
+        == f"{''.join(pieces)}<a<b>".partition("<a<b>")[0]
+    )
+    assert "".join(until("<c>", pieces)) == "".join(pieces)
+
+
+def piped(raw):
+    return io.TextIOWrapper(io.BufferedReader(io.BytesIO(raw)), "ascii")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_from_a_pipe_each_line_is_a_message_and_only_answers_are_printed(gpudrop, monkeypatch, encoding):
+    base()
+    speaking(monkeypatch, "one\x1b</s>two</s>")
+    talks, chat = [], gd.chat
+    monkeypatch.setattr(
+        gd, "chat", lambda *given, **options: (talks.append(chat(*given, **options)), talks[0])[1]
+    )
+    monkeypatch.setattr(sys, "stdin", piped("café\r\n\r\n日本".encode(encoding)))
+    assert gpudrop(f"{CHAT} --system Be")[:2] == (0, " one\\x1b\n two\n")
+    assert [one["content"] for one in talks[0].messages] == ["Be", "café", " one\x1b", "日本", " two"]
+
+
+def test_what_cannot_be_a_conversation_is_refused(gpudrop, monkeypatch, caplog):
+    monkeypatch.setattr(sys, "stdin", piped(b"caf\xe9\n"))
+    base("{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}")
+    status, _, err = gpudrop(f"{CHAT} --system Be")
+    assert status == 2
+    assert "drops the system message" in err
+    assert "not UTF-8" in err
+    talk = gd.chat("base", **GREEDY)
+    for message, cause in ((3, "must be text"), ("\udce9", "not a character"), ("", "writes nothing")):
+        with pytest.raises(gd.InputError, match=cause):
+            talk.say(message)
+    assert talk.messages == []
+
+
+class Terminal:
+    def __init__(self, descriptor):
+        self._descriptor, self._unread = descriptor, b""
+
+    def type(self, keys):
+        os.write(self._descriptor, keys.encode())
+
+    def until(self, pattern):
+        """What it shows up to the pattern."""
+        while not (found := re.search(pattern, self._unread, re.DOTALL)):
+            assert select.select([self._descriptor], [], [], 60)[0], self._unread
+            self._unread += os.read(self._descriptor, 4096)
+        shown, self._unread = self._unread[: found.start()], self._unread[found.end() :]
+        return shown.decode().replace("\r\n", "\n")
+
+
+@contextmanager
+def on_a_terminal(*words):
+    def take_the_terminal():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a test run in the background ignores it
+        os.login_tty(theirs)
+
+    ours, theirs = os.openpty()
+    environment = os.environ | {"TERM": "dumb", "LC_ALL": "C.UTF-8", "INPUTRC": os.devnull}
+    with subprocess.Popen([sys.executable, *words], preexec_fn=take_the_terminal, env=environment) as process:
+        try:
+            yield Terminal(ours), process
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
+
+
+# The program, but its model tells what it was asked, and after "go" never ends.
+PARROT = """
+import itertools, gpudrop.cli
+from gpudrop.inference.conversation import Conversation
+
+real = Conversation._tokens_after
+
+def parrot(self, ids):
+    said = [message["content"][:6].strip() for message in self.messages[:-1]]
+    yield from self._tokenizer.encode(str(said)).tolist()
+    while said[-1] == "go":
+        yield from real(self, ids)
+
+Conversation._tokens_after = parrot
+gpudrop.cli.main()
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no pseudo-terminals")
+def test_on_a_terminal_answers_stream_and_ctrl_c_stops_only_the_answer():
+    base()
+    with on_a_terminal("-c", PARROT, *CHAT.split(), "--system", "Be") as (screen, process):
+
+        def answer(keys):
+            screen.type(keys)
+            return screen.until(rb"\r\n> $").rpartition("\n ")[2]
+
+        assert "Ctrl-C stops an answer" in screen.until(rb"> $")
+        screen.type("go\r")
+        screen.until(rb"\['Be', 'go'\].")  # which never ends, and so is being streamed
+        assert "Traceback" not in answer("\x03")
+        assert answer("é\r") == """['Be', 'go', "['Be'", 'é']"""
+        screen.type("not this")
+        screen.until(rb"not this")
+        while psutil.Process(process.pid).status() != psutil.STATUS_SLEEPING:
+            time.sleep(0.01)  # readline misses a signal that comes as it handles a key
+        answer("\x03")
+        answer("/clear\r")
+        assert answer("\x1b[A\x1b[A\r") == "['Be', 'é']"  # the line before the last, recalled
+        assert answer("a\\\rb\r").endswith("'a\\nb']")
+        screen.type("\x04")
+        assert process.wait(60) == 0
