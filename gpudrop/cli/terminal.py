@@ -65,9 +65,16 @@ def figure(value: float | None) -> str:
 
 def columns(rows: Iterable[Sequence[object]]) -> list[str]:
     """Rows as indented lines whose cells line up."""
+    from rich.cells import cell_len  # a Chinese character is two wide
+
     cells = [["none" if cell is None else str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "".join(
+            f"  {cell}{' ' * (width - cell_len(cell))}" for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in cells
+    ]
 
 
 def _deliver(text: str) -> None:

@@ -39,8 +39,8 @@ class Loop:
         start = run.record.start.updates
         self._best = min(validations(journal, start).values(), default=math.inf)
         self._divergence = Divergence(run.record.config.vocab_size)
-        for line in journal.values():  # so that a resume remembers how low the loss has been
-            if line.step > start:
+        for line in journal.values():  # so that a resume or a branch remembers how low the loss has been
+            if line.step > start or (run.record.parent and run.record.parent.same_validation):
                 self._divergence.warning(line.step, line.loss)
         self._saved_at = time.monotonic()
 

@@ -1,12 +1,15 @@
 import itertools
 
 import pytest
+from fontTools.fontBuilder import FontBuilder
+from fontTools.pens.ttGlyphPen import TTGlyphPen
+from matplotlib import font_manager
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gpudrop as gd
 from gpudrop.runs.analysis.picture import draw, rendered
 from gpudrop.runs.storage.journal import read_journal
-from tests.runs.tools import After, column, journal
+from tests.runs.tools import After, column, edit_journal, journal
 
 
 def drawn(*runs):
@@ -29,9 +32,56 @@ def test_the_picture_overlays_each_figure_of_each_run_and_marks_resumes(grouped)
 
 @pytest.mark.filterwarnings("error")
 def test_a_name_is_drawn_as_text_and_a_figure_may_be_missing(grouped, tmp_path):
-    figure = drawn(grouped(out=tmp_path / "_$^{$ é猫", steps=1, eval_every=0))
+    figure = drawn(grouped(out=tmp_path / "_$^{$ é\t", steps=1, eval_every=0))
     assert rendered(figure, "png").startswith(b"\x89PNG")
-    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_$^{$ é\\u732b"]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_$^{$ é\\t"]
+
+
+def write_font(path, characters):
+    """Each is a triangle."""
+    pen, font = TTGlyphPen(None), FontBuilder(1000, isTTF=True)
+    pen.moveTo((0, 0))
+    pen.lineTo((500, 800))
+    pen.lineTo((900, 0))
+    pen.closePath()
+    font.setupGlyphOrder([".notdef", "mark"])
+    font.setupCharacterMap(dict.fromkeys(map(ord, characters), "mark"))
+    font.setupGlyf({".notdef": TTGlyphPen(None).glyph(), "mark": pen.glyph()})
+    font.setupHorizontalMetrics(dict.fromkeys((".notdef", "mark"), (1000, 0)))
+    font.setupHorizontalHeader(ascent=800, descent=-200)
+    font.setupNameTable({"familyName": path.stem, "styleName": "Regular"})
+    font.setupOS2()
+    font.setupPost()
+    font.save(path)
+    return str(path)
+
+
+@pytest.mark.filterwarnings("error")  # as Matplotlib warns of each character that it cannot draw
+def test_a_name_in_another_script_takes_the_system_s_fonts_or_else_a_number(
+    grouped, tmp_path, monkeypatch, caplog
+):
+    (tmp_path / "Damaged.ttf").write_text("not a font")
+    fonts = [
+        str(tmp_path / "Damaged.ttf"),
+        write_font(tmp_path / "Sun.ttf", "日"),
+        write_font(tmp_path / "Book.ttf", "本"),
+    ]
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: fonts)
+    figure = drawn(*(grouped(out=tmp_path / name, steps=1) for name in ("日本-2", "猫")))
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["日本-2", "run 2"]
+    assert "no font on this machine can draw 猫, so the picture calls it run 2" in caplog.text
+    assert rendered(figure, "png").startswith(b"\x89PNG")
+
+
+def test_a_logarithmic_axis_has_at_least_three_labels(grouped):
+    run = grouped(steps=2)
+    for low, high in ((1.3, 45), (0.0013, 0.7), (1.3, 2000), (2, 1e30)):
+        edit_journal(run, 1, loss=high)
+        edit_journal(run, 2, loss=low)
+        axes = drawn(run).axes[0]
+        labels = [one.get_text() for one in axes.get_yticklabels() if low <= one.get_position()[1] <= high]
+        assert axes.get_yscale() == "log"
+        assert 3 <= len(set(labels) - {""}) <= 10
 
 
 def test_a_report_is_never_written_over_a_file_that_is_not_a_picture(grouped, book):

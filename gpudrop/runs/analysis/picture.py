@@ -2,17 +2,20 @@
 
 import io
 import itertools
+import logging
 import os
+import unicodedata
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
-from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogFormatter, MaxNLocator, StrMethodFormatter
+from matplotlib.text import Text
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
+from gpudrop.runs.analysis.fonts import families_for
 from gpudrop.runs.storage.folder import Run
 from gpudrop.runs.storage.journal import Journal, speed, validations
 
@@ -28,6 +31,8 @@ _DASHES: tuple[Literal["-", "--", "-."], ...] = ("-", "--", "-.")  # for when th
 _SMOOTHED_POINTS = 100  # a noisy curve is drawn faint, under about this many means
 _LABEL_LENGTH = 48
 _LARGEST = 1e100  # an axis that reaches much further overflows
+
+_log = logging.getLogger(__name__)
 
 Points = list[tuple[int, float]]
 
@@ -57,8 +62,8 @@ def draw(runs: Sequence[tuple[Run, Journal]]) -> Figure:
     for name, axes in panels.items():
         _dress(axes, name)
     legend = figure.legend(handles=keys, loc="outside upper center", ncols=min(len(keys), 3), frameon=False)
-    for text in legend.get_texts():
-        text.set(parse_math=False, usetex=False)
+    for number, text in enumerate(legend.get_texts(), 1):
+        _letter(text, number)
     return figure
 
 
@@ -108,8 +113,10 @@ def _dress(axes: Axes, name: str) -> None:
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
     elif 0 < 30 * low < high:  # one spike would flatten all the rest
         axes.set_yscale("log")
+        if high < 1000 * low:  # which may hold a single power of ten
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=20))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-        axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=True))
+        axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 def _labels(runs: Sequence[tuple[Run, Journal]]) -> list[str]:
@@ -117,10 +124,23 @@ def _labels(runs: Sequence[tuple[Run, Journal]]) -> list[str]:
     names = [os.path.basename(os.path.abspath(run.folder)) for run, _ in runs]
     if len(set(names)) < len(names):
         names = [str(run.folder) for run, _ in runs]
-    return [_drawable(name if len(name) <= _LABEL_LENGTH else f"…{name[-_LABEL_LENGTH:]}") for name in names]
+    return [_printable(name if len(name) <= _LABEL_LENGTH else f"…{name[-_LABEL_LENGTH:]}") for name in names]
 
 
-def _drawable(text: str) -> str:
-    """A character that the font lacks is spelled out, as it would be drawn as an empty box."""
-    glyphs = font_manager.get_font(font_manager.findfont(font_manager.FontProperties())).get_charmap()
-    return "".join(c if c.isprintable() and ord(c) in glyphs else ascii(c)[1:-1] for c in text)
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in unicodedata.normalize("NFC", text))
+
+
+def _letter(text: Text, number: int) -> None:
+    """In fonts that have its characters, which would else be drawn as empty boxes."""
+    text.set(parse_math=False, usetex=False)
+    if (families := families_for(text.get_text())) is not None:
+        text.set_fontfamily(families)
+        return
+    _log.warning(
+        "no font on this machine can draw %s, so the picture calls it run %d; "
+        "install one that can, such as Noto Sans CJK",
+        text.get_text(),
+        number,
+    )
+    text.set_text(f"run {number}")
