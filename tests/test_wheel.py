@@ -1,7 +1,8 @@
-"""The wheel, in an environment with only what it asks for, used from a folder far from the checkout."""
+"""gpudrop, installed in an environment with only what it asks for, and used from a folder far from the checkout."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from huggingface_hub.constants import HF_HOME
+
+from tests.manual.pages import TUTORIAL
+from tests.peers import llama_cpp
 
 pytestmark = pytest.mark.wheel
 
@@ -34,15 +39,20 @@ print(libraries.nvrtc().getVersion()[0], pathlib.Path(libraries.cublas_path()).n
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs a program of the new environment. Its cache is new too, so every kernel comes from the wheel."""
+    """Runs a program, with the new environment on the path. Its cache is new, so every kernel comes from the wheel."""
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     (tmp_path / "book.txt").write_text("".join(f"{n} is one more line\n" for n in range(200)))
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment["PATH"] = os.pathsep.join(
+        map(str, [tmp_path / "venv" / "bin", llama_cpp.PROGRAMS, os.environ["PATH"]])
+    )
+    environment["HF_HOME"] = HF_HOME
 
     def run(program, *words):
         cache = {} if program == "pip" else {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-        command = [tmp_path / "venv" / "bin" / program, *words]
-        ended = subprocess.run(command, cwd=tmp_path, env=environment | cache, capture_output=True, text=True)
+        ended = subprocess.run(
+            [program, *words], cwd=tmp_path, env=environment | cache, input="", capture_output=True, text=True
+        )
         assert ended.returncode == 0, ended.stderr
         return ended
 
@@ -79,3 +89,25 @@ def test_the_wheel_trains_on_numpy_and_the_emulated_gpu_and_each_extra_gets_its_
     assert list((tmp_path / "venv").glob("lib/*/site-packages/nvidia/cu13/lib/libcublas.so.13"))
     assert run("python", "-c", LIBRARIES).stdout.split() == ["12", "libcublas.so.12", "sm_61"]
     shutil.rmtree(tmp_path / "venv")  # over a gigabyte, which pytest would keep
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_tutorial_runs_as_written(run, tmp_path, source):
+    """From git, that is the last commit."""
+    if source == "wheel":
+        run("pip", "wheel", "--no-deps", ROOT)
+    run("pip", "install", "--no-compile", next(tmp_path.glob("gpudrop-*.whl"), f"git+{ROOT.as_uri()}"))
+    assert run("python", "-c", "import gpudrop; print(gpudrop.__file__)").stdout.startswith(str(tmp_path))
+    _, shown, trained, asked, exported = (
+        run(*{"python": ["python"], "sh": ["sh", "-e"]}[language], "-c", code)
+        for language, code in re.findall(r"```(\w+)\n(.*?)```", TUTORIAL, re.DOTALL)
+    )
+    assert "«The capital" in shown.stdout
+    last, first = map(float, re.search(r"validation loss ([\d.]+), from ([\d.]+)", trained.stdout).groups())
+    assert (round(first, 1), last < 0.2) == (3.5, True)
+    answer = re.search("It answers `(.*?)`", TUTORIAL)[1]
+    assert asked.stdout.strip() == answer
+    assert answer in exported.stdout
+    assert abs(float(re.search(r"in the run \((.*)\)", exported.stderr)[1])) < 0.02
+    assert round((tmp_path / "marrowmere.gguf").stat().st_size / 1e6) == 145
+    shutil.rmtree(tmp_path / "venv")

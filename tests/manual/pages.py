@@ -5,6 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+TUTORIAL = PAGES[ROOT / "docs" / "tutorial.md"]
 
 
 def blocks(text, language):
@@ -12,6 +13,7 @@ def blocks(text, language):
 
 
 def commands(text, *programs):
-    """For each of its shell blocks that starts any of these programs, the lines that do."""
+    """For each of its shell blocks that starts any of these programs, the lines that do. The tutorial's are one."""
     line = re.compile(rf"^(?:{'|'.join(programs)}) .*", re.MULTILINE)
-    return list(filter(None, (line.findall(block.replace("\\\n", "")) for block in blocks(text, "sh"))))
+    found = ["".join(blocks(text, "sh"))] if text == TUTORIAL else blocks(text, "sh")
+    return list(filter(None, (line.findall(block.replace("\\\n", "")) for block in found)))

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 import gpudrop as gd
 from gpudrop.backend import dtypes
+from gpudrop.backend.ops import IGNORE
 from gpudrop.data.chat import ChatTemplate
 from gpudrop.formats.gguf.export import GgufModel
 from gpudrop.formats.gguf.splitters import NAMES
@@ -210,8 +211,7 @@ def test_smollm2_in_q8_0_is_within_0_02_of_its_float32_loss(tmp_path):
     theirs = math.log(llama_cpp.perplexity(file, write(tmp_path / "text.txt", text), context))
     ids, model = our_ids(SMOLLM2, text), gd.load(SMOLLM2, device="cpu")
     rows = np.reshape(ids[: len(ids) // context * context], (-1, context))
-    targets = np.where(np.arange(1, context) > context // 2, rows[:, 1:], gd.IGNORE)
+    targets = np.where(np.arange(1, context) > context // 2, rows[:, 1:], IGNORE)
     ours = float(model.forward(gd.Batch(rows[:, :-1], targets), mode="eval").loss)
-    print(ours, theirs)
     assert abs(theirs - ours) < 0.02
     assert assert_chats_alike(SMOLLM2, file)
