@@ -15,7 +15,7 @@ TEST_VENV := $(if $(filter cuda12,$(CUDA))$(filter-out cupy_cuda13x-%,$(CUPY)),$
 PYTEST := $(TEST_VENV)/bin/pytest -n auto --dist worksteal
 # The folder of the llama.cpp programs that exports are held to. By default conda-forge's are installed.
 CONDA ?= micromamba
-export LLAMA_CPP ?= $(abspath $(VENV))/llama.cpp/bin
+export LLAMA_CPP ?= $(VENV)/llama.cpp/bin
 FLOORS := $(VENV)/floors
 # Between them these use every dependency.
 FLOOR_TESTS := tests/cli tests/data tests/formats/test_import.py tests/formats/test_fetching.py \
@@ -67,7 +67,7 @@ $(TEST_VENV)/installed-peers: pyproject.toml | $(TEST_VENV)/bin/pip
 	$(TEST_VENV)/bin/pip install -e '.[test,peers]'
 	@touch $@
 
-$(abspath $(VENV))/llama.cpp/bin/llama-debug: | $(TEST_VENV)/bin/pip
+$(VENV)/llama.cpp/bin/llama-debug: | $(TEST_VENV)/bin/pip
 	$(CONDA) create --yes --quiet --prefix $(@:/bin/llama-debug=) --override-channels -c conda-forge \
 		'llama.cpp[version=">=9222",build="cpu*"]'
 

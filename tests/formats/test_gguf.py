@@ -153,6 +153,11 @@ def test_a_tokenizer_that_llama_cpp_nearly_has_gets_a_warning(exported, caplog, 
     assert [warning in message for message in caplog.messages] == [True]
 
 
+def test_a_template_with_no_first_token_gets_a_warning_if_texts_have_one(exported, caplog):
+    exported(as_ours(LIBRARIES["llama2"](), template=TEMPLATE.replace("{{ bos_token }}", "")))
+    assert caplog.messages == ["llama.cpp begins a chat with <first>, which this template leaves out"]
+
+
 def test_special_tokens_and_the_template_are_named_and_spare_rows_are_unused(exported):
     library = LIBRARIES["gemma"]()
     reader = exported(as_ours(library, stops=(library.token_to_id("<turn>"), 10**6)))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-PROGRAMS = Path(os.environ.get("LLAMA_CPP", Path(sys.prefix, "llama.cpp", "bin")))
+PROGRAMS = Path(os.environ.get("LLAMA_CPP", Path(sys.prefix, "llama.cpp", "bin"))).absolute()
 _ON_THE_CPU = "--device", "none", "--threads", 1, "--fit", "off"
 
 

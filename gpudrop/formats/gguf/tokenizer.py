@@ -45,6 +45,10 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int) -> N
     )
     if template := tokenizer.conventions.template:
         writer.add_chat_template(_settings(tokenizer, template) + template)
+        if tokenizer.opening and "bos_token" not in template and tokenizer.opening_text not in template:
+            _log.warning(
+                "llama.cpp begins a chat with %s, which this template leaves out", tokenizer.opening_text
+            )
     if stripping := [one["content"] for one in whole["added_tokens"] if one["lstrip"] or one["rstrip"]]:
         _log.warning("llama.cpp keeps the spaces beside %s, which this tokenizer drops", stripping[0])
 
