@@ -1,90 +1,103 @@
-"""Command lines in processes of their own, and SIGKILL at chosen moments.
+"""Command lines in processes of their own, which may be killed.
 
-Each process is forked from a server that has imported gpudrop and run none of it, which saves a second a time.
-The full test is `python -m tests.runs.processes 50`.
+Each is forked from a server that has imported gpudrop and run none of it, which saves a second a time.
 """
 
-import collections
 import multiprocessing
 import os
-import random
+import pkgutil
 import sys
-import tempfile
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+from gpudrop.backend import cpu
 from gpudrop.cli import main
+from gpudrop.data import store
 from gpudrop.runs import loop
-from gpudrop.runs.stepper import Stepper
-from tests.runs.tools import BOOK, GROUPED, flags, outcome
+from gpudrop.runs.storage.disk import write_whole
+from gpudrop.runs.storage.folder import JOURNAL, REPORT
+from gpudrop.runs.storage.journal import read_journal
 
-_FILE_CALLS = ("posix", "nt", "io", "_io")
-# Where a process dies: the function, whether only its calls on files count, and about how many make three rounds.
-_PLACES = {
-    "a save": (loop.Loop._save, True, 330),
-    "an update": (Stepper.update, False, 15_000),
-    "anywhere": (main, True, 400),
-}
+_KILLED = (-9,) if os.name == "posix" else (-15, 15)
+_CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir"}
 
 if "forkserver" in multiprocessing.get_all_start_methods():
     _context = multiprocessing.get_context("forkserver")
-    _context.set_forkserver_preload(["gpudrop._api", "gpudrop.cli", "gpudrop.cli.display", "pytest"])
+    _ops = [module.name for module in pkgutil.iter_modules(cpu.__path__, f"{cpu.__name__}.")]
+    _lazy = ["gpudrop._api", "gpudrop.cli.display", "gpudrop.formats.gguf.export", *_ops]
+    _context.set_forkserver_preload([*_lazy, "numpy.random", "pydantic.type_adapter", "pytest", __name__])
 else:
     _context = multiprocessing.get_context("spawn")
 
 
-def gpudrop(*arguments, dying=None):
-    """The exit status. `dying` is a place, and the number of the call within it at which SIGKILL comes."""
-    process = _context.Process(target=_run, args=(list(map(str, arguments)), dying))
+class AtTime(NamedTuple):
+    """SIGKILL comes from outside, wherever the process is."""
+
+    seconds: float
+
+
+class AtChange(NamedTuple):
+    """SIGKILL comes as the process is about to change the disk for this time, or so many calls later."""
+
+    number: int
+    calls_later: int
+
+
+class Ending(NamedTuple):
+    status: int
+    output: str
+    seconds: float
+    changes: int  # to the disk
+
+    @property
+    def killed(self):
+        return self.status in _KILLED
+
+
+def gpudrop(*arguments, home, dying=None):
+    """The folder `home` gets its output and its store of tokens."""
+    output, changes, ready = Path(home, "output.txt"), _context.RawValue("i"), _context.Semaphore(0)
+    at_change = dying if isinstance(dying, AtChange) else None
+    process = _context.Process(target=_run, args=([*map(str, arguments)], output, changes, ready, at_change))
     process.start()
+    assert ready.acquire(timeout=120)
+    start = time.monotonic()
+    if isinstance(dying, AtTime):
+        process.join(dying.seconds)
+        process.kill()
     process.join()
-    return process.exitcode
+    return Ending(process.exitcode, output.read_text(), time.monotonic() - start, changes.value)
 
 
-def survive(folder, kills, seed=0):
-    """Kill a run again and again, and resume it each time. Return it, the unbroken run, and where the kills fell."""
-    (folder / "book.txt").write_bytes(BOOK)
-    settings = GROUPED | {"steps": 3 * kills + 6, "save_every": 1, "eval_every": 4, "keep": 1}
-    train = ["train", folder / "book.txt", *flags(settings), "--out"]
-    broken, unbroken = folder / "broken", folder / "unbroken"
-    assert gpudrop(*train, unbroken) == 0
+def _run(arguments, output, changes, ready, dying):
+    def count(event, details):
+        if event in _CHANGES or (event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)):
+            changes.value += 1
+            if dying and changes.value == dying.number:
+                _die_after(dying.calls_later)
 
-    generator, places = random.Random(seed), [list(_PLACES)[n % len(_PLACES)] for n in range(kills)]
-    generator.shuffle(places)
-    for place in places:
-        line = ["resume", broken] if (broken / "run.json").exists() else [*train, broken]
-        status = gpudrop(*line, dying=(place, generator.randint(1, _PLACES[place][2])))
-        assert status == (-9 if os.name == "posix" else 15), f"it was not killed in {place}"
-    assert gpudrop("resume", broken) == 0
-    return broken, unbroken, collections.Counter(places)
-
-
-def _run(arguments, dying):
-    loop.report = lambda run: None  # drawing would take most of the time
-    if dying:
-        _die_in(*dying)
+    sys.stdout = sys.stderr = output.open("w")
+    store.home = lambda: output.with_name("tokens")
+    loop.report = _report
+    sys.addaudithook(count)
+    ready.release()
     main(arguments)
 
 
-def _die_in(place, calls):
-    function, only_files, _ = _PLACES[place]
-    inside = False
+def _report(run):
+    """Drawing would take most of the time, so this writes what it would draw."""
+    losses = [line.loss for line in read_journal(run.folder / JOURNAL).values()]
+    write_whole(run.folder / REPORT, str(losses).encode())
 
+
+def _die_after(calls):
     def watch(frame, event, called):
-        nonlocal inside, calls
-        if event in ("call", "return") and frame.f_code is function.__code__:
-            inside = event == "call"
-        elif inside and event == "c_call" and (not only_files or called.__module__ in _FILE_CALLS):
-            calls -= 1
-            if not calls:
-                psutil.Process().kill()
+        nonlocal calls
+        calls -= event == "c_call"
+        if calls <= 0:
+            psutil.Process().kill()
 
     sys.setprofile(watch)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        broken, unbroken, places = survive(Path(scratch), *map(int, sys.argv[1:]))
-        assert outcome(broken) == outcome(unbroken)
-        print(f"Equal to the unbroken run, at {outcome(broken)[0][-1]['fingerprint']}, after {dict(places)}")

@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 from collections import Counter
+from functools import partial
 
 import pytest
 from threadpoolctl import threadpool_limits
@@ -12,7 +13,7 @@ from gpudrop.optim.loss_scale import LossScale
 from gpudrop.runs import environment, loop
 from gpudrop.runs.setup.job import prepare
 from gpudrop.runs.stepper import Stepper
-from tests.runs import processes
+from tests.runs import kills, processes
 from tests.runs.tools import (
     BOOK,
     GROUPED,
@@ -38,10 +39,11 @@ def test_a_run_stopped_at_every_update_and_resumed_in_new_processes_equals_the_u
     text.write_bytes(bytes(range(40, 112)))  # 9 rows, so that an epoch is 5 updates and the last is shorter
     settings = GROUPED | {"batch": 1, "steps": 12, "val_fraction": 0}
     unbroken = grouped(text, **settings)
-    assert processes.gpudrop("train", text, *flags(settings), "--out", stopped, "--stop-after", 1) == 0
+    gpudrop = partial(processes.gpudrop, home=tmp_path)
+    assert gpudrop("train", text, *flags(settings), "--out", stopped, "--stop-after", 1).status == 0
     for step in range(2, 13):
         assert column(stopped, "step")[-1] == step - 1
-        assert processes.gpudrop("resume", stopped, "--stop-after", step) == 0
+        assert gpudrop("resume", stopped, "--stop-after", step).status == 0
     assert outcome(stopped) == outcome(unbroken)
 
     assert column(stopped, "epoch") == [1] * 5 + [2] * 5 + [3] * 2
@@ -57,10 +59,8 @@ def test_a_run_stopped_at_every_update_and_resumed_in_new_processes_equals_the_u
         assert seen == Counter(range(41, 112))
 
 
-def test_a_run_killed_again_and_again_equals_the_unbroken_one(tmp_path):
-    broken, unbroken, _ = processes.survive(tmp_path, kills=12)
-    assert outcome(broken) == outcome(unbroken)
-    assert snapshots(broken) == snapshots(unbroken)
+def test_runs_and_exports_that_are_killed_again_and_again_equal_the_unbroken_ones(tmp_path):
+    assert kills.survive(tmp_path, 20).total() == 20
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"], indirect=True)
