@@ -59,6 +59,7 @@ def sample_cases(samples, sizes):
         samples.rmsnorm(rows, width),
         samples.rope(rows, heads),
         samples.qkv(rows, heads),
+        samples.low_rank(rows, 16, (width, width, width)),
         samples.dequantize(rows, width),
         samples.rmsnorm(rows, width, varied=True),
         samples.swiglu(rows, 2 * width),

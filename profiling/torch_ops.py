@@ -67,6 +67,29 @@ def matmul(a, b, out, transpose_a=False, transpose_b=False, add=False, **_):
     return lambda: {"out": out.add_(a @ b) if add else a @ b}
 
 
+def _adapters(low, b, scales):
+    """A product for each, as in PEFT. Every output must have one."""
+    widths, each = (scales != 0).sum(0).flatten().tolist(), scales.amax(0).flatten().tolist()
+    return lambda: torch.cat(
+        [
+            F.linear(rows.T, own) * scale
+            for rows, own, scale in zip(low.split(b.shape[1]), b.split(widths), each, strict=True)
+        ],
+        dim=1,
+    )
+
+
+@equivalent
+def low_rank(low, b, scales, **_):
+    products = _adapters(low, b, scales)
+    return lambda: {"out": products()}
+
+
+@equivalent
+def low_rank_backward(dout, low, b, scales, **_):
+    return _gradients(_adapters(low.requires_grad_(), b.requires_grad_(), scales)(), dout, dlow=low, db=b)
+
+
 @equivalent
 def attention(qkv, heads, **_):
     return lambda: {"out": attend(*_heads_of(qkv, heads))}

@@ -2,7 +2,7 @@
 
 The adapters' product is written first, and the base's adds to it, which costs that product almost nothing and spares
 a pass over the output. Backward makes the input's gradient in the same way. Several adapters whose outputs lie side by
-side share each product: their `a` lie end to end, and their `b` are spread out as the blocks of a diagonal.
+side share each op: their `a` lie end to end, and so do their `b`.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from gpudrop.backend.array import Array
 def adapted(x: Tensor, base: Tensor, a: Tensor, b: Tensor, scales: Array, draws: Sequence[Draw]) -> Tensor:
     """`a` is `[adapters * rank, in]`, `b` is `[out, rank]`, and `draws` has a mask for each adapter, or none.
 
-    `scales` `[out, adapters, 1]` has each adapter's scale at its own outputs, and 0 at the others'.
+    `scales` is as `ops.low_rank` takes it.
     """
     values, matrix = x.data.matrix(), base.data
     low, y = values.like((a.shape[0], values.shape[0])), values.like((*x.shape[:-1], base.shape[0]))
@@ -29,7 +29,7 @@ def adapted(x: Tensor, base: Tensor, a: Tensor, b: Tensor, scales: Array, draws:
         ops.matmul(a.data[rows], _dropped(values, draw, checked=True), low[rows], transpose_b=True)
 
     def multiply() -> None:
-        ops.matmul(low, node.diagonal(), y.matrix(), transpose_a=True, transpose_b=True)
+        ops.low_rank(low, node.b, scales, y.matrix())
         ops.matmul(values, matrix, y.matrix(), transpose_b=True, add=True)
 
     return when_needed(multiply, record(node, [x, a, b], y))
@@ -53,17 +53,9 @@ class _Adapted:
         ]
         return each or [(slice(None), None)]
 
-    def diagonal(self) -> Array:
-        (outputs, adapters, _), rank = self.scales.shape, self.b.shape[1]
-        spread = self.b.like((outputs, adapters, rank))
-        ops.binary(self.b.reshape(outputs, 1, rank), self.scales, spread, "mul")
-        return spread.reshape(outputs, adapters * rank)
-
     def backward(self, dy: Slot, dx: Slot, da: Slot, db: Slot) -> None:
         g, dlow = converted(dy.take(), self.a.dtype).matrix(), self.low.like()
-        ops.matmul(self.diagonal(), g, dlow, transpose_a=True, transpose_b=True)
-        if db.wanted:
-            db.add(self._to_b(g))
+        self._to_b(g, dlow, db)
         if da.wanted:
             self._to_a(dlow, da)
         if dx.wanted:
@@ -71,14 +63,12 @@ class _Adapted:
             ops.matmul(g, fetch(self.base), through, add=True)
             dx.add(through)
 
-    def _to_b(self, g: Array) -> Array:
-        spread = self.scales.like((*self.scales.shape[:2], self.b.shape[1]))
-        ops.matmul(
-            g, self.low, spread.reshape(self.b.shape[0], self.a.shape[0]), transpose_a=True, transpose_b=True
-        )
-        ops.binary(spread, self.scales, spread, "mul")
-        ops.sum_middle(spread, total := spread.like(self.b.shape))
-        return total
+    def _to_b(self, g: Array, dlow: Array, db: Slot) -> None:
+        """It fills `dlow` too."""
+        total = self.scales.like(self.b.shape) if db.wanted else None
+        ops.low_rank_backward(g, self.low, self.b, self.scales, dlow, total)
+        if total is not None:
+            db.add(total)
 
     def _to_a(self, dlow: Array, da: Slot) -> None:
         x = fetch(self.x).matrix()

@@ -79,6 +79,22 @@ def matmul(
     """
 
 
+@op("low_rank", writes="out")
+def low_rank(low: Array, b: Array, scales: Array, out: Array) -> None:
+    """Each adapter's columns of `out` are `scale * low.T @ b.T`, of its own rows of `low` and of `b`; others are 0.
+
+    `low` is `[adapters * rank, tokens]` and `b` is `[out, rank]`, in T. `scales` `[out, adapters, 1]` (W) has each
+    adapter's scale at its outputs, which are one run after those of the adapter before, and 0 elsewhere.
+    """
+
+
+@op("low_rank", writes="dlow db")
+def low_rank_backward(
+    dout: Array, low: Array, b: Array, scales: Array, dlow: Array, db: Array | None = None
+) -> None:
+    """The gradient of `low_rank`. `db` is W."""
+
+
 @op("dequantize", writes="out")
 def dequantize(
     codes: Array, maxima: Array, nested: Array | None, tables: Array, out: Array, halves: Halves

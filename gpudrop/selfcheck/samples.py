@@ -53,6 +53,17 @@ class Samples:
         for add in (True, False):
             yield self._case("matmul", a=y, b=x, out=dweight, transpose_a=True, add=add)
 
+    def low_rank(self, rows: int, rank: int, widths: Sequence[int]) -> Iterator[Case]:
+        """Outputs side by side. Those of a negative width have no adapter."""
+        adapted = np.flatnonzero(np.array(widths) > 0)
+        each = np.diag(0.5 * np.arange(1, len(widths) + 1))[:, adapted, None]
+        scales = np.repeat(each, np.abs(widths), axis=0).astype(self.wide, order="C")
+        low, b = self._noise((len(adapted) * rank, rows)), self._noise((len(scales), rank))
+        given, out = {"low": low, "b": b, "scales": scales}, self._noise((rows, len(b)))
+        yield self._case("low_rank", **given, out=out)
+        yield self._case("low_rank_backward", dout=out, **given, dlow=low, db=b.astype(self.wide))
+        yield self._case("low_rank_backward", dout=out, **given, dlow=low)
+
     def embedding(self, rows: int, vocab: int, width: int, frozen: bool = True) -> Iterator[Case]:
         table, out = self._noise((vocab, width), self.wide), self._noise((rows, width), self.wide)
         ids = self._below(vocab, rows)

@@ -44,6 +44,7 @@ def varied_cases(dtype: DType, head_size: int) -> Iterator[Case]:
     samples = Samples(dtype)
     yield from samples.rmsnorm(14, 520, varied=True)
     yield from samples.embedding(150, 11, 264)
+    yield from samples.low_rank(40, 8, (136, -24, 72))
     yield from samples.dequantize(256, 72, Halves(64, 48))
     yield from samples.dropout(9001)
     yield from samples.reduce(2, 100, 72)

@@ -22,8 +22,10 @@ TENSOR_CORE_SIZES = [
     (runs([200], [5, 70, -3, 100, -22]), Heads(2, 1, 64), Scoring(causal=False)),
     (runs([260], [-70, 190]), Heads(4, 1, 32), Scoring(causal=False, window=34)),
 ]
+BY_CUBLAS = {"matmul", "low_rank"}  # these families have no kernels of their own
 SIZES = {
     "matmul": [(1, 1, 1), (6, 46, 65), (65, 128, 24), (6, 46, 65, (2, 3)), (1, 1, 1, (1,))],
+    "low_rank": [(1, 1, (1,)), (7, 3, (-2, 9, -1, 46, -5)), (33, 16, (65, 24, 24))],
     "embedding": [(1, 1, 1), (33, 5, 6), (40, 3, 65), (7, 300, 1030)],
     "dequantize": [(1, 1), (7, 9), (12, 46, Halves(6, 4)), (8, 8), (520, 72, Halves(8, 6)), (2, 16_387)],
     "dropout": [(1,), (7,), (8,), (9,), (4097,)],

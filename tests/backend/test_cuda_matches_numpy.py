@@ -7,7 +7,7 @@ from gpudrop.backend.select import select
 from gpudrop.backend.table import TABLE
 from gpudrop.selfcheck.samples import runs
 from tests import emulator
-from tests.backend.sizes import SIZES, SMALL, TENSOR_CORE_SIZES, cases, listed
+from tests.backend.sizes import BY_CUBLAS, SIZES, SMALL, TENSOR_CORE_SIZES, cases, listed
 from tests.strictness import card
 
 
@@ -34,7 +34,7 @@ def test_pointers_off_their_alignment_give_the_same_results(family, dtype):
         for shift in range(1, 8):
             # cuBLAS picks its algorithm by alignment; our own kernels keep their bits.
             assert (
-                case.mismatch(case.run(select("cuda"), shift=shift), aligned, exact=family != "matmul")
+                case.mismatch(case.run(select("cuda"), shift=shift), aligned, exact=family not in BY_CUBLAS)
                 is None
             )
 

@@ -17,7 +17,7 @@ from gpudrop.backend.select import select
 from gpudrop.backend.table import TABLE
 from gpudrop.selfcheck.samples import runs
 from tests import emulator
-from tests.backend.sizes import SIZES, cases
+from tests.backend.sizes import BY_CUBLAS, SIZES, cases
 
 pytestmark = pytest.mark.emulated
 
@@ -173,7 +173,7 @@ def without_sums(case, monkeypatch):
 
 def test_every_family_with_kernels_of_ours_is_stretched():
     assert STRETCHES.keys() == SIZES.keys() - {
-        "matmul",
+        *BY_CUBLAS,
         "dequantize",
     }  # whose matrices are held below 2^31 elements
 
