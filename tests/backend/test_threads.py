@@ -16,17 +16,18 @@ def blas_threads():
     return {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}
 
 
-def short_run():
-    model = gd.Decoder(gd.DecoderConfig.preset("laptop", layers=1, vocab_size=1000), device="cpu")
+def short_run(lora=None):
+    model = gd.Decoder(gd.DecoderConfig.preset("laptop", layers=1, vocab_size=1000), device="cpu", lora=lora)
     trainer = gd.Trainer(model, gd.AdamW(model.parameters()), dropout=gd.Dropout(0.1, seed=1), clip=1)
     losses = [float(trainer.step(random_batch(seed, 2, 300, 1000)).loss) for seed in range(2)]
     return losses, trainer.fingerprint()
 
 
-def test_the_number_of_threads_changes_no_bit():
+@pytest.mark.parametrize("lora", [None, gd.LoRA(16)], ids=["whole", "lora"])
+def test_the_number_of_threads_changes_no_bit(lora):
     def run(count):
         with threadpool_limits(count):
-            return short_run()
+            return short_run(lora)
 
     assert run(1) == run(2) == run(5)
 

@@ -1,6 +1,7 @@
 """Attention in tiles, with an online softmax: no length-by-length matrix is ever whole."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
@@ -44,7 +45,7 @@ def attention(
             outputs[piece][..., queries, :] = np.multiply(mixed, softmax.reciprocal(), out=mixed)
             logs[piece][..., queries] = softmax.log_sum_exp()[..., 0]
 
-    spread(work, list(itertools.product(*_cuts(qkv, heads))))
+    spread(work, _pieces(_cuts(qkv, heads)))
 
 
 def attention_backward(
@@ -96,7 +97,7 @@ def attention_backward(
         for share, grad in zip(its_shares, (dk, dv), strict=True):
             share[...] = grad.sum(axis=2, keepdims=True) if grouped else grad
 
-    spread(work, list(itertools.product(*cuts)))
+    spread(work, _pieces(cuts))
     if parted:
         for share, grad in zip(shares, dkeys_and_values, strict=True):
             grad[...] = share.sum(axis=0)
@@ -135,6 +136,11 @@ def _cuts(qkv: HostArray, heads: Heads) -> tuple[Sequence[slice], Sequence[slice
     room = piece_size(batch * heads.query * tile) // tile
     group = heads.query // heads.kv
     return cut(batch, room // heads.query), cut(heads.kv, room // group), cut(group, room)
+
+
+def _pieces(cuts: tuple[Sequence[slice], Sequence[slice], Sequence[slice]]) -> list[Piece]:
+    """The largest first, so that threads finish together."""
+    return sorted(itertools.product(*cuts), key=lambda piece: -math.prod(s.stop - s.start for s in piece))
 
 
 def _keys_in_reach(ends: HostArray, queries: slice, scoring: Scoring) -> slice:
