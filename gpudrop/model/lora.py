@@ -81,6 +81,8 @@ class Adapter(Strict, frozen=True):
         for layer in linears:
             if targets.intersection(layer.weights):
                 layer.adapter = LowRank(self, layer.weights, targets)
+        for name, weight in base.weights.items():
+            weight.adapted_as = name if weight in targets else None
         if self.new_rows is not None:
             _add_new_rows(base, *self.new_rows)
 

@@ -48,6 +48,7 @@ class Quantized(Weight):
     def __init__(self, weight: Weight, *, double: bool) -> None:
         super().__init__(weight.shape, weight.start, role=weight.role)
         self._name, self.halves, self._double = weight._name, weight.halves, double
+        self.adapted_as = weight.adapted_as
         if self.size > _MOST_ELEMENTS:
             raise InputError(f"a matrix of shape {self.shape} is too large to quantize")
         blocks = -(-self.size // NF4_BLOCK)
@@ -68,6 +69,7 @@ class Quantized(Weight):
 
     @property
     def data(self) -> Array:
+        self._check_reading()
         stored = self.matrix([self]).data
         ops.transpose(stored, upright := stored.like(self.shape))
         return upright

@@ -13,8 +13,9 @@ from gpudrop import checks
 from gpudrop.autograd.creation import uniform_weights
 from gpudrop.autograd.layout import concatenate
 from gpudrop.autograd.parameter import Parameter, Store
+from gpudrop.autograd.recompute import in_forward
 from gpudrop.autograd.tensor import Tensor
-from gpudrop.backend.array import Shape
+from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import DType, HostArray, wide
 from gpudrop.backend.offload.parts import NO_PART, Offload
@@ -62,6 +63,7 @@ class Weight(Named, Parameter):
         self.role: Role = role or ("vector" if self.ndim < 2 else "other")
         self.follows: Weight | None = None  # with no gap, so that one product serves both
         self.halves = Halves()  # of outputs that RoPE turns, which are quantized in transformers' order
+        self.adapted_as: str | None = None  # its name, if it has an adapter
 
     def __getattr__(self, name: str) -> NoReturn:
         if name in ("_data", "slot", "store"):
@@ -72,6 +74,16 @@ class Weight(Named, Parameter):
 
     def __repr__(self) -> str:
         return super().__repr__() if "store" in vars(self) else f"Weight({self.shape})"
+
+    @property
+    def data(self) -> Array:
+        self._check_reading()
+        return super().data
+
+    @property
+    def finest_data(self) -> Array:
+        self._check_reading()
+        return super().finest_data
 
     @property
     def padded_shape(self) -> Shape:
@@ -100,6 +112,13 @@ class Weight(Named, Parameter):
         if callable(self.start):
             return np.asarray(self.start(self.shape, generator))
         return np.full(self.shape, self.start)
+
+    def _check_reading(self) -> None:
+        if self.adapted_as is not None and in_forward.get() is not None:
+            raise InputError(
+                f"the model reads {self.adapted_as} itself, which would leave out its adapter; multiply by it with "
+                "its Linear's `product(x)`, or leave it out of --lora-targets"
+            )
 
     def _place(self, store: Store, part: range, precision: DType) -> None:
         if "store" in vars(self):

@@ -1,5 +1,7 @@
 """Adapters and 4-bit weights in a decoder. `tests/peers/test_peft.py` holds them to PEFT and bitsandbytes."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -51,6 +53,45 @@ def test_new_adapters_change_nothing_and_adapt_a_user_s_own_layers():
     assert (
         0.9 < np.abs(model.parameters()["blocks.0.down.lora_a"].numpy()).max() * GROUPED.ffn_width**0.5 <= 1
     )
+
+
+class ByHand(gd.Linear):
+    def forward(self, x):
+        return x @ self.weights[0]
+
+
+class Doubled(gd.Linear):
+    def forward(self, x):
+        return 2 * self.product(x)
+
+
+def with_down(kind):
+    def block(config):
+        made = gd.Block(config)
+        made.feed_forward.down = kind(config.ffn_width, config.width)
+        return made
+
+    return lambda config: gd.Transformer(config, block)
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_a_linear_that_would_pass_its_adapter_by_is_refused(tmp_path, quantize):
+    def load(kind, targets=()):
+        lora = gd.LoRA(2, targets=targets)
+        return shaken(gd.load(tmp_path, device="cpu", code=with_down(kind), lora=lora, quantize=quantize))
+
+    def save(kind):
+        gd.Decoder(GROUPED, device="cpu", code=with_down(kind)).save(tmp_path)
+
+    save(ByHand)
+    model, batch = load(ByHand), random_batch(0)
+    for use in (partial(model.forward, mode="eval"), gd.Trainer(model, gd.SGD(model.parameters())).step):
+        with pytest.raises(gd.InputError, match=r"reads blocks\.0\.down itself.*`product\(x\)`"):
+            use(batch)
+    for kind, targets in ((ByHand, "up"), (Doubled, "down")):
+        save(kind)
+        backward(model := load(kind, targets), batch)
+        assert all(weight.grad.numpy().any() for weight in model.parameters().values())
 
 
 @pytest.mark.parametrize("p", [0, 0.5])
