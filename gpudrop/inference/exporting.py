@@ -14,7 +14,7 @@ from gpudrop.data.progress import Progress, unwatched
 from gpudrop.data.tokenizer import Tokenizer
 from gpudrop.errors import GpudropError, InputError
 from gpudrop.formats.hugging_face.export import write_adapter, write_model
-from gpudrop.formats.hugging_face.peft.writing import adapter_config_json, adapter_tensors
+from gpudrop.formats.hugging_face.peft.writing import adapter_config_json, adapter_notes, adapter_tensors
 from gpudrop.inference.destination import Destination
 from gpudrop.inference.evaluation import score
 from gpudrop.model import files
@@ -109,9 +109,11 @@ def _write_adapter(folder: Path, stored: StoredModel, config: DecoderConfig, dty
     assert stored.adapter is not None
     own, layout, base = stored.weights(), stored.base.layout(config), stored.base.address
     keys = adapter_config_json(stored.adapter, own, layout, base)
-    write_adapter(
-        folder, keys, adapter_tensors(stored.adapter, own, layout), config, stored.tokenizer(), dtype
+    tensors, notes = (
+        adapter_tensors(stored.adapter, own, layout),
+        adapter_notes(quantized=stored.quantization is not None),
     )
+    write_adapter(folder, keys, tensors, notes, config, stored.tokenizer(), dtype)
     if files.holds_saved_model(Path(base)):
         _log.warning(
             "PEFT cannot read the base, %s, which gpudrop saved; export that too, and give it to PEFT", base

@@ -150,6 +150,19 @@ def test_an_adapter_goes_out_and_comes_back_in_peft_s_format(tmp_path, family, t
     np.testing.assert_allclose(logits(theirs), model.logits(BATCH.inputs).numpy(), atol=1e-5)
 
 
+def test_an_export_for_peft_remembers_that_its_base_was_quantized(adapt, tmp_path):
+    theirs = gd.export(run := adapt(quantize="nf4"), tmp_path / "theirs", format="peft")
+    for model in (theirs, gd.export(theirs, tmp_path / "merged"), adapt(model=theirs, lora=None, lr=1e-30)):
+        np.testing.assert_allclose(logits(model), logits(run), atol=1e-5)
+    file = theirs / "adapter_model.safetensors"
+    tensors = {name: values.copy() for name, values in load_file(file).items()}
+    save_file(tensors, file)
+    assert np.abs(logits(theirs) - logits(run)).max() > 1e-3
+    save_file(tensors, file, {"gpudrop.quantize": "fp2"})
+    with pytest.raises(gd.InputError, match=r"gpudrop\.quantize.*fp2"):
+        logits(theirs)
+
+
 def test_an_adapter_is_trained_further_on_the_same_base(adapt, base, tmp_path):
     first = adapt(lora_alpha=8)
     for earlier in (first.folder, gd.export(first, tmp_path / "peft", format="peft")):

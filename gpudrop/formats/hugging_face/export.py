@@ -52,23 +52,35 @@ def write_model(
         texts[INDEX] = json.dumps(_index_json(shards, dtype), indent=2)
     texts[GENERATION] = json.dumps(ids, indent=2)
     texts[CONFIG] = json.dumps(config_json(family, config, dtype.name) | ids, indent=2)
-    _write(folder, shards, texts, dtype)
+    _write(folder, shards, texts, dtype, {})
 
 
 def write_adapter(
-    folder: Path, keys: Json, tensors: Tensors, config: DecoderConfig, tokenizer: Tokenizer, dtype: DType
+    folder: Path,
+    keys: Json,
+    tensors: Tensors,
+    notes: Mapping[str, str],
+    config: DecoderConfig,
+    tokenizer: Tokenizer,
+    dtype: DType,
 ) -> None:
     texts = _tokenizer_files(tokenizer, config) | {ADAPTER_CONFIG: json.dumps(keys, indent=2)}
-    _write(folder, {ADAPTER_WEIGHTS: tensors}, texts, dtype)
+    _write(folder, {ADAPTER_WEIGHTS: tensors}, texts, dtype, notes)
 
 
-def _write(folder: Path, files: Mapping[str, Tensors], texts: Mapping[str, str], dtype: DType) -> None:
+def _write(
+    folder: Path,
+    files: Mapping[str, Tensors],
+    texts: Mapping[str, str],
+    dtype: DType,
+    notes: Mapping[str, str],
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in texts.items():
         (folder / name).write_bytes(text.encode())
     for name, tensors in files.items():
         rounded = tensors.map(lambda name, values: _rounded(name, values, dtype))
-        write_tensors(folder / name, rounded, dtype, {"format": "pt"})
+        write_tensors(folder / name, rounded, dtype, {"format": "pt", **notes})
 
 
 def _shards(tensors: Tensors, dtype: DType) -> dict[str, Tensors]:

@@ -131,13 +131,9 @@ class _Peft(StoredModel):
                 f"{folder} is an adapter, which needs the base that its {ADAPTER_CONFIG} gives as "
                 f"base_model_name_or_path, and {error}"
             ) from error
-        config, self.code, self.family, self.quantization = (
-            base.config,
-            base.code,
-            base.family,
-            base.quantization,
-        )
-        self.adapter, self._weights = read_adapter(folder, keys, base.layout(config))
+        config, self.code, self.family = base.config, base.code, base.family
+        self.adapter, self._weights, quantize = read_adapter(folder, keys, base.layout(config))
+        self.quantization = base.quantized(quantize)
         self.config = replace(config, vocab_size=max([config.vocab_size, *(self.adapter.new_rows or ())]))
 
     @property

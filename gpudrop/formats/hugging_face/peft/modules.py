@@ -7,6 +7,7 @@ from gpudrop.formats.hugging_face.layout import Layout
 
 PREFIX = "base_model.model."
 LORA_A, LORA_B, TOKENS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
+QUANTIZE = "gpudrop.quantize"  # in the tensors' metadata, since PEFT warns of a key that it does not know in its config
 
 
 class Module(NamedTuple):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpudrop import checks
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.errors import InputError
 from gpudrop.formats.hugging_face.folder import ADAPTER_WEIGHTS, Folder
@@ -11,6 +12,7 @@ from gpudrop.formats.hugging_face.peft.modules import (
     LORA_A,
     LORA_B,
     PREFIX,
+    QUANTIZE,
     TOKENS,
     Module,
     briefly,
@@ -27,12 +29,19 @@ _Named = dict[str, HostArray]
 _UNEVEN = "it has a rank_pattern or an alpha_pattern, and gpudrop implements one rank and one alpha for all"
 
 
-def read_adapter(folder: Folder, config: AdapterConfig, layout: Layout) -> tuple[Adapter, Tensors]:
-    """An adapter is small, so it is read whole. What it has for a part that sees is left out, as that part is."""
+def read_adapter(
+    folder: Folder, config: AdapterConfig, layout: Layout
+) -> tuple[Adapter, Tensors, str | None]:
+    """With the `--quantize` that it was trained with, if it says.
+
+    An adapter is small, so it is read whole. What it has for a part that sees is left out, as that part is.
+    """
     file = opened(folder.weights_file(ADAPTER_WEIGHTS))
     usual = {layout.family.usual_name(name.removeprefix(PREFIX)): name for name in file}
     try:
-        return _converted({key: file[name] for key, name in usual.items() if key}, config, layout)
+        if (quantize := file.metadata.get(QUANTIZE)) is not None:
+            checks.one_of(f"its {QUANTIZE}", quantize, ["nf4"])
+        return *_converted({key: file[name] for key, name in usual.items() if key}, config, layout), quantize
     except InputError as error:
         raise InputError(f"cannot use {folder}: {error}") from None
 

@@ -9,6 +9,7 @@ from gpudrop.formats.hugging_face.peft.modules import (
     LORA_A,
     LORA_B,
     PREFIX,
+    QUANTIZE,
     TOKENS,
     Module,
     briefly,
@@ -48,6 +49,11 @@ def adapter_tensors(adapter: Adapter, own: Tensors, layout: Layout) -> Tensors:
             module, adapter.rank, own, layout
         )
     return Tensors.of({PREFIX + layout.in_whole(name): values for name, values in tensors.items()})
+
+
+def adapter_notes(*, quantized: bool) -> dict[str, str]:
+    """What PEFT has no place for: that the base was `quantized` in training."""
+    return {QUANTIZE: "nf4"} if quantized else {}
 
 
 def _adapted(own: Tensors, layout: Layout) -> list[Module]:
