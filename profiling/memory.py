@@ -18,6 +18,7 @@ from gpudrop.memory.budget import DESIGN_CARD, GB, Budget
 from gpudrop.memory.footprint import footprint
 from gpudrop.model.architecture import Architecture
 from gpudrop.training.spec import JobSpec
+from profiling.shapes import MODELS
 
 CARDS = (6, 8, 12, 24)
 LAPTOP = gd.DecoderConfig.preset("laptop")
@@ -30,12 +31,7 @@ SHAPES = {
     "SmolLM2-135M, long": dataclasses.replace(SMOL, context=8192),
     "SmolLM2-360M": dataclasses.replace(SMOL, width=960, layers=32, heads=15, kv_heads=5, ffn_width=2560),
 }
-ADAPTED = {
-    "Llama-3.2-1B": ((16, 2048, 32, 64, 8192, 128_256), {}, None),
-    "Qwen3-1.7B": ((28, 2048, 16, 128, 6144, 151_936), {"qk_norm": True}, None),
-    "Llama-3.2-3B": ((28, 3072, 24, 128, 8192, 128_256), {}, "nf4"),
-    "Qwen3-4B": ((36, 2560, 32, 128, 9728, 151_936), {"qk_norm": True}, "nf4"),
-}
+ADAPTED = {"Llama-3.2-1B": None, "Qwen3-1.7B": None, "Llama-3.2-3B": "nf4", "Qwen3-4B": "nf4"}
 HOST_RUNS = (
     {"model": "tiny"},
     {"model": "tiny", "batch": 64, "context": 256},
@@ -79,17 +75,10 @@ def table(shapes=SHAPES):
 
 def adapters():
     yield ["Shape", "Parameters", "Base", "`--recompute`", "Peak"]
-    for name, ((layers, width, heads, size, ffn_width, vocab_size), options, quantize) in ADAPTED.items():
-        shape = {
-            "layers": layers,
-            "width": width,
-            "heads": heads,
-            "kv_heads": 8,
-            "head_size": size,
-            "ffn_width": ffn_width,
-        }
-        shape |= {"vocab_size": vocab_size, **options}
-        plan = gd.plan(model="laptop", shape=shape, context=2048, lora=16, quantize=quantize, memory="6.75GB")
+    for name, quantize in ADAPTED.items():
+        plan = gd.plan(
+            **MODELS[name], context=2048, lora=16, quantize=quantize, memory="6.75GB", offload="none"
+        )
         peak = f"{plan.peak_bytes / GB:.2f} GB" + ", too much" * (not plan.fits)
         yield [
             name,

@@ -13,7 +13,7 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.cli.options import Code, Device, Dtype, Model, Quantize, Seed, Temperature, TopK, TopP
+from gpudrop.cli.options import Code, Device, Dtype, HostMemory, Model, Offload, Quantize, Seed, Temperature, TopK, TopP
 from gpudrop.errors import InputError
 from gpudrop.runs.settings import DEFAULT_ANSWER_TOKENS
 
@@ -38,6 +38,8 @@ def command(
     dtype: Dtype = None,
     code: Code = None,
     quantize: Quantize = None,
+    offload: Offload = "auto",
+    host_memory: HostMemory = None,
 ) -> None:
     """Talk to a model, which remembers the conversation.
 
@@ -55,6 +57,8 @@ def command(
         dtype=dtype,
         code=code,
         quantize=quantize,
+        offload=offload,
+        host_memory=host_memory,
     )
     terminal.note_device(device)
     if sys.stdin is not None and sys.stdin.isatty():

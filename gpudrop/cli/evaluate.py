@@ -8,7 +8,7 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.cli.options import Code, Device, Dtype, Model, Quantize
+from gpudrop.cli.options import Code, Device, Dtype, HostMemory, Model, Offload, Quantize
 from gpudrop.runs.settings import (
     COMPLETION_FIELD_HELP,
     CONTEXT_HELP,
@@ -38,6 +38,8 @@ def command(
     dtype: Dtype = None,
     code: Code = None,
     quantize: Quantize = None,
+    offload: Offload = "auto",
+    host_memory: HostMemory = None,
 ) -> None:
     """Measure a model's loss over every target of some data."""
     from gpudrop.cli.meter import Meter, ReadingMeter
@@ -63,6 +65,8 @@ def command(
             dtype=dtype,
             code=code,
             quantize=quantize,
+            offload=offload,
+            host_memory=host_memory,
             progress=show,
             reading=reading.show_bytes,
         )

@@ -9,7 +9,16 @@ import msgspec
 import typer
 
 from gpudrop.errors import InputError
-from gpudrop.runs.settings import CHANGEABLE, DEVICE_HELP, DTYPE_HELP, QUANTIZE_HELP, Settings, flag
+from gpudrop.runs.settings import (
+    CHANGEABLE,
+    DEVICE_HELP,
+    DTYPE_HELP,
+    HOST_MEMORY_HELP,
+    OFFLOAD_HELP,
+    QUANTIZE_HELP,
+    Settings,
+    flag,
+)
 
 Command = Callable[..., None]
 
@@ -64,6 +73,8 @@ TopP = Annotated[
 ]
 Seed = Annotated[int, typer.Option(help="The same seed gives the same text.")]
 Quantize = Annotated[str | None, typer.Option(help=QUANTIZE_HELP)]
+Offload = Annotated[str, typer.Option(help=OFFLOAD_HELP, show_default=False)]
+HostMemory = Annotated[str | None, typer.Option(help=HOST_MEMORY_HELP)]
 Dtype = Annotated[str | None, typer.Option(help=DTYPE_HELP)]
 
 

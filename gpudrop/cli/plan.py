@@ -56,12 +56,26 @@ def _lines(plan: "Plan") -> list[str]:
     traffic = row("traffic", plan.traffic_bytes, "that the busiest rank sends in an update")
     trained = f", of which {plan.trainable:,} train," if plan.trainable < plan.parameters else ""
     verdicts = plan.problem or "it fits", plan.idle, plan.hint
+    offload = []
+    if (model := plan.modelled) is not None:
+        parts = ", ".join(f"{part} {size(nbytes)}" for part, nbytes in plan.host_parts.items() if nbytes)
+        time = (
+            f"at least, for an update, and {model.waiting:.0%} of it waiting; a model, at "
+            f"{model.flops / 1e12:,.0f} TFLOP/s and {model.transfer_bytes / 1e9:.0f} GB/s each way"
+        )
+        offload = [
+            row("host", plan.host_bytes, f"of {size(plan.host_budget_bytes)}: {parts or 'nothing'}"),
+            row("transfers", plan.transfer_bytes, "both ways, in an update"),
+            ("time", f"{model.seconds:,.2f} s".rjust(11), time),
+            ("", "", ""),
+        ]
     rows = [
         *(row(part.replace("kv_", "KV "), nbytes, limit(part)) for part, nbytes in plan.parts.items()),
         row("peak", plan.peak_bytes, f"in {plan.peak_at}"),
         row("budget", plan.budget_bytes),
         *([allowance] if plan.allowance_bytes else []),
         ("", "", ""),
+        *offload,
         row(
             "mask data",
             masks["fused"],
@@ -74,7 +88,8 @@ def _lines(plan: "Plan") -> list[str]:
     return [
         f"{plan.parameters:,} parameters{trained} in {plan.dtype}, planned for the {plan.device}"
         + (f" of each of {plan.ranks} ranks" if plan.ranks > 1 else ""),
-        " ".join(f"--{name} {getattr(plan, name)}" for name in chosen),
+        " ".join(f"--{name} {getattr(plan, name)}" for name in chosen)
+        + f" --offload {','.join(plan.offload)}" * bool(plan.offload),
         "",
         *terminal.columns(rows),
         "",

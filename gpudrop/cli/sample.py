@@ -7,7 +7,7 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.cli.options import Code, Device, Dtype, Model, Quantize, Seed, Temperature, TopK, TopP
+from gpudrop.cli.options import Code, Device, Dtype, HostMemory, Model, Offload, Quantize, Seed, Temperature, TopK, TopP
 from gpudrop.runs.settings import DEFAULT_SAMPLE_TOKENS
 
 EXAMPLE = 'gpudrop sample runs/book --prompt "Once upon" --temperature 0.8'
@@ -30,6 +30,8 @@ def command(
     dtype: Dtype = None,
     code: Code = None,
     quantize: Quantize = None,
+    offload: Offload = "auto",
+    host_memory: HostMemory = None,
 ) -> None:
     """Print a prompt and the text that a model writes after it."""
     pieces = gd.sample(
@@ -45,6 +47,8 @@ def command(
         dtype=dtype,
         code=code,
         quantize=quantize,
+        offload=offload,
+        host_memory=host_memory,
     )
     terminal.note_device(device)
     terminal.stream(pieces if chat else chain([prompt], pieces))

@@ -7,9 +7,11 @@ import numpy as np
 
 from gpudrop import checks
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.backend.offload.parts import GivenOffload
 from gpudrop.data.chat import ChatTemplate
 from gpudrop.data.tokenizer import Tokenizer, check_characters
 from gpudrop.errors import InputError
+from gpudrop.inference.fitting import decoder_for, decoding
 from gpudrop.inference.turns import end_of_turn, until
 from gpudrop.interrupts import uninterrupted
 from gpudrop.model.code import GivenCode
@@ -114,6 +116,8 @@ def chat(
     dtype: str | None = None,
     code: GivenCode | None = None,
     quantize: str | None = None,
+    offload: GivenOffload = "auto",
+    host_memory: str | int | None = None,
 ) -> Conversation:
     """A conversation with a model, by its chat template. `max_tokens` is the most of one answer."""
     sampler, most = Sampler(temperature, top_k, top_p, seed), checks.whole("max_tokens", max_tokens)
@@ -126,7 +130,8 @@ def chat(
         raise InputError(
             f"{stored.address} has no chat template; train it on `messages`, or have it go on with a text by `{plain}`"
         )
-    decoder = stored.decoder(architecture.for_inference(stored.full_context), device, dtype)
+    architecture, use = architecture.for_inference(stored.full_context), decoding(_AT_ONCE, _FIRST_CAPACITY)
+    decoder = decoder_for(use, stored, architecture, device, dtype, offload, host_memory)
     return Conversation(decoder, tokenizer, system, sampler, most)
 
 

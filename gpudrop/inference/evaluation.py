@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpudrop import checks
+from gpudrop.backend.offload.parts import GivenOffload
 from gpudrop.backend.ops import IGNORE
 from gpudrop.data.finding import VALIDATION, Finder
 from gpudrop.data.layouts import Fields
@@ -13,6 +14,7 @@ from gpudrop.data.order import in_order
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.data.store import prepare
 from gpudrop.errors import InputError
+from gpudrop.inference.fitting import decoder_for, evaluating
 from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode
 from gpudrop.runs.settings import AnyPath, Paths, as_paths
@@ -46,6 +48,8 @@ def score(
     reading: Progress | None = None,
     code: GivenCode | None = None,
     quantize: str | None = None,
+    offload: GivenOffload = "auto",
+    host_memory: str | int | None = None,
 ) -> Score:
     """The loss over every target of some data, or with none of the run's validation split.
 
@@ -77,7 +81,15 @@ def score(
         rows = settings.batch or 1
     else:
         rows, length = 1, min(length, len(corpus))
-    decoder = stored.decoder(architecture.for_inference(length), device, dtype)
+    decoder = decoder_for(
+        evaluating(rows, length),
+        stored,
+        architecture.for_inference(length),
+        device,
+        dtype,
+        offload,
+        host_memory,
+    )
     predicted = 0
 
     def batches() -> Iterator[Batch]:

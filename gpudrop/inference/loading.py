@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from gpudrop.backend.offload.parts import GivenOffload, as_offload
 from gpudrop.errors import InputError
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
@@ -25,10 +26,11 @@ def load(
     lora: LoRA | None = None,
     quantize: str | None = None,
     seed: int = 0,
+    offload: GivenOffload = "none",
 ) -> Decoder:
     """The decoder of a run's newest whole snapshot, of one snapshot, of a model's folder, or of a Hub id.
 
-    With `lora` it gets new adapters, whose first values follow from `seed`.
+    With `lora` it gets new adapters, whose first values follow from `seed`. `offload` is as for a `Decoder`.
     """
     stored = open_model(model)
     whole, adapter = (
@@ -43,7 +45,7 @@ def load(
         quantization=quantization,
         selects_targets=bool(adapter),
     )
-    decoder = stored.decoder(trainable, device, dtype, seed)
+    decoder = stored.decoder(trainable, device, dtype, seed, as_offload(offload))
     try:  # now, as its files may be gone when the model is saved
         decoder.packed_tokenizer = pack(stored.tokenizer())
     except InputError as error:

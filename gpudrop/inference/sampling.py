@@ -5,10 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from gpudrop import checks
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.backend.offload.parts import GivenOffload
 from gpudrop.data.chat import ChatTemplate
 from gpudrop.data.tokenizer import Tokenizer
 from gpudrop.errors import InputError
+from gpudrop.inference.fitting import decoder_for, decoding
 from gpudrop.inference.turns import end_of_turn, until
 from gpudrop.model.code import GivenCode
 from gpudrop.runs.settings import DEFAULT_SAMPLE_TOKENS, AnyPath
@@ -29,6 +32,8 @@ def sample(
     dtype: str | None = None,
     code: GivenCode | None = None,
     quantize: str | None = None,
+    offload: GivenOffload = "auto",
+    host_memory: str | int | None = None,
 ) -> Iterator[str]:
     """The text that follows a prompt, up to an end token or the end of a turn, in pieces as it is made.
 
@@ -39,9 +44,14 @@ def sample(
     if chat and tokenizer.conventions.template is None:
         raise InputError(f"{Path(model)} has no chat template; leave --chat out, or train it on `messages`")
     asked = _question(tokenizer, prompt) if chat else _opening(tokenizer, prompt)
-    ids = stored.decoder(
-        stored.architecture(code, quantize).for_inference(stored.full_context), device, dtype
-    ).generate(
+    architecture = stored.architecture(code, quantize).for_inference(stored.full_context)
+    length, context = (
+        len(asked) + checks.whole("max_tokens", max_tokens, least=0),
+        architecture.config.context,
+    )
+    # When the context is full, the model takes its later half at once.
+    use = decoding(max(len(asked), context // 2 if length > context else 1), max(length, 1))
+    ids = decoder_for(use, stored, architecture, device, dtype, offload, host_memory).generate(
         asked,
         max_tokens=max_tokens,
         temperature=temperature,

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import psutil
+
 from gpudrop.backend.card import Card
 from gpudrop.memory.footprint import Footprint
 
@@ -11,6 +13,7 @@ HEADROOM = GB // 2  # left to the desktop and to other programs
 CONTEXT_ALLOWANCE = 3 * GB // 4  # the CUDA context, cuBLAS's code, graphs and the driver's rounding
 # The part of that which may come after free memory is measured, as code loads at first use.
 LATE_ALLOWANCE = GB // 4
+_HOST_SHARE = 7 / 8
 DESIGN_CARD = Card("8 GB card", 86, 8 * GB)
 
 
@@ -21,6 +24,7 @@ class Budget:
     total: int
     limits: Mapping[str, int] = field(default_factory=dict)
     left_free: int = 0  # of the card, when the run has all that it needs
+    host: float = 0  # for what is offloaded
 
     @classmethod
     def of(cls, card: Card) -> "Budget":
@@ -34,6 +38,11 @@ class Budget:
                 return f"its {name} would take {size(used.of(name))}, and the limit for that is {size(limit)}"
         if used.peak > self.total:
             return f"it would take {size(used.peak)}, and the budget is {size(self.total)}"
+        if used.host_bytes > self.host:
+            return (
+                f"its offload would take {size(used.host_bytes)} of the host's memory, "
+                f"and --host-memory is {size(int(self.host))}"
+            )
         return None
 
 
@@ -49,6 +58,11 @@ CORE_8GB = Budget(
     },
     left_free=HEADROOM,
 )
+
+
+def usual_host_memory(ranks: int = 1) -> int:
+    """Most of the machine's, which the ranks may share."""
+    return int(psutil.virtual_memory().total * _HOST_SHARE / ranks)
 
 
 def size(nbytes: int) -> str:

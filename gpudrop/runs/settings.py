@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from gpudrop import checks
+from gpudrop.backend.offload.parts import PARTS, GivenOffload, Offload, as_offload, spelled
 from gpudrop.errors import InputError
 
 AnyPath = str | os.PathLike[str]
@@ -36,7 +37,17 @@ DEFAULT_PREVIEWS = 5
 
 # Every other setting defines the bits, and is fixed when a run starts. These change only speed, memory or what is
 # kept, so a resume may be given them anew. The device alone can change a bit, and that is drift.
-CHANGEABLE = ("eval_every", "save_every", "keep", "device", "recompute", "memory", "cut")
+CHANGEABLE = (
+    "eval_every",
+    "save_every",
+    "keep",
+    "device",
+    "recompute",
+    "offload",
+    "memory",
+    "host_memory",
+    "cut",
+)
 PATHS = ("data", "val")  # where the data lies; a run is held to what it says
 LORA = ("lora", "lora_alpha", "lora_dropout", "lora_targets", "quantize")
 # These say what the weights are, so a branch keeps its parent's. It may change any other setting.
@@ -55,6 +66,11 @@ CONTEXT_HELP = (
     f"Tokens in a row. By default the model's, and at most {DEFAULT_TUNING_CONTEXT:,} of an imported one."
 )
 QUANTIZE_HELP = "nf4 keeps the frozen matrices in 4 bits."
+OFFLOAD_HELP = (
+    f"What a card keeps on the host, which changes no bit: auto, none, all, or some of {', '.join(PARTS)}. "
+    "By default auto, which takes what it must."
+)
+HOST_MEMORY_HELP = "The host's budget for --offload, such as 24GB. By default 7/8 of the machine's."
 DEVICE_HELP = "auto, cuda or cpu."
 DTYPE_HELP = "float64, float32, bfloat16 or float16. By default float32 on the CPU, and 16 bits on a GPU."
 
@@ -167,9 +183,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         str | None,
         _flag("none, cheap or block: saves memory and changes no bit. By default the least that fits."),
     ] = None
+    offload: Annotated[str | None, _flag(OFFLOAD_HELP)] = None
     memory: Annotated[
         str | None, _flag("The budget, such as 6GB or 500MB. By default the card's total, less 1.25 GB.")
     ] = None
+    host_memory: Annotated[str | None, _flag(HOST_MEMORY_HELP)] = None
     cut: Annotated[
         str | None,
         _flag(
@@ -250,14 +268,19 @@ def as_paths(data: Paths) -> tuple[str, ...]:
     return tuple(_path("the data", item) for item in listed)
 
 
-def memory_bytes(text: str) -> int:
+def memory_bytes(text: str, name: str = "--memory") -> int:
     """Units are powers of 1,024. A bare number is GB if it is under 1,024, and bytes from there on."""
     if match := re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([kmgt]?)(?:i?b)?)", text.strip().lower()):
         bare = text.strip()[-1].isdigit()
         unit = "g" if bare and float(match[1]) < 1024 else match[2]
         if nbytes := int(float(match[1]) * 1024 ** " kmgt".index(unit or " ")):
             return nbytes
-    raise InputError(f"--memory must be a size such as 6GB, 7.5GB or 500MB, not {text!r}")
+    raise InputError(f"{name} must be a size such as 6GB, 7.5GB or 500MB, not {text!r}")
+
+
+def offload_parts(given: GivenOffload | None) -> Offload | None:
+    """None if they are the planner's to choose."""
+    return None if given is None or given == "auto" else as_offload(given, "auto, none")
 
 
 def cut_blocks(text: str | None) -> range | None:
@@ -280,8 +303,13 @@ def _cut(name: str, value: object) -> str:
 
 
 def _memory(name: str, value: object) -> str:
-    memory_bytes(str(value))
+    memory_bytes(str(value), name)
     return str(value)
+
+
+def _offload(name: str, value: GivenOffload) -> str:
+    parts = offload_parts(value)
+    return "auto" if parts is None else spelled(parts)
 
 
 def _path(name: str, value: object) -> str:
@@ -345,7 +373,9 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "quantize": partial(checks.one_of, choices=["nf4"]),
     "val": _path,
     "recompute": partial(checks.one_of, choices=["none", "cheap", "block"]),
+    "offload": _offload,
     "memory": _memory,
+    "host_memory": _memory,
     "cut": _cut,
     "resource_profile": partial(checks.one_of, choices=["8gb-gpu-core"]),
     "lr": _positive,

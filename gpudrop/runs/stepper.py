@@ -38,7 +38,8 @@ class Stepper:
         free = survey(ranks, backend, backend.dtype(spec.dtype), spec.model)
         warn_of_float16(job.record.base.family if job.record.base else None, spec.dtype)
         if free is not None:
-            spec = dataclasses.replace(spec, recompute=job.sizing.within_free_memory(free))
+            leaner = job.sizing.within_free_memory(free)
+            spec = dataclasses.replace(spec, recompute=leaner.recompute, offload=leaner.offload)
         if advice := idleness(spec) or job.sizing.hint:
             _log.warning("%s", advice)
         self.trainer: Trainer | Leader = (

@@ -39,7 +39,7 @@ def planned(config=LAPTOP, dropout=0.1, code=None, freeze=(), model=None, **chan
 
 def really_taken(work, backend):
     """All the device memory of a run that trains, evaluates, saves, restores and samples past its context."""
-    model = Decoder.around(Network.on(work.model, backend, work.dtype))
+    model = Decoder.around(Network.on(work.model, backend, work.dtype, work.offload))
     options = {"every": work.every, "lanes": work.lanes, "recompute": work.recompute, "clip": 1}
     trainer = gd.Trainer(model, gd.AdamW(model.parameters()), dropout=work.new_dropout(), **options)
     ids = np.zeros((work.batch, work.config.context), int)

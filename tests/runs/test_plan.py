@@ -43,7 +43,7 @@ def test_a_shrinking_budget_takes_rows_first_then_recomputes_then_gives_up_the_l
     while plan.fits:
         assert plan.peak_bytes == sum(plan.parts.values()) <= plan.budget_bytes
         seen.append(chosen(plan))
-        plan = gd.plan(**LAPTOP, memory=plan.peak_bytes - 1)
+        plan = gd.plan(**LAPTOP, memory=plan.peak_bytes - 1, host_memory="1KB")
     assert seen[:6] == [("none", rows, 12 // rows, min(12 // rows, 8)) for rows in (12, 6, 4, 3, 2, 1)]
     assert seen[6] == ("cheap", 1, 12, 8)
     assert seen.index(("block", 1, 12, 8)) == min(i for i, (*_, lanes) in enumerate(seen[1:]) if lanes == 1)
@@ -149,7 +149,7 @@ def test_a_run_stores_its_choice_and_a_resume_may_change_it_with_no_bit_changed(
 
 @pytest.mark.emulated
 def test_free_memory_raises_recomputation_or_refuses_and_changes_no_bit(train, caplog):
-    settings = SMALL | {"device": "cuda", "val_fraction": 0.3, "eval_every": 1}
+    settings = SMALL | {"device": "cuda", "val_fraction": 0.3, "eval_every": 1, "offload": "none"}
     roomy = train(**settings)
     least = gd.plan(**settings, recompute="block").peak_bytes
     backend = select("cuda")
@@ -171,7 +171,7 @@ def test_free_memory_raises_recomputation_or_refuses_and_changes_no_bit(train, c
 def test_a_run_recomputes_sooner_than_leave_cuda_no_room_for_its_code(short, recompute, caplog):
     sizing = Sizing.of(Settings.of(), planned(dropout=0))
     free = footprint(sizing.work).peak + 256 * 2**20 - short
-    assert sizing.within_free_memory(free) == recompute
+    assert sizing.within_free_memory(free).recompute == recompute
     assert "may run out" not in caplog.text
 
 

@@ -12,8 +12,8 @@ NO_PART: Offload = frozenset()
 EVERY_PART: Offload = frozenset(PARTS)
 
 
-def as_offload(given: GivenOffload) -> Offload:
-    """From "none", "all", or some of the `PARTS`, in a list or with commas between them."""
+def as_offload(given: GivenOffload, others: str = "none") -> Offload:
+    """From "none", "all", or some `PARTS`, in a list or with commas between them. A refusal lists the `others`."""
     names = given.replace(",", " ").split() if isinstance(given, str) else given
     if isinstance(names, Iterable):
         names = list(names)
@@ -21,7 +21,7 @@ def as_offload(given: GivenOffload) -> Offload:
             return EVERY_PART if names == ["all"] else NO_PART
         if all(name in PARTS for name in names):
             return frozenset(names)
-    raise InputError(f"--offload takes none, all, or some of {','.join(PARTS)}, not {given!r}")
+    raise InputError(f"--offload takes {others}, all, or some of {','.join(PARTS)}, not {given!r}")
 
 
 def listed(offload: Offload) -> list[str]:

@@ -3,6 +3,7 @@
 The ops are cut into stages. While one stage computes, the arrays of the next arrive and those of the last leave.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,8 +11,8 @@ from typing import NamedTuple
 from gpudrop.backend.array import Array, HostMemory
 from gpudrop.backend.ranges import Ranges, covers, union
 
-# What left after one stage is home after the next, and only then may it set out again, for the stage after that.
-_ROUND_TRIP = 2
+# What a stage has used leaves during the next, and may set out again in the one after, to arrive for the third.
+_ROUND_TRIP = 3
 _SLIGHT = 1 / 16  # of the usual stage's bytes
 
 
@@ -48,14 +49,9 @@ class Visit:
 
     def holds(self, use: Use) -> bool:
         return (
-            use.memory is self.memory and self.span.start <= use.span.start < use.span.stop <= self.span.stop
-        )
-
-    def overlaps(self, other: "Visit") -> bool:
-        return (
-            other.memory is self.memory
-            and other.span.start < self.span.stop
-            and self.span.start < other.span.stop
+            use.memory is self.memory
+            and self.span.start <= use.span.start
+            and use.span.stop <= self.span.stop
         )
 
     def absorb(self, other: "Visit") -> None:
@@ -65,18 +61,65 @@ class Visit:
 
 
 class Schedule:
-    """Each of the `units` is ops that must share a stage, such as those of a block."""
+    """Each of the `units` is ops that share a stage if they can, such as those of a block.
+
+    No byte has two visits that are closer than a round trip, so the card never holds two copies of it.
+    """
 
     def __init__(self, units: Sequence[Sequence[Uses]] = ()) -> None:
-        self.ops = [(stage, uses) for stage, unit in zip(_stages(units), units, strict=True) for uses in unit]
-        self.memories = {use.memory for _, uses in self.ops for use in uses}
-        self.arrivals: dict[int, list[Visit]] = {}  # by their first stage
-        for visit in _visits(self.ops):
-            self.arrivals.setdefault(visit.first, []).append(visit)
+        self.ops: list[tuple[int, Uses]] = []  # each with its stage
+        self._visits: dict[HostMemory, list[Visit]] = defaultdict(list)  # in the order of their last stages
+        idle = 0
+        for stage, unit in zip(_stages(units), units, strict=True):
+            for uses in unit:
+                moving = sorted((use for use in uses if use.moves), key=lambda use: not use.reads)
+                idle += self._idle_stages(moving, stage + idle)
+                self.ops.append((stage + idle, uses))
+                for use in moving:
+                    self._add(use, stage + idle)
+        self._memories = {use.memory for _, uses in self.ops for use in uses}
+        self.arrivals: dict[int, list[Visit]] = defaultdict(list)  # by their first stage
+        for visits in self._visits.values():
+            for visit in visits:
+                self.arrivals[visit.first].append(visit)
 
     @property
     def is_pinned(self) -> bool:
-        return all(memory.is_pinned for memory in self.memories)
+        return all(memory.is_pinned for memory in self._memories)
+
+    def _idle_stages(self, uses: Sequence[Use], stage: int) -> int:
+        """An earlier visit that has only some of what an op needs goes home first.
+
+        If it grew instead, it might meet the next one, and so on until the card held a whole buffer.
+        """
+        in_the_way = (
+            visit.last + _ROUND_TRIP - stage
+            for use in uses
+            for visit in self._clashing(use.memory, use.span, stage)
+            if visit.last < stage and not visit.holds(use)
+        )
+        return max(in_the_way, default=0)
+
+    def _add(self, use: Use, stage: int) -> None:
+        visits, visit = self._visits[use.memory], Visit(use.memory, use.span, stage, stage)
+        while others := self._clashing(visit.memory, visit.span, visit.first):
+            for other in others:
+                visits.remove(other)
+                visit.absorb(other)
+        visit.uploads |= use.reads and not covers(visit.written, use.span)
+        if use.writes:
+            visit.written = union(*visit.written, use.span)
+        visits.append(visit)
+
+    def _clashing(self, memory: HostMemory, span: range, first: int) -> list[Visit]:
+        """The visits to any of these bytes that are not home in time for a stage."""
+        found = []
+        for visit in reversed(self._visits[memory]):
+            if visit.last + _ROUND_TRIP <= first:
+                break
+            if visit.span.start < span.stop and span.start < visit.span.stop:
+                found.append(visit)
+        return found
 
 
 def _stages(units: Sequence[Sequence[Uses]]) -> list[int]:
@@ -95,27 +138,3 @@ def _stages(units: Sequence[Sequence[Uses]]) -> list[int]:
             stages.append(stages[-1])
             held.update(size)
     return stages
-
-
-def _visits(ops: Sequence[tuple[int, Uses]]) -> list[Visit]:
-    """No byte has two visits that are closer than a round trip, so the card never holds two copies of it."""
-    visits: list[Visit] = []  # in the order of their last stages
-    for stage, uses in ops:
-        for use in sorted((use for use in uses if use.moves), key=lambda use: not use.reads):
-            visit = Visit(use.memory, use.span, stage, stage)
-            while (index := _clash(visits, visit)) is not None:
-                visit.absorb(visits.pop(index))
-            visit.uploads |= use.reads and not covers(visit.written, use.span)
-            if use.writes:
-                visit.written = union(*visit.written, use.span)
-            visits.append(visit)
-    return visits
-
-
-def _clash(visits: Sequence[Visit], visit: Visit) -> int | None:
-    for index in reversed(range(len(visits))):
-        if visits[index].last < visit.first - _ROUND_TRIP:
-            break
-        if visits[index].overlaps(visit):
-            return index
-    return None

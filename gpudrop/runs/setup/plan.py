@@ -9,10 +9,12 @@ from gpudrop import checks
 from gpudrop.backend import dtypes
 from gpudrop.backend.card import Card
 from gpudrop.backend.dry import DryBackend
+from gpudrop.backend.offload.parts import NO_PART, listed
 from gpudrop.backend.select import DEVICES, select
 from gpudrop.memory.budget import CONTEXT_ALLOWANCE, DESIGN_CARD
-from gpudrop.memory.footprint import explicit_mask_bytes, footprint
+from gpudrop.memory.footprint import TRANSFER_RATE, explicit_mask_bytes, flop_rate, footprint
 from gpudrop.memory.host import host_estimate, snapshot_bytes
+from gpudrop.memory.offloading import hiding
 from gpudrop.memory.traffic import idleness, traffic_bytes
 from gpudrop.model.code import GivenCode, as_code
 from gpudrop.parallel.links.launch import launched
@@ -23,6 +25,15 @@ from gpudrop.runs.setup.sizing import Sizing
 from gpudrop.runs.setup.source import ModelSource
 from gpudrop.runs.setup.spec import job_spec
 from gpudrop.runs.setup.splits import Files, finder, is_there
+
+
+class Modelled(msgspec.Struct, frozen=True, kw_only=True):
+    """The least `seconds` that an update's products and transfers take at two rates, which are for a second."""
+
+    seconds: float
+    waiting: float  # the share of them in which the card computes nothing
+    flops: float
+    transfer_bytes: float
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -53,6 +64,12 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     problem: str | None
     hint: str | None
     trainable: int
+    offload: list[str]
+    host_bytes: int
+    host_parts: dict[str, int]
+    host_budget_bytes: int
+    transfer_bytes: int
+    modelled: Modelled | None
 
 
 def plan(
@@ -80,7 +97,14 @@ def plan(
     card = _card(checks.one_of("--device", asked.device, DEVICES))
     sizing = Sizing.of(asked, job_spec(asked, model, DryBackend(card)), ranks)
     work, used = sizing.work, footprint(sizing.work)
-    on_the_cpu = replace(work, card=None, dtype=asked.dtype or dtypes.FLOAT32.name)
+    on_the_cpu = replace(work, card=None, offload=NO_PART, dtype=asked.dtype or dtypes.FLOAT32.name)
+    modelled, hint = None, sizing.hint
+    if card is not None and work.offload:
+        cost = used.update
+        modelled = Modelled(
+            seconds=cost.seconds, waiting=cost.waiting, flops=flop_rate(card), transfer_bytes=TRANSFER_RATE
+        )
+        hint = None if sizing.problem else hiding(work, sizing.budget)
     return Plan(
         parameters=model.parameter_count,
         device="CPU" if card is None else card.name,
@@ -105,8 +129,14 @@ def plan(
         host_estimate_bytes=host_estimate(on_the_cpu),
         fits=sizing.problem is None,
         problem=sizing.problem,
-        hint=sizing.hint,
+        hint=hint,
         trainable=sum(weight.size for weight in model.trained.values()),
+        offload=listed(work.offload),
+        host_bytes=used.host_bytes,
+        host_parts={part: used.host[part] for part in listed(work.offload)},
+        host_budget_bytes=int(sizing.budget.host),
+        transfer_bytes=used.update.moved.total(),
+        modelled=modelled,
     )
 
 

@@ -1,22 +1,25 @@
-"""From a run's settings to the batch and the recomputation that fit its budget."""
+"""From a run's settings to the batch, the recomputation and the offload that fit its budget."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 
 import psutil
 
-from gpudrop.autograd.recording import Recompute
 from gpudrop.backend import dtypes
 from gpudrop.backend.card import Card
 from gpudrop.backend.dtypes import DType
+from gpudrop.backend.offload.parts import NO_PART, spelled
 from gpudrop.errors import InputError, OutOfMemoryError
-from gpudrop.memory.budget import CORE_8GB, LATE_ALLOWANCE, Budget, size
-from gpudrop.memory.fitting import advice, fit
+from gpudrop.memory.advice import advice
+from gpudrop.memory.budget import CORE_8GB, LATE_ALLOWANCE, Budget, size, usual_host_memory
+from gpudrop.memory.fitting import fit
 from gpudrop.memory.footprint import footprint
 from gpudrop.memory.lanes import one_lane_gain
+from gpudrop.memory.offloading import offloaded, shaped_for_offload
 from gpudrop.model.config import PRESETS
-from gpudrop.runs.settings import Settings, cut_blocks, memory_bytes
+from gpudrop.runs.settings import Settings, cut_blocks, memory_bytes, offload_parts
 from gpudrop.training.spec import Cut, JobSpec
 
 _log = logging.getLogger(__name__)
@@ -30,38 +33,34 @@ class Sizing:
     budget: Budget
     problem: str | None
     hint: str | None = None  # a flag that was left to its default, and would gain much
+    chooses_offload: bool = False
 
     @classmethod
     def of(cls, settings: Settings, asked: JobSpec, ranks: int = 1) -> "Sizing":
-        """This depends on the settings and on the device's total memory alone.
-
-        The batch and the lanes are those of one process, if that can hold the run: `ranks` must change no bit.
-        """
-        budget = _budget(settings, asked.card, dtypes.parse(asked.dtype))
-        free_shape = settings.tokens_per_update is not None
-        free_batch, free_recompute = free_shape and settings.batch is None, settings.recompute is None
-        found = fit(
-            asked,
-            budget,
-            recompute=free_recompute,
-            batch=free_batch,
-            lanes=free_shape and settings.lanes is None,
+        """This depends on the settings and on total memory alone, never on what is free."""
+        budget, parts = (
+            _budget(settings, asked.card, dtypes.parse(asked.dtype), ranks),
+            offload_parts(settings.offload),
         )
-        if ranks > 1:
-            blocks = cut_blocks(settings.cut) if ranks == 2 else None
-            asked = replace(
-                found or asked, recompute=asked.recompute, ranks=ranks, cut=Cut(blocks) if blocks else None
-            )
-            found = fit(asked, budget, recompute=free_recompute, batch=free_batch and not found, lanes=False)
+        parts = NO_PART if asked.card is None else parts
+        shape, recompute = _shape(settings, asked, budget, ranks), settings.recompute is None
+        asked = replace(shape, recompute=asked.recompute, offload=parts or NO_PART)
+        found = _fit(asked, budget, recompute=recompute, offload=parts is None)
         if found is not None:
-            hint = None if settings.lanes else one_lane_gain(found, budget, recompute=free_recompute)
-            return cls(found, budget, None, hint)
-        nearest = advice(asked, budget, may_adapt=settings.model not in PRESETS)
-        return cls(
-            asked,
-            budget,
-            f"the run does not fit: {budget.excess(footprint(asked))}; {nearest}",
+            hint = (
+                None if settings.lanes or found.offload else one_lane_gain(found, budget, recompute=recompute)
+            )
+            return cls(found, budget, None, hint, chooses_offload=parts is None)
+        roomy = (
+            parts is None
+            and budget.host
+            and offloaded(asked, replace(budget, host=math.inf), recompute=recompute)
         )
+        causes = [budget.excess(footprint(one)) for one in (asked, roomy) if one]
+        nearest = advice(
+            asked, budget, may_adapt=settings.model not in PRESETS, offload_is_given=parts is not None
+        )
+        return cls(asked, budget, f"the run does not fit: {'; '.join(filter(None, causes))}; {nearest}")
 
     def __str__(self) -> str:
         used = footprint(work := self.work)
@@ -71,10 +70,14 @@ class Sizing:
             f"{work.batch:,} x {work.config.context:,} tokens: {parts}"
         )
 
-    def within_free_memory(self, free: int) -> Recompute:
-        """What other programs hold may call for more recomputation, or stop the run. It never changes a bit."""
-        room = Budget(free - self.budget.left_free)
-        fit_into = partial(fit, self.work, recompute=True, batch=False, lanes=False)
+    def within_free_memory(self, free: int) -> JobSpec:
+        """What other programs hold may call for more recomputation or offload, or stop the run. It changes no bit."""
+        room = Budget(free - self.budget.left_free, host=self.budget.host)
+
+        def fit_into(budget: Budget) -> JobSpec | None:
+            as_planned = _fit(self.work, budget, recompute=True, offload=False)
+            return as_planned or _fit(self.work, budget, recompute=True, offload=self.chooses_offload)
+
         leanest = replace(self.work, recompute="block")
         barely = fit_into(room)
         if barely is None:
@@ -83,7 +86,7 @@ class Sizing:
                 f"least {size(footprint(leanest).peak)}; "
                 "close other programs that use the card, or start a run with a smaller --memory"
             )
-        found = fit_into(Budget(room.total - LATE_ALLOWANCE))
+        found = fit_into(replace(room, total=room.total - LATE_ALLOWANCE))
         if found is None:  # the allowance is an estimate, and so no ground for a refusal
             found = min(barely, leanest, key=lambda work: footprint(work).peak)
             _log.warning(
@@ -93,16 +96,59 @@ class Sizing:
             )
         if found != self.work:
             _log.warning(
-                "only %s of the card is free, so this uses --recompute %s", size(room.total), found.recompute
+                "only %s of the card is free, so this uses --recompute %s%s",
+                size(room.total),
+                found.recompute,
+                f" --offload {spelled(found.offload)}" * bool(found.offload),
             )
-        return found.recompute
+        if found.offload and self.chooses_offload:
+            used = footprint(found)
+            _log.warning(
+                "the card cannot hold the run, so --offload %s keeps %s on the host; that changes no bit, and the "
+                "card waits for transfers about %s of the time (modelled, not timed)",
+                spelled(found.offload),
+                size(used.host_bytes),
+                f"{used.update.waiting:.0%}",
+            )
+        return found
 
 
-def _budget(settings: Settings, card: Card | None, dtype: DType) -> Budget:
+def _shape(settings: Settings, asked: JobSpec, budget: Budget, ranks: int) -> JobSpec:
+    """With the batch and the lanes, which define the bits. So neither `--offload` nor the host has a say in them.
+
+    They are those of one process, if that can hold the run: `ranks` must change no bit.
+    """
+    is_free = settings.tokens_per_update is not None
+    recompute, batch, lanes = (
+        settings.recompute is None,
+        is_free and settings.batch is None,
+        is_free and settings.lanes is None,
+    )
+    found = fit(asked, budget, recompute=recompute, batch=batch, lanes=lanes)
+    blocks = cut_blocks(settings.cut) if ranks == 2 else None
+    spread = partial(replace, recompute=asked.recompute, ranks=ranks, cut=Cut(blocks) if blocks else None)
+    if found is None and ranks > 1:
+        found = fit(spread(asked), budget, recompute=recompute, batch=batch, lanes=False)
+    if found is None and asked.card is not None and settings.resource_profile is None:
+        found = shaped_for_offload(asked, budget, recompute=recompute, batch=batch, lanes=lanes)
+    return spread(found or asked)
+
+
+def _fit(spec: JobSpec, budget: Budget, *, recompute: bool, offload: bool) -> JobSpec | None:
+    """By the settings that change no bit."""
+    if offload:
+        return offloaded(spec, budget, recompute=recompute)
+    return fit(spec, budget, recompute=recompute, batch=False, lanes=False)
+
+
+def _budget(settings: Settings, card: Card | None, dtype: DType, ranks: int) -> Budget:
     if settings.resource_profile is not None:
         if card is None or dtype.itemsize != 2:
             raise InputError(f"the profile {settings.resource_profile} is for a GPU in bfloat16 or float16")
         budget = CORE_8GB
     else:
         budget = Budget(psutil.virtual_memory().total) if card is None else Budget.of(card)
+    if card is not None and (settings.resource_profile is None or offload_parts(settings.offload)):
+        host = settings.host_memory
+        budget = replace(budget, host=usual_host_memory(ranks) if host is None else memory_bytes(host))
     return budget if settings.memory is None else replace(budget, total=memory_bytes(settings.memory))

@@ -60,7 +60,9 @@ class _Settings(Strict, frozen=True):
     device: str
     dtype: str | None
     recompute: str | None
+    offload: str | None
     memory: str | None
+    host_memory: str | None
     cut: str | None
     resource_profile: str | None
 
@@ -99,7 +101,9 @@ def _from_1(record: Json) -> Json:
             "encoding",
             "tokens_per_update",
             "recompute",
+            "offload",
             "memory",
+            "host_memory",
             "cut",
             "resource_profile",
         )

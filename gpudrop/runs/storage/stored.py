@@ -12,6 +12,7 @@ import numpy as np
 from gpudrop import checks
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.tokenizer import Tokenizer
 from gpudrop.errors import InputError
@@ -146,8 +147,10 @@ class StoredModel(ABC):
             raise InputError(f"the code's model has {min(lacking)}, and {self.address} does not")
         return self._values(model, base, {**own}, first_values(new, seed))
 
-    def decoder(self, model: Architecture, device: str, dtype: str | None, seed: int = 0) -> Decoder:
-        values, network = self.values(model, seed), Network.on(model, device, dtype)
+    def decoder(
+        self, model: Architecture, device: str, dtype: str | None, seed: int = 0, offload: Offload = NO_PART
+    ) -> Decoder:
+        values, network = self.values(model, seed), Network.on(model, device, dtype, offload)
         warn_of_float16(self.family, network.dtype.name)
         return Decoder.around(network, values, base=lambda: self.base.reference)
 

@@ -1,0 +1,76 @@
+"""Loading a model for one use, with whatever the card has no room for on the host."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+
+from gpudrop.backend.cuda.backend import CudaBackend
+from gpudrop.backend.offload.parts import EVERY_PART, NO_PART, GivenOffload, Offload, spelled
+from gpudrop.backend.select import select
+from gpudrop.errors import OutOfMemoryError
+from gpudrop.memory.budget import LATE_ALLOWANCE, Budget, size, usual_host_memory
+from gpudrop.memory.footprint import of_inference
+from gpudrop.memory.offloading import cheapest
+from gpudrop.model.architecture import Architecture
+from gpudrop.model.batch import Batch
+from gpudrop.model.decoder import Decoder
+from gpudrop.runs.settings import check_setting, memory_bytes, offload_parts
+from gpudrop.runs.storage.stored import StoredModel
+from gpudrop.training.passes import evaluate
+
+Use = Callable[[Decoder], object]  # the most that will be asked of a model, to try on a dry one
+
+_log = logging.getLogger(__name__)
+
+
+def evaluating(rows: int, length: int) -> Use:
+    ids = np.zeros((rows, length), np.int32)
+    return lambda model: evaluate(model, [Batch(ids, ids)])
+
+
+def decoding(at_once: int, capacity: int) -> Use:
+    def use(model: Decoder) -> object:
+        held = model.cache(capacity=min(capacity, model.config.context))
+        model.decode(np.zeros((1, min(at_once, held.capacity)), np.int32), held)
+        return held
+
+    return use
+
+
+def decoder_for(
+    use: Use,
+    stored: StoredModel,
+    model: Architecture,
+    device: str,
+    dtype: str | None,
+    offload: GivenOffload = "auto",
+    host_memory: str | int | None = None,
+) -> Decoder:
+    parts, backend, host = offload_parts(offload), select(device), usual_host_memory()
+    if host_memory is not None:
+        host = memory_bytes(check_setting("host_memory", host_memory))
+    if parts is None and isinstance(backend, CudaBackend):
+        parts = _needed(use, model, backend, backend.dtype(dtype).name, Budget(backend.room(), host=host))
+    return stored.decoder(model, device, dtype, offload=parts or NO_PART)
+
+
+def _needed(use: Use, model: Architecture, backend: CudaBackend, dtype: str, room: Budget) -> Offload:
+    """No bit depends on it, so it may follow from the memory that is free."""
+    measure = cache(partial(of_inference, model, backend.card, dtype, use))
+    parts = cheapest(measure, replace(room, total=room.total - LATE_ALLOWANCE))
+    if parts is None and (parts := cheapest(measure, room)) is None:  # the allowance is only an estimate
+        raise OutOfMemoryError(
+            f"the model takes {size(measure(NO_PART).peak)} and the card has {size(room.total)} free, and even with "
+            f"--offload all {room.excess(measure(EVERY_PART))}; "
+            "close other programs that use the card, or use --quantize nf4, a shorter text or a smaller model"
+        )
+    if parts:
+        _log.warning(
+            "the card cannot hold the model, so --offload %s keeps %s on the host, which is slower and changes no bit",
+            spelled(parts),
+            size(measure(parts).host_bytes),
+        )
+    return parts

@@ -1,0 +1,22 @@
+"""Published models' shapes, as the keywords of a plan. No weights are needed."""
+
+
+def _shape(layers, width, heads, kv_heads, ffn_width, vocab_size, **options):
+    sizes = {"layers": layers, "width": width, "heads": heads, "kv_heads": kv_heads, "ffn_width": ffn_width}
+    return {"model": "laptop", "shape": sizes | {"vocab_size": vocab_size} | options}
+
+
+MODELS = {
+    "SmolLM2-135M": _shape(30, 576, 9, 3, 1536, 49_152),
+    "SmolLM2-360M": _shape(32, 960, 15, 5, 2560, 49_152),
+    "Qwen3-0.6B": _shape(28, 1024, 16, 8, 3072, 151_936, head_size=128, qk_norm=True),
+    "Llama-3.2-1B": _shape(16, 2048, 32, 8, 8192, 128_256),
+    "SmolLM2-1.7B": _shape(24, 2048, 32, 32, 8192, 49_152),
+    "Qwen3-1.7B": _shape(28, 2048, 16, 8, 6144, 151_936, qk_norm=True),
+    "Llama-3.2-3B": _shape(28, 3072, 24, 8, 8192, 128_256),
+    "Qwen3-4B": _shape(36, 2560, 32, 8, 9728, 151_936, head_size=128, qk_norm=True),
+    "Llama-3.1-8B": _shape(32, 4096, 32, 8, 14_336, 128_256, tied=False),
+    "Qwen3-14B": _shape(40, 5120, 40, 8, 17_408, 151_936, qk_norm=True, tied=False),
+    "Qwen3-32B": _shape(64, 5120, 64, 8, 25_600, 151_936, head_size=128, qk_norm=True, tied=False),
+    "Llama-3.1-70B": _shape(80, 8192, 64, 8, 28_672, 128_256, tied=False),
+}
