@@ -47,6 +47,7 @@ from gpudrop.model.residual import DropoutSite
 from gpudrop.model.transformer import Attention, Block, FeedForward, Stack, Transformer
 from gpudrop.model.weight import Weight
 from gpudrop.optim.clipping import clip_grad_norm
+from gpudrop.optim.muon import Muon
 from gpudrop.optim.optimizers import SGD, Adam, AdamW
 from gpudrop.optim.schedule import (
     ConstantSchedule,
@@ -115,6 +116,7 @@ __all__ = [
     "LinearSchedule",
     "LoRA",
     "Metrics",
+    "Muon",
     "NonFiniteError",
     "OnlineSoftmax",
     "OutOfMemoryError",

@@ -68,6 +68,7 @@ def sample_cases(samples, sizes):
         samples.softmax(rows, length),
         samples.clip(parameters),
         samples.optimizer(parameters),
+        samples.muon(4, width, 2 * width),
         samples.fingerprint(parameters),
         samples.elementwise((rows, width), (rows, width)),
         samples.reduce(1, rows, width),
@@ -84,6 +85,9 @@ def flops(case):
     given = case.arguments
     if case.op == "matmul":
         return 2 * given["a"].size * given["out"].shape[1]
+    if case.op == "orthogonalize":
+        side = min(given["x"].shape[1:])
+        return 2 * given["steps"] * side * (2 * given["x"].size + len(given["x"]) * side**2)
     if products := {"attention": 2, "attention_backward": 4}.get(case.op):
         return products * given["out"].size * given["out"].shape[1]
     return None

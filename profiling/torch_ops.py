@@ -248,6 +248,22 @@ def adamw(weights, gradient, mean, square, settings, verdict, **_):
 
 
 @equivalent
+def orthogonalize(x, out, steps, **_):
+    """For matrices with no more rows than columns."""
+    a, b, c = ops.QUINTIC
+    diagonal = a * torch.eye(x.shape[1], dtype=out.dtype, device=x.device)
+
+    def work():
+        y = F.normalize(x, dim=(1, 2), eps=ops.LEAST_NORM).type_as(out)
+        for _ in range(steps):
+            gram = y @ y.mT
+            y = (torch.baddbmm(gram, gram, gram, beta=b, alpha=c) + diagonal) @ y
+        return {"out": y}
+
+    return work
+
+
+@equivalent
 def fold(source, target, **_):
     return lambda: {"target": target.add_(source)}
 

@@ -7,6 +7,7 @@ import math
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -67,6 +68,14 @@ class Store:
         self.revision = next(_serials)
 
 
+class Seat(NamedTuple):
+    """A matrix of this `shape` in memory has this `number` `among` those that its model trains. Muon stacks them."""
+
+    shape: Shape
+    number: int = 0
+    among: int = 1
+
+
 class Parameter(Tensor):
     """A tensor that keeps its gradient, and changes only through an optimizer, a restore or `assign`."""
 
@@ -87,6 +96,7 @@ class Parameter(Tensor):
         self.reach = offset + math.prod(shape) + padding
         self._shape = shape
         self._stored_shape = shape[::-1] if transposed else shape
+        self.seat = Seat(self._stored_shape) if len(shape) == 2 and self.size else None
         working = store.weights if store.narrow is None or dtype == store.weights.dtype else store.narrow
         super().__init__(self._within(working))
         if not store.frozen:

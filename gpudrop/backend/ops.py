@@ -16,6 +16,8 @@ from gpudrop.backend.dtypes import HostArray
 IGNORE = -100  # the target that counts for nothing
 CHUNK = 2**15  # elements of a parameter that are reduced together, before the chunks are added in order
 WIDEST_NORMED_HEAD = 256  # what a warp holds of a head
+QUINTIC = 3.4445, -4.7750, 2.0315  # Muon's: steep at 0, at the price of singular values that end only near 1
+LEAST_NORM = 1e-7
 NF4_BLOCK, NF4_NESTED = 64, 256  # the elements that share a maximum, and the maxima that share a nested one
 NF4_TABLES = NF4_NESTED + 16 + 1
 
@@ -408,6 +410,50 @@ def sgd(
     sums: Array | None = None,
 ) -> None:
     """As `adamw`, for SGD with `settings = (rate, momentum)`."""
+
+
+@op("muon", writes="direction", updates="momentum")
+def muon_momentum(
+    gradient: Array,
+    momentum: Array,
+    direction: Array,
+    places: Array,
+    settings: Array,
+    verdict: Array | None = None,
+    flag: Array | None = None,
+) -> None:
+    """`momentum = mu * momentum + (1 - mu) * g`, then `direction` is that again. Both are stacks in W.
+
+    Each matrix has a row of `places` (int64): where it starts in the flat `gradient`, where its checksums start, and
+    whether it decays. `settings` (float64) is `(rate, rate * decay, mu, 1 - mu)`. The `verdict` is as for `adamw`.
+    A raised `flag` keeps the momentum, and gives a direction of zeros.
+    """
+
+
+@op("muon", writes="out")
+def orthogonalize(x: Array, out: Array, steps: int) -> None:
+    """Newton and Schulz's iteration, in T, on each matrix of a stack in W. It takes the singular values towards 1.
+
+    A matrix is divided by its Frobenius norm, or by `LEAST_NORM`. A step is `g = x @ x.T`, then
+    `x = (a + b * g + c * g @ g) @ x` by the `QUINTIC`; that of the transpose if there are more rows than columns.
+    """
+
+
+@op("muon", updates="weights narrow sums")
+def muon_step(
+    weights: Array,
+    update: Array,
+    places: Array,
+    settings: Array,
+    scale: float,
+    narrow: Array | None = None,
+    flag: Array | None = None,
+    sums: Array | None = None,
+) -> None:
+    """Decay the matrices at these `places` of the flat `weights`, and take off `rate * scale * update`, a stack in T.
+
+    `places` and `settings` are those of `muon_momentum`, and the rest is as for `adamw`.
+    """
 
 
 @op("fingerprint", writes="sums")

@@ -22,7 +22,7 @@ from gpudrop.model.decoder import Decoder
 from gpudrop.model.network import Network
 from gpudrop.parallel.links.base import DryRanks
 from gpudrop.parallel.member import Member
-from gpudrop.parallel.shares import shares
+from gpudrop.parallel.shares import Share, shares
 from gpudrop.training.lanes import lane_starts
 from gpudrop.training.peak import peak_flops
 from gpudrop.training.spec import JobSpec
@@ -76,8 +76,8 @@ def footprint(spec: JobSpec) -> Footprint:
     ids = np.zeros((spec.batch, spec.config.context), np.int32)
     if spec.ranks == 1:
         return _alone(spec, _dry(spec.card, spec.offload), Batch(ids, ids))
-    sizes = [share.size for share in shares(spec.model, spec.ranks, spec.cut)]
-    likely = range(2) if spec.cut else {0, sizes.index(max(sizes))}
+    dealt = shares(spec.model, spec.ranks, spec.cut, spec.kept_whole)
+    likely = range(2) if spec.cut else {0, *_most_laden(dealt, spec.kept_whole)}
     found = [
         _of_rank(DryRanks(rank, spec.ranks), spec, DryBackend(spec.card), Batch(ids, ids)) for rank in likely
     ]
@@ -125,6 +125,19 @@ def least_state(spec: JobSpec) -> int:
     held = backend.held()
     del holder  # only now, as its memory goes with it
     return sum(held[part] for part in (*_STATE, *_WEIGHTS))
+
+
+def _most_laden(dealt: list[Share], matrices: frozenset[str]) -> set[int]:
+    """The ranks that no other outdoes both in elements and in moments, of which Muon's `matrices` have one fewer."""
+    loads = [
+        (share.size, 2 * share.size - sum(share.pieces[name].stop for name in matrices & share.pieces.keys()))
+        for share in dealt
+    ]
+    return {
+        loads.index(load)
+        for load in loads
+        if not any(other != load and other[0] >= load[0] and other[1] >= load[1] for other in loads)
+    }
 
 
 def _alone(spec: JobSpec, backend: DryBackend, batch: Batch) -> Footprint:

@@ -18,7 +18,7 @@ def traffic_bytes(spec: JobSpec) -> int:
         return 0
     if spec.cut:  # the stream one way and its gradient the other, at each end
         return 2 * spec.every * spec.tokens * spec.config.width * wide
-    sizes = [share.size for share in shares(spec.model, spec.ranks, None)]
+    sizes = [share.size for share in shares(spec.model, spec.ranks, None, spec.kept_whole)]
     return wide * max(
         len(range(rank, spec.lane_count, spec.ranks)) * (sum(sizes) - size) + (spec.ranks - 1) * size
         for rank, size in enumerate(sizes)

@@ -9,7 +9,7 @@ from gpudrop.autograd.parameter import Parameter
 from gpudrop.backend.base import Backend
 from gpudrop.backend.select import select
 from gpudrop.errors import InputError
-from gpudrop.model.weight import Named, Weight, first_values, place
+from gpudrop.model.weight import Named, Weight, first_values, give_seats, place
 
 Path = tuple[str | int, ...]
 Globs = str | Iterable[str]
@@ -48,7 +48,8 @@ class Layer(Named):
         """Give memory and first values to a layer that is used by itself. A `Decoder` does so for its own."""
         outline, backend = Outline(self), select(device)
         values = first_values(outline.weights, seed)
-        place(outline.weights, backend, backend.dtype(dtype), outline.matching(freeze))
+        place(outline.weights, backend, backend.dtype(dtype), frozen := outline.matching(freeze))
+        give_seats(outline.weights, frozen)
         for name, value in values:
             outline.weights[name].assign(value)
         return self

@@ -128,7 +128,7 @@ class Positions(Embedding):
     cacheable = True
 
     def __init__(self, count: int, width: int) -> None:
-        self.table = Weight((count, width)).named("")
+        self.table = Weight((count, width), role="rows").named("")
 
     def forward(self, tokens: Tokens | ArrayLike) -> Tensor:
         return lookup(self.table, tokens.of_positions() if isinstance(tokens, Tokens) else tokens)

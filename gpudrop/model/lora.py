@@ -168,7 +168,7 @@ def _add_new_rows(base: Outline, first: int, end: int) -> None:
                 raise InputError(
                     f"an adapter's new tokens, {first:,} up to {end:,}, are not in the vocabulary"
                 )
-            own = Weight((end - first, width)).named(NEW_ROWS)
+            own = Weight((end - first, width), role="rows").named(NEW_ROWS)
             layer.new_rows, layer.first_new = rows.setdefault(layer.table, own), first
 
 

@@ -28,7 +28,7 @@ from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch, pack, position_buckets, selection, unpack
 from gpudrop.model.layers import Embedding, Head, Positions
 from gpudrop.model.residual import DropoutSite
-from gpudrop.model.weight import Values, place
+from gpudrop.model.weight import Values, give_seats, place
 
 Draws = Sequence[Draw | None]  # for each dropout site, in their order
 
@@ -53,6 +53,7 @@ class Network:
         }
         tables = {layer.table for _, layer in self.outline.layers if isinstance(layer, Embedding)}
         self._stores = place(self.weights, backend, dtype, architecture.frozen, self.offload, tables)
+        give_seats(self.outline.weights, architecture.frozen)
         self._head: Head = vars(self.outline.root)["head"]
         self._sites = [layer for _, layer in self.outline.layers if isinstance(layer, DropoutSite)]
         self._learns_positions = any(isinstance(layer, Positions) for _, layer in self.outline.layers)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from gpudrop import checks
 from gpudrop.autograd.creation import uniform_weights
 from gpudrop.autograd.layout import concatenate
-from gpudrop.autograd.parameter import Parameter, Store
+from gpudrop.autograd.parameter import Parameter, Seat, Store
 from gpudrop.autograd.recompute import in_forward
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend.array import Array, Shape
@@ -30,7 +30,8 @@ _TABLE_ROWS = 8
 # vector: a gain or a bias, which keeps float32 and does not decay
 # linear: a linear layer's `[in, out]`, stored `[out, in]` so that several can lie end to end as one
 # table:  has a row for each token, and grows with the vocabulary
-Role = Literal["vector", "linear", "table", "other"]
+# rows:   is looked up as a table is, but keeps its size
+Role = Literal["vector", "linear", "table", "rows", "other"]
 Start = float | Callable[[Shape, Generator], ArrayLike]
 Values = Iterable[tuple[str, Any]]  # weights by name, one at a time: arrays, or what a quantized one takes
 
@@ -95,6 +96,11 @@ class Weight(Named, Parameter):
     def order(self) -> Literal["C", "F"]:
         """Of its elements in memory, as NumPy names it."""
         return "F" if self.role == "linear" else "C"
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it maps one width to another, and so suits Muon."""
+        return self.ndim == 2 and self.role in ("linear", "other")
 
     def stored_as(self, precision: DType) -> DType:
         """The dtype of its one copy when it is frozen, and of the copy that is computed with when it is not."""
@@ -176,6 +182,18 @@ def place(
         for weight, ends in zip(members, itertools.pairwise(offsets), strict=True):
             weight._place(stores[-1], range(*ends), dtype)
     return stores
+
+
+def give_seats(weights: Mapping[str, Weight], frozen: Collection[str]) -> None:
+    """To all of a model's weights, after `place` has had those that this process holds."""
+    alike: dict[Shape, list[Weight]] = {}
+    for name, weight in weights.items():
+        weight.seat = None
+        if weight.is_matrix and name not in frozen:
+            alike.setdefault(weight.shape[:: -1 if weight.order == "F" else 1], []).append(weight)
+    for shape, members in alike.items():
+        for number, weight in enumerate(members):
+            weight.seat = Seat(shape, number, len(members))
 
 
 def stretches(weights: Sequence[Weight]) -> list[list[Weight]]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpudrop import checks
 from gpudrop.backend import ops
-from gpudrop.backend.array import Array
+from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import FLOAT64, HostArray
 from gpudrop.errors import InputError
 from gpudrop.interrupts import uninterrupted
@@ -29,6 +29,15 @@ class OptimizerState:
     buffers: Mapping[str, Mapping[str, HostArray]]
 
 
+def names_among(keyword: str, given: Iterable[str], parameters: Mapping[str, object]) -> frozenset[str]:
+    names = frozenset([given] if isinstance(given, str) else given)
+    if unknown := names - parameters.keys():
+        raise InputError(
+            f"{keyword} takes names of these parameters, and {min(map(repr, unknown))} is not one"
+        )
+    return names
+
+
 class Optimizer(ABC):
     """What the optimizers share. It counts its own steps, and knows nothing of groups."""
 
@@ -41,12 +50,7 @@ class Optimizer(ABC):
     ) -> None:
         self.lr = checks.real("lr", lr, least=0)
         self.parameters = named(parameters)
-        self._no_decay = frozenset([no_decay] if isinstance(no_decay, str) else no_decay)
-        if unknown := self._no_decay - self.parameters.keys():
-            raise InputError(
-                f"no_decay takes names of these parameters, and {min(map(repr, unknown))} is not one"
-            )
-        self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
+        self._no_decay = names_among("no_decay", no_decay, self.parameters)
         self.betas = betas
         self.steps = 0
         self._powers = (1.0,) * len(
@@ -54,7 +58,15 @@ class Optimizer(ABC):
         )  # running products: `pow` rounds differently from one libm to another
         self.spans = spans_of(self.parameters, self._no_decay)
         self.backend = self.spans[0].store.backend
-        self._buffers = [[span.buffer("moments") for _ in self._BUFFERS] for span in self.spans]
+        self._buffers = {
+            span: [span.buffer("moments") for _ in self._BUFFERS] for span in self._elementwise_spans()
+        }
+        # By a buffer's name, then a parameter's: the array that has its values, and where they start.
+        self._homes: dict[str, dict[str, tuple[Array, int]]] = {}
+        for span, buffers in self._buffers.items():
+            for kind, buffer in zip(self._BUFFERS, buffers, strict=True):
+                starts = {name: (buffer, one.offset - span.part.start) for name, one in span.members.items()}
+                self._homes.setdefault(kind, {}).update(starts)
         for span in self.spans:
             span.store.gradient.reserve()
 
@@ -82,7 +94,7 @@ class Optimizer(ABC):
         sums: Mapping[Span, Array] | None = None,
     ) -> None:
         """Start the step. See `ops.adamw` for what a verdict, a flag and each span's sums do."""
-        for span, buffers in zip(self.spans, self._buffers, strict=True):
+        for span, buffers in self._buffers.items():
             flat, narrow = (span.weights, span.gradient, *buffers), span.narrow
             for piece in span.pieces:
                 arrays = *piece.of(*flat), piece.chunks, settings, narrow and narrow[piece.elements]
@@ -103,14 +115,14 @@ class Optimizer(ABC):
 
     def state(self) -> OptimizerState:
         """Its buffers are read from the device when they are asked for."""
-        buffers = {kind: Tensors(self._shapes, partial(self.read, kind)) for kind in self._BUFFERS}
+        buffers = {kind: Tensors(shapes, partial(self.read, kind)) for kind, shapes in self._shapes().items()}
         return OptimizerState(self.settings(), self.steps, self._powers, buffers)
 
     def fits(self, state: OptimizerState) -> bool:
         """Whether `state` has all that `load` needs, in the right shapes."""
         found = {kind: Tensors.of(tensors).shapes for kind, tensors in state.buffers.items()}
         complete = state.settings.keys() >= {*self._SETTINGS} and len(state.powers) == len(self.betas)
-        return complete and found == dict.fromkeys(self._BUFFERS, self._shapes)
+        return complete and found == self._shapes()
 
     def load(self, state: OptimizerState) -> None:
         for kind, tensors in state.buffers.items():
@@ -123,16 +135,19 @@ class Optimizer(ABC):
 
     def read(self, kind: str, name: str) -> HostArray:
         """One parameter's part of a buffer, such as the "mean"."""
-        return self.parameters[name].read(*self._place(kind, name))
+        return self.parameters[name].read(*self._homes[kind][name])
 
     def write(self, kind: str, name: str, values: HostArray) -> None:
-        self.parameters[name].write(*self._place(kind, name), values)
+        self.parameters[name].write(*self._homes[kind][name], values)
 
-    def _place(self, kind: str, name: str) -> tuple[Array, int]:
-        span, buffers = next(
-            pair for pair in zip(self.spans, self._buffers, strict=True) if name in pair[0].members
-        )
-        return buffers[self._BUFFERS.index(kind)], self.parameters[name].offset - span.part.start
+    def _shapes(self) -> dict[str, dict[str, Shape]]:
+        return {
+            kind: {name: self.parameters[name].shape for name in homes} for kind, homes in self._homes.items()
+        }
+
+    def _elementwise_spans(self) -> list[Span]:
+        """Those that `_op` steps."""
+        return self.spans
 
     def _next_powers(self) -> tuple[float, ...]:
         return tuple(power * beta for power, beta in zip(self._powers, self.betas, strict=True))
@@ -160,7 +175,7 @@ class AdamW(Optimizer):
     """Bias-corrected Adam with decoupled weight decay, which spares the parameters named in `no_decay`."""
 
     _BUFFERS = ("mean", "square")
-    _SETTINGS = ("lr", "betas", "eps", "weight_decay")
+    _SETTINGS: ClassVar[tuple[str, ...]] = ("lr", "betas", "eps", "weight_decay")
     _op = ops.adamw
 
     def __init__(

@@ -96,13 +96,22 @@ class Span:
         """The element and the chunk at which each piece begins, and those at which the last one ends."""
         cuts, most, row = [(0, 0)], piece_size(len(self.part)), 0
         step = -(-most // CHUNK) * CHUNK
-        for member in self.members.values() if self.store.offload & _STATE else ():
+        for member in self.members.values() if self.is_offloaded else ():
             for start in range(0, member.size, step):
                 at = member.offset - self.part.start + start
                 if at + min(step, member.size - start) - cuts[-1][0] > most and at > cuts[-1][0]:
                     cuts.append((at, row + start // CHUNK))
             row += -(-member.size // CHUNK)
         return [*cuts, (len(self.part), self.chunk_count)]
+
+    def first_chunks(self) -> dict[str, int]:
+        """The number of each member's first chunk."""
+        counts = (-(-member.size // CHUNK) for member in self.members.values())
+        return dict(zip(self.members, itertools.accumulate(counts, initial=0), strict=False))
+
+    @property
+    def is_offloaded(self) -> bool:
+        return bool(self.store.offload & _STATE)
 
     @property
     def weights(self) -> Array:

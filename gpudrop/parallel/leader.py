@@ -56,7 +56,8 @@ class Leader:
     ) -> None:
         # The single-process trainer, with no memory behind it: it checks the settings and every snapshot.
         self._whole = spec.trainer(DryBackend(backend.card))
-        shares(spec.model, ranks.size, spec.cut)  # to refuse here, before the others are called
+        # To refuse here, before the others are called.
+        shares(spec.model, ranks.size, spec.cut, spec.kept_whole)
         self._ranks, self.spec = ranks, replace(spec, run=self._whole.run)
         dropout = dropout or spec.new_dropout()
         self._token = ranks.held = object()

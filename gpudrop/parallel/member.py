@@ -31,7 +31,7 @@ class Member:
 
     def __init__(self, ranks: Ranks, spec: JobSpec, backend: Backend, dropout: Dropout) -> None:
         self.ranks, self.spec, self.link = ranks, spec, ranks.link(backend)
-        self.shares = shares(spec.model, ranks.size, spec.cut)
+        self.shares = shares(spec.model, ranks.size, spec.cut, spec.kept_whole)
         dtype, cut = backend.dtype(spec.dtype), spec.cut
         beyond = cut if ranks.rank == FAR else None
         if cut is None:

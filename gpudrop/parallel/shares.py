@@ -1,6 +1,6 @@
 """Which rank trains which elements. Shares part between chunks, so that every sum over chunks keeps its bits."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,13 +38,15 @@ def _piece_of(whole: Parameter, piece: slice, dtype: DType) -> Parameter:
     """The last piece takes the padding, so that a share has no gaps."""
     padding = len(whole.part) - whole.size if piece.stop == whole.size else 0
     size = piece.stop - piece.start
-    return Parameter(whole.store, whole.offset + piece.start, (size,), dtype=dtype, padding=padding)
+    flat = Parameter(whole.store, whole.offset + piece.start, (size,), dtype=dtype, padding=padding)
+    flat.seat = whole.seat
+    return flat
 
 
-def shares(model: Architecture, ranks: int, cut: Cut | None) -> list[Share]:
+def shares(model: Architecture, ranks: int, cut: Cut | None, whole: Collection[str] = ()) -> list[Share]:
     sizes = {name: weight.size for name, weight in model.trained.items()}
     if cut is None:
-        return _even(sizes, ranks)
+        return _even(sizes, ranks, whole)
     if ranks != 2:
         raise InputError(f"a cut takes two processes, not {ranks}; launch it with `mpiexec -n 2`")
     far = set(cut.names(model))
@@ -59,16 +61,17 @@ def shares(model: Architecture, ranks: int, cut: Cut | None) -> list[Share]:
     return [Share(pieces) for pieces in sides]
 
 
-def _even(sizes: Mapping[str, int], ranks: int) -> list[Share]:
-    """Stretches of whole chunks, of about equal size, and at least one chunk for each rank."""
-    left = sum(-(-size // CHUNK) for size in sizes.values())
+def _even(sizes: Mapping[str, int], ranks: int, whole: Collection[str]) -> list[Share]:
+    """Stretches of about equal size and none empty. They part between chunks, and never within one of the `whole`."""
+    units = {name: size if name in whole else CHUNK for name, size in sizes.items()}
+    left = sum(-(-size // units[name]) for name, size in sizes.items())
     if left < ranks:
         raise InputError(f"this model is too small for {ranks} ranks; it can be shared by at most {left}")
     total, done = sum(sizes.values()), 0
     shards: list[dict[str, slice]] = [{}]
     for name, size in sizes.items():
-        for start in range(0, size, CHUNK):
-            length, waiting = min(CHUNK, size - start), ranks - len(shards)
+        for start in range(0, size, units[name]):
+            length, waiting = min(units[name], size - start), ranks - len(shards)
             is_full = (done + length / 2) * ranks > total * len(shards)
             if shards[-1] and waiting and (is_full or left == waiting):
                 shards.append({})

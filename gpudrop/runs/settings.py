@@ -21,6 +21,8 @@ Paths = AnyPath | Sequence[AnyPath]
 
 DEFAULT_STEPS = 750
 DEFAULT_LR = 1e-3
+DEFAULT_MUON_LR = 6e-3  # at a width of 128
+DEFAULT_MOMENTUM = 0.95
 DEFAULT_TUNING_LR = 5e-5
 DEFAULT_LORA_LR = 2e-4
 DEFAULT_TUNING_CONTEXT = 1024
@@ -142,18 +144,22 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = None
     epochs: Annotated[int | None, _flag("Passes over the data, in place of --steps.")] = None
+    optimizer: Annotated[
+        str,
+        _flag("adamw, or muon: the blocks' matrices take Muon, which needs fewer updates and less memory."),
+    ] = "adamw"
     lr: Annotated[
         float | None,
         _flag(
             f"The peak learning rate. By default {DEFAULT_LR}, {DEFAULT_TUNING_LR} in a fine-tune, "
-            f"and {DEFAULT_LORA_LR} with adapters."
+            f"and {DEFAULT_LORA_LR} with adapters. A new model with Muon takes {DEFAULT_MUON_LR} * sqrt(128 / width)."
         ),
     ] = None
     schedule: Annotated[
         str | None,
         _flag(
             "How the rate falls after the warm-up: cosine, linear, constant, or wsd (constant, then linear "
-            "in the last fifth). By default cosine."
+            "in the last fifth). By default cosine, and linear with Muon."
         ),
     ] = None
     min_lr: Annotated[
@@ -165,7 +171,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     beta1: Annotated[float, _flag("AdamW's decay of the mean gradient.")] = 0.9
     beta2: Annotated[float, _flag("AdamW's decay of the mean squared gradient.")] = 0.99
-    weight_decay: Annotated[float, _flag("AdamW's decay of the weights. Gains are exempt.")] = 0.1
+    momentum: Annotated[
+        float | None, _flag(f"Muon's decay of the mean gradient. By default {DEFAULT_MOMENTUM}.")
+    ] = None
+    weight_decay: Annotated[float, _flag("The decay of the weights. Gains are exempt.")] = 0.1
     clip: Annotated[float, _flag("A ceiling on the gradient norm; 0 for none.")] = 1.0
     dropout: Annotated[float, _flag("The dropout probability.")] = 0.0
     seed: Annotated[int, _flag("Seeds the weights, the data order and the dropout.")] = 0
@@ -236,6 +245,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 f"the profile {self.resource_profile} has no dropout; "
                 f"use --model laptop --every 64 --dropout {self.dropout} in its place"
             )
+        if self.momentum is not None and self.optimizer != "muon":
+            raise InputError("--momentum is Muon's; add --optimizer muon, or set AdamW's with --beta1")
         pairs = [("min_lr", "lr"), ("warmup", "steps")] + [("lanes", "every")] * (
             self.tokens_per_update is None
         )
@@ -378,6 +389,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "host_memory": _memory,
     "cut": _cut,
     "resource_profile": partial(checks.one_of, choices=["8gb-gpu-core"]),
+    "optimizer": partial(checks.one_of, choices=["adamw", "muon"]),
     "lr": _positive,
     "schedule": partial(checks.one_of, choices=["cosine", "linear", "constant", "wsd"]),
     "seed": partial(checks.whole, least=0, most=2**64 - 1),
@@ -385,6 +397,6 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
         ("context", "batch", "every", "tokens_per_update", "lanes", "steps", "epochs", "keep"), _count
     ),
     **dict.fromkeys(("warmup", "eval_every", "save_every"), partial(_count, least=0)),
-    **dict.fromkeys(("val_fraction", "beta1", "beta2", "dropout"), _share),
+    **dict.fromkeys(("val_fraction", "beta1", "beta2", "momentum", "dropout"), _share),
     **dict.fromkeys(("min_lr", "weight_decay", "clip"), _size),
 }

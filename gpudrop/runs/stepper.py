@@ -35,7 +35,7 @@ class Stepper:
     def __init__(self, job: Job, ranks: "World | None" = None, *, blank: bool = False) -> None:
         self.job, spec, backend = job, job.spec, job.backend
         weights = job.source.frozen_base() if blank else job.source.weights()
-        free = survey(ranks, backend, backend.dtype(spec.dtype), spec.model)
+        free = survey(ranks, backend, spec)
         warn_of_float16(job.record.base.family if job.record.base else None, spec.dtype)
         if free is not None:
             leaner = job.sizing.within_free_memory(free)

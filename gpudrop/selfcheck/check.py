@@ -15,7 +15,7 @@ from gpudrop.errors import DeviceError, OutOfMemoryError
 from gpudrop.model.architecture import Architecture
 from gpudrop.selfcheck.case import Case
 from gpudrop.selfcheck.facts import facts
-from gpudrop.selfcheck.suite import training_cases, varied_cases
+from gpudrop.selfcheck.suite import muon_cases, training_cases, varied_cases
 
 
 class Findings(NamedTuple):
@@ -76,13 +76,14 @@ class Checker:
         return self._folder / compiler.digest(kernel)
 
 
-def require_sound_kernels(backend: Backend, dtype: DType, model: Architecture) -> None:
+def require_sound_kernels(backend: Backend, dtype: DType, model: Architecture, *, muon: bool = False) -> None:
     """Check whichever of a decoder's training kernels have yet to pass here, and refuse to go on if one fails."""
     if not isinstance(backend, CudaBackend):
         return
     checker = Checker(backend)
     head_size, varied = model.config.head_layout.size, not model.config.is_plain or model.frozen or model.code
     cases = [*training_cases(dtype, head_size), *(varied_cases(dtype, head_size) if varied else ())]
+    cases += muon_cases(dtype) if muon else ()
     due = [case for case in cases if not checker.has_passed(case)]
     if failures := checker.check(due).failures:
         raise DeviceError(

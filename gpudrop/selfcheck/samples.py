@@ -268,6 +268,33 @@ class Samples:
         yield self._case("adamw", **common, mean=mean, square=np.abs(square), settings=no_eps, sums=sums)
         yield self._case("fold", exact=True, source=gradient, target=mean)
 
+    def muon(self, count: int, rows: int, columns: int) -> Iterator[Case]:
+        """The matrices lie apart in the flat buffers, and every other one decays."""
+        stack, size, chunks = (count, rows, columns), rows * columns, -(-rows * columns // CHUNK)
+        weights, gradient = (self._noise((count * (size + 8),), self.wide) for _ in range(2))
+        momentum, update = self._noise(stack, self.wide), self._noise(stack)
+        gradient[4], momentum.flat[0] = -0.0, -0.0  # as for AdamW
+        common: dict[str, Any] = {
+            "places": np.array([(i * (size + 8) + 4, i * (chunks + 1), i % 2) for i in range(count)], INT64),
+            "settings": np.array([0.03, 0.01, 0.9, 0.1]),
+            "exact": True,
+        }
+        first = {"gradient": gradient, "momentum": momentum, "direction": momentum, **common}
+        last = {"weights": weights, "update": update, "scale": 1.3, **common}
+        last["narrow"] = None if self.dtype == self.wide else weights.astype(self.dtype)
+        for flag in (np.zeros(1), np.ones(1)):
+            yield self._case("muon_momentum", **first, verdict=np.array([9, 3, 0.7]), flag=flag)
+            yield self._case("muon_step", **last, flag=flag, sums=np.zeros(count * (chunks + 1), UINT64))
+        yield self._case("muon_momentum", **first)
+        yield self._case("muon_step", **last)
+        # Of unequal norms, the last too small to be divided by its own. Each step magnifies rounding, so there are few.
+        x = (
+            momentum
+            * np.array([*range(1, count), 1e-8 / size**0.5 if count > 1 else 1], self.wide)[:, None, None]
+        )
+        for steps in (2, 1):
+            yield self._case("orthogonalize", x=x, out=update, steps=steps)
+
     def fingerprint(self, sizes: Sequence[int]) -> Iterator[Case]:
         weights, chunks = self._noise((sum(sizes),), self.wide), _chunks(sizes)
         yield self._case("fingerprint", weights=weights, chunks=chunks, sums=np.zeros(len(chunks), UINT64))

@@ -55,11 +55,17 @@ def varied_cases(dtype: DType, head_size: int) -> Iterator[Case]:
     yield from _elementwise(dtype, "binary", "mul")
 
 
+def muon_cases(dtype: DType) -> Iterator[Case]:
+    yield from Samples(dtype).muon(2, 40, 840)
+    yield from Samples(dtype).muon(1, 65, 46)
+
+
 def all_cases(dtype: DType, head_sizes: tuple[int, ...]) -> Iterator[Case]:
     """For every op."""
     samples, (first, *others) = Samples(dtype), head_sizes
     yield from training_cases(dtype, first)
     yield from varied_cases(dtype, first)
+    yield from muon_cases(dtype)
     for size in others:
         yield from _attention(samples, size)
     yield from samples.decode(2, 1, 190, 200, Heads(4, 2, first))

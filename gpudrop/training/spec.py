@@ -83,6 +83,7 @@ class JobSpec:
     dtype: str
     optimizer: MakeOptimizer
     dropout: Policy
+    uses_muon: bool = False  # whether the optimizer is one, and so needs its kernels and whole matrices
     schedule: Schedule | None = None
     clip: float | None = None
     batch: int = 1  # rows of a microbatch, each as long as the context
@@ -109,6 +110,13 @@ class JobSpec:
     def tokens(self) -> int:
         """Of one microbatch."""
         return self.batch * self.config.context
+
+    @property
+    def kept_whole(self) -> frozenset[str]:
+        """The weights that ranks may not part."""
+        return frozenset(
+            name for name, weight in self.model.trained.items() if self.uses_muon and weight.is_matrix
+        )
 
     def new_dropout(self) -> Dropout:
         return Dropout(self.dropout.p, seed=self.dropout.seed)

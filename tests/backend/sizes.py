@@ -78,6 +78,7 @@ SIZES = {
     "softmax": [(1, 1), (5, 6), (6, 257), (3, 3 * 2048 + 1), (515, 3)],
     "clip": [*[(sizes,) for sizes in PARAMETERS], ((1,) * 1540,)],
     "optimizer": [(sizes,) for sizes in PARAMETERS],
+    "muon": [(1, 1, 1), (3, 6, 46), (5, 65, 7), (2, 3, 3), (2, 5, 2 * CHUNK // 5 + 1), (1, 64, 64)],
     "fingerprint": [(sizes,) for sizes in PARAMETERS],
     "elementwise": [
         ((), ()),

@@ -33,10 +33,8 @@ def test_pointers_off_their_alignment_give_the_same_results(family, dtype):
         aligned = case.run(select("cuda"))
         for shift in range(1, 8):
             # cuBLAS picks its algorithm by alignment; our own kernels keep their bits.
-            assert (
-                case.mismatch(case.run(select("cuda"), shift=shift), aligned, exact=family not in BY_CUBLAS)
-                is None
-            )
+            exact = family not in BY_CUBLAS and case.op != "orthogonalize"
+            assert case.mismatch(case.run(select("cuda"), shift=shift), aligned, exact=exact) is None
 
 
 @pytest.mark.parametrize("family", ["attention"])

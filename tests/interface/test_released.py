@@ -73,7 +73,7 @@ def breaks(released, function):
 def instances():
     """Of the classes whose attributes are set as they are made."""
     model, batch = gd.Decoder(gd.DecoderConfig.preset("reference"), device="cpu"), gd.Batch([[1]], [[2]])
-    optimizers = [kind(model.parameters()) for kind in (gd.SGD, gd.Adam, gd.AdamW)]
+    optimizers = [kind(model.parameters()) for kind in (gd.SGD, gd.Adam, gd.AdamW, gd.Muon)]
     trainer, output = gd.Trainer(model, optimizers[0]), model.forward(batch, mode="eval")
     made = model, batch, *optimizers, trainer, trainer.dropout, output, model.cache(), gd.Generator(0)
     return {type(one).__name__: one for one in made} | {"gpudrop": gd}

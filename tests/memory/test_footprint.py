@@ -41,7 +41,7 @@ def really_taken(work, backend):
     """All the device memory of a run that trains, evaluates, saves, restores and samples past its context."""
     model = Decoder.around(Network.on(work.model, backend, work.dtype, work.offload))
     options = {"every": work.every, "lanes": work.lanes, "recompute": work.recompute, "clip": 1}
-    trainer = gd.Trainer(model, gd.AdamW(model.parameters()), dropout=work.new_dropout(), **options)
+    trainer = gd.Trainer(model, work.optimizer(model.parameters()), dropout=work.new_dropout(), **options)
     ids = np.zeros((work.batch, work.config.context), int)
     for _ in range(2):
         trainer.epoch([gd.Batch(ids, ids)] * (work.every + 1))
@@ -77,6 +77,8 @@ def really_taken(work, backend):
         ("sm_75", planned(TINY, dtype="float16", batch=7, every=2, lanes=1, recompute="cheap")),
         ("sm_86", planned(dataclasses.replace(GROUPED, tied=False), dtype="float64", batch=3, dropout=0)),
         ("sm_86", planned(dataclasses.replace(TENSOR_CORE, context=999), batch=2, every=2)),
+        # Its peak is the optimizer's.
+        ("sm_86", planned(dataclasses.replace(TINY, context=8), optimizer=gd.Muon)),
     ],
 )
 def test_the_plan_is_never_below_and_within_1_percent_of_what_the_process_takes(name, work):

@@ -35,6 +35,11 @@ def test_offload_leaves_the_bits_of_full_training(offload):
     check(job(FULL, offload))
 
 
+@pytest.mark.parametrize("offload", ["all", "weights", "masters", "moments", "gradients"])
+def test_offload_leaves_the_bits_of_muon(offload):
+    check(job(FULL, offload, optimizer=gd.Muon, every=2))
+
+
 @pytest.mark.parametrize("offload", ["embedding,inputs", "all"])
 def test_offload_leaves_the_bits_of_qlora(offload):
     check(job(QLORA, offload))
@@ -54,6 +59,7 @@ OTHERS = {
     "SGD, keeping all": job(
         optimizer=partial(gd.SGD, lr=0.1, momentum=0.9), recompute="none", every=1, lanes=1
     ),
+    "Muon on adapters": job(QLORA, optimizer=gd.Muon, every=2),
     "partly frozen": job(dataclasses.replace(FULL, freeze=("embedding", "blocks.[02]")), recompute="cheap"),
     "new tokens": job(dataclasses.replace(QLORA, adapter=Adapter(2, 2.0, 0.0, (), (30, 37))), every=2),
     "own block": job(dataclasses.replace(FULL, code=as_code(EXAMPLES / "own_block.py")), every=2),

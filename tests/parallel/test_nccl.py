@@ -37,7 +37,7 @@ def work():
     ranks.call(all_to_all, functools.partial(all_to_all, ranks))
     print(surveyed - backend.room())
 
-team.require_sound_kernels = lambda *_: None
+team.require_sound_kernels = lambda *_, **__: None
 gd.lead(work)
 """
 

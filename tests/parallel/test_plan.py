@@ -41,10 +41,13 @@ def held(member):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize(("device", "cut"), [("cuda", None), ("cuda", "1:4")])
+@pytest.mark.parametrize(
+    ("device", "cut", "optimizer"),
+    [("cuda", None, "adamw"), ("cuda", "1:4", "adamw"), ("cuda", None, "muon")],
+)
 @on_ranks
-def test_the_planned_memory_is_what_the_fullest_rank_holds(device, cut, tmp_path):
-    stepper, first, plan = started(tmp_path, device=device, batch=4, every=2, cut=cut)
+def test_the_planned_memory_is_what_the_fullest_rank_holds(device, cut, optimizer, tmp_path):
+    stepper, first, plan = started(tmp_path, device=device, batch=4, every=2, cut=cut, optimizer=optimizer)
     with emulator.skipping_kernels():
         elsewhere(skip_kernels, True)
         stepper.update(stepper.group(1))

@@ -66,6 +66,17 @@ def test_the_bits_are_the_same_resumed_recomputed_on_two_ranks_and_cut(
         assert outcome(team(2).run(resume_on_ranks, settings["out"])) == outcome(unbroken)
 
 
+def test_muon_trains_adapters_with_the_same_bits_on_two_ranks(adapt, base, chats, tmp_path):
+    run = adapt(optimizer="muon")
+    assert {
+        name.rsplit(".")[-1]
+        for name in load_file(snapshot(run, 3) / "optimizer.safetensors")
+        if "/momentum/" in name
+    } == {"lora_a", "lora_b"}
+    settings = LORA | {"model": base, "device": "cpu", "optimizer": "muon", "out": tmp_path / "ranks"}
+    assert outcome(team(2).run(train_on_ranks, chats, **settings)) == outcome(run)
+
+
 def resume_on_ranks(run):
     return gd.resume(run)
 

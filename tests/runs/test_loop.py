@@ -76,6 +76,7 @@ def test_the_stored_settings_make_the_same_run_and_another_seed_does_not(train):
         "host_memory",
         "cut",
         "freeze",
+        "momentum",
         *LORA,
         "resource_profile",
     }

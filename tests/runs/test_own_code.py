@@ -34,8 +34,13 @@ def train_on_ranks(data, **settings):
 
 @pytest.mark.parametrize(
     "asked",
-    [{"code": OWN_BLOCK}, {"code": OWN_KERNEL}, {"freeze": ["embedding", "blocks.0.query", "*.up"]}],
-    ids=["own block", "own kernel", "frozen"],
+    [
+        {"code": OWN_BLOCK},
+        {"code": OWN_KERNEL},
+        {"freeze": ["embedding", "blocks.0.query", "*.up"]},
+        {"code": OWN_BLOCK, "freeze": "blocks.0.up", "optimizer": "muon"},
+    ],
+    ids=["own block", "own kernel", "frozen", "muon"],
 )
 def test_the_bits_are_the_same_resumed_recomputed_on_two_ranks_and_cut(train, book, tmp_path, asked):
     unbroken, code = train(**SETTINGS, **asked), asked.get("code")

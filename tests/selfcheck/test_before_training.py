@@ -48,6 +48,12 @@ def test_a_broken_kernel_stops_every_attempt_before_a_folder_is_made(break_kerne
     assert not list(tmp_path.glob("run-*"))
 
 
+def test_a_broken_kernel_of_muon_stops_a_run_with_muon(break_kernel, train):
+    break_kernel("muon.cu", "f[i] += W(a)", "f[i] -= W(a)")
+    with pytest.raises(gd.DeviceError, match=r"nothing was trained: .*quintic<"):
+        train(optimizer="muon")
+
+
 def test_a_broken_kernel_that_the_run_does_not_use_stops_nothing(break_kernel, train):
     break_kernel("transpose.cu", "tile[lane][i]", "tile[i][lane]")
     assert len((train().folder / "metrics.jsonl").read_text().splitlines()) == 1

@@ -26,6 +26,7 @@ from gpudrop.runs.storage.snapshots import Snapshots, check_record, find_snapsho
 
 # When a setting changes, those that were chosen to suit it are chosen again, unless they are given too.
 _CHOSEN_FOR = {
+    "optimizer": ("lr", "min_lr", "momentum"),
     "schedule": ("min_lr",),
     "context": ("recompute",),
     "batch": ("recompute",),

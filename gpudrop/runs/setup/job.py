@@ -23,7 +23,7 @@ from gpudrop.runs.settings import DEFAULT_STEPS, DEFAULT_TUNING_EPOCHS, DEFAULT_
 from gpudrop.runs.setup.fork import Fork
 from gpudrop.runs.setup.sizing import Sizing
 from gpudrop.runs.setup.source import ModelSource
-from gpudrop.runs.setup.spec import job_spec, peak_rate, schedule_name
+from gpudrop.runs.setup.spec import job_spec, muon_momentum, peak_rate, schedule_name
 from gpudrop.runs.setup.splits import Splits, find_data, read_splits
 from gpudrop.runs.setup.traps import warn_if_little_is_seen, warn_of_fine_tuning, warn_of_leaks
 from gpudrop.runs.storage.folder import Run
@@ -110,6 +110,7 @@ def prepare(
         epochs=None,
         lr=schedule.peak,
         schedule=schedule_name(asked),
+        momentum=muon_momentum(asked),
         min_lr=schedule.floor,
         warmup=schedule.warmup,
         device=backend.name,

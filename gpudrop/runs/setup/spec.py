@@ -1,7 +1,9 @@
 """From a run's settings to the description of its job, before any fitting."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 from gpudrop.autograd.parameter import Parameter
@@ -11,8 +13,16 @@ from gpudrop.dropout.policy import Policy
 from gpudrop.errors import InputError
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.config import PRESETS
+from gpudrop.optim.muon import Muon
 from gpudrop.optim.optimizers import AdamW
-from gpudrop.runs.settings import DEFAULT_LORA_LR, DEFAULT_LR, DEFAULT_TUNING_LR, Settings
+from gpudrop.runs.settings import (
+    DEFAULT_LORA_LR,
+    DEFAULT_LR,
+    DEFAULT_MOMENTUM,
+    DEFAULT_MUON_LR,
+    DEFAULT_TUNING_LR,
+    Settings,
+)
 from gpudrop.training.spec import JobSpec
 
 _PRESET_ROWS = {"reference": 16, "bridge": 8, "tiny": 12}  # larger presets take one row at a time
@@ -26,9 +36,14 @@ def job_spec(settings: Settings, model: Architecture, backend: Backend) -> JobSp
         model=model,
         card=backend.card,
         dtype=backend.dtype(settings.dtype).name,
-        optimizer=_MakeAdamW(
-            peak_rate(settings, model), (settings.beta1, settings.beta2), settings.weight_decay, vectors
+        optimizer=_MakeOptimizer(
+            peak_rate(settings, model),
+            (settings.beta1, settings.beta2),
+            settings.weight_decay,
+            vectors,
+            muon_momentum(settings),
         ),
+        uses_muon=settings.optimizer == "muon",
         dropout=Policy(settings.dropout, settings.seed),
         clip=settings.clip,
         batch=batch,
@@ -40,25 +55,38 @@ def job_spec(settings: Settings, model: Architecture, backend: Backend) -> JobSp
 
 def peak_rate(settings: Settings, model: Architecture) -> float:
     tuning = DEFAULT_TUNING_LR if model.adapter is None else DEFAULT_LORA_LR
-    return settings.lr or (DEFAULT_LR if settings.model in PRESETS else tuning)
+    # Muon's step has a spectral norm that grows with the root of the width.
+    new = (
+        DEFAULT_MUON_LR * math.sqrt(128 / model.config.width) if settings.optimizer == "muon" else DEFAULT_LR
+    )
+    return settings.lr or (new if settings.model in PRESETS else tuning)
+
+
+def muon_momentum(settings: Settings) -> float | None:
+    """None for AdamW."""
+    return (
+        DEFAULT_MOMENTUM if settings.momentum is None and settings.optimizer == "muon" else settings.momentum
+    )
 
 
 def schedule_name(settings: Settings) -> str:
-    return settings.schedule or "cosine"
+    return settings.schedule or ("linear" if settings.optimizer == "muon" else "cosine")
 
 
 @dataclass(frozen=True)
-class _MakeAdamW:
+class _MakeOptimizer:
     """Unlike a closure it compares by value, which lets the planner remember its answers."""
 
     lr: float
     betas: tuple[float, float]
     weight_decay: float
     no_decay: frozenset[str]
+    momentum: float | None  # Muon's
 
     def __call__(self, parameters: Mapping[str, Parameter]) -> AdamW:
         spared = self.no_decay & parameters.keys()
-        return AdamW(parameters, self.lr, betas=self.betas, weight_decay=self.weight_decay, no_decay=spared)
+        kind = AdamW if self.momentum is None else partial(Muon, momentum=self.momentum)
+        return kind(parameters, self.lr, betas=self.betas, weight_decay=self.weight_decay, no_decay=spared)
 
 
 def _shape(settings: Settings, context: int) -> tuple[int, int]:

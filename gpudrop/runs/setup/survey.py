@@ -5,30 +5,29 @@ from typing import TYPE_CHECKING
 
 from gpudrop.backend.base import Backend
 from gpudrop.backend.cuda.backend import CudaBackend
-from gpudrop.backend.dtypes import DType
 from gpudrop.errors import DeviceError
-from gpudrop.model.architecture import Architecture
 from gpudrop.runs.differences import differences
 from gpudrop.runs.environment import environment
 from gpudrop.selfcheck.check import require_sound_kernels
+from gpudrop.training.spec import JobSpec
 
 if TYPE_CHECKING:
     from gpudrop.parallel.links.world import World
 
 
-def survey(ranks: "World | None", backend: Backend, dtype: DType, model: Architecture) -> int | None:
+def survey(ranks: "World | None", backend: Backend, spec: JobSpec) -> int | None:
     """Return the bytes that are free on the fullest card, or None on the CPU."""
     if ranks is None:
-        return _check(backend, dtype, model)
-    theirs = partial(_survey_elsewhere, backend.name, dtype, model)
-    return ranks.call(theirs, partial(_survey, ranks, backend, dtype, model))
+        return _check(backend, spec)
+    theirs = partial(_survey_elsewhere, backend.name, spec)
+    return ranks.call(theirs, partial(_survey, ranks, backend, spec))
 
 
-def _survey_elsewhere(device: str, dtype: DType, model: Architecture, ranks: "World") -> None:
-    _survey(ranks, ranks.backend(device), dtype, model)
+def _survey_elsewhere(device: str, spec: JobSpec, ranks: "World") -> None:
+    _survey(ranks, ranks.backend(device), spec)
 
 
-def _survey(ranks: "World", backend: Backend, dtype: DType, model: Architecture) -> int | None:
+def _survey(ranks: "World", backend: Backend, spec: JobSpec) -> int | None:
     ranks.link(backend)  # first, since NCCL takes memory for each peer
     first, *others = ranks.meet("the environments", environment(backend))
     for rank, other in enumerate(others, 1):
@@ -37,10 +36,10 @@ def _survey(ranks: "World", backend: Backend, dtype: DType, model: Architecture)
                 f"rank 0 has {name} {ours} and rank {rank} has {theirs}, which would give other bits; "
                 "use like machines, with the same versions"
             )
-    rooms = ranks.meet("the free memory", _check(backend, dtype, model))
+    rooms = ranks.meet("the free memory", _check(backend, spec))
     return min((room for room in rooms if room is not None), default=None)
 
 
-def _check(backend: Backend, dtype: DType, model: Architecture) -> int | None:
-    require_sound_kernels(backend, dtype, model)
+def _check(backend: Backend, spec: JobSpec) -> int | None:
+    require_sound_kernels(backend, backend.dtype(spec.dtype), spec.model, muon=spec.uses_muon)
     return backend.room() if isinstance(backend, CudaBackend) else None

@@ -110,6 +110,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
                 flag(name): settings.pop(name)
                 for name in ("prompt_field", "completion_field", "encoding", *LORA)
             },
+            flag("optimizer"): (kind := settings.pop("optimizer")) != "adamw" and kind,
+            flag("momentum"): (momentum := settings.pop("momentum")) is not None and str(momentum),
             flag("schedule"): (shape := settings.pop("schedule")) != "cosine" and shape,
             FORK: self.parent and str(self.parent),
             "the adapter": self.adaptation and _described(self.adaptation),

@@ -44,12 +44,14 @@ class _Settings(Strict, frozen=True):
     lanes: int | None
     steps: int | None
     epochs: int | None
+    optimizer: str
     lr: float | None
     schedule: str | None
     min_lr: float | None
     warmup: int | None
     beta1: float
     beta2: float
+    momentum: float | None
     weight_decay: float
     clip: float
     dropout: float
@@ -100,6 +102,7 @@ def _from_1(record: Json) -> Json:
             "completion_field",
             "encoding",
             "tokens_per_update",
+            "momentum",
             "recompute",
             "offload",
             "memory",
@@ -117,7 +120,9 @@ def _from_1(record: Json) -> Json:
         {"base": None}
         | record
         | {
-            "settings": versions.with_defaults(record.get("settings"), unset | {"schedule": "cosine"}),
+            "settings": versions.with_defaults(
+                record.get("settings"), unset | {"optimizer": "adamw", "schedule": "cosine"}
+            ),
             "config": config_from_1(record.get("config")),
             "code": None,
             "parent": None,
