@@ -1,6 +1,7 @@
 """Counter-based random words (SplitMix64): word `c` of a stream is a function of its key and `c` alone."""
 
 import math
+import struct
 from enum import IntEnum
 
 import numpy as np
@@ -57,6 +58,41 @@ def key(seed: int, purpose: Purpose) -> int:
 def threshold(p: float) -> int:
     """The least word whose unit value is at least `p`, for `p` in [0, 1)."""
     return math.ceil(p * 2**53) << 11
+
+
+def cursor_at(position: int, p: float) -> NDArray[np.uint64]:
+    """A `cursor` as ops take it: the position, the threshold of `p`, and `1 / (1 - p)` as a double and as a float."""
+    return np.frombuffer(struct.pack("=QQdf4x", position, threshold(p), *[1 / (1 - p)] * 2), np.uint64)
+
+
+def attention_side(length: int) -> int:
+    """The mask of one head's probabilities takes the square of this many words."""
+    return -(-length // 16) * 8
+
+
+def attention_kept(
+    key: int, firsts: NDArray[np.uint64], threshold: int, length: int, queries: slice, keys: slice
+) -> NDArray[np.bool_]:
+    """`[..., queries, keys]`: which of those probabilities are kept, in the heads whose words begin at `firsts`.
+
+    Positions eight apart in a run of 16 are a pair. A word decides the cells of a pair of queries and one of keys.
+    """
+    rows, columns = (
+        np.arange(span.start // 16 * 8, attention_side(span.stop), dtype=np.uint64).reshape(-1, 8)
+        for span in (queries, keys)
+    )
+    # The words lie key by key, as the CPU's scores do.
+    within = columns[:, :, None, None] + rows * np.uint64(attention_side(length)) + np.uint64(1)
+    starts = np.add(np.multiply(firsts, np.uint64(GAMMA)), np.uint64(key))
+    states = starts[..., None, None, None, None] + within * np.uint64(GAMMA)
+    reached = mix(states).view("<u2") >= threshold >> 48
+    kept = np.empty((*firsts.shape, len(columns), 2, 8, len(rows), 2, 8), bool)
+    for quarter in range(4):
+        kept[..., quarter % 2, :, :, quarter // 2, :] = reached[..., quarter::4]
+    whole = kept.reshape(*firsts.shape, 2 * columns.size, 2 * rows.size).mT
+    return whole[..., queries.start % 16 :, keys.start % 16 :][
+        ..., : queries.stop - queries.start, : keys.stop - keys.start
+    ]
 
 
 def check_word(name: str, value: object) -> int:

@@ -3,22 +3,21 @@
 
 // out = the multiplier itself
 template <class W>
-__global__ void dropout_mask(W* out, i64 size, const u64* cursor, u64 key, u64 offset, u64 threshold, W scale) {
+__global__ void dropout_mask(W* out, i64 size, const Cursor* cursor, u64 key, u64 offset) {
   constexpr int N = PACK<W>;
   const i64 at = flat_pack<N>();
   if (at >= size) return;
-  store(out + at, size - at, Mask<W>{cursor, key, offset, threshold, scale}.template at<N>(at));
+  store(out + at, size - at, Mask<W>{cursor, key, offset}.template at<N>(at));
 }
 
 // y = x * multiplier, which is also its own gradient
 template <class T>
-__global__ void dropout(const T* x, T* y, double* flag, i64 size, const u64* cursor, u64 key, u64 offset,
-                        u64 threshold, Wide<T> scale) {
+__global__ void dropout(const T* x, T* y, double* flag, i64 size, const Cursor* cursor, u64 key, u64 offset) {
   constexpr int N = PACK<T>;
   const i64 at = flat_pack<N>();
   if (at >= size) return;
   auto values = load<N>(x + at, size - at);
-  Mask<Wide<T>>{cursor, key, offset, threshold, scale}.template apply<T>(values, at, flag);
+  Mask<Wide<T>>{cursor, key, offset}.template apply<T>(values, at, flag);
   store(y + at, size - at, values);
 }
 

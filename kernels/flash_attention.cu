@@ -4,6 +4,7 @@
 //   dS = P * (dout V^T - delta), with delta = sum(dout * out)    dQ = scale * dS K
 //   dV = P^T dout                                                dK = scale * dS^T Q
 //
+// A form that DROPS has P * mask for P in `out` and dV, and dout V^T * mask in dS. Each pass makes the mask again.
 // `qkv` and `dqkv` are [batch, length, heads.width()], `out` and `dout` [batch, length, heads.out_width()], and
 // `lse` and `summaries` [batch, query head, length]. All are overwritten, and must be 16-byte aligned.
 // A block owns 64 rows of one head, and the other side streams past in tiles of STEP rows, one a turn; tiles that no
@@ -11,6 +12,7 @@
 // output has a single writer and no atomic is needed. Registers hold the first HELD columns of the own rows, and SLICE
 // columns of the result. The launcher has the table of these sizes, and docs/attention.md the design and its counts.
 #include "common/heads.cuh"
+#include "common/random.cuh"
 #include "common/tiles.cuh"
 
 // What the backward needs to know of a query's whole row of scores.
@@ -47,6 +49,26 @@ struct Place {
   template <class T> DEVICE Rows<T> in_qkv(T* qkv, int column) const { return {qkv + column, heads.width(), stop}; }
   template <class T> DEVICE Rows<T> in_out(T* out, int column) const { return {out + column, heads.out_width(), stop}; }
 };
+
+// Calls `use(half, i, kept)` for each cell of a tile of one `head` that starts at token `tile` of the other side.
+template <int STEP, bool OWNS_QUERIES, bool DROPS, class Use>
+DEVICE void for_each_cell(const AttentionMask<float, DROPS>& mask, const Place& place, int head, int tile, Use use) {
+  if constexpr (DROPS) {
+    const u32 matrix = place.sequence * place.heads.query + head;
+    const u32 own = mask.pair_of(place.row(0) - place.start), other = u32(tile - place.start) / 2 + 2 * row_part();
+    const u64 first = OWNS_QUERIES ? mask.state(matrix, own, other) : mask.state(matrix, other, own);
+    const u64 stride = OWNS_QUERIES ? GAMMA : GAMMA * mask.side;
+    FOR_EACH(sixteen, STEP / 16) FOR_EACH(odd, 2) {
+      if (!OWNS_QUERIES && __CUDA_ARCH__ < 800) __syncwarp();  // or ptxas makes all the words first, and spills
+      const u64 word = mix(first + (8 * sixteen + odd) * stride);
+      FOR_EACH(half, 2) FOR_EACH(eight, 2) {
+        use(half, 4 * sixteen + 2 * eight + odd, OWNS_QUERIES ? mask.keeps(word, half, eight) : mask.keeps(word, eight, half));
+      }
+    }
+  } else {
+    FOR_EACH(half, 2) FOR_EACH(i, STEP / ROW_LANES) use(half, i, true);
+  }
+}
 
 // The tiles of the other side that a block's rows see any of. They lie at multiples of STEP in their sequence.
 template <int STEP> struct Stream {
@@ -127,15 +149,16 @@ template <int SIZE, int STEP> struct KeyBlock : Place {
   }
 };
 
-template <class T, int SIZE, int STEP, int HELD, int SLICE>
+template <class T, int SIZE, int STEP, int HELD, int SLICE, bool DROPS>
 __global__ void __launch_bounds__(TILE_THREADS, SIZE == 64 ? 3 : 2)  // left to itself, sm_90 just misses a third block
 flash_forward(const T* qkv, const int* starts, const int* ends, T* out, float* lse, int length, int query_heads,
-              int kv_heads, int behind, int ahead, float scale) {
+              int kv_heads, int behind, int ahead, float scale, const Cursor* cursor, u64 stream, u64 offset) {
   const QueryBlock<SIZE, STEP> block({query_heads, kv_heads, SIZE}, {starts, ends, behind, ahead}, length);
   const OwnRows<T, SIZE, HELD> q(block.in_qkv(qkv, block.column), block.first, block.kv.BYTES);
   block.fetch(0, qkv);
   finish_turn();
 
+  const AttentionMask<float, DROPS> mask(cursor, stream, offset, length);
   Fragment<T, SLICE> mixed;
   OnlineSoftmax<T, ROW_LANES> softmax[2] = {{scale}, {scale}};
   for (int turn = 0; turn < block.keys.tiles; ++turn) {
@@ -145,24 +168,27 @@ flash_forward(const T* qkv, const int* starts, const int* ends, T* out, float* l
       p.add_dots(q, block.kv.first(turn));
       block.keys.visible.hide(p, block.keys.tile(turn));
       FOR_EACH(half, 2) mixed.scale(half, softmax[half].step(p.cells[half]));
+      for_each_cell<STEP, true>(mask, block, block.owner, block.keys.tile(turn), [&](int half, int i, bool kept) {
+        if (!kept) p.cells[half][i] = 0;
+      });
       mixed.add_mix(p, block.kv.second(turn));
     }
     finish_turn();
   }
 
   FOR_EACH(half, 2) {
-    mixed.scale(half, softmax[half].reciprocal());
+    mixed.scale(half, softmax[half].reciprocal() * mask.scale);
     block.write_statistic(lse, half, softmax[half].log_sum_exp());
   }
   mixed.write(block.in_out(out, block.column + slice_start<SIZE, SLICE>()), block.first);
 }
 
 // Writes dQ, and the `summaries` for the pass that follows.
-template <class T, int SIZE, int STEP, int HELD, int SLICE>
+template <class T, int SIZE, int STEP, int HELD, int SLICE, bool DROPS>
 __global__ void __launch_bounds__(TILE_THREADS, 2)
 flash_backward_queries(const T* dout, const T* qkv, const T* out, const float* lse, const int* starts, const int* ends,
                        T* dqkv, Summary* summaries, int length, int query_heads, int kv_heads, int behind, int ahead,
-                       float scale) {
+                       float scale, const Cursor* cursor, u64 stream, u64 offset) {
   const QueryBlock<SIZE, STEP> block({query_heads, kv_heads, SIZE}, {starts, ends, behind, ahead}, length);
   const OwnRows<T, SIZE, HELD> q(block.in_qkv(qkv, block.column), block.first, block.kv.BYTES);
   const OwnRows<T, SIZE, HELD> upstream(block.in_out(dout, block.column), block.first, block.kv.BYTES + q.PARKED_BYTES);
@@ -177,6 +203,7 @@ flash_backward_queries(const T* dout, const T* qkv, const T* out, const float* l
   }
   finish_turn();
 
+  const AttentionMask<float, DROPS> mask(cursor, stream, offset, length);
   Fragment<T, SLICE> dq;
   for (int turn = 0; turn < block.keys.tiles; ++turn) {
     block.fetch(turn + 1, qkv);
@@ -185,9 +212,10 @@ flash_backward_queries(const T* dout, const T* qkv, const T* out, const float* l
       p.add_dots(q, block.kv.first(turn));
       block.keys.visible.hide(p, block.keys.tile(turn));
       ds.add_dots(upstream, block.kv.second(turn));
-      FOR_EACH(half, 2) FOR_EACH(i, p.CELLS) {
-        ds.cells[half][i] = own[half].probability(p.cells[half][i], scale) * (ds.cells[half][i] - own[half].delta);
-      }
+      for_each_cell<STEP, true>(mask, block, block.owner, block.keys.tile(turn), [&](int half, int i, bool kept) {
+        const float dp = kept ? ds.cells[half][i] : 0;
+        ds.cells[half][i] = own[half].probability(p.cells[half][i], scale) * fma(dp, mask.scale, -own[half].delta);
+      });
       dq.add_mix(ds, block.kv.first(turn));
     }
     finish_turn();
@@ -199,11 +227,11 @@ flash_backward_queries(const T* dout, const T* qkv, const T* out, const float* l
 
 // Writes dK and dV. The scores are computed transposed, with a row for each key. With more than one split, it writes
 // float `shares` [batch, length, split, 2 * heads.kv_width()] for `flash_add_shares` instead.
-template <class T, int SIZE, int STEP, int HELD, int SLICE>
+template <class T, int SIZE, int STEP, int HELD, int SLICE, bool DROPS>
 __global__ void __launch_bounds__(TILE_THREADS, 2)
 flash_backward_keys(const T* dout, const T* qkv, const Summary* summaries, const int* starts, const int* ends, T* dqkv,
                     float* shares, int splits, int length, int query_heads, int kv_heads, int behind, int ahead,
-                    float scale) {
+                    float scale, const Cursor* cursor, u64 stream, u64 offset) {
   const KeyBlock<SIZE, STEP> block({query_heads, kv_heads, SIZE}, {starts, ends, behind, ahead}, length, splits);
   const OwnRows<T, SIZE, HELD> k(block.in_qkv(qkv, block.key_column()), block.first, block.BYTES);
   const OwnRows<T, SIZE, HELD> v(block.in_qkv(qkv, block.value_column()), block.first, block.BYTES + k.PARKED_BYTES);
@@ -219,11 +247,14 @@ flash_backward_keys(const T* dout, const T* qkv, const Summary* summaries, const
       p.add_dots(k, block.q_dout.first(turn));
       block.stream.visible.hide(p, queries.tile);
       ds.add_dots(v, block.q_dout.second(turn));
-      FOR_EACH(half, 2) FOR_EACH(i, p.CELLS) {
+      const AttentionMask<float, DROPS> mask(cursor, stream, offset, length);  // held between turns, it would spill
+      const int head = block.kv_head * block.heads.group() + queries.head;
+      for_each_cell<STEP, false>(mask, block, head, queries.tile, [&](int half, int i, bool kept) {
         const Summary query = block.summaries(turn)[p.column(i)];
-        p.cells[half][i] = query.probability(p.cells[half][i], scale);
-        ds.cells[half][i] = p.cells[half][i] * (ds.cells[half][i] - query.delta);
-      }
+        const float probability = query.probability(p.cells[half][i], scale), dp = kept ? ds.cells[half][i] : 0;
+        p.cells[half][i] = kept ? probability : 0;
+        ds.cells[half][i] = probability * fma(dp, mask.scale, -query.delta);
+      });
       dv.add_mix(p, block.q_dout.second(turn));
       if (SIZE > 64) __syncwarp();  // or ptxas starts the next product's loads so early that it spills
       dk.add_mix(ds, block.q_dout.first(turn));
@@ -232,6 +263,7 @@ flash_backward_keys(const T* dout, const T* qkv, const Summary* summaries, const
   }
 
   FOR_EACH(half, 2) dk.scale(half, scale);
+  FOR_EACH(half, 2) dv.scale(half, DROPS ? cursor->float_scale : 1);
   const int slice = slice_start<SIZE, SLICE>();
   if (splits == 1) {
     dk.write(block.in_qkv(dqkv, block.key_column() + slice), block.first);

@@ -17,9 +17,9 @@ constexpr int NORM_THREADS = 512;
 template <class T, class X, bool BIASED, class W = Wide<T>>
 __global__ void __launch_bounds__(NORM_THREADS)
 rmsnorm(const X* x, const T* branch, const W* branch_bias, const W* gain, const W* bias, X* total, T* y, W* mean,
-        W* rstd, double* flag, int width, W eps, const u64* cursor, u64 key, u64 offset, u64 threshold, W scale) {
+        W* rstd, double* flag, int width, W eps, const Cursor* cursor, u64 key, u64 offset) {
   constexpr int N = PACK<W>;
-  const Mask<W> mask{cursor, key, offset, threshold, scale};
+  const Mask<W> mask{cursor, key, offset};
   const i64 row = i64(blockIdx.x) * width;
   const int own = threadIdx.x * N, stride = blockDim.x * N;
 
@@ -98,9 +98,9 @@ template <class T, class X, bool BIASED, class W = Wide<T>>
 __global__ void __launch_bounds__(NORM_THREADS)
 rmsnorm_backward(const T* dy, const X* dtotal, const X* total, const W* gain, const W* mean, const W* rstd, X* dx,
                  T* dbranch, W* partial_dgain, W* partial_dbias, W* partial_dbranch_bias, i64 rows, int each, int width,
-                 const u64* cursor, u64 key, u64 offset, u64 threshold, W scale) {
+                 const Cursor* cursor, u64 key, u64 offset) {
   constexpr int N = PACK<W>;
-  const Mask<W> mask{cursor, key, offset, threshold, scale};
+  const Mask<W> mask{cursor, key, offset};
   const i64 first = i64(blockIdx.x) * each, end = min(first + each, rows);
   const int own = threadIdx.x * N, stride = blockDim.x * N;
   const bool centred = BIASED && mean;

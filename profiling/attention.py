@@ -29,11 +29,13 @@ MULTIPROCESSORS_OF_A_4090 = 128
 
 
 @cache
-def forms(arch, head_size):
+def forms(arch, head_size, dropped=False):
     """Each pass's launch and machine code, in the card's usual 16-bit dtype."""
     card = card_of(arch)
     both = cases(
-        "attention", (runs([1]), Heads(1, 1, head_size)), "bfloat16" if card.has_bfloat16 else "float16"
+        "attention",
+        (runs([1]), Heads(1, 1, head_size), Scoring(), dropped),
+        "bfloat16" if card.has_bfloat16 else "float16",
     )
     launches = [launch for case in both for launch in case.launches(card)]
     codes = machine_code([launch.kernel for launch in launches], arch)
@@ -69,6 +71,10 @@ def turn_length(instructions):
         for each in following:
             shortest[each] = min(shortest.get(each, len(instructions)), shortest[at] + 1)
     return shortest[end]
+
+
+def turn_lengths(head_size, dropped=False):
+    return [turn_length(code.instructions) for _, code in forms(86, head_size, dropped)]
 
 
 def block_traffic(rows, length, heads, **options):
@@ -138,7 +144,10 @@ def main():
 
     show("", ["forward", "queries", "keys"])
     print("COUNTED: instructions for an unmasked tile")
-    show("  sm_86, head 64", [turn_length(code.instructions) for _, code in forms(86, 64)])
+    show("  sm_86, head 64", turn_lengths(64))
+    for size in HEAD_SIZES:
+        both = zip(turn_lengths(size, dropped=True), turn_lengths(size), strict=True)
+        show(f"  with dropout, head {size}", [f"{more} ({more / plain:.2f}x)" for more, plain in both])
     print("COUNTED: resident blocks (registers, spilled bytes)")
     for arch, size in itertools.product(ARCHS, HEAD_SIZES):
         both = zip(resident(arch, size), forms(arch, size), strict=True)

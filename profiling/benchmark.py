@@ -46,11 +46,12 @@ SIZES = {
 
 
 def sample_cases(samples, sizes):
-    """The first case of each op, which is the one that training uses, and all three products."""
+    """The first case of each op, which training uses; also all three products, and attention with dropout."""
     length, width, heads = sizes.length, sizes.width, sizes.heads
     rows = 8 * length
     parameters = (max(rows * width, ops.CHUNK),) * 2
     yield from samples.matmul(rows, width, 3 * width)
+    yield from samples.attention(runs(*[[length]] * 8), heads, dropped=True)
     seen = set(UNTIMED)
     for case in itertools.chain(
         samples.attention(runs(*[[length]] * 8), heads),

@@ -22,11 +22,11 @@ def rotate(x, turns):
     return turned.flatten(-2).type_as(x)
 
 
-def attend(q, k, v):
+def attend(q, k, v, p=0.0):
     """Each is `[batch, length, heads, size]`, and the result `[batch, length, width]`."""
     grouped = q.shape[2] != k.shape[2]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
+    mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=p, is_causal=True, enable_gqa=grouped)
     return mixed.transpose(1, 2).flatten(2)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional as F
 
 from gpudrop.backend import ops
+from gpudrop.backend.cpu.dropout import attention_multiplier
 from gpudrop.backend.select import select
 from profiling.torch_decoder import attend, rotate
 
@@ -26,14 +27,31 @@ def work_for(case, device, *, our_mask=False):
         name: _tensor(v, device) if isinstance(v, np.ndarray) else v for name, v in case.arguments.items()
     }
 
+    cursor = case.arguments.get("cursor")
+    p = 0.0 if cursor is None else cursor.item(1) / 2**64
+
     def drop(x):
         if not our_mask:
-            return F.dropout(x, 1 - 1 / given["mask"].scale)
+            return F.dropout(x, p)
         multipliers = select("cpu").empty(tuple(x.shape), np.dtype("float32"))
-        ops.dropout_mask(multipliers, select("cpu").upload(case.arguments["cursor"]), given["mask"])
+        ops.dropout_mask(multipliers, select("cpu").upload(cursor), given["mask"])
         return (x * _tensor(multipliers.read(), device)).type_as(x)
 
-    return EQUIVALENTS[case.op](**given, drop=drop)
+    def mix(q, k, v):
+        """PyTorch's fused attention cannot be given a mask for its probabilities."""
+        if not (p and our_mask):
+            return attend(q, k, v, p)
+        rows, length, heads, size = q.shape
+        matrices, every = np.arange(rows * heads, dtype=np.uint64).reshape(rows, heads), slice(0, length)
+        mask = attention_multiplier(
+            cursor, given["mask"], matrices, length, every, every, np.dtype("float32")
+        )
+        q, k, v = (x.transpose(1, 2).float().repeat_interleave(heads // x.shape[2], 1) for x in (q, k, v))
+        ahead = torch.full((length, length), -math.inf, device=device).triu(1)
+        weights = (q @ k.mT / math.sqrt(size) + ahead).softmax(-1) * _tensor(mask, device)
+        return (weights @ v).transpose(1, 2).flatten(2).type_as(given["qkv"])
+
+    return EQUIVALENTS[case.op](**given, drop=drop, mix=mix)
 
 
 def _tensor(values, device):
@@ -91,13 +109,13 @@ def low_rank_backward(dout, low, b, scales, **_):
 
 
 @equivalent
-def attention(qkv, heads, **_):
-    return lambda: {"out": attend(*_heads_of(qkv, heads))}
+def attention(qkv, heads, mix, **_):
+    return lambda: {"out": mix(*_heads_of(qkv, heads))}
 
 
 @equivalent
-def attention_backward(dout, qkv, heads, **_):
-    return _gradients(attend(*_heads_of(qkv.requires_grad_(), heads)), dout, dqkv=qkv)
+def attention_backward(dout, qkv, heads, mix, **_):
+    return _gradients(mix(*_heads_of(qkv.requires_grad_(), heads)), dout, dqkv=qkv)
 
 
 @equivalent

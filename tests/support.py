@@ -31,6 +31,11 @@ def bridge_dropout(**options):
     return gd.Dropout(BRIDGE["p"], seed=BRIDGE["dropout_seed"], **options)
 
 
+def everywhere(**options):
+    """Dropout at every kind of site."""
+    return gd.Dropout(**{"p": 0.1, "seed": 3, "attention": 0.2, "embedding": 0.3} | options)
+
+
 def bridge_trainer(device, dropout=None, **options):
     model = bridge_model(device)
     settings = {name: BRIDGE[name] for name in ("lr", "betas", "eps", "weight_decay")}

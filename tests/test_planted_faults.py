@@ -41,7 +41,7 @@ FAULTS = {
         DROPOUT + "test_masks_outputs_and_gradients_have_the_published_bits[cpu-fused]",
     ),
     "> for >= in NumPy": (
-        ("gpudrop/backend/cpu/dropout.py", ">= np.uint64(mask.threshold)", "> np.uint64(mask.threshold)"),
+        ("gpudrop/backend/cpu/dropout.py", ">= np.uint64(threshold)", "> np.uint64(threshold)"),
         DROPOUT + "test_equality_keeps[cpu-half-fused]",
     ),
     "> for >= in CUDA": (

@@ -1,24 +1,34 @@
 """Attention, over queries, keys and values that lie side by side in one tensor."""
 
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpudrop import checks
 from gpudrop.autograd.arithmetic import alike
+from gpudrop.autograd.masks import Draw, arguments_of
+from gpudrop.autograd.recompute import in_forward
 from gpudrop.autograd.recording import record
 from gpudrop.autograd.slot import Slot
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import Tokens, as_ids, visibility
 from gpudrop.backend import ops
-from gpudrop.backend.array import Array
+from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import INT32, wide
-from gpudrop.backend.ops import Heads, Scoring
+from gpudrop.backend.ops import Heads, Mask, Scoring
 from gpudrop.errors import InputError
 
 # The kernels scale a masked score with the rest, and in float32 it must stay far below them.
 _LEAST_SCALE, _MOST_SCALE = 1e-12, 1e12
+
+
+@runtime_checkable
+class Site(Protocol):
+    """A `DropoutSite`, which comes later."""
+
+    def claim(self, shape: Shape, tokens: Tokens) -> Draw | None: ...
 
 
 def attention(
@@ -30,18 +40,20 @@ def attention(
     causal: bool = True,
     window: int | None = None,
     scale: float | None = None,
+    dropout: Site | None = None,
 ) -> Tensor:
     """Attention within each document: `[rows, length, heads * head size]`.
 
     The last axis of `qkv` holds the query heads, then the key heads, then the value heads. With a `window`, a query
     sees itself and the `window - 1` keys before it and, unless `causal`, as many after it. Scores are multiplied by
     `scale`, by default `1 / sqrt(head size)`. Only each query's log-sum-exp is kept, and backward rebuilds the
-    probabilities from it.
+    probabilities from it, and the mask of any `dropout`: a `DropoutSite(heads, kind="attention")` of the model.
     """
     layout = _layout(qkv, heads, heads if kv_heads is None else kv_heads)
     scoring = _scoring(causal, window, scale)
     rows, length, _ = qkv.shape
     starts, ends = _bounds(qkv, documents)
+    cursor, mask, flag = arguments_of(_draw(dropout, (rows, layout.query, length, length)))
     values = qkv.data
     out = values.like((rows, length, layout.query * layout.size))
     if isinstance(documents, Tokens) and documents.cache is not None:
@@ -55,8 +67,10 @@ def attention(
         ops.decode(values, documents.positions, cache, out, layout, scoring)
         return Tensor(out)
     lse = out.like((rows, layout.query, length), wide(out.dtype))
-    ops.attention(values, starts, ends, out, lse, layout, scoring)
-    return record(_Attention(values, out, lse, starts, ends, layout, scoring), [qkv], out)
+    ops.attention(values, starts, ends, out, lse, layout, scoring, cursor, mask)
+    if flag is not None:
+        ops.flag_nonfinite(out, flag)
+    return record(_Attention(values, out, lse, starts, ends, layout, scoring, cursor, mask), [qkv], out)
 
 
 @dataclass
@@ -68,6 +82,8 @@ class _Attention:
     ends: Array
     heads: Heads
     scoring: Scoring
+    cursor: Array | None
+    mask: Mask | None
 
     def backward(self, dout: Slot, dqkv: Slot) -> None:
         through = self.qkv.like()
@@ -81,8 +97,21 @@ class _Attention:
             through,
             self.heads,
             self.scoring,
+            self.cursor,
+            self.mask,
         )
         dqkv.add(through)
+
+
+def _draw(site: Site | None, shape: Shape) -> Draw | None:
+    if site is None:
+        return None
+    if not isinstance(site, Site):
+        raise InputError(
+            f"attention: dropout must be a gpudrop.DropoutSite(heads, kind='attention'), not {site!r}"
+        )
+    tokens = in_forward.get()
+    return None if tokens is None else site.claim(shape, tokens)
 
 
 def _layout(qkv: Tensor, heads: int, kv_heads: int) -> Heads:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpudrop.autograd.arithmetic import alike, astype
+from gpudrop.autograd.masks import Draw, arguments_of, drop
 from gpudrop.autograd.recording import record
 from gpudrop.autograd.slot import Slot
 from gpudrop.autograd.tensor import Tensor
@@ -14,6 +15,7 @@ from gpudrop.autograd.tokens import Tokens, as_ids, buckets, check_ids
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import wide
+from gpudrop.backend.ops import Mask
 from gpudrop.errors import InputError
 
 
@@ -33,8 +35,12 @@ def embedding(table: Tensor, ids: Tokens | ArrayLike) -> Tensor:
     return astype(lookup(table, ids), table.dtype)
 
 
-def lookup(table: Tensor, ids: Tokens | ArrayLike, new: NewRows | None = None) -> Tensor:
-    """In float32 or better: rows of the master weights, if the table has them."""
+def lookup(
+    table: Tensor, ids: Tokens | ArrayLike, new: NewRows | None = None, draw: Draw | None = None
+) -> Tensor:
+    """In float32 or better: rows of the master weights, if the table has them, and after any dropout."""
+    if draw is not None and draw.explicit:
+        return drop(lookup(table, ids, new), draw)
     alike("embedding", table)
     if table.ndim != 2:
         raise InputError(f"embedding: the table must be a matrix, not of shape {table.shape}")
@@ -46,10 +52,11 @@ def lookup(table: Tensor, ids: Tokens | ArrayLike, new: NewRows | None = None) -
         inputs, order, bucket_ends = map(table.backend.upload, (given, *buckets(given.reshape(-1))))
     rows, flat = table.finest_data, inputs.reshape(inputs.size)
     out = rows.like((*inputs.shape, table.shape[1]), wide(rows.dtype))
-    ops.embedding(rows, flat, out.matrix())
+    cursor, mask, flag = arguments_of(draw)
+    ops.embedding(rows, flat, out.matrix(), cursor, mask, flag)
     if new is not None:
-        return record(_NewLookup(flat, table.shape[0], new.place), [new.values], out)
-    return record(_Lookup(flat, order, bucket_ends), [table], out)
+        return record(_NewLookup(flat, table.shape[0], new.place, cursor, mask), [new.values], out)
+    return record(_Lookup(flat, order, bucket_ends, cursor, mask), [table], out)
 
 
 @dataclass
@@ -57,11 +64,15 @@ class _Lookup:
     ids: Array
     order: Array
     bucket_ends: Array
+    cursor: Array | None
+    mask: Mask | None
 
     def backward(self, dout: Slot, dtable: Slot) -> None:
         with dtable.accumulator() as accumulator:
             total = accumulator.for_adding()  # only the rows that were looked up are written
-            ops.embedding_backward(dout.take().matrix(), self.ids, self.order, self.bucket_ends, total)
+            ops.embedding_backward(
+                dout.take().matrix(), self.ids, self.order, self.bucket_ends, total, self.cursor, self.mask
+            )
 
 
 @dataclass
@@ -71,9 +82,13 @@ class _NewLookup:
     ids: Array
     vocab: int
     place: slice
+    cursor: Array | None
+    mask: Mask | None
 
     def backward(self, dout: Slot, drows: Slot) -> None:
         upstream, count = dout.take().matrix(), drows.shape[0]
+        if self.cursor is not None and self.mask is not None:
+            ops.dropout(upstream, upstream := upstream.like(), self.cursor, self.mask)
         is_row = upstream.backend.upload(np.eye(self.vocab, count, -self.place.start, upstream.dtype))
         ops.embedding(is_row, self.ids, one_hot := upstream.like((self.ids.size, count)))
         with drows.accumulator() as (total, add):

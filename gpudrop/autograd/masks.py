@@ -15,7 +15,7 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
-from gpudrop.backend.dtypes import UINT64, DType, wide
+from gpudrop.backend.dtypes import DType, wide
 from gpudrop.backend.ops import Mask
 from gpudrop.backend.select import select
 from gpudrop.errors import InputError, NonFiniteError
@@ -28,6 +28,11 @@ class Draw(NamedTuple):
     mask: Mask
     flag: Array | None = None
     explicit: bool = False
+
+
+def arguments_of(draw: Draw | None) -> tuple[Array | None, Mask | None, Array | None]:
+    """The `cursor`, `mask` and `flag` of an op that may drop on its way."""
+    return (None, None, None) if draw is None else (draw.cursor, draw.mask, draw.flag)
 
 
 def drop(x: Tensor, draw: Draw) -> Tensor:
@@ -68,8 +73,8 @@ def check_finite(flag: Array) -> None:
         raise NonFiniteError("an input or an output of dropout is NaN or infinite; no cursor has moved")
 
 
-def upload_cursor(backend: Backend, cursor: int) -> Array:
-    return backend.upload(np.array([cursor], UINT64))
+def upload_cursor(backend: Backend, position: int, p: float) -> Array:
+    return backend.upload(rng.cursor_at(position, p))
 
 
 def dropout_mask(
@@ -90,8 +95,8 @@ def dropout_mask(
     backend = select(device)
     count = int(np.prod(sides, dtype=object))
     element = backend.dtype(dtype)
-    mask = Mask(generator.seed, 0, rng.threshold(p), 1 / (1 - p))
-    return multiplier(Draw(upload_cursor(backend, once(lambda: generator.take(count))), mask), sides, element)
+    cursor = upload_cursor(backend, once(lambda: generator.take(count)), p)
+    return multiplier(Draw(cursor, Mask(generator.seed, 0)), sides, element)
 
 
 def masked_dropout(x: Tensor, mask: ArrayLike, p: float, *, eps: float = 1e-6) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from gpudrop import checks
 from gpudrop.autograd.arithmetic import alike, astype, mean
 from gpudrop.autograd.bias import add_bias
-from gpudrop.autograd.masks import Draw, drop
+from gpudrop.autograd.masks import Draw, arguments_of, drop
 from gpudrop.autograd.recompute import offering
 from gpudrop.autograd.recording import record, record_several
 from gpudrop.autograd.slot import Slot, accumulating
@@ -107,7 +107,7 @@ def drop_add_norm(x: Tensor, branch: Branch, how: Norm, dtype: DType) -> list[Te
     if values.element != dtype or (draw is not None and draw.explicit):
         summed = x + branch.whole()
         return [summed, norm(summed, how, dtype)]
-    cursor, mask, flag = (None, None, None) if draw is None else (draw.cursor, draw.mask, draw.flag)
+    cursor, mask, flag = arguments_of(draw)
     kept, y = _Norm.of(x.data.like(), how, dtype), values.data.like()
     ops.rmsnorm(
         x.data.matrix(),

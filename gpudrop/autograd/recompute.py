@@ -27,7 +27,7 @@ Value = TypeVar("Value")
 Kept = Array | Recipe
 
 _draws: ContextVar[tuple[deque[Any], bool] | None] = ContextVar("draws", default=None)
-# The tokens of the forward under way, for an adapter's dropout: a linear layer is not handed them.
+# The tokens of the forward under way, for dropout in layers that need not be handed them, as a linear one is not.
 in_forward: ContextVar[Any] = ContextVar("in_forward", default=None)
 
 

@@ -63,12 +63,13 @@ class Halves(NamedTuple):
 
 
 class Mask(NamedTuple):
-    """Element `i` is `scale` if word `cursor + offset + i` of the stream `key` reaches `threshold`, else 0."""
+    """It goes with a `cursor`, an array from `rng.cursor_at` that has a position, a threshold and a scale.
+
+    Element `i` is the scale if word `position + offset + i` of the stream `key` reaches the threshold, else 0.
+    """
 
     key: int
     offset: int
-    threshold: int
-    scale: float
 
 
 @op("matmul", updates="out")
@@ -108,14 +109,29 @@ def dequantize(
     """
 
 
-@op("embedding", writes="out", gathers="table")
-def embedding(table: Array, ids: Array, out: Array) -> None:
-    """`out[n] = table[ids[n]]`, in W, from a table in T or W."""
+@op("embedding", writes="out", updates="flag", gathers="table")
+def embedding(
+    table: Array,
+    ids: Array,
+    out: Array,
+    cursor: Array | None = None,
+    mask: Mask | None = None,
+    flag: Array | None = None,
+) -> None:
+    """`out[n] = table[ids[n]]`, in W, from a table in T or W. Given a mask, `out` is then as `dropout` leaves it."""
 
 
 @op("embedding", updates="dtable")
-def embedding_backward(dout: Array, ids: Array, order: Array, bucket_ends: Array, dtable: Array) -> None:
-    """`dtable[ids[n]] += dout[n]`.
+def embedding_backward(
+    dout: Array,
+    ids: Array,
+    order: Array,
+    bucket_ends: Array,
+    dtable: Array,
+    cursor: Array | None = None,
+    mask: Mask | None = None,
+) -> None:
+    """`dtable[ids[n]] += (dout * mask)[n]`.
 
     `order` sorts `ids` stably. Where a run of equal ids begins in it, `bucket_ends` holds the run's end;
     elsewhere 0.
@@ -124,7 +140,7 @@ def embedding_backward(dout: Array, ids: Array, order: Array, bucket_ends: Array
 
 @op("dropout", writes="out")
 def dropout_mask(out: Array, cursor: Array, mask: Mask) -> None:
-    """The multiplier itself, in W. `cursor` is one uint64."""
+    """The multiplier itself, in W."""
 
 
 @op("dropout", writes="y", updates="flag")
@@ -229,13 +245,21 @@ def qkv_backward(
 
 @op("attention", writes="out lse")
 def attention(
-    qkv: Array, starts: Array, ends: Array, out: Array, lse: Array, heads: Heads, scoring: Scoring
+    qkv: Array,
+    starts: Array,
+    ends: Array,
+    out: Array,
+    lse: Array,
+    heads: Heads,
+    scoring: Scoring,
+    cursor: Array | None = None,
+    mask: Mask | None = None,
 ) -> None:
     """Query `t` of `qkv` `[batch, length, width]` sees the keys of its document that `scoring` lets it reach.
 
     The document runs from `starts[t]` up to, not including, `ends[t]`; neither falls along a row. For padding they
     are `t + 1` and `t`, and the output is zero. `lse` is the log-sum-exp of each query's scores,
-    `[batch, query heads, length]` in W.
+    `[batch, query heads, length]` in W. A mask drops probabilities as `rng.attention_kept` says, head after head.
     """
 
 
@@ -250,6 +274,8 @@ def attention_backward(
     dqkv: Array,
     heads: Heads,
     scoring: Scoring,
+    cursor: Array | None = None,
+    mask: Mask | None = None,
 ) -> None:
     """The gradient of `attention`."""
 

@@ -124,6 +124,7 @@ def _flags(
                     inspect.Parameter.KEYWORD_ONLY,
                     default=None,
                     annotation=Annotated[
-                        kind, typer.Option(flag(field.name), help=description, hidden=field.name not in shown)
+                        str if kind == float | str else kind,
+                        typer.Option(flag(field.name), help=description, hidden=field.name not in shown),
                     ],
                 )

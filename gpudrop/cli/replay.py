@@ -70,9 +70,16 @@ def _tickets(replay: gd.Replay) -> Iterator[str]:
         yield "Dropout tickets: none, as dropout is off"
         return
     first = issued[0][1]
-    yield f"Dropout tickets (p {first.p:g}, seed {first.seed}, key {first.key:#018x}, shape {first.shape})"
+    yield f"Dropout tickets (seed {first.seed}, key {first.key:#018x})"
     yield from terminal.columns(
-        (f"microbatch {number}", f"block {t.layer}", f"{t.site}", f"words {t.start:,} to {t.end - 1:,}")
+        (
+            f"microbatch {number}",
+            "" if t.layer is None else f"block {t.layer}",
+            f"{t.site}",
+            f"p {t.p:g}",
+            f"shape {t.shape}",
+            f"words {t.start:,} to {t.end - 1:,}",
+        )
         for number, t in issued
     )
 

@@ -1,28 +1,59 @@
-"""What decides a mask, apart from the cursor."""
+"""What decides a mask, apart from the cursor and the update."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal, NamedTuple
 
-from gpudrop import checks, rng
+from gpudrop import rng
+from gpudrop.backend.array import Shape
 from gpudrop.backend.ops import Mask
-from gpudrop.dropout.identity import bits
+from gpudrop.dropout.probability import Given, Probability, probability, recorded
 
-MAPPING = "course-dropout-counter-v1"  # which word decides which element
-PLACEMENT = "residual-output-element-dropout-v1"  # where the decoder's sites are
+Kind = Literal["residual", "attention", "embedding"]
+
+
+class Rules(NamedTuple):
+    mapping: str  # which word decides which element
+    placement: str  # where the sites are
+
+
+_A_WORD_EACH = "course-dropout-counter-v1"
+RULES: dict[Kind, Rules] = {
+    "residual": Rules(_A_WORD_EACH, "residual-output-element-dropout-v1"),
+    "attention": Rules("attention-quarter-word-v1", "attention-probability-dropout-v1"),
+    "embedding": Rules(_A_WORD_EACH, "embedding-output-element-dropout-v1"),
+}
+
+
+def words_for(kind: Kind, shape: Shape) -> int:
+    if kind == "attention":
+        return math.prod(shape[:-2]) * rng.attention_side(shape[-1]) ** 2
+    return math.prod(shape)
 
 
 @dataclass(frozen=True)
 class Policy:
-    p: float
-    seed: int
+    """A probability for each kind of site. `p` is that of the residual ones, and of `Dropout.apply`."""
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "p", checks.real("the dropout probability", self.p, least=0, below=1))
-        object.__setattr__(self, "seed", rng.check_word("the dropout seed", self.seed))
+    p: Probability
+    seed: int
+    attention: Probability = 0.0
+    embedding: Probability = 0.0
+
+    @classmethod
+    def of(cls, p: Given, seed: int, attention: Given = 0.0, embedding: Given = 0.0) -> "Policy":
+        """From what users give."""
+        return cls(
+            probability("the dropout probability", p),
+            rng.check_word("the dropout seed", seed),
+            probability("the attention dropout", attention),
+            probability("the embedding dropout", embedding),
+        )
 
     @property
-    def scale(self) -> float:
-        return 1 / (1 - self.p)
+    def by_kind(self) -> dict[Kind, Probability]:
+        return {"residual": self.p, "attention": self.attention, "embedding": self.embedding}
 
     @cached_property
     def key(self) -> int:
@@ -30,14 +61,18 @@ class Policy:
 
     def mask(self, offset: int) -> Mask:
         """The mask that begins `offset` words after a forward's cursor."""
-        return Mask(self.key, offset, rng.threshold(self.p), self.scale)
+        return Mask(self.key, offset)
 
     def record(self) -> dict[str, str | int]:
-        """The policy's part in a run's identity."""
-        return {
-            "mapping": MAPPING,
-            "placement": PLACEMENT,
+        """The policy's part in a run's identity. A kind that is off does not show, so that stored runs keep theirs."""
+        record: dict[str, str | int] = {
+            **RULES["residual"]._asdict(),
             "purpose": int(rng.Purpose.DROPOUT),
             "seed": self.seed,
-            "p_bits": bits(self.p),
+            **recorded("p", self.p),
         }
+        for kind, given in self.by_kind.items():
+            if given and kind != "residual":
+                record |= {f"{kind}_{name}": rule for name, rule in RULES[kind]._asdict().items()}
+                record |= recorded(kind, given)
+        return record

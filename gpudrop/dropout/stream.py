@@ -15,6 +15,7 @@ from gpudrop.backend.array import Array
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import FLOAT64, DType, wide
 from gpudrop.dropout.policy import Policy
+from gpudrop.dropout.probability import Given, value_at
 from gpudrop.dropout.ticket import Ticket, issue
 from gpudrop.errors import InputError, StateError
 
@@ -29,26 +30,43 @@ def is_training(mode: object) -> bool:
 class Dropout:
     """Drops each element with probability `p`, by the words of the stream `seed` from `cursor` on.
 
+    A model also drops its `attention` probabilities and its `embedding`'s output. Each of the three may be a schedule,
+    `{update: p, ...}`, which is read at `update`; a trainer sets that before each step.
     The "fused" form stores no mask; the "explicit" one multiplies by a stored mask, with the same bits.
     `max_entries` and `max_bytes` limit the words that one forward draws and the mask bytes that it stores.
     """
 
     def __init__(
         self,
-        p: float,
+        p: Given,
         *,
         seed: int,
+        attention: Given = 0.0,
+        embedding: Given = 0.0,
         cursor: int = 0,
+        update: int = 1,
         form: Form = "fused",
         max_entries: int | None = None,
         max_bytes: int | None = None,
     ) -> None:
-        self._policy = Policy(p, seed)
+        self._policy = Policy.of(p, seed, attention, embedding)
         self._open: Transaction | None = None
-        self.cursor = cursor
+        self.cursor, self.update = cursor, update
         self.form = checks.one_of("form", form, ("fused", "explicit"))
         self.max_entries = None if max_entries is None else checks.whole("max_entries", max_entries, least=0)
         self.max_bytes = None if max_bytes is None else checks.whole("max_bytes", max_bytes, least=0)
+
+    @classmethod
+    def of(cls, policy: Policy, *, cursor: int = 0, update: int = 1) -> Dropout:
+        """For the rest of the package, and not public."""
+        return cls(
+            policy.p,
+            seed=policy.seed,
+            attention=policy.attention,
+            embedding=policy.embedding,
+            cursor=cursor,
+            update=update,
+        )
 
     @property
     def policy(self) -> Policy:
@@ -56,7 +74,16 @@ class Dropout:
 
     @property
     def p(self) -> float:
-        return self._policy.p
+        """At this update, as are the figures below."""
+        return value_at(self._policy.p, self.update)
+
+    @property
+    def attention(self) -> float:
+        return value_at(self._policy.attention, self.update)
+
+    @property
+    def embedding(self) -> float:
+        return value_at(self._policy.embedding, self.update)
 
     @property
     def keep_probability(self) -> float:
@@ -64,7 +91,7 @@ class Dropout:
 
     @property
     def scale(self) -> float:
-        return self._policy.scale
+        return 1 / (1 - self.p)
 
     @property
     def effective_p(self) -> float:
@@ -86,18 +113,31 @@ class Dropout:
             raise StateError("the dropout cursor cannot be set in the middle of a forward")
         self._cursor = rng.check_word("the dropout cursor", cursor)
 
+    @property
+    def update(self) -> int:
+        """The update whose probabilities are in force. The first is 1."""
+        return self._update
+
+    @update.setter
+    def update(self, update: int) -> None:
+        if self._open is not None:
+            raise StateError("the dropout's update cannot be set in the middle of a forward")
+        self._update = checks.whole("the dropout's update", update, least=0)
+
     def apply(self, x: Tensor, *, mode: Mode) -> tuple[Tensor, Ticket | None]:
-        """`x` after dropout, and the ticket. In eval mode, at `p = 0` and for no elements: `(x, None)`."""
+        """`x` after dropout, and the ticket. In eval mode, at `p = 0` and for no elements: `(x, None)`.
+
+        A schedule that passes through 0 still draws there.
+        """
         alike("dropout", x)
-        if not is_training(mode) or self.p == 0 or x.size == 0:
+        if not is_training(mode) or not self._policy.p or x.size == 0:
             return x, None
         with self.transaction() as words:
 
             def drawn() -> tuple[Draw, Ticket]:
-                start = words.position
-                return words.draw(x.backend, x.size, x.element), issue(
-                    self._policy, start, x.shape, run=words.run
-                )
+                policy, start = self._policy, words.position
+                draw = words.draw(x.backend, x.size, x.element)
+                return draw, issue(policy, "residual", policy.p, self.update, start, x.shape, run=words.run)
 
             draw, ticket = once(drawn)
             return drop(x, draw), ticket
@@ -126,7 +166,15 @@ class Dropout:
                 self._open = None
 
     def __repr__(self) -> str:
-        return f"Dropout({self.p!r}, seed={self.seed}, cursor={self.cursor}, form={self.form!r})"
+        shown = {
+            kind: repr(p if isinstance(p, float) else str(p)) for kind, p in self._policy.by_kind.items()
+        }
+        more = "".join(
+            f", {kind}={shown[kind]}" for kind in ("attention", "embedding") if self._policy.by_kind[kind]
+        )
+        return (
+            f"Dropout({shown['residual']}, seed={self.seed}{more}, cursor={self.cursor}, form={self.form!r})"
+        )
 
 
 class Transaction:
@@ -136,8 +184,8 @@ class Transaction:
         self.run = run
         self.drawn = 0
         self.mask_bytes = 0
-        self._policy, self._start = dropout.policy, dropout.cursor
-        self._explicit = dropout.form == "explicit"
+        self._policy, self._start, self._p = dropout.policy, dropout.cursor, dropout.p
+        self.explicit = dropout.form == "explicit"
         self._max_entries, self._max_bytes = dropout.max_entries, dropout.max_bytes
         self._flag = flag
         self._cursor: Array | None = None
@@ -147,11 +195,14 @@ class Transaction:
         """The candidate cursor."""
         return self._start + self.drawn
 
-    def take(self, entries: int, dtype: DType) -> int:
-        """Take this many words, if the stream and the caller's limits allow it. Return the offset of the first."""
+    def take(self, entries: int, storable: int, dtype: DType) -> int:
+        """Take this many words, if the stream and the caller's limits allow it. Return the offset of the first.
+
+        The explicit form holds a mask for the `storable` ones.
+        """
         rng.check_range(self.position, entries)
         drawn = self.drawn + entries
-        mask_bytes = self.mask_bytes + (entries * wide(dtype).itemsize if self._explicit else 0)
+        mask_bytes = self.mask_bytes + (storable * wide(dtype).itemsize if self.explicit else 0)
         for limit, unit, demand, allowed in (
             ("max_entries", "mask entries", drawn, self._max_entries),
             ("max_bytes", "bytes of masks", mask_bytes, self._max_bytes),
@@ -163,14 +214,18 @@ class Transaction:
 
     def draw(self, backend: Backend, entries: int, dtype: DType) -> Draw:
         """Take words, and describe them to the kernels."""
-        offset = self.take(entries, dtype)
+        offset, flag = self.take(entries, entries, dtype), self.flag_on(backend)
         if self._cursor is None:
-            self._cursor = upload_cursor(backend, self._start)
+            self._cursor = upload_cursor(backend, self._start, self._p)
+        return Draw(self._cursor, self._policy.mask(offset), flag, self.explicit)
+
+    def flag_on(self, backend: Backend) -> Array:
+        """What the kernels raise for a value that is not finite."""
         if self._flag is None:
             self._flag = backend.zeros((1,), FLOAT64)
-        if not self._cursor.backend is self._flag.backend is backend:
+        if self._flag.backend is not backend:
             raise InputError("the dropout sites of one forward must all be on one device")
-        return Draw(self._cursor, self._policy.mask(offset), self._flag, self._explicit)
+        return self._flag
 
     def check_finite(self) -> None:
         if self._flag is not None:

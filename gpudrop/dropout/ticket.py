@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from dataclasses import dataclass
 
 import msgspec
+import numpy as np
 
 from gpudrop import checks, rng
+from gpudrop.autograd.arithmetic import combine
 from gpudrop.autograd.masks import Draw, check_finite, drop, upload_cursor
 from gpudrop.autograd.tensor import Tensor
-from gpudrop.backend.dtypes import FLOAT64, HostArray
+from gpudrop.backend import ops
+from gpudrop.backend.dtypes import FLOAT64, HostArray, wide
 from gpudrop.dropout.identity import bits, digest, from_bits
-from gpudrop.dropout.policy import MAPPING, PLACEMENT, Policy
+from gpudrop.dropout.policy import RULES, Kind, Policy, words_for
+from gpudrop.dropout.probability import Points, Probability, value_at
 from gpudrop.errors import ReplayError
+
+# The checksum leaves these out while they are unset, so that stored tickets keep theirs.
+_LATER = ("schedule", "update")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +28,8 @@ class Ticket:
     """The words `start` to `end - 1` of a stream, and what they were drawn for.
 
     `layer`, `site`, `batch`, `model` and `revision` are None outside a decoder, and so is `run` outside a
-    trainer too. The `checksum` covers every other field: it shows an accident, and is no signature.
+    trainer too. If `p` followed a `schedule`, that is given with the `update`. The `checksum` covers
+    every other field: it shows an accident, and is no signature.
     """
 
     mapping: str
@@ -41,6 +48,8 @@ class Ticket:
     batch: str | None = None
     model: int | None = None
     revision: int | None = None
+    schedule: str | None = None
+    update: int | None = None
     checksum: str = ""
 
     @property
@@ -51,12 +60,26 @@ class Ticket:
     def scale(self) -> float:
         return from_bits(self.scale_bits)
 
+    @property
+    def kind(self) -> Kind:
+        """Of its site."""
+        for kind, rules in RULES.items():
+            if rules == (self.mapping, self.placement):
+                return kind
+        raise ReplayError(f"the ticket has an unknown mapping or placement: {self.mapping}, {self.placement}")
+
     def mask(self) -> HostArray:
         """Which elements were kept, as a boolean NumPy array. It needs no device and moves no cursor."""
         self.verify()
-        return (rng.words(self.key, self.start, self.end - self.start) >= rng.threshold(self.p)).reshape(
-            self.shape
-        )
+        threshold, words = rng.threshold(self.p), self.end - self.start
+        if self.kind != "attention":
+            return (rng.words(self.key, self.start, words) >= threshold).reshape(self.shape)
+        rows, heads, length, _ = self.shape
+        kept, every = np.empty(self.shape, bool), slice(0, length)
+        for index, matrix in enumerate(kept.reshape(-1, length, length)):
+            first = np.array([self.start + index * (words // (rows * heads))], np.uint64)
+            matrix[...] = rng.attention_kept(self.key, first, threshold, length, every, every)[0]
+        return kept
 
     def apply(self, x: Tensor) -> Tensor:
         """Replay this site on `x`, with its gradient."""
@@ -64,8 +87,13 @@ class Ticket:
         checks.instance("the input", x, Tensor)
         if x.shape != self.shape:
             raise ReplayError(f"the ticket is for shape {self.shape}, not {x.shape}")
-        mask, flag = Policy(self.p, self.seed).mask(0), x.backend.zeros((1,), FLOAT64)
-        y = drop(x, Draw(upload_cursor(x.backend, self.start), mask, flag))
+        flag = x.backend.zeros((1,), FLOAT64)
+        if self.kind == "attention":  # whose kernels never hold the probabilities, so they cannot take these
+            multipliers = np.multiply(self.mask(), self.scale, dtype=wide(x.element))
+            y = combine("mul", x, Tensor(x.backend.upload(multipliers)), x.element)
+            ops.flag_nonfinite(y.data, flag)
+        else:
+            y = drop(x, Draw(upload_cursor(x.backend, self.start, self.p), ops.Mask(self.key, 0), flag))
         check_finite(flag)
         return y
 
@@ -85,18 +113,34 @@ class Ticket:
         """Refuse a ticket that was altered, or that another version of the mapping issued."""
         if self.checksum != self._digest():
             raise ReplayError("the ticket was altered: its checksum does not match its fields")
-        if (self.mapping, self.placement) != (MAPPING, PLACEMENT):
-            raise ReplayError(
-                f"the ticket has an unknown mapping or placement: {self.mapping}, {self.placement}"
-            )
+        _ = self.kind
 
     def _digest(self) -> str:
-        return digest([getattr(self, f.name) for f in dataclasses.fields(self) if f.name != "checksum"])
+        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name != "checksum"}
+        return digest([value for name, value in fields.items() if value is not None or name not in _LATER])
 
 
-def issue(policy: Policy, start: int, shape: tuple[int, ...], **identities: str | int | None) -> Ticket:
-    fields = (
-        policy.record() | identities | {"key": policy.key, "scale_bits": bits(policy.scale), "shape": shape}
-    )
-    ticket = msgspec.convert(fields | {"start": start, "end": start + math.prod(shape)}, Ticket)
+def issue(
+    policy: Policy,
+    kind: Kind,
+    probability: Probability,
+    update: int,
+    start: int,
+    shape: tuple[int, ...],
+    **identities: str | int | None,
+) -> Ticket:
+    p = value_at(probability, update)
+    fields = {
+        **RULES[kind]._asdict(),
+        "purpose": int(rng.Purpose.DROPOUT),
+        "seed": policy.seed,
+        "key": policy.key,
+        "start": start,
+        "end": start + words_for(kind, shape),
+        "p_bits": bits(p),
+        "scale_bits": bits(1 / (1 - p)),
+        "shape": shape,
+        **({"schedule": str(probability), "update": update} if isinstance(probability, Points) else {}),
+    }
+    ticket = msgspec.convert(fields | identities, Ticket)
     return dataclasses.replace(ticket, checksum=ticket._digest())

@@ -209,8 +209,8 @@ def _held(backend: DryBackend, need: Need, kept: int) -> Footprint:
 
 def explicit_mask_bytes(spec: JobSpec) -> int:
     """What one forward's masks would hold in the explicit form. Training uses the fused form, which holds none."""
-    words = spec.tokens * spec.model.dropped_width(spec.dropout)
-    return words * dtypes.wide(dtypes.parse(spec.dtype)).itemsize
+    elements = spec.model.demand(spec.dropout, (spec.batch, spec.config.context)).storable
+    return elements * dtypes.wide(dtypes.parse(spec.dtype)).itemsize
 
 
 def _scratch_by_part(need: Need) -> dict[str, int]:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
-from gpudrop.autograd.masks import Draw
 from gpudrop.backend.array import Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dry import DryBackend
@@ -17,17 +16,9 @@ from gpudrop.model.layers import Embedding, Head
 from gpudrop.model.lora import Adapter
 from gpudrop.model.quantized import Quantization, Quantized
 from gpudrop.model.residual import DropoutSite
+from gpudrop.model.sites import Demand, Site, demand_of
 from gpudrop.model.transformer import Transformer
 from gpudrop.model.weight import Weight
-
-
-class Site(NamedTuple):
-    """A dropout site as tickets name it: the number of its block, if it has one, and its name there."""
-
-    layer: int | None
-    name: str
-    width: int
-    p: float | None  # its own, if it does not take the model's
 
 
 @dataclass(frozen=True)
@@ -123,31 +114,19 @@ class Architecture:
         return {name: weight for name, weight in self.weights.items() if name not in self.frozen}
 
     @cached_property
-    def sites(self) -> list[Site]:
+    def sites(self) -> tuple[Site, ...]:
         """In the order of their words."""
         found = []
         for path, layer in self.outline.layers:
             if isinstance(layer, DropoutSite):
                 at = next((at for at, step in enumerate(path[:-1]) if isinstance(step, int)), None)
                 block, within = (None, path) if at is None else (int(path[at]), path[at + 1 :])
-                found.append(Site(block, dotted(within), layer.width, layer.p))
-        return found
+                found.append(Site(block, dotted(within), layer.width, layer.p, layer.kind))
+        return tuple(found)
 
-    def site_policies(self, policy: Policy) -> list[Policy]:
-        return [policy if site.p is None else Policy(site.p, policy.seed) for site in self.sites]
-
-    def dropped_width(self, policy: Policy) -> int:
-        """The dropout words that a forward takes for each token. A site that drops nothing takes none."""
-        return sum(site.width for site in self.sites if (policy.p if site.p is None else site.p))
-
-    def draws(self, whole: Draw, policy: Policy, tokens: int) -> list[Draw | None]:
-        """Each site's share of the words of a forward over so many tokens."""
-        shares: list[Draw | None] = []
-        offset = whole.mask.offset
-        for site, own in zip(self.sites, self.site_policies(policy), strict=True):
-            shares.append(whole._replace(mask=own.mask(offset)) if own.p else None)
-            offset += site.width * tokens if own.p else 0
-        return shares
+    def demand(self, policy: Policy, tokens: Shape) -> Demand:
+        """The dropout words of a forward over `(rows, length)` tokens."""
+        return demand_of(self.sites, policy, tokens)
 
     @cached_property
     def stamp(self) -> Stamp | None:

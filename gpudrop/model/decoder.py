@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import contextmanager
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from gpudrop import checks
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.autograd.recompute import once
+from gpudrop.autograd.recording import recording_to
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import as_ids, check_ids
 from gpudrop.backend.base import Backend
@@ -29,7 +30,7 @@ from gpudrop.model.code import GivenCode, as_code
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.layer import Globs, as_globs
 from gpudrop.model.lora import LoRA
-from gpudrop.model.network import Network
+from gpudrop.model.network import Draws, Network
 from gpudrop.model.output import DecoderOutput
 from gpudrop.model.replay import ForwardRecord, dropout_of
 from gpudrop.model.sampling import Sampler
@@ -103,17 +104,7 @@ class Decoder:
         network.check(batch)
         if dropout is not None:
             checks.instance("dropout", dropout, Dropout)
-        draws = record = None
-        with ExitStack() as forward:
-            if (
-                is_training(mode)
-                and dropout is not None
-                and network.architecture.dropped_width(dropout.policy)
-            ):
-                words = forward.enter_context(dropout.transaction())
-                record = ForwardRecord.of(network, batch, dropout.policy, words.position, words.run)
-                whole = once(partial(words.draw, network.backend, record.words, network.dtype))
-                draws = network.architecture.draws(whole, dropout.policy, batch.inputs.size)
+        with self._drawing(batch, dropout if is_training(mode) else None) as (draws, record):
             hidden, loss = network.forward(network.upload(batch, draws, training=is_training(mode)))
         return DecoderOutput(loss, batch.count, partial(self._logits_of, hidden, network.revision), record)
 
@@ -121,11 +112,11 @@ class Decoder:
         """Run a training forward again from its tickets, with the same bits and no cursor."""
         return self.forward_in(run, batch, dropout_of(tickets, self.network, batch, run))
 
-    def logits(self, inputs: ArrayLike) -> Tensor:
-        """`[rows, length, vocab]` for rows of token ids, in eval mode."""
-        return self.network.logits(
-            self.network.hidden(self.network.upload(self.network.check(Batch(inputs))))
-        )
+    def logits(self, inputs: ArrayLike, *, dropout: Dropout | None = None) -> Tensor:
+        """`[rows, length, vocab]` for rows of token ids: in eval mode, or under the next masks of a `dropout`."""
+        batch = self.network.check(Batch(inputs))
+        with self._drawing(batch, dropout) as (draws, _):
+            return self.network.logits(self.network.hidden(self.network.upload(batch, draws)))
 
     def cache(self, *, rows: int = 1, capacity: int | None = None) -> KVCache:
         """An empty cache for `decode`, by default with room for the whole context."""
@@ -152,10 +143,12 @@ class Decoder:
         top_p: float | None = None,
         seed: int = 0,
         stop: int | Collection[int] = (),
+        dropout: Dropout | None = None,
     ) -> Iterator[int]:
         """Yield up to `max_tokens` ids that follow the prompt, ending before any that is in `stop`.
 
         Temperature 0 is greedy. When the context is full, the model goes on from its later half.
+        Under a `dropout` there is no cache: each token takes a whole forward, with new masks.
         """
         ids = as_ids("prompt", prompt)
         if ids.ndim != 1 or ids.size == 0:
@@ -163,21 +156,56 @@ class Decoder:
         check_ids("prompt", ids, self.config.vocab_size)
         sampler = Sampler(temperature, top_k, top_p, seed)
         stops = set(stop) if isinstance(stop, Collection) else {stop}
-        return self._continue(ids.tolist(), checks.whole("max_tokens", max_tokens, least=0), sampler, stops)
+        count = checks.whole("max_tokens", max_tokens, least=0)
+        if dropout is not None:
+            checks.instance("dropout", dropout, Dropout)
+        return self._continue(ids.tolist(), count, sampler, stops, dropout)
 
-    def _continue(self, text: list[int], count: int, sampler: Sampler, stops: set[int]) -> Iterator[int]:
-        cache = self.cache(capacity=min(len(text) + count, self.config.context))
-        unseen = text[-cache.capacity :]
+    def _continue(
+        self, text: list[int], count: int, sampler: Sampler, stops: set[int], dropout: Dropout | None
+    ) -> Iterator[int]:
+        capacity = min(len(text) + count, self.config.context)
+        cache, seen = self.cache(capacity=capacity) if dropout is None else None, text[-capacity:]
         for _ in range(count):
-            if cache.length == cache.capacity:
-                cache.clear()
-                unseen = text[-max(cache.capacity // 2, 1) :]
-            token = sampler.choose(self.decode([unseen], cache).numpy()[0])
+            if len(seen) > capacity:
+                seen = seen[-max(capacity // 2, 1) :]
+                if cache is not None:
+                    cache.clear()
+            logits = (
+                self._next(seen, dropout) if cache is None else self.decode([seen[cache.length :]], cache)
+            )
+            token = sampler.choose(logits.numpy()[0])
             if token in stops:
                 return
-            text.append(token)
-            unseen = [token]
+            seen.append(token)
             yield token
+
+    def _next(self, ids: list[int], dropout: Dropout | None) -> Tensor:
+        """The logits that follow these ids, with no cache."""
+        network, batch = self.network, Batch([ids])
+        with recording_to(None), self._drawing(batch, dropout) as (draws, _):
+            return network.logits(network.hidden(network.upload(batch, draws))[:, -1])
+
+    @contextmanager
+    def _drawing(
+        self, batch: Batch, dropout: Dropout | None
+    ) -> Iterator[tuple[Draws | None, ForwardRecord | None]]:
+        """The masks of one forward. The cursor moves past them if it succeeds."""
+        network = self.network
+        if dropout is not None:
+            checks.instance("dropout", dropout, Dropout)
+        if dropout is None or not (demand := network.architecture.demand(dropout.policy, batch.shape)).words:
+            yield None, None
+            return
+        with dropout.transaction() as words:
+            record = ForwardRecord.of(network, batch, dropout, words.position, words.run)
+
+            def draws() -> Draws:
+                words.take(demand.words, demand.storable, network.dtype)
+                cursors = network.backend.upload(demand.cursors(record.start, record.update))
+                return demand.draws(cursors, words.flag_on(network.backend), explicit=words.explicit)
+
+            yield once(draws), record
 
     def _logits_of(self, hidden: Tensor, revision: int) -> Tensor:
         if revision != self.network.revision:

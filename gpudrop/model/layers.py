@@ -12,13 +12,14 @@ from gpudrop.autograd.bias import add_bias
 from gpudrop.autograd.embedding import NewRows, lookup
 from gpudrop.autograd.layout import concatenate
 from gpudrop.autograd.losses import head_loss
+from gpudrop.autograd.masks import Draw
 from gpudrop.autograd.norms import Norm, norm
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.dtypes import DType, wide
 from gpudrop.errors import InputError
 from gpudrop.model.layer import Layer
-from gpudrop.model.residual import Residual
+from gpudrop.model.residual import DropoutSite, Residual
 from gpudrop.model.weight import Weight, fuse, joined, matrix_of, stretches, xavier
 
 
@@ -111,27 +112,34 @@ class _Table(Layer):
 
 
 class Embedding(_Table):
-    """A row for each token, in float32 or better."""
+    """A row for each token, in float32 or better. The lookup of a forward's tokens also does any `dropout`."""
 
     cacheable = True
+    dropout: DropoutSite | None = None
 
-    def __init__(self, vocab_size: int, width: int) -> None:
-        self.table = Weight((vocab_size, width), role="table").named("")
+    def __init__(self, vocab_size: int, width: int, *, dropout: DropoutSite | None = None) -> None:
+        self.table, self.dropout = Weight((vocab_size, width), role="table").named(""), _site(dropout)
 
     def forward(self, tokens: Tokens | ArrayLike) -> Tensor:
-        return lookup(self.table, tokens, self._sync_new_rows())
+        return lookup(self.table, tokens, self._sync_new_rows(), self._draw(tokens))
+
+    def _draw(self, tokens: Tokens | ArrayLike) -> Draw | None:
+        if self.dropout is None or not isinstance(tokens, Tokens):
+            return None
+        return self.dropout.claim((*tokens.shape, self.table.shape[1]), tokens, self)
 
 
 class Positions(Embedding):
-    """A learned row for each position in a document."""
+    """A learned row for each position in a document. Given the embedding's `dropout`, it has the same mask."""
 
     cacheable = True
 
-    def __init__(self, count: int, width: int) -> None:
-        self.table = Weight((count, width), role="rows").named("")
+    def __init__(self, count: int, width: int, *, dropout: DropoutSite | None = None) -> None:
+        self.table, self.dropout = Weight((count, width), role="rows").named(""), _site(dropout)
 
     def forward(self, tokens: Tokens | ArrayLike) -> Tensor:
-        return lookup(self.table, tokens.of_positions() if isinstance(tokens, Tokens) else tokens)
+        positions = tokens.of_positions() if isinstance(tokens, Tokens) else tokens
+        return lookup(self.table, positions, draw=self._draw(tokens))
 
 
 class Head(_Table):
@@ -177,6 +185,12 @@ class Head(_Table):
             x, tokens = lookup(x.reshape(-1, width), tokens.with_targets), tokens.with_targets
         x = _checked(self, x, width, self.table.element)
         return head_loss(x, padded, tokens, vocab_size, self.cap, self._sync_new_rows())
+
+
+def _site(given: DropoutSite | None) -> DropoutSite | None:
+    if given is not None:
+        checks.instance("an embedding's dropout", given, DropoutSite)
+    return given
 
 
 def _checked(layer: Layer, x: Tensor, width: int, dtype: DType) -> Tensor:

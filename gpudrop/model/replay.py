@@ -11,6 +11,7 @@ from gpudrop.errors import ReplayError
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch
 from gpudrop.model.network import Network
+from gpudrop.model.sites import Demand
 
 _REFUSALS = {
     "model": "the tickets come from another model object",
@@ -30,17 +31,18 @@ class ForwardRecord(NamedTuple):
     batch: Batch
     policy: Policy
     start: int
+    update: int
 
     @classmethod
     def of(
-        cls, network: Network, batch: Batch, policy: Policy, start: int, run: str | None
+        cls, network: Network, batch: Batch, dropout: Dropout, start: int, run: str | None
     ) -> "ForwardRecord":
         identities = network.dtype.name, network.backend.name, network.serial, network.revision
-        return cls(network.architecture, *identities, run, batch, policy, start)
+        return cls(network.architecture, *identities, run, batch, dropout.policy, start, dropout.update)
 
     @property
-    def words(self) -> int:
-        return self.batch.inputs.size * self.architecture.dropped_width(self.policy)
+    def demand(self) -> Demand:
+        return self.architecture.demand(self.policy, self.batch.shape)
 
     def tickets(self) -> tuple[Ticket, ...]:
         run = self.run or digest([self.architecture.record(), self.policy.record(), self.dtype, self.device])
@@ -50,14 +52,20 @@ class ForwardRecord(NamedTuple):
             "model": self.model,
             "revision": self.revision,
         }
-        tickets: list[Ticket] = []
-        for site, policy in zip(
-            self.architecture.sites, self.architecture.site_policies(self.policy), strict=True
-        ):
-            start, shape = tickets[-1].end if tickets else self.start, (*self.batch.shape, site.width)
-            if policy.p:
-                tickets.append(issue(policy, start, shape, layer=site.layer, site=site.name, **shared))
-        return tuple(tickets)
+        return tuple(
+            issue(
+                self.policy,
+                site.kind,
+                p,
+                self.update,
+                self.start + offset,
+                shape,
+                layer=site.layer,
+                site=site.name,
+                **shared,
+            )
+            for site, p, shape, offset in filter(None, self.demand.portions)
+        )
 
 
 def dropout_of(tickets: Sequence[Ticket], network: Network, batch: Batch, run: str | None) -> Dropout:
@@ -68,9 +76,13 @@ def dropout_of(tickets: Sequence[Ticket], network: Network, batch: Batch, run: s
     for ticket in tickets:
         ticket.verify()
     shared = {(site.layer, site.name) for site in network.architecture.sites if site.p is None}
-    p = next((ticket.p for ticket in tickets if (ticket.layer, ticket.site) in shared), 0.0)
-    again = Dropout(p, seed=tickets[0].seed, cursor=tickets[0].start)
-    expected = ForwardRecord.of(network, batch, again.policy, again.cursor, run).tickets()
+    p = {t.kind: t.schedule or t.p for t in tickets if (t.layer, t.site) in shared}
+    policy = Policy.of(
+        p.get("residual", 0.0), tickets[0].seed, p.get("attention", 0.0), p.get("embedding", 0.0)
+    )
+    update = next((ticket.update for ticket in tickets if ticket.update is not None), 1)
+    again = Dropout.of(policy, cursor=tickets[0].start, update=update)
+    expected = ForwardRecord.of(network, batch, again, again.cursor, run).tickets()
     for field, refusal in _REFUSALS.items():
         if any(getattr(ticket, field) != getattr(ours, field) for ticket in tickets for ours in expected[:1]):
             raise ReplayError(refusal)

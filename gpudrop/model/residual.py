@@ -9,23 +9,29 @@ from gpudrop.autograd.norms import Branch, Norm, drop_add_norm, norm
 from gpudrop.autograd.recompute import once
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import Tokens
+from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import DType, wide
+from gpudrop.dropout.policy import RULES, Kind
 from gpudrop.errors import InputError
 from gpudrop.model.layer import Layer
+from gpudrop.model.sites import mask_shape
 from gpudrop.model.weight import Weight
 
 
 class DropoutSite(Layer):
     """A place for dropout, on `width` elements of each token, at most once in a forward.
 
-    It has the model's probability, unless it is given a `p` of its own.
+    It has the model's probability for its `kind`, unless it is given a `p` of its own. One of the kind "attention" is
+    for `attention`, and its width is the number of heads.
     """
 
     cacheable = True
 
-    def __init__(self, width: int, *, p: float | None = None) -> None:
+    def __init__(self, width: int, *, p: float | None = None, kind: Kind = "residual") -> None:
         self.width = checks.whole("the width of a dropout site", width)
         self.p = None if p is None else checks.real("a dropout site's p", p, least=0, below=1)
+        checks.one_of("a dropout site's kind", kind, RULES)
+        self.kind = kind
 
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
         draw = self.draw(x, tokens)
@@ -35,21 +41,33 @@ class DropoutSite(Layer):
         """Its words in this forward, for a kernel that drops `x` on the way; None if it drops nothing."""
         alike("a dropout site", x)
         checks.instance("a dropout site's second argument", tokens, Tokens)
-        if x.shape != (*tokens.shape, self.width):
+        if self.kind == "attention":
             raise InputError(
-                f"a dropout site of width {self.width} takes {(*tokens.shape, self.width)}, not {x.shape}"
+                "a dropout site of the kind 'attention' goes to gpudrop.attention, as its `dropout`"
             )
-        if not any(tokens.draws.values()):
+        self._check(x.shape, tokens)
+        return self.claim(x.shape, tokens)
+
+    def claim(self, shape: Shape, tokens: Tokens, table: object = None) -> Draw | None:
+        """`draw`, for what is yet to be made. Each `table` may have the same mask, so that their sum is dropped."""
+        if tokens.draws.get(self) is None and (self in tokens.draws or not any(tokens.draws.values())):
             return None
-        once(lambda: self._claim(tokens))
+        self._check(shape, tokens)
+        once(lambda: self._note(tokens, table))
         return tokens.draws[self]
 
-    def _claim(self, tokens: Tokens) -> None:
-        if self not in tokens.draws or self in tokens.drawn:
+    def _check(self, shape: Shape, tokens: Tokens) -> None:
+        if shape != (expected := mask_shape(self.kind, self.width, tokens.shape)):
+            raise InputError(
+                f"a dropout site of width {self.width} takes {expected}, not {shape}; its kind is {self.kind!r}"
+            )
+
+    def _note(self, tokens: Tokens, table: object) -> None:
+        if self not in tokens.draws or (self, table) in tokens.drawn:
             raise InputError(
                 "a dropout site has one mask in a forward: declare one in `__init__` for each place that needs it"
             )
-        tokens.drawn.add(self)
+        tokens.drawn.add((self, table))
 
 
 class Residual:

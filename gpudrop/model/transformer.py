@@ -40,6 +40,7 @@ class Attention(Layer):
             weight.halves = Halves(size, config.rotation.turned)
         names = ("query_gain", "key_gain") if config.qk_norm else ()
         self.norms = [RMSNorm(size, eps=config.norm_eps).named(name) for name in names]
+        self.dropout = DropoutSite(heads, kind="attention").named("attention_probabilities")
         self.output = Linear(heads * size, config.width, scale=1 / math.sqrt(config.layers))
 
     def forward(self, x: Tensor, tokens: Tokens | None = None) -> Tensor:
@@ -53,6 +54,7 @@ class Attention(Layer):
             kv_heads=heads.kv,
             window=config.window,
             scale=config.attention_scale,
+            dropout=self.dropout,
         )
         return self.output(x)
 
@@ -135,10 +137,13 @@ class Transformer(Layer):
     cacheable = True
 
     def __init__(self, config: Sizes, block: Callable[..., Layer] = Block) -> None:
-        self.embedding = Embedding(config.vocab_size, config.width)
+        dropout = DropoutSite(config.width, kind="embedding").named("")
+        self.embedding = Embedding(config.vocab_size, config.width, dropout=dropout)
         self.scale = math.sqrt(config.width) if config.scaled_embedding else None
         self.positions = (
-            Positions(config.learned_positions, config.width) if config.learned_positions else None
+            Positions(config.learned_positions, config.width, dropout=dropout)
+            if config.learned_positions
+            else None
         )
         self.blocks = Stack(block(config.of_layer(index)) for index in range(config.layers))
         self.norm = _norm(config, "final_gain")

@@ -6,6 +6,7 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ from msgspec import Meta
 
 from gpudrop import checks
 from gpudrop.backend.offload.parts import PARTS, GivenOffload, Offload, as_offload, spelled
+from gpudrop.dropout.probability import probability
 from gpudrop.errors import InputError
 
 AnyPath = str | os.PathLike[str]
@@ -52,6 +54,7 @@ CHANGEABLE = (
 )
 PATHS = ("data", "val")  # where the data lies; a run is held to what it says
 LORA = ("lora", "lora_alpha", "lora_dropout", "lora_targets", "quantize")
+SITES = ("attention_dropout", "embedding_dropout")
 # These say what the weights are, so a branch keeps its parent's. It may change any other setting.
 OF_THE_WEIGHTS = ("model", "shape", "freeze", "tokenizer", "lora", "lora_alpha", "lora_targets", "quantize")
 RIVALS = (
@@ -176,7 +179,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     weight_decay: Annotated[float, _flag("The decay of the weights. Gains are exempt.")] = 0.1
     clip: Annotated[float, _flag("A ceiling on the gradient norm; 0 for none.")] = 1.0
-    dropout: Annotated[float, _flag("The dropout probability.")] = 0.0
+    dropout: Annotated[
+        float | str,
+        _flag(
+            "The dropout probability of each block's two branches, or a schedule of UPDATE:P, such as 1:0,500:0.1."
+        ),
+    ] = 0.0
+    attention_dropout: Annotated[float | str, _flag("The same, of attention's probabilities.")] = 0.0
+    embedding_dropout: Annotated[float | str, _flag("The same, of the embedding's output.")] = 0.0
     seed: Annotated[int, _flag("Seeds the weights, the data order and the dropout.")] = 0
     eval_every: Annotated[
         int, _flag("Validate after this many updates, and after the last; 0 for never.")
@@ -240,10 +250,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         for name in _CHECKS:
             if (value := getattr(self, name)) is not None:
                 msgspec.structs.force_setattr(self, name, check_setting(name, value))
-        if self.resource_profile is not None and self.dropout:
+        dropouts = [f"{flag(name)} {p}" for name in ("dropout", *SITES) if (p := getattr(self, name))]
+        if self.resource_profile is not None and dropouts:
             raise InputError(
                 f"the profile {self.resource_profile} has no dropout; "
-                f"use --model laptop --every 64 --dropout {self.dropout} in its place"
+                f"use --model laptop --every 64 {' '.join(dropouts)} in its place"
             )
         if self.momentum is not None and self.optimizer != "muon":
             raise InputError("--momentum is Muon's; add --optimizer muon, or set AdamW's with --beta1")
@@ -356,6 +367,14 @@ def _names(name: str, value: object) -> str:
     return ",".join(names)
 
 
+def _probability(name: str, value: object) -> float | str:
+    if isinstance(value, str):  # as all is on the command line
+        with suppress(ValueError):
+            value = float(value)
+    found = probability(name, value)
+    return found if isinstance(found, float) else str(found)
+
+
 def _globs(name: str, value: object) -> list[str] | None:
     globs = [value] if isinstance(value, str) else value
     if not isinstance(globs, list | tuple) or not all(isinstance(glob, str) for glob in globs):
@@ -397,6 +416,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
         ("context", "batch", "every", "tokens_per_update", "lanes", "steps", "epochs", "keep"), _count
     ),
     **dict.fromkeys(("warmup", "eval_every", "save_every"), partial(_count, least=0)),
-    **dict.fromkeys(("val_fraction", "beta1", "beta2", "momentum", "dropout"), _share),
+    **dict.fromkeys(("val_fraction", "beta1", "beta2", "momentum"), _share),
+    **dict.fromkeys(("dropout", *SITES), _probability),
     **dict.fromkeys(("min_lr", "weight_decay", "clip"), _size),
 }

@@ -41,6 +41,7 @@ class Case:
         settings = [
             f", {name}={v}" for name, v in self.arguments.items() if name in ("heads", "scoring", "kind")
         ]
+        settings += [", dropout"] * (self.op.startswith("attention") and "mask" in self.arguments)
         return f"{self.op}({self.dtype.name} {list(sizes)}{''.join(settings)})"
 
     def run(self, backend: Backend, *, shift: int = 0) -> Results:

@@ -15,7 +15,7 @@ from gpudrop.errors import DeviceError, OutOfMemoryError
 from gpudrop.model.architecture import Architecture
 from gpudrop.selfcheck.case import Case
 from gpudrop.selfcheck.facts import facts
-from gpudrop.selfcheck.suite import muon_cases, training_cases, varied_cases
+from gpudrop.selfcheck.suite import dropped_attention_cases, muon_cases, training_cases, varied_cases
 
 
 class Findings(NamedTuple):
@@ -76,7 +76,9 @@ class Checker:
         return self._folder / compiler.digest(kernel)
 
 
-def require_sound_kernels(backend: Backend, dtype: DType, model: Architecture, *, muon: bool = False) -> None:
+def require_sound_kernels(
+    backend: Backend, dtype: DType, model: Architecture, *, muon: bool = False, drops_attention: bool = False
+) -> None:
     """Check whichever of a decoder's training kernels have yet to pass here, and refuse to go on if one fails."""
     if not isinstance(backend, CudaBackend):
         return
@@ -84,6 +86,7 @@ def require_sound_kernels(backend: Backend, dtype: DType, model: Architecture, *
     head_size, varied = model.config.head_layout.size, not model.config.is_plain or model.frozen or model.code
     cases = [*training_cases(dtype, head_size), *(varied_cases(dtype, head_size) if varied else ())]
     cases += muon_cases(dtype) if muon else ()
+    cases += dropped_attention_cases(dtype, head_size) if drops_attention else ()
     due = [case for case in cases if not checker.has_passed(case)]
     if failures := checker.check(due).failures:
         raise DeviceError(

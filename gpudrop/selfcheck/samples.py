@@ -29,8 +29,9 @@ from gpudrop.backend.ops import (
 from gpudrop.backend.select import select
 from gpudrop.selfcheck.case import Case
 
-_MASK = Mask(key=rng.key(7, rng.Purpose.DROPOUT), offset=11, threshold=rng.threshold(0.3), scale=1 / 0.7)
-_CURSOR = np.array([2**32 - 40], UINT64)  # so that the draws cross 32 bits
+_MASK = Mask(key=rng.key(7, rng.Purpose.DROPOUT), offset=11)
+_CURSOR = rng.cursor_at(2**32 - 40, 0.3)  # so that the draws cross 32 bits
+_DRAW: dict[str, Any] = {"cursor": _CURSOR, "mask": _MASK}
 _CAUSAL, _AS_STORED = Scoring(), Halves()
 _PERIOD = 1_000_003  # noise repeats after this prime, so that a benchmark's large arrays are quick to make
 
@@ -64,14 +65,20 @@ class Samples:
         yield self._case("low_rank_backward", dout=out, **given, dlow=low, db=b.astype(self.wide))
         yield self._case("low_rank_backward", dout=out, **given, dlow=low)
 
-    def embedding(self, rows: int, vocab: int, width: int, frozen: bool = True) -> Iterator[Case]:
+    def embedding(
+        self, rows: int, vocab: int, width: int, frozen: bool = True, dropped: bool = False
+    ) -> Iterator[Case]:
         table, out = self._noise((vocab, width), self.wide), self._noise((rows, width), self.wide)
         ids = self._below(vocab, rows)
         order, ends = buckets(ids)
-        yield self._case("embedding", exact=True, table=table, ids=ids, out=out)
+        draw = _DRAW if dropped else {}
+        given: dict[str, Any] = draw | {"ids": ids, "out": out, "flag": np.zeros(1) if dropped else None}
+        yield self._case("embedding", exact=True, table=table, **given)
         if frozen and self.dtype != self.wide:  # a frozen table has 16 bits
-            yield self._case("embedding", exact=True, table=table.astype(self.dtype), ids=ids, out=out)
-        yield self._case("embedding_backward", dout=out, ids=ids, order=order, bucket_ends=ends, dtable=table)
+            yield self._case("embedding", exact=True, table=table.astype(self.dtype), **given)
+        yield self._case(
+            "embedding_backward", dout=out, ids=ids, order=order, bucket_ends=ends, dtable=table, **draw
+        )
 
     def dequantize(self, rows: int, width: int, halves: Halves = _AS_STORED) -> Iterator[Case]:
         """With double quantization, and without."""
@@ -106,14 +113,13 @@ class Samples:
         gain, dgain = (self._noise((width,), self.wide) for _ in range(2))
         column = np.zeros(rows, self.wide)
         plain: dict[str, Any] = {"x": x, "gain": gain, "y": dy, "rstd": column, "eps": 0.1}
-        draw: dict[str, Any] = {"cursor": _CURSOR, "mask": _MASK}
-        fused: dict[str, Any] = plain | draw | {"branch": branch, "total": x, "flag": np.zeros(1)}
+        fused: dict[str, Any] = plain | _DRAW | {"branch": branch, "total": x, "flag": np.zeros(1)}
         if varied:
             fused |= {"x": x + 1, "mean": column, "bias": dgain, "branch_bias": gain[::-1].copy()}
         yield (forward := self._case("rmsnorm", **fused))
         kept = forward.run(select("cpu"))
         back = {"dy": dy, "total": kept["total"], "gain": gain, "rstd": kept["rstd"], "dx": x, "dgain": dgain}
-        joined: dict[str, Any] = back | draw | {"dtotal": carried, "dbranch": dy, "add": True}
+        joined: dict[str, Any] = back | _DRAW | {"dtotal": carried, "dbranch": dy, "add": True}
         if not varied:
             yield self._case("rmsnorm", **plain)
             yield self._case("rmsnorm", **plain, branch=branch, total=x)
@@ -158,13 +164,16 @@ class Samples:
         for inverse in (False, True):
             yield self._case("rope", **common, positions=self._below(len(cos_sin), rows), inverse=inverse)
 
-    def attention(self, documents: HostArray, heads: Heads, scoring: Scoring = _CAUSAL) -> Iterator[Case]:
+    def attention(
+        self, documents: HostArray, heads: Heads, scoring: Scoring = _CAUSAL, dropped: bool = False
+    ) -> Iterator[Case]:
         """`documents` labels the tokens `[batch, length]`, as in a `Batch`."""
         batch, length = documents.shape
         _, starts, ends = (part.astype(INT32) for part in visibility(documents))
         qkv, dout = self._qkv(documents.shape, heads), self._noise((batch, length, heads.query * heads.size))
         lse = np.zeros((batch, heads.query, length), self.wide)
         common: dict[str, Any] = {"starts": starts, "ends": ends, "heads": heads, "scoring": scoring}
+        common |= _DRAW if dropped else {}
         forward = self._case("attention", qkv=qkv, **common, out=dout, lse=lse)
         yield forward
         kept = forward.run(select("cpu"))

@@ -26,6 +26,7 @@ def training_cases(dtype: DType, head_size: int) -> Iterator[Case]:
     samples = Samples(dtype)
     yield from samples.matmul(136, 200, 264)
     yield from samples.embedding(150, 11, 264, frozen=False)
+    yield from samples.embedding(30, 11, 264, frozen=False, dropped=True)
     yield from samples.rmsnorm(14, 520)
     yield from samples.rope(40, Heads(4, 2, head_size))
     yield from _attention(samples, head_size)
@@ -60,6 +61,13 @@ def muon_cases(dtype: DType) -> Iterator[Case]:
     yield from Samples(dtype).muon(1, 65, 46)
 
 
+def dropped_attention_cases(dtype: DType, head_size: int) -> Iterator[Case]:
+    """For the forms that drop attention's probabilities, and the check of their output."""
+    samples = Samples(dtype)
+    yield from samples.attention(runs([130], [5, 70, -55]), Heads(2, 1, head_size), dropped=True)
+    yield from (case for case in samples.dropout(9001) if case.op == "flag_nonfinite")
+
+
 def all_cases(dtype: DType, head_sizes: tuple[int, ...]) -> Iterator[Case]:
     """For every op."""
     samples, (first, *others) = Samples(dtype), head_sizes
@@ -68,6 +76,8 @@ def all_cases(dtype: DType, head_sizes: tuple[int, ...]) -> Iterator[Case]:
     yield from muon_cases(dtype)
     for size in others:
         yield from _attention(samples, size)
+    for size in head_sizes:
+        yield from dropped_attention_cases(dtype, size)
     yield from samples.decode(2, 1, 190, 200, Heads(4, 2, first))
     yield from samples.decode(1, 2, 190, 200, Heads(4, 2, first), _WINDOWED)
     yield from samples.matmul(33, 72, 40, stack=(6,))

@@ -1,13 +1,12 @@
 """A trainer's whole state between two groups, and the reasons to refuse one."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from gpudrop import rng
 from gpudrop.backend.dtypes import HostArray
-from gpudrop.dropout.identity import from_bits
+from gpudrop.dropout.probability import shown
 from gpudrop.errors import SnapshotError
 from gpudrop.model.tensors import Tensors
 from gpudrop.optim.loss_scale import LossScale
@@ -72,12 +71,13 @@ class Snapshot:
                 f"wrong batch cursor: the data is at batch {self.data_cursor}, but {self.batches} were consumed"
             )
         match self.settings:  # which may have come from a file
-            case {"dropout": {"p_bits": str(theirs)}} if re.fullmatch("[0-9a-f]{16}", theirs):
-                if theirs != (ours := settings["dropout"]["p_bits"]):
-                    raise SnapshotError(
-                        f"another probability: the snapshot drops at {from_bits(theirs)}, "
-                        f"this trainer at {from_bits(ours)}"
-                    )
+            case {"dropout": {**policy}}:
+                for name, what in (("p", ""), ("attention", " attention"), ("embedding", " the embedding")):
+                    theirs, ours = (shown(name, record) for record in (policy, settings["dropout"]))
+                    if theirs not in (ours, None):
+                        raise SnapshotError(
+                            f"another probability: the snapshot drops{what} at {theirs}, this trainer at {ours}"
+                        )
         differing = [name for name, value in settings.items() if self.settings.get(name) != value]
         differing += ["data"] * (self.data != data)
         if differing or self.run != run:

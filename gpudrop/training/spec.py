@@ -119,7 +119,7 @@ class JobSpec:
         )
 
     def new_dropout(self) -> Dropout:
-        return Dropout(self.dropout.p, seed=self.dropout.seed)
+        return Dropout.of(self.dropout)
 
     def trainer(self, backend: Backend, values: Values = ()) -> Trainer:
         """In one process. Any number of ranks give the bits that it does."""

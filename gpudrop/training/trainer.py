@@ -119,6 +119,7 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
         """
         with self._all_or_nothing():
             with region("microbatch"):
+                self.dropout.update = self.updates + 1
                 finish = self.passes.begin_step(batch, self.updater, self.run, self._recompute)
                 self._under_way = True
                 self.updater.claim_gradients()

@@ -44,18 +44,23 @@ template <class W> struct RowSlice {
   }
 };
 
-// One query's softmax over some keys, and its values mixed by the unnormalised probabilities.
+// One query's softmax over some keys, and its values mixed by the unnormalised probabilities,
+// each times the `multiplier` of its key.
 template <class T> struct Attended {
   using W = Wide<T>;
   OnlineSoftmax<T, WARP> softmax;
   RowSlice<W> mixed;
 
-  DEVICE Attended(const T* query, const T* keys, const T* values, i64 stride, int begin, int end, int size, W scale) {
+  struct One { DEVICE W operator()(int) const { return 1; } };
+
+  template <class Multiplier = One>
+  DEVICE Attended(const T* query, const T* keys, const T* values, i64 stride, int begin, int end, int size, W scale,
+                  Multiplier multiplier = {}) {
     for (int first = begin; first < end; first += WARP) {
       const int key = first + lane_index();
       W score[1] = {key < end ? dot(query, keys + key * stride, size) * scale : masked<W>()};
       mixed.scale(softmax.step(score));
-      mixed.add_rows(score[0], values + first * stride, stride, end - first, size);
+      mixed.add_rows(score[0] * multiplier(key), values + first * stride, stride, end - first, size);
     }
   }
 };

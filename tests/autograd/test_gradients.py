@@ -25,7 +25,7 @@ def dropped(form):
 
 
 def fused_norm(x, branch, gain, bias=None, branch_bias=None):
-    draw = Draw(upload_cursor(x.backend, 5), Policy(0.4, 1).mask(3))
+    draw = Draw(upload_cursor(x.backend, 5, 0.4), Policy(0.4, 1).mask(3))
     total, y = drop_add_norm(x, Branch(branch, branch_bias, draw), Norm(gain, 1e-3, bias), x.element)
     return total * y
 

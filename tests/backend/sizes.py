@@ -21,12 +21,16 @@ TENSOR_CORE_SIZES = [
     (runs([300], [150, -3, 147]), Heads(2, 1, 64), Scoring(window=66, scale=0.2)),
     (runs([200], [5, 70, -3, 100, -22]), Heads(2, 1, 64), Scoring(causal=False)),
     (runs([260], [-70, 190]), Heads(4, 1, 32), Scoring(causal=False, window=34)),
+    # With dropout:
+    (runs([200], [5, 70, -3, 100, -22]), Heads(4, 2, 64), Scoring(), True),
+    (runs([-7, 140]), Heads(2, 2, 32), Scoring(causal=False, window=34), True),
+    *[(runs([70]), Heads(2, 1, size), Scoring(), True) for size in (96, 128, 256)],
 ]
 BY_CUBLAS = {"matmul", "low_rank"}  # these families have no kernels of their own
 SIZES = {
     "matmul": [(1, 1, 1), (6, 46, 65), (65, 128, 24), (6, 46, 65, (2, 3)), (1, 1, 1, (1,))],
     "low_rank": [(1, 1, (1,)), (7, 3, (-2, 9, -1, 46, -5)), (33, 16, (65, 24, 24))],
-    "embedding": [(1, 1, 1), (33, 5, 6), (40, 3, 65), (7, 300, 1030)],
+    "embedding": [(1, 1, 1), (33, 5, 6), (40, 3, 65), (7, 300, 1030), (40, 3, 1031, True, True)],
     "dequantize": [(1, 1), (7, 9), (12, 46, Halves(6, 4)), (8, 8), (520, 72, Halves(8, 6)), (2, 16_387)],
     "dropout": [(1,), (7,), (8,), (9,), (4097,)],
     "rmsnorm": [
@@ -55,6 +59,7 @@ SIZES = {
         (runs([5, 70, -3]), Heads(2, 1, 6), Scoring(window=34, scale=0.2)),
         (runs([5, -3, 70]), Heads(2, 1, 6), Scoring(causal=False, window=34)),
         *TENSOR_CORE_SIZES,
+        (runs([5, 70, -3], [78]), Heads(4, 2, 6), Scoring(window=34), True),
     ],
     "decode": [
         (1, 1, 0, 1, Heads(1, 1, 2)),

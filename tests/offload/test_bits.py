@@ -9,6 +9,7 @@ import pytest
 import gpudrop as gd
 from gpudrop.backend.offload.parts import PARTS
 from gpudrop.backend.select import select
+from gpudrop.dropout.policy import Policy
 from gpudrop.model.code import as_code
 from gpudrop.model.lora import Adapter
 from tests import emulator
@@ -54,7 +55,9 @@ def test_every_combination_of_parts_leaves_the_bits(name, count):
         check(job(MODELS[name], parts + PARTS[: count % 2]))
 
 
+EVERYWHERE = Policy.of("1:0,3:0.3", 0, attention=0.2, embedding="1:0.4,3:0.1")
 OTHERS = {
+    "dropout everywhere": job(QLORA, dropout=EVERYWHERE, every=2),
     "untied, in three lanes": job(untied(FULL), every=5, lanes=3, dtype="float32"),
     "SGD, keeping all": job(
         optimizer=partial(gd.SGD, lr=0.1, momentum=0.9), recompute="none", every=1, lanes=1
@@ -112,7 +115,7 @@ def test_a_loop_written_by_hand_keeps_its_bits():
 @pytest.mark.emulated
 @pytest.mark.parametrize("name", MODELS)
 def test_if_pinning_fails_it_goes_on_without_graphs_and_says_so_once(name, caplog, monkeypatch):
-    spec = job(MODELS[name], "all", every=2)
+    spec = job(MODELS[name], "all", every=2, dropout=EVERYWHERE)
     plain_history(dataclasses.replace(spec, offload=frozenset()))  # which fills the pool for small uploads
     monkeypatch.setattr(select("cuda")._transfers, "_has_warned", False)
     launches = emulator.stats.graph_launches

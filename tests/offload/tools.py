@@ -30,9 +30,8 @@ def job(model=FULL, offload="none", **changes):
     return JobSpec(
         model=model,
         card=select("cuda").card,
-        dropout=Policy(0.1, 0),
         offload=as_offload(offload),
-        **{"optimizer": partial(gd.AdamW, lr=0.01)} | usual | changes,
+        **{"optimizer": partial(gd.AdamW, lr=0.01), "dropout": Policy(0.1, 0)} | usual | changes,
     )
 
 

@@ -9,9 +9,9 @@ from profiling.attention import (
     block_traffic,
     busy_share,
     busy_shares,
-    forms,
     tiles_computed,
     turn_length,
+    turn_lengths,
 )
 from profiling.workload import WORKLOADS
 from tests.backend.cuda.forms import resident_blocks
@@ -36,9 +36,15 @@ def test_a_turn_is_counted_with_its_copies_and_products_but_without_its_mask():
 
 
 def test_the_loops_keep_to_their_budgets_of_instructions():
-    forward, queries, keys = (turn_length(code.instructions) for _, code in forms(86, 64))
+    forward, queries, keys = turn_lengths(64)
     assert max(forward, queries) <= 430
     assert keys <= 620
+
+
+@pytest.mark.parametrize("size", HEAD_SIZES)
+def test_dropout_makes_no_loop_more_than_twice_as_long(size):
+    for dropped, plain in zip(turn_lengths(size, dropped=True), turn_lengths(size), strict=True):
+        assert plain < dropped <= 2 * plain
 
 
 def test_resident_blocks_are_bound_by_registers_and_by_shared_memory():

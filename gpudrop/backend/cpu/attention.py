@@ -2,17 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
 
+from gpudrop.backend.cpu.dropout import attention_multiplier
 from gpudrop.backend.cpu.matmul import Tile, multiply
 from gpudrop.backend.cpu.precision import widen, workspace
 from gpudrop.backend.cpu.softmax import OnlineSoftmax, masked, probabilities
 from gpudrop.backend.cpu.threads import cut, piece_size, spread
 from gpudrop.backend.dtypes import DType, HostArray
-from gpudrop.backend.ops import Heads, Scoring
+from gpudrop.backend.ops import Heads, Mask, Scoring
 
 _QUERY_TILE = 128
 _KEY_TILE = 512
@@ -28,8 +29,11 @@ def attention(
     lse: HostArray,
     heads: Heads,
     scoring: Scoring,
+    cursor: HostArray | None,
+    mask: Mask | None,
 ) -> None:
     operands, outputs, logs = _split(qkv, heads), _by_head(out, heads), _by_group(lse, heads)
+    multiplier = _multiplier(lse, heads, cursor, mask)
 
     def work(piece: Piece) -> None:
         q, k, v = _of_piece(operands, piece)
@@ -39,6 +43,8 @@ def attention(
             for keys, bias in _key_tiles(starts[piece[0]], ends[piece[0]], queries, scoring, q.dtype):
                 block = (k[..., keys, :] @ asking).mT
                 correction = softmax.step(block, bias=bias)
+                if multiplier:
+                    block *= multiplier(piece, queries, keys)
                 part = block @ v[..., keys, :]
                 mixed = part if mixed is None else mixed * correction + part
             assert mixed is not None
@@ -58,9 +64,12 @@ def attention_backward(
     dqkv: HostArray,
     heads: Heads,
     scoring: Scoring,
+    cursor: HostArray | None,
+    mask: Mask | None,
 ) -> None:
     operands, (dqueries, *dkeys_and_values), cuts = _split(qkv, heads), _split(dqkv, heads), _cuts(qkv, heads)
     upstreams, outputs, logs = _by_head(dout, heads), _by_head(out, heads), _by_group(lse, heads)
+    multiplier = _multiplier(lse, heads, cursor, mask)
     scale, parted = scoring.factor(heads), len(cuts[2]) > 1
     # Pieces that share a key head each have their own share of dK and dV, and never write the same element.
     shares = [
@@ -87,8 +96,12 @@ def attention_backward(
             ):
                 p = (k[..., keys, :] @ asking).mT
                 probabilities(p, logs[piece][..., queries, None], bias=bias)
-                multiply(Tile(p.mT, upstream[..., queries, :], dv[..., keys, :], add=later))
-                ds = (v[..., keys, :] @ sent).mT
+                dropped, ds = p, (v[..., keys, :] @ sent).mT
+                if multiplier:
+                    dropped = multiplier(piece, queries, keys)
+                    ds *= dropped
+                    dropped *= p
+                multiply(Tile(dropped.mT, upstream[..., queries, :], dv[..., keys, :], add=later))
                 ds -= delta[..., queries, :]
                 ds *= p
                 multiply(Tile(ds, k[..., keys, :], dq[..., queries, :], add=index > 0))
@@ -101,6 +114,19 @@ def attention_backward(
     if parted:
         for share, grad in zip(shares, dkeys_and_values, strict=True):
             grad[...] = share.sum(axis=0)
+
+
+def _multiplier(
+    lse: HostArray, heads: Heads, cursor: HostArray | None, mask: Mask | None
+) -> Callable[[Piece, slice, slice], HostArray] | None:
+    """What gives dropout's mask for some queries and keys of a piece, if there is one."""
+    if cursor is None or mask is None:
+        return None
+    rows, _, length = lse.shape
+    matrices = _by_group(np.arange(rows * heads.query, dtype=np.uint64).reshape(rows, -1), heads)
+    return lambda piece, queries, keys: attention_multiplier(
+        cursor, mask, matrices[piece], length, queries, keys, lse.dtype
+    )
 
 
 def _by_group(x: HostArray, heads: Heads) -> HostArray:

@@ -11,8 +11,20 @@ from gpudrop.backend.ops import Mask
 
 def multiplier(cursor: HostArray, mask: Mask, start: int, count: int, dtype: DType) -> HostArray:
     """Elements `start` to `start + count - 1` of the mask."""
-    kept = rng.words(mask.key, cursor.item() + mask.offset + start, count) >= np.uint64(mask.threshold)
-    values: HostArray = np.multiply(kept, dtype.type(mask.scale), dtype=dtype)
+    position, threshold, scale = _fields(cursor)
+    kept = rng.words(mask.key, position + mask.offset + start, count) >= np.uint64(threshold)
+    values: HostArray = np.multiply(kept, dtype.type(scale), dtype=dtype)
+    return values
+
+
+def attention_multiplier(
+    cursor: HostArray, mask: Mask, matrices: HostArray, length: int, queries: slice, keys: slice, dtype: DType
+) -> HostArray:
+    """A tile of each of these `matrices`, which count the heads of the whole batch."""
+    position, threshold, scale = _fields(cursor)
+    firsts = matrices * np.uint64(rng.attention_side(length) ** 2) + np.uint64(position + mask.offset)
+    kept = rng.attention_kept(mask.key, firsts, threshold, length, queries, keys)
+    values: HostArray = np.multiply(kept, dtype.type(scale), dtype=dtype)
     return values
 
 
@@ -46,3 +58,7 @@ def dropout(x: HostArray, y: HostArray, cursor: HostArray, mask: Mask, flag: Hos
 def flag_nonfinite(x: HostArray, flag: HostArray) -> None:
     if not np.isfinite(x).all():
         flag[...] = 1
+
+
+def _fields(cursor: HostArray) -> tuple[int, int, float]:
+    return cursor.item(0), cursor.item(1), cursor.view(np.float64).item(2)

@@ -5,6 +5,8 @@ from gpudrop.backend.cuda.device import Kernel, Launcher
 from gpudrop.backend.cuda.grids import flat_packs
 from gpudrop.backend.ops import Mask
 
+NO_MASK = Mask(0, 0)  # goes with a null cursor
+
 
 def dropout_mask(gpu: Launcher, out: Array, cursor: Array, mask: Mask) -> None:
     kernel = Kernel.of("dropout", "dropout_mask", out.dtype)

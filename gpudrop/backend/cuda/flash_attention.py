@@ -5,8 +5,9 @@ from typing import NamedTuple
 from gpudrop.backend.array import Array
 from gpudrop.backend.card import Card
 from gpudrop.backend.cuda.device import Argument, Kernel, Launcher
+from gpudrop.backend.cuda.dropout import NO_MASK
 from gpudrop.backend.cuda.grids import blocks, row_packs
-from gpudrop.backend.ops import Heads, Scoring
+from gpudrop.backend.ops import Heads, Mask, Scoring
 
 
 class _Form(NamedTuple):
@@ -49,8 +50,12 @@ def forward(
     lse: Array,
     heads: Heads,
     scoring: Scoring,
+    cursor: Array | None,
+    mask: Mask | None,
 ) -> None:
-    _launch(gpu, "flash_forward", qkv, heads, scoring, heads.query, (qkv, starts, ends, out, lse))
+    _launch(
+        gpu, "flash_forward", qkv, heads, scoring, heads.query, (qkv, starts, ends, out, lse), cursor, mask
+    )
 
 
 def backward(
@@ -64,16 +69,18 @@ def backward(
     dqkv: Array,
     heads: Heads,
     scoring: Scoring,
+    cursor: Array | None,
+    mask: Mask | None,
 ) -> None:
     batch, length, width = qkv.shape
     summaries = lse.like((*lse.shape, 2))
     of_queries = dout, qkv, out, lse, starts, ends, dqkv, summaries
-    _launch(gpu, "flash_backward_queries", qkv, heads, scoring, heads.query, of_queries)
+    _launch(gpu, "flash_backward_queries", qkv, heads, scoring, heads.query, of_queries, cursor, mask)
 
     splits, kv_width = _splits(batch, length, heads, scoring), 2 * heads.kv * heads.size
     shares = None if splits == 1 else lse.like((batch, length, splits, kv_width))
     of_keys = dout, qkv, summaries, starts, ends, dqkv, shares, splits
-    _launch(gpu, "flash_backward_keys", qkv, heads, scoring, heads.kv * splits, of_keys)
+    _launch(gpu, "flash_backward_keys", qkv, heads, scoring, heads.kv * splits, of_keys, cursor, mask)
     if shares is not None:
         kernel = Kernel.of("flash_attention", "flash_add_shares", qkv.dtype)
         gpu.launch(
@@ -97,6 +104,8 @@ def _launch(
     scoring: Scoring,
     owners: int,
     arguments: tuple[Argument, ...],
+    cursor: Array | None,
+    mask: Mask | None,
 ) -> None:
     """A block for every 64 tokens of each of a sequence's `owners`, and for each slice of the result."""
     (batch, length, _), size = qkv.shape, heads.size
@@ -105,7 +114,16 @@ def _launch(
     # Two stages of two streamed tiles, the keys pass's two floats for each of their rows, and the parked columns.
     stage = step * (2 * size * qkv.dtype.itemsize + (8 if function == "flash_backward_keys" else 0))
     shared = 2 * stage + (1 if function == "flash_forward" else 2) * _OWN_ROWS * parked * qkv.dtype.itemsize
-    kernel = Kernel.of("flash_attention", function, qkv.dtype, size, step, size - parked, size // slices)
+    kernel = Kernel.of(
+        "flash_attention",
+        function,
+        qkv.dtype,
+        size,
+        step,
+        size - parked,
+        size // slices,
+        int(cursor is not None),
+    )
     grid = batch * owners * blocks(length, _OWN_ROWS), slices
     sizes = length, heads.query, heads.kv, *scoring.reach(length), scoring.factor(heads)
-    gpu.launch(kernel, grid, _THREADS, *arguments, *sizes, shared=shared)
+    gpu.launch(kernel, grid, _THREADS, *arguments, *sizes, cursor, *(mask or NO_MASK), shared=shared)

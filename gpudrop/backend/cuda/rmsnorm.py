@@ -2,12 +2,12 @@
 
 from gpudrop.backend.array import Array
 from gpudrop.backend.cuda.device import Kernel, Launcher
+from gpudrop.backend.cuda.dropout import NO_MASK
 from gpudrop.backend.cuda.grids import short_runs, threads_for
 from gpudrop.backend.cuda.reduce import partial_sums
 from gpudrop.backend.ops import Mask
 
 _THREADS = 512
-_NO_MASK = Mask(0, 0, 0, 1.0)
 
 
 def rmsnorm(
@@ -30,7 +30,7 @@ def rmsnorm(
     kernel = Kernel.of("rmsnorm", "rmsnorm", y.dtype, x.dtype, int(biased))
     arrays = x, branch, branch_bias, gain, bias, total, y, mean, rstd, flag
     threads = threads_for(width, gain.dtype, _THREADS)
-    gpu.launch(kernel, rows, threads, *arrays, width, eps, cursor, *(mask or _NO_MASK))
+    gpu.launch(kernel, rows, threads, *arrays, width, eps, cursor, *(mask or NO_MASK))
 
 
 def rmsnorm_backward(
@@ -55,4 +55,4 @@ def rmsnorm_backward(
     (runs, each), threads = short_runs(rows), threads_for(width, gain.dtype, _THREADS)
     with partial_sums(gpu, (dgain, runs), (dbias, runs), (dbranch_bias, runs), add=add) as partials:
         arrays = dy, dtotal, total, gain, mean, rstd, dx, dbranch, *partials
-        gpu.launch(kernel, runs, threads, *arrays, rows, each, width, cursor, *(mask or _NO_MASK))
+        gpu.launch(kernel, runs, threads, *arrays, rows, each, width, cursor, *(mask or NO_MASK))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gpudrop import checks
 from gpudrop.data.progress import Progress, unwatched
+from gpudrop.dropout.stream import Dropout
 from gpudrop.dropout.ticket import Ticket
 from gpudrop.errors import InputError, NonFiniteError
 from gpudrop.model.batch import Batch
@@ -161,9 +162,10 @@ class Recomputation:
 
 def _tickets(model: Decoder, trainer: Trainer, batches: Iterable[Batch]) -> tuple[tuple[Ticket, ...], ...]:
     """Issued ahead of the steps, so that one which fails has its own too."""
-    policy, cursor, tickets = trainer.dropout.policy, trainer.dropout.cursor, []
-    for batch in batches if model.network.architecture.dropped_width(policy) else ():
-        record = ForwardRecord.of(model.network, batch, policy, cursor, trainer.run)
-        tickets.append(record.tickets())
-        cursor += record.words
+    dropout = Dropout.of(trainer.dropout.policy, update=trainer.updates + 1)
+    cursor, tickets = trainer.dropout.cursor, []
+    for batch in batches:
+        record = ForwardRecord.of(model.network, batch, dropout, cursor, trainer.run)
+        tickets += [record.tickets()] if record.demand.words else []
+        cursor += record.demand.words
     return tuple(tickets)

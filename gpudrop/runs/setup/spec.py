@@ -44,7 +44,9 @@ def job_spec(settings: Settings, model: Architecture, backend: Backend) -> JobSp
             muon_momentum(settings),
         ),
         uses_muon=settings.optimizer == "muon",
-        dropout=Policy(settings.dropout, settings.seed),
+        dropout=Policy.of(
+            settings.dropout, settings.seed, settings.attention_dropout, settings.embedding_dropout
+        ),
         clip=settings.clip,
         batch=batch,
         every=every,

@@ -14,7 +14,7 @@ from gpudrop.model.code import Stamp
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.files import Adaptation, Base
 from gpudrop.runs.environment import Environment, drift_between
-from gpudrop.runs.settings import CHANGEABLE, LORA, PATHS, Settings, flag
+from gpudrop.runs.settings import CHANGEABLE, LORA, PATHS, SITES, Settings, flag
 from gpudrop.versions import Strict
 
 Facts = dict[str, str | int | float | bool | None]
@@ -108,7 +108,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
             flag("freeze"): " ".join(settings.pop("freeze") or ()),
             **{
                 flag(name): settings.pop(name)
-                for name in ("prompt_field", "completion_field", "encoding", *LORA)
+                for name in ("prompt_field", "completion_field", "encoding", *LORA, *SITES)
             },
             flag("optimizer"): (kind := settings.pop("optimizer")) != "adamw" and kind,
             flag("momentum"): (momentum := settings.pop("momentum")) is not None and str(momentum),

@@ -12,7 +12,7 @@ from gpudrop.errors import InputError
 from gpudrop.model.code import Stamp
 from gpudrop.model.files import Adaptation, Base, StoredConfig, config_from_1
 from gpudrop.runs.environment import Environment
-from gpudrop.runs.settings import LORA, Settings
+from gpudrop.runs.settings import LORA, SITES, Settings
 from gpudrop.runs.storage.disk import encode_json, read_json, write_whole
 from gpudrop.runs.storage.record import Parent, Record, Resumption, Source, Split
 from gpudrop.versions import Json, Strict
@@ -54,7 +54,9 @@ class _Settings(Strict, frozen=True):
     momentum: float | None
     weight_decay: float
     clip: float
-    dropout: float
+    dropout: float | str
+    attention_dropout: float | str
+    embedding_dropout: float | str
     seed: int
     eval_every: int
     save_every: int | None
@@ -121,7 +123,7 @@ def _from_1(record: Json) -> Json:
         | record
         | {
             "settings": versions.with_defaults(
-                record.get("settings"), unset | {"optimizer": "adamw", "schedule": "cosine"}
+                record.get("settings"), unset | dict.fromkeys(SITES, 0.0) | {"optimizer": "adamw", "schedule": "cosine"}
             ),
             "config": config_from_1(record.get("config")),
             "code": None,

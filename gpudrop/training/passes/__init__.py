@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+from gpudrop import checks
 from gpudrop.dropout.stream import Dropout
 from gpudrop.model.decoder import Decoder
 from gpudrop.training.passes.decoder import DecoderPasses
@@ -22,9 +23,20 @@ def passes_for(model: Model, dropout: Dropout, *, capture: bool = True) -> Passe
     )
 
 
-def evaluate(model: Model, batches: Iterable[Any]) -> Evaluation:
-    """The mean loss over every target of some batches, in eval mode."""
-    return Evaluation.of(*passes_for(model, Dropout(0.0, seed=0)).summed_loss(batches))
+def evaluate(model: Model, batches: Iterable[Any], *, dropout: Dropout | None = None) -> Evaluation:
+    """The mean loss over every target of some batches: in eval mode, or under the next masks of a `dropout`.
+
+    If it fails, that cursor has not moved.
+    """
+    if dropout is None:
+        return Evaluation.of(*passes_for(model, Dropout(0.0, seed=0)).summed_loss(batches))
+    checks.instance("dropout", dropout, Dropout)
+    cursor = dropout.cursor
+    try:
+        return Evaluation.of(*passes_for(model, dropout, capture=False).summed_loss(batches, "train"))
+    except BaseException:
+        dropout.cursor = cursor
+        raise
 
 
 @cache

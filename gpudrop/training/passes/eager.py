@@ -121,16 +121,16 @@ class Passes:
 
         return finish
 
-    def summed_loss(self, batches: Iterable[Any]) -> tuple[float, int]:
-        """In eval mode, and with the count of targets."""
+    def summed_loss(self, batches: Iterable[Any], mode: Mode = "eval") -> tuple[float, int]:
+        """With the count of targets."""
         with region("evaluation"), recording_to(None):
             self._evaluation.clear()
-            targets = sum(map(self._count_in, batches))
+            targets = sum(self._count_in(batch, mode) for batch in batches)
             return self._total.read().item(), targets
 
-    def _count_in(self, batch: Any) -> int:
+    def _count_in(self, batch: Any, mode: Mode) -> int:
         """Add a batch's summed loss to the evaluation's, and return its count of targets."""
-        output = self._forward(batch, "eval")
+        output = self._forward(batch, mode)
         if output.count:
             count = self.backend.upload(np.array([output.count], FLOAT64))
             ops.tally(output.loss.wide_data, count, self._total, self._flag)

@@ -122,7 +122,7 @@ def moved(case, stretch, stretched, before):
     given = dict(case.arguments)
     if given.get("cursor") is not None:
         first = given[min(stretched & {"x", "dy", "out"})]
-        given["cursor"] = given["cursor"] - np.uint64(before * math.prod(first.shape[1:]))
+        given["cursor"] = given["cursor"] - np.uint64([before * math.prod(first.shape[1:]), 0, 0, 0])
     if "chunks" in given:
         given["chunks"] = given["chunks"] + [before, 0, 0]
     for index, arrays in {"ids": {"table", "dtable"}, "positions": {"cos_sin"}, "order": {"dout"}}.items():

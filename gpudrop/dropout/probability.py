@@ -1,0 +1,89 @@
+"""A dropout probability: one number, or a schedule over the updates."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gpudrop import checks
+from gpudrop.dropout.identity import bits, from_bits
+from gpudrop.errors import InputError
+
+MOST_POINTS = 1000  # each ticket carries them all
+
+
+@dataclass(frozen=True)
+class Points:
+    """Straight lines from each update's probability to the next's, and level before the first and after the last."""
+
+    updates: tuple[int, ...]
+    values: tuple[float, ...]
+
+    def __str__(self) -> str:
+        """`probability` reads this back, to the bit."""
+        return ",".join(f"{update}:{p!r}" for update, p in zip(self.updates, self.values, strict=True))
+
+
+Probability = float | Points
+Given = float | str | Mapping[int, float] | Points
+
+
+def probability(name: str, given: object) -> Probability:
+    """From a number, from `{update: p, ...}`, or from the text `update:p,...`. A level schedule is its number."""
+    if isinstance(given, Points):
+        return given
+    if isinstance(given, str):
+        return _points(name, _parsed(name, given))
+    if isinstance(given, Mapping):
+        return _points(name, [(_number(update), p) for update, p in given.items()])
+    if callable(given):
+        raise InputError(
+            f"{name} takes a schedule as points, such as {{1: 0.0, 500: 0.1}}, not as a function"
+        )
+    return checks.real(name, given, least=0, below=1)
+
+
+def value_at(given: Probability, update: int) -> float:
+    if not isinstance(given, Points):
+        return given
+    after = bisect_right(given.updates, update)
+    if after in (0, len(given.updates)):
+        return given.values[max(after - 1, 0)]
+    (first, last), (start, end) = given.updates[after - 1 : after + 1], given.values[after - 1 : after + 1]
+    return min(start + (end - start) * ((update - first) / (last - first)), max(start, end))
+
+
+def recorded(name: str, given: Probability) -> dict[str, str]:
+    return {f"{name}_schedule": str(given)} if isinstance(given, Points) else {f"{name}_bits": bits(given)}
+
+
+def shown(name: str, record: Mapping[object, object]) -> str | None:
+    """What was `recorded`, for a message. None if the record is damaged."""
+    if re.fullmatch("[0-9e.:,-]+", schedule := str(record.get(f"{name}_schedule"))):
+        return schedule
+    stored = str(record.get(f"{name}_bits", bits(0.0)))
+    return str(from_bits(stored)) if re.fullmatch("[0-9a-f]{16}", stored) else None
+
+
+def _parsed(name: str, text: str) -> list[tuple[object, object]]:
+    try:
+        return [(int(update), float(p)) for update, p in (point.split(":") for point in text.split(","))]
+    except ValueError:
+        raise InputError(
+            f"{name} must be a number, or a schedule of UPDATE:P with commas between such as 1:0,500:0.1, not {text!r}"
+        ) from None
+
+
+def _number(update: object) -> object:
+    """The keys of a table in TOML or JSON are text."""
+    return int(update) if isinstance(update, str) and re.fullmatch("[0-9]{1,20}", update) else update
+
+
+def _points(name: str, listed: list[tuple[object, object]]) -> Probability:
+    if not 1 <= len(listed) <= MOST_POINTS:
+        raise InputError(f"{name} takes a schedule of 1 to {MOST_POINTS:,} points, not {len(listed):,}")
+    updates = [checks.whole(f"an update in the schedule of {name}", update, least=0) for update, _ in listed]
+    if updates != sorted(set(updates)):
+        raise InputError(f"the updates in the schedule of {name} must rise, and are {updates}")
+    values = [checks.real(name, p, least=0, below=1) for _, p in listed]
+    return values[0] if len(set(values)) == 1 else Points(tuple(updates), tuple(values))
