@@ -17,7 +17,6 @@ from gpudrop.errors import GpudropError, NonFiniteError
 from gpudrop.parallel.links.launch import launched
 from gpudrop.runs.callback import Callback
 from gpudrop.runs.settings import cut_blocks
-from gpudrop.runs.shell import command_line
 from gpudrop.runs.storage.folder import JOURNAL, Run
 from gpudrop.runs.storage.journal import Metrics, read_journal, tokens_of, validations
 from gpudrop.runs.storage.record import Record
@@ -31,7 +30,7 @@ class Display(Callback):
     def __init__(self, device: str | None, code: object = None) -> None:
         self._reading, self._meter, self._device = ReadingMeter(), Meter("Update"), device
         self._recent: deque[Metrics] = deque(maxlen=_SPEED_UPDATES + 1)
-        self._flags = [] if code is None else ["--code", code]
+        self._code = code
         self._run: Run | None = None
         self._saved = 0
         self._data = ""
@@ -52,7 +51,7 @@ class Display(Callback):
         with suppress(terminal.OutputError):  # the result is the run, and that is saved
             terminal.result(self._summary() if self._run else f"{run.folder} has already got that far")
         if self._run is None and (steps := run.record.settings.steps or 0) in Snapshots(run).steps():
-            longer = command_line("train --from", run.folder, *self._flags, "--steps", 2 * steps)
+            longer = run.command("train --from", "--steps", 2 * steps, code=self._code)
             terminal.note(f"To train it further: {longer}")
         return run
 
@@ -134,7 +133,7 @@ class Display(Callback):
             text += f"\n{worse[0].upper()}{worse[1:]}"
         if self.finished:
             return text
-        return f"{text}\nTo go on: {command_line('resume', folder, *self._flags)}"
+        return f"{text}\nTo go on: {self._run.command('resume', code=self._code)}"
 
     def _first_validation(self) -> float | None:
         """Of weights that the run began from, if they had been trained."""

@@ -96,8 +96,8 @@ def with_data_settings(command: Command) -> Command:
 
 
 def with_changes(command: Command) -> Command:
-    """The same for the settings that a resume may change."""
-    return _with_flags(command, (one for one in _flags(defaults=False) if one.name in CHANGEABLE))
+    """The same for a resume. The settings that it cannot change are hidden, and are there to be refused with advice."""
+    return _with_flags(command, _flags(defaults=False, shown=CHANGEABLE))
 
 
 def _with_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command:

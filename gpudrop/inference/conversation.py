@@ -126,6 +126,7 @@ def chat(
     stored = open_model(model)
     architecture, tokenizer = stored.architecture(code, quantize), stored.tokenizer()
     if tokenizer.conventions.template is None:
+        tokenizer.encode("?")  # a model with no tokenizer is told so, as neither way below would work
         plain = command_line("sample", model, *code_flags(code))
         raise InputError(
             f"{stored.address} has no chat template; train it on `messages`, or have it go on with a text by `{plain}`"

@@ -15,7 +15,6 @@ from gpudrop.runs.environment import drift_between
 from gpudrop.runs.settings import Paths, Settings, as_paths
 from gpudrop.runs.setup.job import Job, prepare
 from gpudrop.runs.setup.splits import located
-from gpudrop.runs.shell import command_line
 from gpudrop.runs.stepper import Stepper
 from gpudrop.runs.storage.folder import Run
 from gpudrop.runs.storage.record import READ_ANEW
@@ -49,7 +48,7 @@ def reopen(
         check_record(run, snapshot)
     paths = as_paths(data) or tuple(located(path, run.folder) for path in stored.data)
     settings = replace(stored, data=paths, device=run.record.device_of(step)).changed(**changes)
-    _check_card(run, settings)
+    _check_card(run, settings, code)
     job = prepare(settings, code, run, progress, ranks)
     check_same(run, job.record.fixed(), run.record.fixed())
     return job
@@ -92,11 +91,15 @@ def restored(run: Run, job: Job, snapshot: int | None, ranks: "World | None" = N
     return stepper
 
 
-def _check_card(run: Run, settings: Settings) -> None:
+def _check_card(run: Run, settings: Settings, code: GivenCode | None) -> None:
     card = select(settings.device).card
     if settings.dtype == "bfloat16" and card is not None and not card.has_bfloat16:
-        branch = command_line("train --from", run.folder, "--dtype", "float16")
-        raise InputError(
-            f"the run is in bfloat16, which the {card.name} lacks, and a run keeps its dtype; use a card of sm_80 "
-            f"or later, or go on in float16 with `{branch}`"
+        refusal = (
+            f"the run is in bfloat16, which the {card.name} lacks, and a run keeps its dtype; "
+            "use a card of sm_80 or later"
         )
+        if Snapshots(run).newest() not in (None, settings.steps):
+            refusal += (
+                f", or go on in float16 with `{run.command('train --from', '--dtype', 'float16', code=code)}`"
+            )
+        raise InputError(refusal)

@@ -233,7 +233,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         """These settings with a resume's changes, in which None means no change."""
         changes = self._named(given)
         if fixed := changes.keys() - set(CHANGEABLE):
-            raise InputError(f"{flag(min(fixed))} is fixed when a run starts; train a new run to change it")
+            if of_the_weights := fixed.intersection(OF_THE_WEIGHTS):
+                raise InputError(
+                    f"{flag(min(of_the_weights))} is fixed when a run starts; train a new run to change it"
+                )
+            raise InputError(
+                f"{flag(min(fixed))} is fixed when a run starts; "
+                "to change it from here on, use `train --from` in place of `resume`"
+            )
         return Settings(**msgspec.structs.asdict(self) | changes)
 
     @classmethod

@@ -24,7 +24,6 @@ from gpudrop.runs.settings import AnyPath, Paths, check_cut
 from gpudrop.runs.setup.config_file import with_config
 from gpudrop.runs.setup.fork import Fork, requested
 from gpudrop.runs.setup.job import Job, prepare
-from gpudrop.runs.shell import command_line
 from gpudrop.runs.storage.folder import (
     JOURNAL,
     REPORT,
@@ -103,7 +102,7 @@ def _train(
         callbacks = [Profile(), *callbacks]
     folder = None if out is None else Path(out)
     if folder is not None:
-        check_unused(folder)
+        check_unused(folder, code)
     check_cut(settings.get("cut"), launched().size)
     asked, fork = requested(settings)
     _check_stop(stop_after, after=fork.step if fork else 0)
@@ -141,10 +140,9 @@ def _resume(
         progress = partial(_tell_reading, callbacks)
         job = reopen(run, snapshot, snapshot or 0, data, code, progress, launched().size, **changes)
         if (drifted := drift(run, job, snapshot or 0)) and not allow_drift:
-            again = command_line("resume", run.folder, *job.spec.model.flags, "--allow-drift")
             raise InputError(
                 f"the bits will differ from those of an unbroken run, as {then_and_now(drifted)}; "
-                f"to go on all the same, run `{again}`"
+                "to go on all the same, add --allow-drift"
             )
         if snapshot is None:
             _log.warning(

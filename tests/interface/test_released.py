@@ -100,6 +100,8 @@ def test_a_released_class_keeps_its_bases(name, bases):
 @pytest.mark.parametrize(("name", "words"), FLAGS)
 def test_a_command_has_its_released_arguments_and_flags(name, words):
     parameters = COMMANDS[name].params
+    if name == "resume":  # its hidden flags are only there to be refused
+        parameters = [one for one in parameters if not one.hidden]
     arguments = [
         one.name.upper() for one in parameters if one.param_type_name == "argument" and not one.hidden
     ]

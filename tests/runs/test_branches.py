@@ -205,7 +205,7 @@ def test_diff_and_report_show_the_fork(parent):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({}, "none is left; ask for more, as in `gpudrop train --from .*00000006 --steps 12`"),
+        ({}, "none is left; ask for more, as with `--steps 12`"),
         ({"steps": 9, "stop_after": 6}, "--stop-after must be .* 7"),
         ({"steps": 9, "model": "tiny"}, "keeps its parent's --model"),
         ({"steps": 9, "lora": 4}, "keeps its parent's --lora"),

@@ -6,7 +6,7 @@ import msgspec
 
 from gpudrop.errors import InputError
 from gpudrop.model.architecture import Architecture
-from gpudrop.model.lora import Adapter, LoRA
+from gpudrop.model.lora import LoRA
 from gpudrop.model.quantized import Quantization
 from gpudrop.runs.settings import LORA, Settings, flag
 from gpudrop.runs.storage.record import Record
@@ -22,7 +22,7 @@ def as_recorded(model: Architecture, record: Record) -> Architecture:
 
 def as_asked(model: Architecture, asked: Settings, stored: StoredModel | None, tokens: int) -> Architecture:
     """With a new adapter, or the one that the `stored` model has already. The run's tokenizer has so many `tokens`."""
-    if (lora := _lora(asked, stored.adapter if stored else None)) is None:
+    if (lora := _lora(asked, stored)) is None:
         return replace(model, selects_targets=stored is not None)
     if stored is None:  # a preset, which can be planned but not trained
         adapter, quantization = lora.adapter(), Quantization() if asked.quantize else None
@@ -34,13 +34,14 @@ def as_asked(model: Architecture, asked: Settings, stored: StoredModel | None, t
     return replace(model, adapter=adapter, quantization=quantization, selects_targets=True)
 
 
-def _lora(asked: Settings, own: Adapter | None) -> LoRA | None:
+def _lora(asked: Settings, stored: StoredModel | None) -> LoRA | None:
     alpha, dropout, targets = asked.lora_alpha, asked.lora_dropout, asked.lora_targets or ()
-    if own is not None:
+    if stored is not None and (own := stored.adapter) is not None:
         return LoRA(asked.lora or own.rank, alpha, own.dropout if dropout is None else dropout, targets)
     if asked.lora:
         return LoRA(asked.lora, alpha, dropout or 0, targets)
     for name in LORA:
         if getattr(asked, name) is not None:
-            raise InputError(f"{flag(name)} goes with --lora, as in `--lora 16`")
+            trained = "" if stored else ", and with a --model to adapt"
+            raise InputError(f"{flag(name)} goes with --lora, as in `--lora 16`{trained}")
     return None

@@ -14,10 +14,9 @@ from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Shuffled
 from gpudrop.data.pace import Pace, Place
 from gpudrop.errors import InputError
-from gpudrop.runs.settings import OF_THE_WEIGHTS, RIVALS, AnyPath, Settings, flag
+from gpudrop.runs.settings import LORA, OF_THE_WEIGHTS, RIVALS, AnyPath, Settings, flag
 from gpudrop.runs.setup.config_file import NOT_SETTINGS
 from gpudrop.runs.setup.splits import Files, Splits, changes_of, is_there, located
-from gpudrop.runs.shell import command_line
 from gpudrop.runs.storage.folder import JOURNAL, Run, run_tokenizer
 from gpudrop.runs.storage.journal import Journal, read_journal
 from gpudrop.runs.storage.record import Parent, Split
@@ -57,10 +56,11 @@ class Fork:
         inherited = asdict(stored) | {"data": self._data(), "device": self.run.record.device_of(self.step)}
         changed = {name: value for name, value in asked.items() if value != inherited[name]}
         if kept := changed.keys() & OF_THE_WEIGHTS:
-            raise InputError(
-                f"a branch keeps its parent's {flag(min(kept))}; leave that out, "
-                "or start from the weights alone with --model in place of --from"
-            )
+            refusal = f"a branch keeps its parent's {flag(min(kept))}; leave that out"
+            adapts = "lora" in kept and self.run.record.adaptation is None
+            if kept <= {"freeze", *(LORA if adapts else ())}:
+                refusal += ", or fine-tune the weights alone on your DATA, with --model in place of --from"
+            raise InputError(refusal)
         if "lr" in changed and stored.lr and stored.min_lr:
             inherited["min_lr"] = changed["lr"] * (stored.min_lr / stored.lr)
         dropped = {name for rivals in RIVALS if asked.keys() & rivals for name in rivals}
@@ -112,15 +112,13 @@ class Fork:
             same_validation=(validation, asked.context) == (record.validation, stored.context),
         )
 
-    def check_length(self, steps: int, flags: list[str]) -> None:
-        """`flags` are those that the parent's model needs."""
-        if steps > self.step:
-            return
-        longer = command_line("train --from", self.snapshot, *flags, "--steps", 2 * self.step)
-        raise InputError(
-            f"{self.snapshot} is the state after update {self.step:,}, and --steps and --epochs count those too, "
-            f"so none is left; ask for more, as in `{longer}`"
-        )
+    def check_length(self, asked: Settings, steps: int, pace: Pace) -> None:
+        if steps <= self.step:
+            more = f"--epochs {pace.start.epoch + 1}" if asked.epochs else f"--steps {2 * self.step}"
+            raise InputError(
+                f"{self.snapshot} is the state after update {self.step:,}, and --steps and --epochs count those "
+                f"too, so none is left; ask for more, as with `{more}`"
+            )
 
     def journal(self, parent: Parent) -> Journal:
         """The branch's first lines. Validations on another split would not compare with its own."""

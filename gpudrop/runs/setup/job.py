@@ -85,7 +85,7 @@ def prepare(
         batches = batches.starting(parent.start)
     steps = update_count(asked, batches, source.fine_tunes)
     if fork is not None:
-        fork.check_length(steps, spec.model.flags)
+        fork.check_length(asked, steps, batches.pace)
         warn_of_leaks(fork.run, splits)
     elif earlier is None:
         warn_of_fine_tuning(asked, source, splits, batches)

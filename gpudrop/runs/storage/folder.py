@@ -13,7 +13,7 @@ from gpudrop.data.tokenizer import ByteTokenizer, Conventions, NoTokenizer, Toke
 from gpudrop.data.vocabulary import JsonTokenizer, identity
 from gpudrop.errors import InputError
 from gpudrop.runs.settings import AnyPath
-from gpudrop.runs.shell import command_line
+from gpudrop.runs.shell import code_flags, command_line
 from gpudrop.runs.storage.disk import PARTIAL, failing_to, sync_folder, write_whole
 from gpudrop.runs.storage.journal import Journal, write_journal
 from gpudrop.runs.storage.lock import LOCK, locked
@@ -48,15 +48,24 @@ class Run:
     def __fspath__(self) -> str:
         return str(self.folder)
 
+    def command(self, name: str, *flags: object, code: object = None) -> str:
+        """A command for this run. The record has only the name of its code's file, so a `code` that is given wins."""
+        stamp = self.record.code
+        if stamp is not None and stamp.name.endswith(".py"):
+            flags = (*(code_flags(code) or code_flags(stamp.name)), *flags)
+        return command_line(name, self.folder, *flags)
 
-def check_unused(folder: Path) -> None:
+
+def check_unused(folder: Path, code: object = None) -> None:
     """A folder is free if it is empty, or holds only what a `train` left that died before it had a record."""
     with failing_to("use", folder):
         names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
         free = not names or (LOCK in names and names <= _BEFORE_THE_RECORD)
         if not free or folder.is_file():
-            or_resume = f", or go on with `{command_line('resume', folder)}`" if RECORD in names else ""
-            raise InputError(f"{folder} is already in use; give --out a new or empty folder{or_resume}")
+            refusal = f"{folder} is already in use; give --out a new or empty folder"
+            with suppress(InputError):  # it holds no run that could go on
+                refusal += f", or go on with `{open_run(folder).command('resume', code=code)}`"
+            raise InputError(refusal)
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from gpudrop.errors import InputError
 from gpudrop.model.architecture import Architecture
 from gpudrop.runs.differences import differences, then_and_now
 from gpudrop.runs.settings import AnyPath
-from gpudrop.runs.shell import command_line
 from gpudrop.runs.storage.disk import PARTIAL, failing_to, sync_file, sync_folder
 from gpudrop.runs.storage.folder import JOURNAL, RECORD, SNAPSHOTS, Run, find_run
 from gpudrop.runs.storage.journal import Journal, read_journal, validations
@@ -160,9 +159,7 @@ def check_same(run: Run, then: Facts, now: Facts) -> None:
 def _newest(run: Run) -> int:
     snapshots, steps = Snapshots(run), run.record.settings.steps or 0
     if (step := snapshots.newest()) is None:
-        raise InputError(
-            f"{run.folder} has no whole snapshot; `{command_line('resume', run.folder)}` trains it anew"
-        )
+        raise InputError(f"{run.folder} has no whole snapshot; `{run.command('resume')}` trains it anew")
     if step < steps:
         _log.warning("%s is not finished: this is its model after update %d of %d", run.folder, step, steps)
     if worse := snapshots.worse_than_best(step):

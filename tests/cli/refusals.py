@@ -1,0 +1,410 @@
+"""Each refusal that gives advice: how a person meets it, and each way to follow the advice.
+
+A step is a command line that must succeed, or a function. In a way's steps, `{line}` is the command that was refused,
+and `{0}`, `{1}` and so on are what stood at each `…` of what it said.
+"""
+
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tests.data.tools import chat, jsonl, write
+from tests.formats.tools import write_base
+from tests.runs.tools import BOOK, edit_json
+from tests.support import EXAMPLES
+
+
+class Refusal(NamedTuple):
+    says: str
+    line: str
+    ways: list  # each a step, or a tuple of them
+    before: tuple = ()
+
+
+def furnish():
+    """The files that every case finds in its folder."""
+    write(Path("book.txt"), BOOK)
+    write(Path("short.txt"), "a short text")
+    write(Path("cp1252.txt"), "café au lait\n".encode("cp1252") * 30)
+    write(Path("chats.jsonl"), jsonl(chat(f"{n}?", "the end") for n in range(12)))
+    write(Path("one.jsonl"), jsonl([{"prompt": "a", "completion": "b"}]))
+    write(Path("long.jsonl"), jsonl([{"prompt": f"{n}" * 30, "completion": "b"} for n in range(10)]))
+    write(Path("odd.jsonl"), jsonl([{"ask": f"{n}?", "tell": f"it is number {n}"} for n in range(20)]))
+    write(Path("half.jsonl"), jsonl([{"prompt": f"{n}?", "tell": f"it is number {n}"} for n in range(20)]))
+    np.save("ids.npy", np.arange(400) % 90)
+    write(Path("mine/block.py"), (EXAMPLES / "own_block.py").read_text())
+    write_base(Path("base"), context=32)
+
+
+def move(source, target):
+    return partial(shutil.move, source, target)
+
+
+def remove(folder):
+    return partial(shutil.rmtree, folder)
+
+
+def link(name, target):
+    return lambda: Path(name).symlink_to(target)
+
+
+def text(name, content):
+    return partial(write, Path(name), content)
+
+
+def edit_lines(change):
+    def edit():
+        lines = (journal := Path("run/metrics.jsonl")).read_text().splitlines(keepends=True)
+        journal.write_text("".join(change(lines)))
+
+    return edit
+
+
+def older_numpy():
+    edit_json(Path("run/run.json"), lambda record: record["environment"].update(NumPy="1.0"))
+
+
+TOY = "--model bridge --device cpu --steps 2"
+TUNE = "--model base --device cpu --steps 2"
+CODE = "--code mine/block.py"
+RUN = f"train book.txt {TOY} --out run"
+STOPPED = f"{RUN} --stop-after 1"
+OWN = f"train book.txt {TOY} {CODE} --out run"
+ADAPTED = f"train book.txt {TUNE} --lora 2 --out run"
+OF_IDS = f"train ids.npy {TOY} --out run"
+MOVED = move("book.txt", "moved.txt")
+TEXT = "--device cpu --max-tokens 2"
+
+OF_RUNS = [
+    Refusal(
+        "is already in use; give --out a new or empty folder, or go on with `…`",
+        RUN,
+        ["{line} --out other", "{0}"],
+        (STOPPED,),
+    ),
+    Refusal(", or go on with `…`", OWN, ["{0}"], (f"{OWN} --stop-after 1",)),
+    Refusal(
+        "has no whole snapshot; `…` trains it anew",
+        "eval run",
+        [("{0}", "{line}")],
+        (RUN, remove("run/snapshots")),
+    ),
+    Refusal(
+        "has no whole snapshot; `…` trains it anew",
+        "eval run --code block.py",
+        [("{0}", "{line}")],
+        (OWN, remove("run/snapshots"), move("mine/block.py", "block.py")),
+    ),
+    Refusal(
+        "; `…` shows where they began, and a lower --lr or a longer --warmup may avoid them",
+        f"{OWN} --lr 1e300",
+        ["{0}", "{line} --lr 0.1 --out other"],
+    ),
+    Refusal(
+        "; to go on all the same, add --allow-drift",
+        f"resume run --data moved.txt {CODE}",
+        ["{line} --allow-drift"],
+        (f"{OWN} --stop-after 1", MOVED, older_numpy),
+    ),
+    *(
+        Refusal("; say where it is with --data", line, ["{line} --data moved.txt"], (STOPPED, MOVED))
+        for line in ("resume run", "replay run --step 1")
+    ),
+    Refusal(
+        "; give --data the run's own files, in their first order",
+        "resume run",
+        ["{line} --data moved.txt"],
+        (STOPPED, MOVED, text("book.txt", BOOK.upper())),
+    ),
+    Refusal(
+        "; paths of data go after --data",
+        "resume run moved.txt",
+        ["resume run --data moved.txt"],
+        (STOPPED, MOVED),
+    ),
+    Refusal(
+        "; to change it from here on, use `…` in place of `resume`",
+        "resume run --steps 3",
+        ["{0} run --steps 3"],
+        (RUN,),
+    ),
+    Refusal(
+        "; train a new run to change it",
+        "resume run --freeze embedding",
+        [f"{RUN} --freeze embedding --out other"],
+        (RUN,),
+    ),
+    *(
+        Refusal("; give that with --code", line, [f"{{line}} {CODE}"], (f"{OWN} --stop-after 1",))
+        for line in (
+            "resume run",
+            "replay run --step 1",
+            "eval run",
+            f"sample run {TEXT}",
+            "train --from run",
+            "train book.txt --model run --steps 1",
+            "plan --from run",
+            "data --from run",
+        )
+    ),
+    Refusal(", so leave --code out", f"resume run {CODE}", ["resume run"], (STOPPED,)),
+    Refusal(
+        "give --code once for both runs, or once for each",
+        f"diff run run {CODE} {CODE} {CODE}",
+        [f"diff run run {CODE}", f"diff run run {CODE} {CODE}"],
+        (OWN,),
+    ),
+    Refusal(
+        "; mend that line or remove it",
+        "resume run",
+        [(edit_lines(lambda lines: lines[1:]), "{line}")],
+        (STOPPED, edit_lines(lambda lines: ["{torn\n", *lines[1:]])),
+    ),
+    Refusal(
+        "is out of order; remove that line",
+        "replay run --step 2",
+        [(edit_lines(lambda lines: lines[1:]), "{line}")],
+        (RUN, edit_lines(lambda lines: [lines[0], *lines])),
+    ),
+    Refusal(
+        "; leave @best out to take the newest", "eval run@best", ["eval run"], (f"{RUN} --eval-every 0",)
+    ),
+    Refusal(", so leave @best out", "eval base@best book.txt", ["eval base book.txt"]),
+]
+
+OF_BRANCHES = [
+    *(
+        Refusal("so none is left; ask for more, as with `…`", line, ["{line} {0}"], (OWN, MOVED))
+        for line in (f"train moved.txt --from run {CODE}",)
+    ),
+    Refusal(
+        "so none is left; ask for more, as with `…`",
+        "train --from run --epochs 1",
+        ["{line} {0}"],
+        (f"{RUN} --batch 32 --steps 5",),
+    ),
+    Refusal(
+        "; any other model is fine-tuned with --model",
+        "train book.txt --from base",
+        [f"train book.txt {TUNE}"],
+    ),
+    *(
+        Refusal(
+            "; leave that out, or fine-tune the weights alone on your DATA, with --model in place of --from",
+            f"train --from run {flag}",
+            ["train --from run", f"train book.txt --model run {flag} --steps 1"],
+            (STOPPED,),
+        )
+        for flag in ("--lora 2 --quantize nf4", "--freeze embedding")
+    ),
+    *(
+        Refusal(
+            "a branch keeps its parent's …; leave that out\n",
+            f"train --from run {flag}",
+            ["train --from run"],
+            (f"{run} --stop-after 1",),
+        )
+        for run, flag in ((RUN, "--tokenizer bpe"), (RUN, "--quantize nf4"), (ADAPTED, "--lora 4"))
+    ),
+    Refusal(
+        "; fine-tune it with --model in place of --from",
+        "train chats.jsonl --from run --context 32 --steps 3",
+        ["train chats.jsonl --model run --context 32 --steps 3"],
+        (RUN,),
+    ),
+    Refusal(
+        ", so leave --lora-dropout out",
+        "train --from run --lora-dropout 0.1",
+        ["train --from run"],
+        (STOPPED,),
+    ),
+    Refusal("; name it as DATA where it is now", "train --from run", ["{line} moved.txt"], (STOPPED, MOVED)),
+    Refusal(
+        "; name it as DATA to train on it as it is now",
+        "train --from run",
+        ["{line} book.txt"],
+        (STOPPED, text("book.txt", BOOK.upper())),
+    ),
+    Refusal(
+        "; say where it is with --val",
+        "train --from run",
+        ["{line} --val moved.txt"],
+        (f"{STOPPED} --val short.txt", move("short.txt", "moved.txt")),
+    ),
+    Refusal(
+        "; put it back, or a link to it",
+        "replay branch --step 1",
+        [(link("run", "aside"), "{line}")],
+        (STOPPED, "train --from run --out branch", move("run", "aside")),
+    ),
+]
+
+OF_SETTINGS = [
+    Refusal(
+        "; use --model laptop --every 64 --dropout … in its place",
+        "plan --resource-profile 8gb-gpu-core --dropout 0.1",
+        ["plan --model laptop --every 64 --dropout {0}"],
+    ),
+    Refusal(
+        "; the nearest is …", f"{RUN} --batch 3 --tokens-per-update 100", ["{line} --tokens-per-update {0}"]
+    ),
+    Refusal(
+        "; it takes a pattern for names such as …, ", f"{RUN} --freeze embeding", [f"{RUN} --freeze {{0}}"]
+    ),
+    Refusal("the model's are …, ", f"{ADAPTED} --lora-targets quer", ["{line} --lora-targets {0}"]),
+    Refusal("goes with --lora, as in `…`", f"train book.txt {TUNE} --quantize nf4", ["{line} {0}"]),
+    Refusal(
+        "goes with --lora, as in `…`, and with a --model to adapt",
+        f"{RUN} --quantize nf4",
+        ["{line} {0} --model base"],
+    ),
+    Refusal("is a preset; name one with --model", f"{RUN} --lora 2", ["{line} --model base"]),
+    Refusal(
+        "; leave … out to train it further, or export it, which merges it, and adapt that",
+        "train book.txt --model run --steps 1 --lora 4",
+        ["train book.txt --model run --steps 1", ("export run merged", "{line} --model merged")],
+        (ADAPTED,),
+    ),
+    Refusal(
+        ", so leave --tokenizer out", f"train book.txt {TUNE} --tokenizer bytes", [f"train book.txt {TUNE}"]
+    ),
+    Refusal(
+        "; leave that out of the shape",
+        f"train book.txt {TUNE} --config run.toml",
+        [(text("run.toml", "[shape]\nwidth = 12"), "{line}")],
+        (text("run.toml", "[shape]\nwidth = 12\nlayers = 3"),),
+    ),
+    Refusal("; launch it with `…`", f"train book.txt {TUNE} --cut 1:2", ["{0} gpudrop {line}"]),
+]
+
+OF_MEMORY = [
+    *(
+        Refusal(
+            "; it fits with …", f"train book.txt --model tiny --device cpu --steps 1 {flags}", ["{line} {0}"]
+        )
+        for flags in ("--memory 30MB --batch 8 --recompute none",)
+    ),
+    Refusal("; choose a smaller --model", f"{RUN} --model tiny --memory 2MB", ["{line} --model bridge"]),
+]
+
+_READERS = (f"train {TUNE}", "data --model base", "eval base")
+OF_DATA = [
+    *(
+        refusal
+        for command in _READERS
+        for refusal in (
+            Refusal(
+                ", or for data give its --encoding, such as …",
+                f"{command} cp1252.txt",
+                ["{line} --encoding {0}"],
+            ),
+            Refusal(
+                "; name its fields with --prompt-field and --completion-field, or one of plain text with --text-field",
+                f"{command} odd.jsonl",
+                ["{line} --prompt-field ask --completion-field tell", "{line} --text-field tell"],
+            ),
+            Refusal(
+                "; name it with --…-field, or a field of plain text with --text-field",
+                f"{command} half.jsonl",
+                ["{line} --{0}-field tell", "{line} --text-field tell"],
+            ),
+            Refusal(
+                "; give a larger --context", f"{command} long.jsonl --context 8", ["{line} --context 48"]
+            ),
+        )
+    ),
+    Refusal(
+        "give --text-field, or else --prompt-field and --completion-field",
+        f"train odd.jsonl {TOY} --text-field tell --prompt-field ask",
+        [f"train odd.jsonl {TOY} --text-field tell"],
+    ),
+    Refusal(
+        "; give more records, or --val-fraction 0", f"train one.jsonl {TOY}", ["{line} --val-fraction 0"]
+    ),
+    Refusal("; give more text, or a smaller --context", f"train short.txt {TOY}", ["{line} --context 4"]),
+    Refusal(
+        "a larger --val-fraction, or 0 for none",
+        f"{RUN} --val-fraction 0.001",
+        ["{line} --val-fraction 0.01", "{line} --val-fraction 0"],
+    ),
+    Refusal(
+        "; give --tokenizer the one that made it", f"{OF_IDS} --tokenizer bpe", ["{line} --tokenizer base"]
+    ),
+    Refusal(
+        "only with the --tokenizer that made the tokens", f"{OF_IDS} book.txt", ["{line} --tokenizer base"]
+    ),
+]
+
+OF_MODELS = [
+    *(
+        Refusal(
+            "; fine-tune it with the --tokenizer that made …",
+            line.replace("MODEL", "run"),
+            [
+                (
+                    "train ids.npy --model run --tokenizer bytes --steps 1 --out tuned",
+                    way.replace("MODEL", "tuned"),
+                )
+            ],
+            (OF_IDS,),
+        )
+        for line, way in (
+            (f"sample MODEL {TEXT}",) * 2,
+            ("export MODEL out.gguf",) * 2,
+            (f"chat MODEL {TEXT}", f"sample MODEL {TEXT}"),
+        )
+    ),
+    Refusal(
+        "; train it on `messages`, or have it go on with a text by `…`",
+        f"chat run {CODE}",
+        [
+            "{0} --max-tokens 2",
+            (
+                f"train chats.jsonl --model run {CODE} --context 32 --steps 1 --out tuned",
+                f"chat tuned {CODE} {TEXT}",
+            ),
+        ],
+        (OWN,),
+    ),
+    Refusal(
+        "; leave --chat out, or train it on `messages`",
+        f"sample run --chat {TEXT}",
+        [f"sample run {TEXT}"],
+        (RUN,),
+    ),
+    Refusal("; name the text files to evaluate", "eval base", ["{line} book.txt"]),
+    Refusal(
+        "; put it back, or a link to it",
+        "eval run",
+        [(link("base", "aside"), "{line}")],
+        (ADAPTED, move("base", "aside")),
+    ),
+    Refusal(
+        "; --format peft is for a model that was trained with --lora",
+        "export base out --format peft",
+        [(ADAPTED, "export run out --format peft")],
+    ),
+    Refusal(
+        "; name a .gguf file",
+        "export run out --quantize q8_0",
+        ["export run out.gguf --quantize q8_0"],
+        (RUN,),
+    ),
+    Refusal(
+        "; leave that or --format out",
+        "export run out.gguf --format transformers --quantize q8_0",
+        ["export run out.gguf --quantize q8_0", "export run out.gguf --format transformers"],
+        (RUN,),
+    ),
+    Refusal("; use one of …, ", "export run out.gguf --dtype float64", ["{line} --dtype {0}"], (RUN,)),
+    Refusal(
+        "; export to a new or empty folder",
+        "export base mine",
+        ["export base new", (remove("mine"), partial(Path.mkdir, Path("mine")), "{line}")],
+    ),
+]
+
+REFUSALS = [*OF_RUNS, *OF_BRANCHES, *OF_SETTINGS, *OF_MEMORY, *OF_DATA, *OF_MODELS]
