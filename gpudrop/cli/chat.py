@@ -13,7 +13,19 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.cli.options import Code, Device, Dtype, HostMemory, Model, Offload, Quantize, Seed, Temperature, TopK, TopP
+from gpudrop.cli.options import (
+    Code,
+    Device,
+    Dtype,
+    HostMemory,
+    Model,
+    Offload,
+    Quantize,
+    Seed,
+    Temperature,
+    TopK,
+    TopP,
+)
 from gpudrop.errors import InputError
 from gpudrop.runs.settings import DEFAULT_ANSWER_TOKENS
 

@@ -7,7 +7,19 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.cli.options import Code, Device, Dtype, HostMemory, Model, Offload, Quantize, Seed, Temperature, TopK, TopP
+from gpudrop.cli.options import (
+    Code,
+    Device,
+    Dtype,
+    HostMemory,
+    Model,
+    Offload,
+    Quantize,
+    Seed,
+    Temperature,
+    TopK,
+    TopP,
+)
 from gpudrop.runs.settings import DEFAULT_SAMPLE_TOKENS
 
 EXAMPLE = 'gpudrop sample runs/book --prompt "Once upon" --temperature 0.8'

@@ -42,6 +42,10 @@ def _survey(ranks: "World", backend: Backend, spec: JobSpec) -> int | None:
 
 def _check(backend: Backend, spec: JobSpec) -> int | None:
     require_sound_kernels(
-        backend, backend.dtype(spec.dtype), spec.model, muon=spec.uses_muon, drops_attention=bool(spec.dropout.attention)
+        backend,
+        backend.dtype(spec.dtype),
+        spec.model,
+        muon=spec.uses_muon,
+        drops_attention=bool(spec.dropout.attention),
     )
     return backend.room() if isinstance(backend, CudaBackend) else None

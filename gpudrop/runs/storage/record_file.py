@@ -123,7 +123,8 @@ def _from_1(record: Json) -> Json:
         | record
         | {
             "settings": versions.with_defaults(
-                record.get("settings"), unset | dict.fromkeys(SITES, 0.0) | {"optimizer": "adamw", "schedule": "cosine"}
+                record.get("settings"),
+                unset | dict.fromkeys(SITES, 0.0) | {"optimizer": "adamw", "schedule": "cosine"},
             ),
             "config": config_from_1(record.get("config")),
             "code": None,
