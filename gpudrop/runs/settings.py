@@ -55,6 +55,7 @@ CHANGEABLE = (
 PATHS = ("data", "val")  # where the data lies; a run is held to what it says
 LORA = ("lora", "lora_alpha", "lora_dropout", "lora_targets", "quantize")
 SITES = ("attention_dropout", "embedding_dropout")
+DROPOUTS = ("dropout", *SITES)
 # These say what the weights are, so a branch keeps its parent's. It may change any other setting.
 OF_THE_WEIGHTS = ("model", "shape", "freeze", "tokenizer", "lora", "lora_alpha", "lora_targets", "quantize")
 RIVALS = (
@@ -257,7 +258,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         for name in _CHECKS:
             if (value := getattr(self, name)) is not None:
                 msgspec.structs.force_setattr(self, name, check_setting(name, value))
-        dropouts = [f"{flag(name)} {p}" for name in ("dropout", *SITES) if (p := getattr(self, name))]
+        dropouts = [f"{flag(name)} {p}" for name in DROPOUTS if (p := getattr(self, name))]
         if self.resource_profile is not None and dropouts:
             raise InputError(
                 f"the profile {self.resource_profile} has no dropout; "
@@ -424,6 +425,6 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     ),
     **dict.fromkeys(("warmup", "eval_every", "save_every"), partial(_count, least=0)),
     **dict.fromkeys(("val_fraction", "beta1", "beta2", "momentum"), _share),
-    **dict.fromkeys(("dropout", *SITES), _probability),
+    **dict.fromkeys(DROPOUTS, _probability),
     **dict.fromkeys(("min_lr", "weight_decay", "clip"), _size),
 }

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ import gpudrop as gd
 from gpudrop.runs import loop
 from tests.formats.families import BATCH, CONFIGS, DISTINCT, recorded, write_family
 from tests.support import GROUPED, backward, bits, gradients
+
+GPT2_DROPOUT = {"resid_pdrop": 0.1, "attn_pdrop": 0.2, "embd_pdrop": 0.3}
 
 
 @pytest.fixture(params=CONFIGS)
@@ -107,6 +110,22 @@ def test_gemma_in_float16_is_warned_of_before_training(folder, family, tmp_path,
     with caplog.at_level(logging.WARNING):
         gd.train(data, model=folder, out=tmp_path / "run", device="cpu", dtype="float16", steps=1)
     assert ("overflow float16" in caplog.text) == (family == "gemma3_text")
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "given", "advice"),
+    [
+        ("gpt2", GPT2_DROPOUT, {}, "--dropout 0.1 --attention-dropout 0.2 --embedding-dropout 0.3"),
+        ("gpt2", GPT2_DROPOUT, {"dropout": 0.05}, None),
+        ("qwen3", {"attention_dropout": 0.1}, {"lora": 2}, "--attention-dropout 0.1"),
+        ("qwen3", {"attention_dropout": 0.0}, {}, None),
+    ],
+)
+def test_a_dropout_that_the_config_names_is_said_to_be_off(family, keys, given, advice, tmp_path, caplog):
+    np.save(data := tmp_path / "ids.npy", np.arange(400, dtype=np.uint16) % 37)
+    folder = write_family(tmp_path / "base", family, **keys)
+    gd.train(data, model=folder, out=tmp_path / "run", device="cpu", steps=1, **given)
+    assert re.findall("which is off here; (.*) turns it on", caplog.text) == [advice] * bool(advice)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,13 @@ from gpudrop.versions import Json
 _MOST_LAYERS = 1024
 # The types that hold a decoder among other parts: its type, and where in them it lies.
 _TEXT_PARTS = {"gemma3": ("gemma3_text", "model.language_model.")}
+# The keys that name a dropout, with the setting that is its equal.
+_DROPOUTS = {
+    "resid_pdrop": "dropout",
+    "attn_pdrop": "attention_dropout",
+    "attention_dropout": "attention_dropout",
+    "embd_pdrop": "embedding_dropout",
+}
 _OF_THE_WHOLE = {"tie_word_embeddings", "quantization_config"}  # all else is that part's own
 
 
@@ -23,6 +30,7 @@ class Described(NamedTuple):
     config: DecoderConfig
     within: str
     four_bits: four_bits.Settings | None
+    dropouts: dict[str, float]
 
 
 def read_config(folder: Folder) -> Described:
@@ -39,8 +47,8 @@ def read_config(folder: Folder) -> Described:
             raise InputError(
                 f"its model_type is {model_type!r}, and gpudrop implements only {', '.join(FAMILIES)}"
             )
-        quantized = four_bits.read_settings(stored)
-        return Described(FAMILIES[model_type], _config(FAMILIES[model_type], stored), within, quantized)
+        family, quantized = FAMILIES[model_type], four_bits.read_settings(stored)
+        return Described(family, _config(family, stored), within, quantized, _dropouts(stored))
     except KeyError as error:
         raise InputError(f"cannot use {folder}: its {CONFIG} has no {error}") from None
     except (InputError, OverflowError) as error:
@@ -63,6 +71,11 @@ def config_json(family: Family, config: DecoderConfig, dtype: str) -> Json:
     """The dtype is written twice, as transformers 4 ignores the key of 5."""
     named = {"architectures": [family.architecture], "model_type": family.model_type}
     return named | family.keys(config) | {"torch_dtype": dtype, "dtype": dtype}
+
+
+def _dropouts(stored: Json) -> dict[str, float]:
+    named = {setting: stored[key] for key, setting in _DROPOUTS.items() if key in stored}
+    return {setting: p for setting, p in named.items() if isinstance(p, float) and 0 < p < 1}
 
 
 def _lost(family: Family, config: DecoderConfig) -> list[str]:

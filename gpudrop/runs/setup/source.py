@@ -95,9 +95,9 @@ class ModelSource:
         return Adaptation.of(self.architecture, self._model.base.reference)
 
     @property
-    def base_run(self) -> Run | None:
-        """The run whose weights a fine-tune begins from."""
-        return self._model.run if self.fine_tunes else None
+    def tuned(self) -> StoredModel | None:
+        """The model whose weights a fine-tune begins from."""
+        return self._model if self.fine_tunes else None
 
     def weights(self) -> Values:
         if not self.fine_tunes:

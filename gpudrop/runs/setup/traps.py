@@ -5,7 +5,7 @@ import logging
 from gpudrop.data.order import Shuffled
 from gpudrop.data.repeats import overlaps
 from gpudrop.errors import InputError
-from gpudrop.runs.settings import Settings
+from gpudrop.runs.settings import DROPOUTS, Settings, flag
 from gpudrop.runs.setup.source import ModelSource
 from gpudrop.runs.setup.splits import Files, Splits
 from gpudrop.runs.storage.folder import Run, read_validation
@@ -30,9 +30,14 @@ def warn_if_little_is_seen(asked: Settings, files: Files, steps: int, batches: S
 
 
 def warn_of_fine_tuning(asked: Settings, source: ModelSource, splits: Splits, batches: Shuffled) -> None:
-    if source.fine_tunes and not asked.data:
+    if (tuned := source.tuned) is None:
+        return
+    if not asked.data:
         _log.warning("no DATA is given, so %s is fine-tuned on Python's manual", asked.model)
-    if (base := source.base_run) is None:
+    if (named := tuned.base.dropouts) and not any(getattr(asked, name) for name in DROPOUTS):
+        flags = " ".join(f"{flag(name)} {p}" for name, p in named.items())
+        _log.warning("the config of %s names dropout, which is off here; %s turns it on", asked.model, flags)
+    if (base := tuned.run) is None:
         return
     if base.record.adaptation or not asked.lora:  # a new adapter could keep nothing of it
         then, now = base.record.settings, batches.pace

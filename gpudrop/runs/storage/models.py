@@ -88,6 +88,7 @@ class _Imported(StoredModel):
     def __init__(self, folder: Folder) -> None:
         self._folder, self.address, self._described = folder, folder.address, read_config(folder)
         self.config, self.family = self._described.config, self._described.family.model_type
+        self.dropouts = self._described.dropouts
         if self._described.four_bits is not None:
             self.quantization = self._described.four_bits.quantization(self.layout(self.config))
 

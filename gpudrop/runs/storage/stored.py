@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -48,6 +49,7 @@ class StoredModel(ABC):
     family: str | None = None  # the `model_type` that it was imported as, or that its base was
     adapter: Adapter | None = None
     quantization: Quantization | None = None
+    dropouts: Mapping[str, float] = {}  # those that its config names, by their settings
 
     def __fspath__(self) -> str:
         """It serves wherever a model's name does, and stays the same weights while its run trains on."""
