@@ -24,6 +24,7 @@ from gpudrop.cli import (
     train,
 )
 from gpudrop.cli.streams import outlasting_the_streams
+from gpudrop.cli.topics import CommandWithTopics
 from gpudrop.errors import GpudropError
 from gpudrop.parallel.links.launch import launched, lead
 from gpudrop.version import __version__
@@ -56,7 +57,8 @@ COMMANDS = {
 }
 for name, module in COMMANDS.items():
     summary = module.command.__doc__ and module.command.__doc__.splitlines()[0]  # or it would be cut short
-    app.command(name, short_help=summary, epilog=f"\b\nExample:\n  {module.EXAMPLE}")(module.command)
+    example = f"\b\nExample:\n  {module.EXAMPLE}"
+    app.command(name, cls=CommandWithTopics, short_help=summary, epilog=example)(module.command)
 
 
 def _show_version(asked: bool) -> None:

@@ -16,7 +16,7 @@ from gpudrop.data.summary import DataSummary
 from gpudrop.errors import GpudropError, NonFiniteError
 from gpudrop.parallel.links.launch import launched
 from gpudrop.runs.callback import Callback
-from gpudrop.runs.settings import cut_blocks
+from gpudrop.runs.setting_checks import cut_blocks
 from gpudrop.runs.storage.folder import JOURNAL, Run
 from gpudrop.runs.storage.journal import Metrics, read_journal, tokens_of, validations
 from gpudrop.runs.storage.record import Record

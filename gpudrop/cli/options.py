@@ -1,7 +1,7 @@
 """The arguments and flags that commands share."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, get_args
 
@@ -9,30 +9,19 @@ import msgspec
 import typer
 
 from gpudrop.errors import InputError
+from gpudrop.runs.setting_checks import flag
 from gpudrop.runs.settings import (
     CHANGEABLE,
+    DATA_TOPIC,
     DEVICE_HELP,
     DTYPE_HELP,
     HOST_MEMORY_HELP,
     OFFLOAD_HELP,
     QUANTIZE_HELP,
     Settings,
-    flag,
 )
 
 Command = Callable[..., None]
-
-_OF_THE_DATA = (
-    "model",
-    "tokenizer",
-    "text_field",
-    "prompt_field",
-    "completion_field",
-    "encoding",
-    "val",
-    "val_fraction",
-    "context",
-)
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, RUN@best, a model's folder or a Hugging Face id.")
@@ -92,12 +81,14 @@ def with_settings(command: Command) -> Command:
 
 def with_data_settings(command: Command) -> Command:
     """The same, with only those that decide the tokens shown in the help."""
-    return _with_flags(command, _flags(defaults=True, shown=_OF_THE_DATA))
+    return _with_flags(
+        command, _flags(defaults=True, shown=lambda name, topic: name == "model" or topic == DATA_TOPIC)
+    )
 
 
 def with_changes(command: Command) -> Command:
     """The same for a resume. The settings that it cannot change are hidden, and are there to be refused with advice."""
-    return _with_flags(command, _flags(defaults=False, shown=CHANGEABLE))
+    return _with_flags(command, _flags(defaults=False, shown=lambda name, topic: name in CHANGEABLE))
 
 
 def _with_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command:
@@ -109,12 +100,12 @@ def _with_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command
 
 
 def _flags(
-    *, defaults: bool, shown: Collection[str] = Settings.__struct_fields__
+    *, defaults: bool, shown: Callable[[str, str], bool] = lambda name, topic: True
 ) -> Iterator[inspect.Parameter]:
     """Each is None unless it is given, since a default yields to a profile. The help may show the `defaults`."""
     for field in msgspec.structs.fields(Settings):
         match get_args(field.type):
-            case (kind, msgspec.Meta(description=str(description))):
+            case (kind, msgspec.Meta(title=str(topic), description=str(description))):
                 if not defaults:
                     description = description.partition(" By default")[0]
                 elif field.default is not None:
@@ -125,6 +116,11 @@ def _flags(
                     default=None,
                     annotation=Annotated[
                         str if kind == float | str else kind,
-                        typer.Option(flag(field.name), help=description, hidden=field.name not in shown),
+                        typer.Option(
+                            flag(field.name),
+                            help=description,
+                            rich_help_panel=topic,
+                            hidden=not shown(field.name, topic),
+                        ),
                     ],
                 )

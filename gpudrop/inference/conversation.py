@@ -17,7 +17,8 @@ from gpudrop.interrupts import uninterrupted
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.sampling import Sampler
-from gpudrop.runs.settings import DEFAULT_ANSWER_TOKENS, AnyPath
+from gpudrop.runs.setting_checks import AnyPath
+from gpudrop.runs.settings import DEFAULT_ANSWER_TOKENS
 from gpudrop.runs.shell import code_flags, command_line
 from gpudrop.runs.storage.models import open_model
 

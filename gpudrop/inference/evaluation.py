@@ -17,7 +17,7 @@ from gpudrop.errors import InputError
 from gpudrop.inference.fitting import decoder_for, evaluating
 from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode
-from gpudrop.runs.settings import AnyPath, Paths, as_paths
+from gpudrop.runs.setting_checks import AnyPath, Paths, as_paths
 from gpudrop.runs.setup.splits import fields_of
 from gpudrop.runs.storage.models import open_model
 from gpudrop.training.passes import evaluate

@@ -21,7 +21,7 @@ from gpudrop.model import files
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.lora import Adapter
 from gpudrop.model.tensors import Tensors
-from gpudrop.runs.settings import AnyPath
+from gpudrop.runs.setting_checks import AnyPath
 from gpudrop.runs.storage.models import open_model
 from gpudrop.runs.storage.stored import StoredModel
 

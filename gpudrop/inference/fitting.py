@@ -17,7 +17,7 @@ from gpudrop.memory.offloading import cheapest
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch
 from gpudrop.model.decoder import Decoder
-from gpudrop.runs.settings import check_setting, memory_bytes, offload_parts
+from gpudrop.runs.setting_checks import check_setting, memory_bytes, offload_parts
 from gpudrop.runs.storage.stored import StoredModel
 from gpudrop.training.passes import evaluate
 

@@ -9,7 +9,7 @@ from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.layer import Globs, as_globs
 from gpudrop.model.lora import LoRA
-from gpudrop.runs.settings import AnyPath
+from gpudrop.runs.setting_checks import AnyPath
 from gpudrop.runs.storage.models import open_model
 from gpudrop.runs.storage.saved_tokenizer import pack
 

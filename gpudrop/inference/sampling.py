@@ -14,7 +14,8 @@ from gpudrop.errors import InputError
 from gpudrop.inference.fitting import decoder_for, decoding
 from gpudrop.inference.turns import end_of_turn, until
 from gpudrop.model.code import GivenCode
-from gpudrop.runs.settings import DEFAULT_SAMPLE_TOKENS, AnyPath
+from gpudrop.runs.setting_checks import AnyPath
+from gpudrop.runs.settings import DEFAULT_SAMPLE_TOKENS
 from gpudrop.runs.storage.models import open_model
 
 

@@ -12,7 +12,8 @@ from gpudrop.model.code import GivenCode
 from gpudrop.runs.branching import inherited
 from gpudrop.runs.differences import Difference
 from gpudrop.runs.environment import drift_between
-from gpudrop.runs.settings import Paths, Settings, as_paths
+from gpudrop.runs.setting_checks import Paths, as_paths
+from gpudrop.runs.settings import Settings
 from gpudrop.runs.setup.job import Job, prepare
 from gpudrop.runs.setup.splits import located
 from gpudrop.runs.stepper import Stepper

@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-import difflib
-import os
-import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
-from gpudrop import checks
-from gpudrop.backend.offload.parts import PARTS, GivenOffload, Offload, as_offload, spelled
-from gpudrop.dropout.probability import probability
+from gpudrop.backend.offload.parts import PARTS
 from gpudrop.errors import InputError
-
-AnyPath = str | os.PathLike[str]
-Paths = AnyPath | Sequence[AnyPath]
+from gpudrop.runs.setting_checks import Paths, as_paths, check_names, check_setting, flag
 
 DEFAULT_STEPS = 750
 DEFAULT_LR = 1e-3
@@ -79,10 +70,17 @@ OFFLOAD_HELP = (
 HOST_MEMORY_HELP = "The host's budget for --offload, such as 24GB. By default 7/8 of the machine's."
 DEVICE_HELP = "auto, cuda or cpu."
 DTYPE_HELP = "float64, float32, bfloat16 or float16. By default float32 on the CPU, and 16 bits on a GPU."
+DATA_TOPIC = "Data"
 
 
-def _flag(description: str) -> Meta:
-    return Meta(description=description)
+def _topic(title: str) -> Callable[[str], Meta]:
+    """Describes a flag, which `--help` then lists under this heading."""
+    return lambda description: Meta(title=title, description=description)
+
+
+_model, _adapters, _data = _topic("Model"), _topic("Adapters"), _topic(DATA_TOPIC)
+_updates, _optimizer, _dropout = _topic("Updates"), _topic("Optimizer"), _topic("Dropout and seed")
+_saving, _device = _topic("Validation and snapshots"), _topic("Device and memory")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -91,7 +89,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     data: tuple[str, ...] = ()
     model: Annotated[
         str,
-        _flag(
+        _model(
             "A preset (tiny, laptop, production, bridge or reference), or a model to fine-tune: "
             "a run, a folder or a Hugging Face id."
         ),
@@ -99,123 +97,132 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     shape: dict[str, Any] | None = None  # changes to a preset, by `DecoderConfig`'s names
     freeze: Annotated[
         list[str] | None,
-        _flag("Weights to leave as they are, such as embedding or 'blocks.[0-3]'. It may be repeated."),
+        _model("Weights to leave as they are, such as embedding or 'blocks.[0-3]'. It may be repeated."),
     ] = None
-    lora: Annotated[int | None, _flag("Train adapters of this rank, such as 16, and freeze the model.")] = (
+    lora: Annotated[
+        int | None, _adapters("Train adapters of this rank, such as 16, and freeze the model.")
+    ] = None
+    lora_alpha: Annotated[
+        float | None, _adapters("Scales the adapters by this over the rank. By default the rank.")
+    ] = None
+    lora_dropout: Annotated[float | None, _adapters("The dropout probability of the adapters' inputs.")] = (
         None
     )
-    lora_alpha: Annotated[
-        float | None, _flag("Scales the adapters by this over the rank. By default the rank.")
-    ] = None
-    lora_dropout: Annotated[float | None, _flag("The dropout probability of the adapters' inputs.")] = None
     lora_targets: Annotated[
         str | None,
-        _flag("The matrices to adapt, such as query,value. By default those of every linear layer."),
+        _adapters("The matrices to adapt, such as query,value. By default those of every linear layer."),
     ] = None
-    quantize: Annotated[str | None, _flag(f"With adapters, {QUANTIZE_HELP}")] = None
+    quantize: Annotated[str | None, _adapters(f"With adapters, {QUANTIZE_HELP}")] = None
     tokenizer: Annotated[
         str | None,
-        _flag(
+        _data(
             "bytes, bpe (trained on the data), a tokenizer.json, or a model that has one. "
             "By default bytes, for laptop bpe, and in a fine-tune the model's own."
         ),
     ] = None
-    text_field: Annotated[str | None, _flag(TEXT_FIELD_HELP)] = None
-    prompt_field: Annotated[str | None, _flag(PROMPT_FIELD_HELP)] = None
-    completion_field: Annotated[str | None, _flag(COMPLETION_FIELD_HELP)] = None
-    encoding: Annotated[str | None, _flag(ENCODING_HELP)] = None
-    val: Annotated[str | None, _flag("Data to validate on, in place of a held-out tail.")] = None
+    text_field: Annotated[str | None, _data(TEXT_FIELD_HELP)] = None
+    prompt_field: Annotated[str | None, _data(PROMPT_FIELD_HELP)] = None
+    completion_field: Annotated[str | None, _data(COMPLETION_FIELD_HELP)] = None
+    encoding: Annotated[str | None, _data(ENCODING_HELP)] = None
+    val: Annotated[str | None, _data("Data to validate on, in place of a held-out tail.")] = None
     val_fraction: Annotated[
         float | None,
-        _flag(
+        _data(
             "The share of the data, at its end, that is held out; 0 for none. "
             f"By default {DEFAULT_VAL_FRACTION}, up to {DEFAULT_VAL_TOKENS:,} tokens."
         ),
     ] = None
-    context: Annotated[int | None, _flag(CONTEXT_HELP)] = None
-    batch: Annotated[int | None, _flag("Rows in a microbatch. By default the preset's.")] = None
-    every: Annotated[int, _flag("Microbatches in an update.")] = 1
+    context: Annotated[int | None, _data(CONTEXT_HELP)] = None
+    batch: Annotated[int | None, _updates("Rows in a microbatch. By default the preset's.")] = None
+    every: Annotated[int, _updates("Microbatches in an update.")] = 1
     tokens_per_update: Annotated[
-        int | None, _flag("Tokens in an update, in place of --every. --batch is then the largest that fits.")
+        int | None,
+        _updates("Tokens in an update, in place of --every. --batch is then the largest that fits."),
     ] = None
     lanes: Annotated[
-        int | None, _flag("Runs of microbatches that an update sums apart. By default --every, up to 8.")
+        int | None, _updates("Runs of microbatches that an update sums apart. By default --every, up to 8.")
     ] = None
     steps: Annotated[
         int | None,
-        _flag(
+        _updates(
             f"Updates to make. By default {DEFAULT_STEPS}, and at most {DEFAULT_TUNING_EPOCHS} epochs of a fine-tune."
         ),
     ] = None
-    epochs: Annotated[int | None, _flag("Passes over the data, in place of --steps.")] = None
+    epochs: Annotated[int | None, _updates("Passes over the data, in place of --steps.")] = None
     optimizer: Annotated[
         str,
-        _flag("adamw, or muon: the blocks' matrices take Muon, which needs fewer updates and less memory."),
+        _optimizer(
+            "adamw, or muon: the blocks' matrices take Muon, which needs fewer updates and less memory."
+        ),
     ] = "adamw"
     lr: Annotated[
         float | None,
-        _flag(
+        _optimizer(
             f"The peak learning rate. By default {DEFAULT_LR}, {DEFAULT_TUNING_LR} in a fine-tune, "
             f"and {DEFAULT_LORA_LR} with adapters. A new model with Muon takes {DEFAULT_MUON_LR} * sqrt(128 / width)."
         ),
     ] = None
     schedule: Annotated[
         str | None,
-        _flag(
+        _optimizer(
             "How the rate falls after the warm-up: cosine, linear, constant, or wsd (constant, then linear "
             "in the last fifth). By default cosine, and linear with Muon."
         ),
     ] = None
     min_lr: Annotated[
-        float | None, _flag("The rate at the last update. By default a tenth of --lr after a cosine, else 0.")
+        float | None,
+        _optimizer("The rate at the last update. By default a tenth of --lr after a cosine, else 0."),
     ] = None
     warmup: Annotated[
         int | None,
-        _flag(f"Updates in which the rate rises. By default a tenth of all, up to {DEFAULT_WARMUP}."),
+        _optimizer(f"Updates in which the rate rises. By default a tenth of all, up to {DEFAULT_WARMUP}."),
     ] = None
-    beta1: Annotated[float, _flag("AdamW's decay of the mean gradient.")] = 0.9
-    beta2: Annotated[float, _flag("AdamW's decay of the mean squared gradient.")] = 0.99
+    beta1: Annotated[float, _optimizer("AdamW's decay of the mean gradient.")] = 0.9
+    beta2: Annotated[float, _optimizer("AdamW's decay of the mean squared gradient.")] = 0.99
     momentum: Annotated[
-        float | None, _flag(f"Muon's decay of the mean gradient. By default {DEFAULT_MOMENTUM}.")
+        float | None, _optimizer(f"Muon's decay of the mean gradient. By default {DEFAULT_MOMENTUM}.")
     ] = None
-    weight_decay: Annotated[float, _flag("The decay of the weights. Gains are exempt.")] = 0.1
-    clip: Annotated[float, _flag("A ceiling on the gradient norm; 0 for none.")] = 1.0
+    weight_decay: Annotated[float, _optimizer("The decay of the weights. Gains are exempt.")] = 0.1
+    clip: Annotated[float, _optimizer("A ceiling on the gradient norm; 0 for none.")] = 1.0
     dropout: Annotated[
         float | str,
-        _flag(
+        _dropout(
             "The dropout probability of each block's two branches, or a schedule of UPDATE:P, such as 1:0,500:0.1."
         ),
     ] = 0.0
-    attention_dropout: Annotated[float | str, _flag("The same, of attention's probabilities.")] = 0.0
-    embedding_dropout: Annotated[float | str, _flag("The same, of the embedding's output.")] = 0.0
-    seed: Annotated[int, _flag("Seeds the weights, the data order and the dropout.")] = 0
+    attention_dropout: Annotated[float | str, _dropout("The same, of attention's probabilities.")] = 0.0
+    embedding_dropout: Annotated[float | str, _dropout("The same, of the embedding's output.")] = 0.0
+    seed: Annotated[int, _dropout("Seeds the weights, the data order and the dropout.")] = 0
     eval_every: Annotated[
-        int, _flag("Validate after this many updates, and after the last; 0 for never.")
+        int, _saving("Validate after this many updates, and after the last; 0 for never.")
     ] = 250
     save_every: Annotated[
         int | None,
-        _flag(f"Save after this many updates; 0 for never. By default every {DEFAULT_SAVE_MINUTES} minutes."),
+        _saving(
+            f"Save after this many updates; 0 for never. By default every {DEFAULT_SAVE_MINUTES} minutes."
+        ),
     ] = None
-    keep: Annotated[int, _flag("Snapshots to keep, besides the best by validation loss.")] = 2
-    device: Annotated[str, _flag(DEVICE_HELP)] = "auto"
-    dtype: Annotated[str | None, _flag(DTYPE_HELP)] = None
+    keep: Annotated[int, _saving("Snapshots to keep, besides the best by validation loss.")] = 2
+    device: Annotated[str, _device(DEVICE_HELP)] = "auto"
+    dtype: Annotated[str | None, _device(DTYPE_HELP)] = None
     recompute: Annotated[
         str | None,
-        _flag("none, cheap or block: saves memory and changes no bit. By default the least that fits."),
+        _device("none, cheap or block: saves memory and changes no bit. By default the least that fits."),
     ] = None
-    offload: Annotated[str | None, _flag(OFFLOAD_HELP)] = None
+    offload: Annotated[str | None, _device(OFFLOAD_HELP)] = None
     memory: Annotated[
-        str | None, _flag("The budget, such as 6GB or 500MB. By default the card's total, less 1.25 GB.")
+        str | None, _device("The budget, such as 6GB or 500MB. By default the card's total, less 1.25 GB.")
     ] = None
-    host_memory: Annotated[str | None, _flag(HOST_MEMORY_HELP)] = None
+    host_memory: Annotated[str | None, _device(HOST_MEMORY_HELP)] = None
     cut: Annotated[
         str | None,
-        _flag(
+        _device(
             "With two ranks: blocks such as 4:8 (4 to 7) that live on the second, or none. It changes no bit."
         ),
     ] = None
     resource_profile: Annotated[
-        str | None, _flag("8gb-gpu-core: the laptop model at 64 x 1 x 512 tokens, with a limit on each part.")
+        str | None,
+        _device("8gb-gpu-core: the laptop model at 64 x 1 x 512 tokens, with a limit on each part."),
     ] = None
 
     @classmethod
@@ -255,7 +262,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return {name: value for name, value in given.items() if value is not None}
 
     def __post_init__(self) -> None:
-        for name in _CHECKS:
+        for name in self.__struct_fields__:
             if (value := getattr(self, name)) is not None:
                 msgspec.structs.force_setattr(self, name, check_setting(name, value))
         dropouts = [f"{flag(name)} {p}" for name in DROPOUTS if (p := getattr(self, name))]
@@ -273,158 +280,3 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             low, high = getattr(self, lesser), getattr(self, greater)
             if low is not None and high is not None and low > high:
                 raise InputError(f"{flag(lesser)} ({low:,}) must be at most {flag(greater)} ({high:,})")
-
-
-def flag(name: str) -> str:
-    """How the command line spells a setting."""
-    return "--" + name.replace("_", "-")
-
-
-def check_names(names: Iterable[str], known: Collection[str], kind: str) -> None:
-    if unknown := set(names) - set(known):
-        name = min(unknown)
-        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-        raise InputError(f"there is no {kind} {name!r}; the nearest is {nearest!r}")
-
-
-def check_setting(name: str, value: object) -> Any:
-    """One setting by itself, in the form in which it is kept."""
-    return _CHECKS[name](flag(name), value)
-
-
-def as_paths(data: Paths) -> tuple[str, ...]:
-    """One path or several."""
-    listed = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
-    return tuple(_path("the data", item) for item in listed)
-
-
-def memory_bytes(text: str, name: str = "--memory") -> int:
-    """Units are powers of 1,024. A bare number is GB if it is under 1,024, and bytes from there on."""
-    if match := re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([kmgt]?)(?:i?b)?)", text.strip().lower()):
-        bare = text.strip()[-1].isdigit()
-        unit = "g" if bare and float(match[1]) < 1024 else match[2]
-        if nbytes := int(float(match[1]) * 1024 ** " kmgt".index(unit or " ")):
-            return nbytes
-    raise InputError(f"{name} must be a size such as 6GB, 7.5GB or 500MB, not {text!r}")
-
-
-def offload_parts(given: GivenOffload | None) -> Offload | None:
-    """None if they are the planner's to choose."""
-    return None if given is None or given == "auto" else as_offload(given, "auto, none")
-
-
-def cut_blocks(text: str | None) -> range | None:
-    if text is None or text == "none":
-        return None
-    if (match := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", text)) and int(match[1]) < int(match[2]):
-        return range(int(match[1]), int(match[2]))
-    raise InputError(f"--cut must be none, or a run of blocks such as 4:8 for 4 to 7, not {text!r}")
-
-
-def check_cut(text: object, ranks: int) -> None:
-    """A cut that is asked for needs its two ranks. One that a run has stored waits until it has them again."""
-    if text is not None and cut_blocks(str(text)) and ranks != 2:
-        raise InputError(f"--cut takes two ranks, not {ranks}; launch it with `mpiexec -n 2`")
-
-
-def _cut(name: str, value: object) -> str:
-    cut_blocks(str(value))
-    return str(value)
-
-
-def _memory(name: str, value: object) -> str:
-    memory_bytes(str(value), name)
-    return str(value)
-
-
-def _offload(name: str, value: GivenOffload) -> str:
-    parts = offload_parts(value)
-    return "auto" if parts is None else spelled(parts)
-
-
-def _path(name: str, value: object) -> str:
-    if isinstance(value, str | os.PathLike):
-        return os.fspath(value)
-    raise InputError(f"{name} must be the path of a text file, not {value!r}")
-
-
-def _name(name: str, value: object) -> str:
-    if isinstance(value, str | os.PathLike) and os.fspath(value):
-        return os.fspath(value)
-    raise InputError(f"{name} must be a name or a path, not {value!r}")
-
-
-def _shape(name: str, value: object) -> dict[str, object]:
-    if not isinstance(value, Mapping):
-        raise InputError(f"a shape is a table of sizes, such as width = 256, not {value!r}")
-    from gpudrop.model import sizes
-
-    check_names(value, sizes.FIELDS, "field of a shape")
-    if "layers" in value:
-        checks.whole("layers", value["layers"], most=1024)
-    return {
-        field: msgspec.json.decode(msgspec.json.encode(sizes.checked(field, size)))
-        for field, size in value.items()
-    }
-
-
-def _names(name: str, value: object) -> str:
-    names = [value] if isinstance(value, str) else value
-    if not isinstance(names, list | tuple) or not all(isinstance(one, str) for one in names):
-        raise InputError(f"{name} takes names, such as query,value, not {value!r}")
-    return ",".join(names)
-
-
-def _probability(name: str, value: object) -> float | str:
-    if isinstance(value, str):  # as all is on the command line
-        with suppress(ValueError):
-            value = float(value)
-    found = probability(name, value)
-    return found if isinstance(found, float) else str(found)
-
-
-def _globs(name: str, value: object) -> list[str] | None:
-    globs = [value] if isinstance(value, str) else value
-    if not isinstance(globs, list | tuple) or not all(isinstance(glob, str) for glob in globs):
-        raise InputError(
-            f"{name} takes patterns for the names of weights, such as 'blocks.0.*', not {value!r}"
-        )
-    return list(globs) or None
-
-
-_count = partial(checks.whole, most=2**31 - 1)
-_share = partial(checks.real, least=0, below=1)
-_size = partial(checks.real, least=0)
-_positive = partial(checks.real, above=0)
-
-# The choices of a name are checked by the code that knows them.
-_CHECKS: dict[str, Callable[[str, Any], object]] = {
-    **dict.fromkeys(("model", "tokenizer", "device", "dtype"), _name),
-    **dict.fromkeys(("text_field", "prompt_field", "completion_field", "encoding"), _name),
-    "data": lambda name, data: as_paths(data),
-    "shape": _shape,
-    "freeze": _globs,
-    "lora": _count,
-    "lora_alpha": _positive,
-    "lora_dropout": _share,
-    "lora_targets": _names,
-    "quantize": partial(checks.one_of, choices=["nf4"]),
-    "val": _path,
-    "recompute": partial(checks.one_of, choices=["none", "cheap", "block"]),
-    "offload": _offload,
-    "memory": _memory,
-    "host_memory": _memory,
-    "cut": _cut,
-    "resource_profile": partial(checks.one_of, choices=["8gb-gpu-core"]),
-    "optimizer": partial(checks.one_of, choices=["adamw", "muon"]),
-    "lr": _positive,
-    "schedule": partial(checks.one_of, choices=["cosine", "linear", "constant", "wsd"]),
-    "seed": partial(checks.whole, least=0, most=2**64 - 1),
-    **dict.fromkeys(
-        ("context", "batch", "every", "tokens_per_update", "lanes", "steps", "epochs", "keep"), _count
-    ),
-    **dict.fromkeys(("warmup", "eval_every", "save_every"), partial(_count, least=0)),
-    **dict.fromkeys(("val_fraction", "beta1", "beta2", "momentum"), _share),
-    **dict.fromkeys(DROPOUTS, _probability),
-    **dict.fromkeys(("min_lr", "weight_decay", "clip"), _size),
-}

@@ -9,7 +9,7 @@ from msgspec import UNSET
 
 from gpudrop.errors import InputError
 from gpudrop.runs.callback import Callback
-from gpudrop.runs.settings import AnyPath
+from gpudrop.runs.setting_checks import AnyPath
 from gpudrop.runs.storage.folder import Run
 from gpudrop.runs.storage.journal import Metrics, speed
 

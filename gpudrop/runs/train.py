@@ -20,7 +20,7 @@ from gpudrop.runs.environment import drift_between
 from gpudrop.runs.loop import Loop, leave_report
 from gpudrop.runs.profile import Profile
 from gpudrop.runs.reopen import drift, reopen, restored, started
-from gpudrop.runs.settings import AnyPath, Paths, check_cut
+from gpudrop.runs.setting_checks import AnyPath, Paths, check_cut
 from gpudrop.runs.setup.config_file import with_config
 from gpudrop.runs.setup.fork import Fork, requested
 from gpudrop.runs.setup.job import Job, prepare

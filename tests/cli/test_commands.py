@@ -144,6 +144,14 @@ def test_resume_offers_no_default_but_the_run_s_own(gpudrop):
     assert "default" not in gpudrop("resume --help").out
 
 
+def test_the_help_groups_a_run_s_flags_by_topic(gpudrop):
+    topics = dict(re.findall(r"^(\w[\w ]+):\n((?:  .*\n)+)", gpudrop("train --help").out, re.MULTILINE))
+    flags = {topic: re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) for topic, text in topics.items()}
+    assert flags["Dropout and seed"] == ["--dropout", "--attention-dropout", "--embedding-dropout", "--seed"]
+    assert "--out" in flags["Options"]
+    assert max(map(len, flags.values())) <= 10
+
+
 def test_the_program_tells_its_version_and_cuts_no_summary_short(gpudrop):
     assert gpudrop("--version") == (0, f"gpudrop {gd.__version__}\n", "")
     assert "..." not in gpudrop("--help").out.partition("Commands:")[2]

@@ -11,7 +11,8 @@ from gpudrop.backend.dry import DryBackend
 from gpudrop.backend.select import select
 from gpudrop.memory.budget import size
 from gpudrop.memory.footprint import footprint
-from gpudrop.runs.settings import Settings, memory_bytes
+from gpudrop.runs.setting_checks import memory_bytes
+from gpudrop.runs.settings import Settings
 from gpudrop.runs.setup.sizing import Sizing
 from gpudrop.runs.storage.journal import read_journal
 from profiling import memory

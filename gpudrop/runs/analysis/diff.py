@@ -15,7 +15,8 @@ from gpudrop.model.tensors import Tensors, tensors_of
 from gpudrop.runs.analysis.replay import Recomputation
 from gpudrop.runs.branching import maker
 from gpudrop.runs.differences import Difference, differences
-from gpudrop.runs.settings import CHANGEABLE, DEFAULT_DIFF_SECONDS, AnyPath, flag
+from gpudrop.runs.setting_checks import AnyPath, flag
+from gpudrop.runs.settings import CHANGEABLE, DEFAULT_DIFF_SECONDS
 from gpudrop.runs.storage.folder import JOURNAL, Run, open_run
 from gpudrop.runs.storage.journal import Journal, disagreements, read_journal
 from gpudrop.runs.storage.record import FORK, Record

@@ -21,7 +21,7 @@ from gpudrop.runs.analysis.passages import Passage, Reader, TokenLoss
 from gpudrop.runs.branching import maker
 from gpudrop.runs.differences import Difference, then_and_now
 from gpudrop.runs.reopen import drift, reopen, restored
-from gpudrop.runs.settings import AnyPath, Paths
+from gpudrop.runs.setting_checks import AnyPath, Paths
 from gpudrop.runs.storage.folder import JOURNAL, Run, open_run
 from gpudrop.runs.storage.journal import Journal, Metrics, disagreements, read_journal
 from gpudrop.runs.storage.snapshots import Snapshots, check_record

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gpudrop.errors import InputError
-from gpudrop.runs.settings import AnyPath
+from gpudrop.runs.setting_checks import AnyPath
 from gpudrop.runs.storage.disk import write_whole
 from gpudrop.runs.storage.folder import JOURNAL, REPORT, open_run
 from gpudrop.runs.storage.journal import read_journal

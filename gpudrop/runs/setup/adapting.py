@@ -8,7 +8,8 @@ from gpudrop.errors import InputError
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.lora import LoRA
 from gpudrop.model.quantized import Quantization
-from gpudrop.runs.settings import LORA, Settings, flag
+from gpudrop.runs.setting_checks import flag
+from gpudrop.runs.settings import LORA, Settings
 from gpudrop.runs.storage.record import Record
 from gpudrop.runs.storage.stored import StoredModel
 

@@ -12,7 +12,8 @@ from gpudrop.data.text import BlankError, read_whole
 from gpudrop.errors import InputError
 from gpudrop.model.config import PRESETS
 from gpudrop.model.sizes import FIELDS
-from gpudrop.runs.settings import RIVALS, AnyPath, Settings, check_names, check_setting
+from gpudrop.runs.setting_checks import AnyPath, check_names, check_setting
+from gpudrop.runs.settings import RIVALS, Settings
 from gpudrop.runs.storage.snapshots import folder_of
 
 MOST_CHARACTERS = 2**16

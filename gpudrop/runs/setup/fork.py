@@ -14,7 +14,8 @@ from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Shuffled
 from gpudrop.data.pace import Pace, Place
 from gpudrop.errors import InputError
-from gpudrop.runs.settings import LORA, OF_THE_WEIGHTS, RIVALS, AnyPath, Settings, flag
+from gpudrop.runs.setting_checks import AnyPath, flag
+from gpudrop.runs.settings import LORA, OF_THE_WEIGHTS, RIVALS, Settings
 from gpudrop.runs.setup.config_file import NOT_SETTINGS
 from gpudrop.runs.setup.splits import Files, Splits, changes_of, is_there, located
 from gpudrop.runs.storage.folder import JOURNAL, Run, run_tokenizer

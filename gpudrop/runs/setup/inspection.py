@@ -15,7 +15,8 @@ from gpudrop.data.preview import Preview, previews
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.data.summary import DataSummary, summarize
 from gpudrop.model.code import as_code
-from gpudrop.runs.settings import DEFAULT_PREVIEWS, AnyPath, Paths
+from gpudrop.runs.setting_checks import AnyPath, Paths
+from gpudrop.runs.settings import DEFAULT_PREVIEWS
 from gpudrop.runs.setup.config_file import with_config
 from gpudrop.runs.setup.fork import requested
 from gpudrop.runs.setup.job import update_count

@@ -18,7 +18,7 @@ from gpudrop.memory.offloading import hiding
 from gpudrop.memory.traffic import idleness, traffic_bytes
 from gpudrop.model.code import GivenCode, as_code
 from gpudrop.parallel.links.launch import launched
-from gpudrop.runs.settings import AnyPath, Paths, check_cut, cut_blocks
+from gpudrop.runs.setting_checks import AnyPath, Paths, check_cut, cut_blocks
 from gpudrop.runs.setup.config_file import with_config
 from gpudrop.runs.setup.fork import requested
 from gpudrop.runs.setup.sizing import Sizing

@@ -19,7 +19,8 @@ from gpudrop.memory.footprint import footprint
 from gpudrop.memory.lanes import one_lane_gain
 from gpudrop.memory.offloading import offloaded, shaped_for_offload
 from gpudrop.model.config import PRESETS
-from gpudrop.runs.settings import Settings, cut_blocks, memory_bytes, offload_parts
+from gpudrop.runs.setting_checks import cut_blocks, memory_bytes, offload_parts
+from gpudrop.runs.settings import Settings
 from gpudrop.training.spec import Cut, JobSpec
 
 _log = logging.getLogger(__name__)

@@ -5,7 +5,8 @@ import logging
 from gpudrop.data.order import Shuffled
 from gpudrop.data.repeats import overlaps
 from gpudrop.errors import InputError
-from gpudrop.runs.settings import DROPOUTS, Settings, flag
+from gpudrop.runs.setting_checks import flag
+from gpudrop.runs.settings import DROPOUTS, Settings
 from gpudrop.runs.setup.source import ModelSource
 from gpudrop.runs.setup.splits import Files, Splits
 from gpudrop.runs.storage.folder import Run, read_validation

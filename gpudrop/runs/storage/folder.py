@@ -12,7 +12,7 @@ from gpudrop.data.text import read_whole
 from gpudrop.data.tokenizer import ByteTokenizer, Conventions, NoTokenizer, Tokenizer
 from gpudrop.data.vocabulary import JsonTokenizer, identity
 from gpudrop.errors import InputError
-from gpudrop.runs.settings import AnyPath
+from gpudrop.runs.setting_checks import AnyPath
 from gpudrop.runs.shell import code_flags, command_line
 from gpudrop.runs.storage.disk import PARTIAL, failing_to, sync_folder, write_whole
 from gpudrop.runs.storage.journal import Journal, write_journal

@@ -29,7 +29,8 @@ from gpudrop.model.files import Base
 from gpudrop.model.lora import NEW_ROWS, A, B
 from gpudrop.model.nf4 import Nf4
 from gpudrop.model.tensors import Tensors
-from gpudrop.runs.settings import DEFAULT_TUNING_CONTEXT, AnyPath
+from gpudrop.runs.setting_checks import AnyPath
+from gpudrop.runs.settings import DEFAULT_TUNING_CONTEXT
 from gpudrop.runs.storage.folder import SNAPSHOTS, Run, find_run, run_tokenizer
 from gpudrop.runs.storage.saved_tokenizer import unpack
 from gpudrop.runs.storage.snapshots import BEST, Snapshots, find_snapshot, folder_of

@@ -14,7 +14,8 @@ from gpudrop.model.code import Stamp
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.files import Adaptation, Base
 from gpudrop.runs.environment import Environment, drift_between
-from gpudrop.runs.settings import CHANGEABLE, LORA, PATHS, SITES, Settings, flag
+from gpudrop.runs.setting_checks import flag
+from gpudrop.runs.settings import CHANGEABLE, LORA, PATHS, SITES, Settings
 from gpudrop.versions import Strict
 
 Facts = dict[str, str | int | float | bool | None]

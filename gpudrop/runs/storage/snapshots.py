@@ -9,7 +9,7 @@ from pathlib import Path
 from gpudrop.errors import InputError
 from gpudrop.model.architecture import Architecture
 from gpudrop.runs.differences import differences, then_and_now
-from gpudrop.runs.settings import AnyPath
+from gpudrop.runs.setting_checks import AnyPath
 from gpudrop.runs.storage.disk import PARTIAL, failing_to, sync_file, sync_folder
 from gpudrop.runs.storage.folder import JOURNAL, RECORD, SNAPSHOTS, Run, find_run
 from gpudrop.runs.storage.journal import Journal, read_journal, validations
