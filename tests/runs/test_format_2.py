@@ -1,0 +1,61 @@
+"""`version-2/` has a run of each kind that gpudrop 0.2.0 added, stopped part of the way. They are never made again.
+
+Its `base` is the Hub's `owner/open`. Another processor or library may round otherwise, so only counts are exact.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.formats.hub import local_hub
+from tests.runs.tools import column, journal
+
+FIXTURE = Path(__file__).with_name("version-2")
+KINDS = ("branch", "fine-tune", "muon", "options", "own-code", "qlora")
+USE_EACH = """
+import json, sys, gpudrop as gd
+from gpudrop.runs import loop
+loop.report = lambda run: None
+found = {}
+for kind in sys.argv[1:]:
+    run, code = f"{kind}/run", "own.py" if kind == "own-code" else None
+    last = 4 if kind == "branch" else 3
+    found[kind] = {
+        "fingerprint": gd.fingerprint(gd.load(run, device="cpu", code=code).parameters()),
+        "val_loss": gd.score(f"{run}@best", device="cpu", code=code).loss,
+        "loss": gd.replay(run, last, code=code).metrics.loss,
+    }
+    gd.resume(run, allow_drift=True, code=code)
+print(json.dumps(found))
+"""
+
+
+@pytest.fixture(scope="module")
+def used(tmp_path_factory):
+    """The folder after each run was loaded, scored, replayed and resumed, and what that gave."""
+    folder = shutil.copytree(FIXTURE, tmp_path_factory.mktemp("stored") / "runs")
+    with local_hub({file.name: file.read_bytes() for file in (FIXTURE / "base").iterdir()}, folder) as python:
+        return folder, json.loads(python(USE_EACH, *KINDS))
+
+
+def test_every_stored_run_is_tried():
+    assert sorted(path.parent.name for path in FIXTURE.glob("*/run")) == [*KINDS]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_run_of_version_2_loads_scores_replays_and_goes_on_as_it_would_have(used, kind):
+    (folder, found), stored = used, FIXTURE / kind / "run"
+    losses = [*column(stored, "val_loss"), journal(stored)[0].get("val_loss_before")]
+    assert found[kind] == {
+        "fingerprint": column(stored, "fingerprint")[-1],
+        "val_loss": pytest.approx(min(filter(None, losses)), rel=1e-5),
+        "loss": pytest.approx(column(stored, "loss")[-1], rel=1e-5),
+    }
+    unbroken = map(json.loads, (FIXTURE / kind / "unbroken.jsonl").read_text().splitlines())
+    for line, expected in zip(journal(folder / kind / "run"), unbroken, strict=True):
+        names = expected.keys() - {"seconds", "fingerprint"}
+        assert {name: line[name] for name in names} == pytest.approx(
+            {name: expected[name] for name in names}, rel=1e-4
+        )
