@@ -15,9 +15,10 @@ from gpudrop.runs.settings import Settings
 from gpudrop.runs.setup.source import ModelSource
 from gpudrop.runs.setup.spec import job_spec
 from gpudrop.runs.setup.splits import Files
-from profiling.memory import CARDS, markdown
+from profiling.memory import markdown
 from profiling.shapes import MODELS
 
+CARDS = (6, 8, 12, 24)
 QLORA = {"lora": 16, "quantize": "nf4"}
 METHODS = {"Every weight": {}, "LoRA": {"lora": 16}, "QLoRA": QLORA}
 HOSTS = {"none": 0, "28 GB": 28 * GB, "60 GB": 60 * GB}

@@ -1,11 +1,9 @@
-"""python -m profiling.memory table|adapters|activations|host|saving: the figures of docs/memory.md, as Markdown.
+"""python -m profiling.memory adapters|activations|host|saving: the figures of docs/memory.md, as Markdown.
 
-The first three are counted on the dry backend. `host` and `saving` measure real runs on the CPU, on Linux.
+The first two are counted on the dry backend. `host` and `saving` measure real runs on the CPU, on Linux.
 """
 
 import argparse
-import bisect
-import dataclasses
 import os
 import subprocess
 import sys
@@ -14,23 +12,13 @@ import tempfile
 import gpudrop as gd
 from gpudrop.autograd.recording import RECOMPUTE
 from gpudrop.dropout.policy import Policy
-from gpudrop.memory.budget import DESIGN_CARD, GB, Budget
+from gpudrop.memory.budget import DESIGN_CARD, GB
 from gpudrop.memory.footprint import footprint
 from gpudrop.model.architecture import Architecture
 from gpudrop.training.spec import JobSpec
 from profiling.shapes import MODELS
 
-CARDS = (6, 8, 12, 24)
 LAPTOP = gd.DecoderConfig.preset("laptop")
-SMOL = gd.DecoderConfig(
-    vocab_size=49_152, width=576, layers=30, heads=9, kv_heads=3, ffn_width=1536, context=2048
-)
-SHAPES = {
-    "`laptop`": LAPTOP,
-    "SmolLM2-135M": SMOL,
-    "SmolLM2-135M, long": dataclasses.replace(SMOL, context=8192),
-    "SmolLM2-360M": dataclasses.replace(SMOL, width=960, layers=32, heads=15, kv_heads=5, ffn_width=2560),
-}
 ADAPTED = {"Llama-3.2-1B": None, "Qwen3-1.7B": None, "Llama-3.2-3B": "nf4", "Qwen3-4B": "nf4"}
 HOST_RUNS = (
     {"model": "tiny"},
@@ -50,27 +38,6 @@ def workload(config, **changes):
         every=2,
         **changes,
     )
-
-
-def most_rows(config, level, gigabytes):
-    budget = Budget.of(DESIGN_CARD._replace(memory=gigabytes * GB))
-
-    def too_many(rows):
-        return budget.excess(footprint(workload(config, batch=rows, recompute=level))) is not None
-
-    return bisect.bisect_left(range(1, 2**19 // config.context), True, key=too_many)
-
-
-def table(shapes=SHAPES):
-    yield ["Shape", "Parameters", "Context", *(f"{gigabytes} GB" for gigabytes in CARDS)]
-    for name, config in shapes.items():
-        rows = [[most_rows(config, level, gigabytes) for level in RECOMPUTE] for gigabytes in CARDS]
-        yield [
-            name,
-            f"{config.parameter_count:,}",
-            f"{config.context:,}",
-            *(" / ".join(map(str, r)) for r in rows),
-        ]
 
 
 def adapters():
@@ -147,6 +114,6 @@ def markdown(rows):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m profiling.memory")
-    figures = {function.__name__: function for function in (table, adapters, activations, host, saving)}
+    figures = {function.__name__: function for function in (adapters, activations, host, saving)}
     parser.add_argument("figures", choices=figures)
     print(markdown(figures[parser.parse_args().figures]()))

@@ -23,6 +23,14 @@ SLOW = {
         r"pinning_fails.*\[qlora",
         r"copies_run\[1",
     ],
+    "offload/test_plan.py": [
+        r"within_1_percent.*work[35]",
+        r"emulator_s_schedule\[work2",
+        r"fewest_bytes.*\[0.(99|45)",
+        r"billions.*job[13]",
+        "table_of_cards",
+    ],
+    "offload/test_runs.py": [r"two_ranks.*\[(full-masters|full-all-0|qlora-gradients|qlora-all-None)"],
     "offload/test_streams.py": ["qlora"],
     "parallel/test_cut.py": ["blocks3-cuda", r"replays_across.*\[cuda"],
     "parallel/test_failures.py": [

@@ -83,13 +83,14 @@ class DryBackend(Backend):
         return array
 
     def run(self, op: Op, arguments: dict[str, Any]) -> None:
-        if self.card is not None:  # a launcher may take workspace
-            implementation(self.name, op)(DryLauncher(self.card), **arguments)
+        if self.card is None:
+            return
+        implementation(self.name, op)(
+            launcher := DryLauncher(self.card), **arguments
+        )  # it may take workspace
         if self.timeline is None or self.in_dry_run:
             return
-        if op.name == "matmul":
-            depth = arguments["a"].shape[-2 if arguments["transpose_a"] else -1]
-            self.timeline.compute(2 * arguments["out"].size * depth)
+        self.timeline.compute(launcher.flops)
         for table in (arguments[name] for name in op.gathers if arguments[name].on_host):
             self.timeline.gather(table.memory.part, arguments["out"].size * table.dtype.itemsize)
 

@@ -88,8 +88,14 @@ def _format(target: Path, asked: str | None, quantize: str | None) -> str:
     if quantize is not None:
         checks.one_of("--quantize", quantize, ["q8_0", "q4_0"])
         if format != "gguf":
+            refusal = f"--quantize is for GGUF, and {target} would be a folder for {format}"
             raise InputError(
-                f"--quantize is for GGUF, and {target} would be a folder for {format}; name a .gguf file"
+                refusal
+                + (
+                    "; leave that or --format out"
+                    if usual == "gguf"
+                    else "; name a .gguf file, with no --format"
+                )
             )
     return format
 

@@ -49,6 +49,13 @@ def offloaded(asked: JobSpec, budget: Budget, *, recompute: bool) -> JobSpec | N
     return fit(replace(asked, offload=parts), budget, recompute=recompute, batch=False, lanes=False)
 
 
+def fit_same_bits(spec: JobSpec, budget: Budget, *, recompute: bool, offload: bool) -> JobSpec | None:
+    """By whichever of those two settings it may choose."""
+    if offload:
+        return offloaded(spec, budget, recompute=recompute)
+    return fit(spec, budget, recompute=recompute, batch=False, lanes=False)
+
+
 def shaped_for_offload(
     asked: JobSpec, budget: Budget, *, recompute: bool, batch: bool, lanes: bool
 ) -> JobSpec:
@@ -64,7 +71,7 @@ def shaped_for_offload(
     return best
 
 
-def hiding(spec: JobSpec, budget: Budget) -> str | None:
+def hiding(spec: JobSpec, budget: Budget, *, chooses_offload: bool) -> str | None:
     """The flags that would hide the transfers of a job that waits for them, in words.
 
     A larger batch hides those of a microbatch, and more microbatches those of the optimizer.
@@ -74,7 +81,11 @@ def hiding(spec: JobSpec, budget: Budget) -> str | None:
     best = replace(spec, lanes=1 if "gradients" in spec.offload and spec.ranks == 1 else spec.lane_count)
     while footprint(best).step.waiting > _HIDDEN / 2:
         doubled = replace(best, batch=2 * best.batch, every=max(best.every // 2, 1))
-        if (larger := offloaded(doubled, budget, recompute=True)) is None:
+        larger = fit_same_bits(doubled, budget, recompute=True, offload=chooses_offload)
+        if (
+            larger is None
+            or footprint(larger).step.seconds > 2 * (1 - _WORTH_IT) * footprint(best).step.seconds
+        ):
             break
         best = larger
     used, every = footprint(best), best.every

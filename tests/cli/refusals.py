@@ -67,6 +67,22 @@ def older_numpy():
     edit_json(Path("run/run.json"), lambda record: record["environment"].update(NumPy="1.0"))
 
 
+READS = """
+import gpudrop as gd
+
+class Plain(gd.FeedForward):
+    def forward(self, x):
+        x = x[..., :10]
+        return {}
+
+def block(config):
+    block = gd.Block(config)
+    block.feed_forward = Plain(config).named("")
+    return block
+
+def build(config):
+    return gd.Transformer(config, block)
+"""
 TOY = "--model bridge --device cpu --steps 2"
 TUNE = "--model base --device cpu --steps 2"
 CODE = "--code mine/block.py"
@@ -84,6 +100,9 @@ OF_RUNS = [
         RUN,
         ["{line} --out other", "{0}"],
         (STOPPED,),
+    ),
+    Refusal(
+        "is already in use; give --out a new or empty folder\n", f"{RUN} --out mine", ["{line} --out other"]
     ),
     Refusal(", or go on with `…`", OWN, ["{0}"], (f"{OWN} --stop-after 1",)),
     Refusal(
@@ -193,7 +212,7 @@ OF_BRANCHES = [
     ),
     *(
         Refusal(
-            "; leave that out, or fine-tune the weights alone on your DATA, with --model in place of --from",
+            ", or fine-tune the weights alone on your DATA, with --model in place of --from",
             f"train --from run {flag}",
             ["train --from run", f"train book.txt --model run {flag} --steps 1"],
             (STOPPED,),
@@ -244,9 +263,25 @@ OF_BRANCHES = [
 
 OF_SETTINGS = [
     Refusal(
-        "; use --model laptop --every 64 --dropout … in its place",
-        "plan --resource-profile 8gb-gpu-core --dropout 0.1",
-        ["plan --model laptop --every 64 --dropout {0}"],
+        "; use --model laptop --every 64 … in its place",
+        "plan --resource-profile 8gb-gpu-core --dropout 0.1 --attention-dropout 1:0,9:0.1",
+        ["plan --model laptop --every 64 {0}"],
+    ),
+    Refusal(
+        "; add --optimizer muon, or set AdamW's with --beta1",
+        f"{RUN} --momentum 0.8",
+        ["{line} --optimizer muon", f"{RUN} --beta1 0.8"],
+    ),
+    Refusal(
+        "; use a smaller --batch with a larger --every",
+        "plan --model bridge --batch 1000000",
+        ["{line} --batch 10 --every 100000"],
+    ),
+    Refusal(
+        "; multiply by it with its Linear's `product(x)`, or leave it out of --lora-targets",
+        f"train book.txt {TUNE} --lora 2 --code reads.py",
+        ["{line} --lora-targets query", (text("reads.py", READS.format("self.down.product(x)")), "{line}")],
+        (text("reads.py", READS.format("x @ self.down.weights[0]")),),
     ),
     Refusal(
         "; the nearest is …", f"{RUN} --batch 3 --tokens-per-update 100", ["{line} --tokens-per-update {0}"]

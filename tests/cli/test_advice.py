@@ -18,8 +18,26 @@ from tests.cli.refusals import REFUSALS, furnish
 from tests.manual.pages import ROOT
 
 # The advice that no step here can follow, and why.
-OUT_OF_REACH = {}
-_ADVICE = re.compile(r"(; |, so |, or ).*(--[a-z]|`(gpudrop|train|pip|mpiexec|git|hf) )|`\{\}`")
+OUT_OF_REACH = [
+    # It changes the machine. The last test here checks the extras that it names.
+    *("`pip install ", "run `hf auth login`", "run `git lfs pull`", "; fetch that with `…`"),
+    # It needs a card that is old, faulty, busy or missing. `--device cpu` and `doctor` have tests of their own.
+    *(
+        "is older than sm_60",
+        "the GPU failed",
+        "fails its self-check",
+        "close other programs",
+        "for each card",
+    ),
+    # These are followed in runs/test_resume.py, runs/test_diff.py and parallel/test_plan.py.
+    *("or go on in float16", "raise --max-seconds", "keeps them all busy"),
+    # These are warnings.
+    *("is read as one plain text", "the loss is diverging"),
+]
+_ADVICE = re.compile(
+    r"(; |, so |, or ).*(--[a-z]|`(gpudrop|train|pip|mpiexec|git|hf) )|(with|by|run|use|in) `\{\}`( and|$)"
+    r"|; `\{\}` "
+)
 
 
 def pattern(says):
@@ -67,7 +85,7 @@ def messages(node):
     match node:
         case ast.Expr(value=ast.Constant()) | ast.keyword(arg="help" | "epilog"):
             pass
-        case ast.Call(func=ast.Attribute(attr="warning") | ast.Name(id="_flag")):
+        case ast.Call(func=ast.Attribute(attr="warning")) | ast.Subscript(value=ast.Name(id="Annotated")):
             pass
         case ast.JoinedStr(values=parts):
             yield "".join(part.value if isinstance(part, ast.Constant) else "{}" for part in parts)
@@ -85,7 +103,7 @@ def advice():
 
 
 def test_each_refusal_that_advises_a_flag_or_a_command_has_a_case(advice):
-    known = [pattern(says) for says in (*(refusal.says for refusal in REFUSALS), *OUT_OF_REACH)]
+    known = [pattern(says.strip()) for says in (*(refusal.says for refusal in REFUSALS), *OUT_OF_REACH)]
     assert [text for text in advice if not any(one.search(text) for one in known)] == []
     assert [says for says in OUT_OF_REACH if not any(map(pattern(says).search, advice))] == []
 

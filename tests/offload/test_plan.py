@@ -126,7 +126,7 @@ def test_nothing_is_offloaded_while_recomputation_or_a_smaller_batch_will_do():
 
 
 def test_neither_the_flag_nor_the_host_decides_the_batch_or_the_lanes():
-    for memory in (None, too_little() * 2 // 3):
+    for memory in (None, too_little() * 2 // 5):
         asked = [{}, {"offload": "all"}, {"offload": "none"}, {"host_memory": "1MB"}, {"ranks": 2}]
         plans = [gd.plan(**SMALL, memory=memory, **flags) for flags in asked[: 4 if memory else 5]]
         assert len({(plan.batch, plan.every, plan.lanes) for plan in plans}) == 1
@@ -160,12 +160,18 @@ def test_a_refusal_names_its_cause_and_its_advice_fits(flags, cause):
 
 
 def test_the_flags_that_would_hide_the_transfers_do():
-    asked = SMALL | {"tokens_per_update": None, "batch": 1, "offload": "masters,moments", "context": 512}
+    asked = SMALL | {"tokens_per_update": None, "batch": 1, "offload": "moments,weights", "context": 512}
     plan = gd.plan(**asked)
     advised = gd.plan(**asked | flags_of(plan.hint))
     assert plan.modelled.waiting > 0.5 > 0.1 >= advised.modelled.waiting
     assert f"would wait {advised.modelled.waiting:.0%} of the time (modelled" in plan.hint
     assert advised.hint is None
+
+
+def test_no_batch_is_advised_against_transfers_that_grow_with_it():
+    """Each token's row of the embedding comes from the masters."""
+    asked = SMALL | {"tokens_per_update": None, "batch": 1, "offload": "masters,moments", "context": 512}
+    assert flags_of(gd.plan(**asked).hint)["batch"] == 1
 
 
 def test_the_command_shows_the_host_the_transfers_and_a_labelled_model(capsys):

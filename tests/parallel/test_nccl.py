@@ -33,11 +33,11 @@ def all_to_all(ranks):
 
 def work():
     ranks, backend = world(), select("cuda")
-    surveyed = team.survey(ranks, backend, FLOAT32, 8)
+    surveyed = team.survey(ranks, backend, None)
     ranks.call(all_to_all, functools.partial(all_to_all, ranks))
     print(surveyed - backend.room())
 
-team.require_sound_kernels = lambda *_, **__: None
+team._check = lambda backend, spec: backend.room()
 gd.lead(work)
 """
 

@@ -179,7 +179,6 @@ def test_a_run_recomputes_sooner_than_leave_cuda_no_room_for_its_code(short, rec
 def test_the_manual_s_figures_are_the_planner_s():
     manual = (Path(__file__).parents[2] / "docs" / "memory.md").read_text("utf-8")
     assert memory.markdown(memory.activations()) in manual
-    assert memory.markdown(memory.table({"`laptop`": memory.LAPTOP})) in manual
 
 
 def test_one_lane_is_suggested_only_where_it_gains_much_and_was_not_chosen():

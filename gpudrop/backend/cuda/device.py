@@ -56,6 +56,7 @@ class DryLauncher:
 
     card: Card
     launches: list[Launch] = field(default_factory=list)
+    flops: int = 0  # of the products
 
     def launch(self, kernel: Kernel, grid: Grid, threads: int, *arguments: Argument, shared: int = 0) -> None:
         self.launches.append(Launch(kernel, threads, shared))
@@ -64,4 +65,4 @@ class DryLauncher:
         """Nothing runs, or is compiled."""
 
     def gemm(self, a: Array, b: Array, out: Array, transpose_a: bool, transpose_b: bool, add: bool) -> None:
-        """Nothing runs."""
+        self.flops += 2 * out.size * a.shape[-2 if transpose_a else -1]

@@ -104,7 +104,7 @@ def plan(
         modelled = Modelled(
             seconds=cost.seconds, waiting=cost.waiting, flops=flop_rate(card), transfer_bytes=TRANSFER_RATE
         )
-        hint = None if sizing.problem else hiding(work, sizing.budget)
+        hint = None if sizing.problem else hiding(work, sizing.budget, chooses_offload=sizing.chooses_offload)
     return Plan(
         parameters=model.parameter_count,
         device="CPU" if card is None else card.name,

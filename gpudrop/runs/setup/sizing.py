@@ -17,7 +17,7 @@ from gpudrop.memory.budget import CORE_8GB, LATE_ALLOWANCE, Budget, size, usual_
 from gpudrop.memory.fitting import fit
 from gpudrop.memory.footprint import footprint
 from gpudrop.memory.lanes import one_lane_gain
-from gpudrop.memory.offloading import offloaded, shaped_for_offload
+from gpudrop.memory.offloading import fit_same_bits, offloaded, shaped_for_offload
 from gpudrop.model.config import PRESETS
 from gpudrop.runs.setting_checks import cut_blocks, memory_bytes, offload_parts
 from gpudrop.runs.settings import Settings
@@ -46,7 +46,7 @@ class Sizing:
         parts = NO_PART if asked.card is None else parts
         shape, recompute = _shape(settings, asked, budget, ranks), settings.recompute is None
         asked = replace(shape, recompute=asked.recompute, offload=parts or NO_PART)
-        found = _fit(asked, budget, recompute=recompute, offload=parts is None)
+        found = fit_same_bits(asked, budget, recompute=recompute, offload=parts is None)
         if found is not None:
             hint = (
                 None if settings.lanes or found.offload else one_lane_gain(found, budget, recompute=recompute)
@@ -76,8 +76,10 @@ class Sizing:
         room = Budget(free - self.budget.left_free, host=self.budget.host)
 
         def fit_into(budget: Budget) -> JobSpec | None:
-            as_planned = _fit(self.work, budget, recompute=True, offload=False)
-            return as_planned or _fit(self.work, budget, recompute=True, offload=self.chooses_offload)
+            as_planned = fit_same_bits(self.work, budget, recompute=True, offload=False)
+            return as_planned or fit_same_bits(
+                self.work, budget, recompute=True, offload=self.chooses_offload
+            )
 
         leanest = replace(self.work, recompute="block")
         barely = fit_into(room)
@@ -133,13 +135,6 @@ def _shape(settings: Settings, asked: JobSpec, budget: Budget, ranks: int) -> Jo
     if found is None and asked.card is not None and settings.resource_profile is None:
         found = shaped_for_offload(asked, budget, recompute=recompute, batch=batch, lanes=lanes)
     return spread(found or asked)
-
-
-def _fit(spec: JobSpec, budget: Budget, *, recompute: bool, offload: bool) -> JobSpec | None:
-    """By the settings that change no bit."""
-    if offload:
-        return offloaded(spec, budget, recompute=recompute)
-    return fit(spec, budget, recompute=recompute, batch=False, lanes=False)
 
 
 def _budget(settings: Settings, card: Card | None, dtype: DType, ranks: int) -> Budget:

@@ -20,11 +20,11 @@ NO_WIDE_LOADS = {"tally", "clip_factor", "mean_loss", "dropout_mask", "transpose
 NO_WIDE_LOADS |= {"softmax_merge", "softmax_read"}
 NO_WIDE_LOADS |= {"dequantize"}  # which reads a quarter of what it writes
 NO_WIDE_STORES = NO_WIDE_LOADS - {"dropout_mask", "dequantize"} | {
-    *("sum_squares", "sum_rows", "fingerprint", "flag_nonfinite", "log_probabilities"),
+    *("sum_squares", "matrix_squares", "sum_rows", "fingerprint", "flag_nonfinite", "log_probabilities"),
     *("attention", "attention_backward_queries", "attention_backward_keys", "decode_parts"),
 }
 # These read floats beside their 16-bit output, and so store four values at a time.
-HALF_STORES = {"rope", "qkv", "qkv_backward", "flash_add_shares"}
+HALF_STORES = {"rope", "qkv", "qkv_backward", "flash_add_shares", "normalize"}
 HALF_LOADS = {"embedding", "sum_runs"}  # and these write floats from 16-bit values
 ATOMIC = r"(ATOM[GS]?|REDG?)\b"
 

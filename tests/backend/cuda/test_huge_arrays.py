@@ -172,10 +172,8 @@ def without_sums(case, monkeypatch):
 
 
 def test_every_family_with_kernels_of_ours_is_stretched():
-    assert STRETCHES.keys() == SIZES.keys() - {
-        *BY_CUBLAS,
-        "dequantize",
-    }  # whose matrices are held below 2^31 elements
+    """Quantized matrices are held below 2^31 elements, and Muon's have a test of their own."""
+    assert STRETCHES.keys() == SIZES.keys() - {*BY_CUBLAS, "dequantize", "muon"}
 
 
 @pytest.mark.parametrize("end", ["last", "first"])
@@ -236,3 +234,21 @@ def test_a_bias_s_gradient_takes_rows_beyond_2_to_the_31(family, sparse_card, mo
     with emulator.only_blocks([-1]):
         ops.bias_backward(dy, sparse_card.upload(np.zeros(1, FLOAT32)))
     assert partials[0][-1:].read() == 7
+
+
+@pytest.mark.parametrize("family", ["muon"])
+def test_muon_finds_its_matrices_beyond_2_to_the_31_in_the_flat_buffers(family, sparse_card):
+    for case in cases(family, (3, 6, 46), "float16"):
+        if "places" not in (given := case.arguments):
+            continue
+        arrays = {name for name, value in given.items() if isinstance(value, np.ndarray)}
+        flat, extra = arrays & {"gradient", "weights", "narrow", "sums"}, 2**32
+        huge = {
+            name: Stretched(given[name], Stretch((), given[name].size, extra), extra, is_input=True)
+            for name in flat
+        }
+        given = given | {"places": given["places"] + [extra, extra, 0]}
+        small = {name: sparse_card.upload(given[name]) for name in arrays - flat}
+        getattr(ops, case.op)(**given | small | {name: each.array for name, each in huge.items()})
+        expected = case.run(select("cpu"))
+        assert case.mismatch({name: (huge | small)[name].read() for name in expected}, expected) is None
