@@ -20,10 +20,10 @@ from gpudrop.runs import loop
 loop.report = lambda run: None
 found = {}
 for kind in sys.argv[1:]:
-    run, code = f"{kind}/run", "own.py" if kind == "own-code" else None
-    last = 4 if kind == "branch" else 3
+    run, last = f"{kind}/run", 4 if kind == "branch" else 3
+    code, frozen = ("own.py", "embedding") if kind == "own-code" else (None, ())
     found[kind] = {
-        "fingerprint": gd.fingerprint(gd.load(run, device="cpu", code=code).parameters()),
+        "fingerprint": gd.fingerprint(gd.load(run, device="cpu", code=code, freeze=frozen).parameters()),
         "val_loss": gd.score(f"{run}@best", device="cpu", code=code).loss,
         "loss": gd.replay(run, last, code=code).metrics.loss,
     }
@@ -55,7 +55,6 @@ def test_a_run_of_version_2_loads_scores_replays_and_goes_on_as_it_would_have(us
     }
     unbroken = map(json.loads, (FIXTURE / kind / "unbroken.jsonl").read_text().splitlines())
     for line, expected in zip(journal(folder / kind / "run"), unbroken, strict=True):
-        names = expected.keys() - {"seconds", "fingerprint"}
-        assert {name: line[name] for name in names} == pytest.approx(
-            {name: expected[name] for name in names}, rel=1e-4
-        )
+        for name in expected.keys() - {"seconds", "fingerprint"}:
+            rounded = isinstance(expected[name], float)
+            assert line[name] == (pytest.approx(expected[name], rel=1e-4) if rounded else expected[name])
