@@ -141,7 +141,8 @@ class Programs:
 
     def _stay_eager(self, program: _Program, obstacle: str) -> None:
         program.need = program.need._replace(obstacle=obstacle)
-        if self.capture and self.arena.backend.holds_values and not self.arena.has_warned:
+        matters = self.capture and self.arena.backend.holds_values and not watch.is_watched()
+        if matters and not self.arena.has_warned:
             self.arena.has_warned = True
             _log.warning("the model runs eagerly, and not as a graph, because it %s", obstacle)
 

@@ -87,9 +87,9 @@ class Display(Callback):
             f"Model:  {_model(record)}, {settings.dtype}\n"
             f"Data:   {source if settings.data else Manual.path}, {record.training.tokens:,} tokens to train on and "
             f"{record.validation.tokens if record.validation else 0:,} to validate\n"
-            f"{self._data}Run:    {run.folder}, {settings.steps:,} updates of "
+            f"{self._data}Run:    {run.folder}, {settings.steps:,} update{'s' * (settings.steps != 1)} of "
             f"{settings.every} x {settings.batch} x {settings.context} tokens, recompute {settings.recompute}"
-            + (f", going on after update {step:,}" if step else "")
+            + (f", going on after update {step:,}" if step else ", from the start" * bool(record.parent))
             + (f" of {record.parent.address}" if record.parent and step == record.start.updates else "")
         )
         device = record.environment_of(step + 1).get("device", "")
@@ -99,6 +99,8 @@ class Display(Callback):
         self._meter.start(settings.steps or 0, step)
 
     def on_update(self, metrics: Metrics) -> None:
+        if metrics.val_loss_before is not UNSET:
+            terminal.note(f"Validation loss before update {metrics.step:,}: {metrics.val_loss_before:.4f}")
         self._recent.append(metrics)
         pairs = list(itertools.pairwise(self._recent))
         seconds = sum(after.seconds for _, after in pairs)
@@ -110,8 +112,6 @@ class Display(Callback):
             + (f"  {speed:,.0f} tokens/s" if seconds else "")
             + (f"  {speed / self._peak:.0%} of peak" if seconds and self._peak else ""),
         )
-        if metrics.val_loss_before is not UNSET:
-            terminal.note(f"Validation loss before update {metrics.step:,}: {metrics.val_loss_before:.4f}")
         if metrics.val_loss is not None:
             terminal.note(f"Validation loss after update {metrics.step:,}: {metrics.val_loss:.4f}")
 

@@ -86,7 +86,10 @@ def _format(target: Path, asked: str | None, quantize: str | None) -> str:
     usual = "gguf" if target.suffix.lower() == ".gguf" else "transformers"
     format = usual if asked is None else checks.one_of("--format", asked, ["transformers", "peft", "gguf"])
     if quantize is not None:
-        checks.one_of("--quantize", quantize, ["q8_0", "q4_0"])
+        if quantize not in ("q8_0", "q4_0"):
+            raise InputError(
+                f"--quantize must be q8_0 or q4_0, not {quantize!r}; llama-quantize makes the others from an export"
+            )
         if format != "gguf":
             refusal = f"--quantize is for GGUF, and {target} would be a folder for {format}"
             raise InputError(

@@ -10,9 +10,9 @@ import numpy as np
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.offload.parts import EVERY_PART, NO_PART, GivenOffload, Offload, spelled
 from gpudrop.backend.select import select
-from gpudrop.errors import OutOfMemoryError
+from gpudrop.errors import InputError, OutOfMemoryError
 from gpudrop.memory.budget import LATE_ALLOWANCE, Budget, size, usual_host_memory
-from gpudrop.memory.footprint import of_inference
+from gpudrop.memory.footprint import Footprint, of_inference
 from gpudrop.memory.offloading import cheapest
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch
@@ -52,14 +52,17 @@ def decoder_for(
     parts, backend, host = offload_parts(offload), select(device), usual_host_memory()
     if host_memory is not None:
         host = memory_bytes(check_setting("host_memory", host_memory))
-    if parts is None and isinstance(backend, CudaBackend):
-        parts = _needed(use, model, backend, backend.dtype(dtype).name, Budget(backend.room(), host=host))
+    if isinstance(backend, CudaBackend) and parts != NO_PART:
+        measure = cache(partial(of_inference, model, backend.card, backend.dtype(dtype).name, use))
+        if parts is None:
+            parts = _needed(measure, Budget(backend.room(), host=host))
+        elif excess := Budget((used := measure(parts)).peak, host=host).excess(used):
+            raise InputError(f"the model does not fit: {excess}")
     return stored.decoder(model, device, dtype, offload=parts or NO_PART)
 
 
-def _needed(use: Use, model: Architecture, backend: CudaBackend, dtype: str, room: Budget) -> Offload:
+def _needed(measure: Callable[[Offload], Footprint], room: Budget) -> Offload:
     """No bit depends on it, so it may follow from the memory that is free."""
-    measure = cache(partial(of_inference, model, backend.card, dtype, use))
     parts = cheapest(measure, replace(room, total=room.total - LATE_ALLOWANCE))
     if parts is None and (parts := cheapest(measure, room)) is None:  # the allowance is only an estimate
         raise OutOfMemoryError(

@@ -60,9 +60,8 @@ CORE_8GB = Budget(
 )
 
 
-def usual_host_memory(ranks: int = 1) -> int:
-    """Most of the machine's, which the ranks may share."""
-    return int(psutil.virtual_memory().total * _HOST_SHARE / ranks)
+def usual_host_memory() -> int:
+    return int(psutil.virtual_memory().total * _HOST_SHARE)
 
 
 def size(nbytes: int) -> str:

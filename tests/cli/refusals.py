@@ -191,6 +191,16 @@ OF_RUNS = [
     Refusal(
         "; leave @best out to take the newest", "eval run@best", ["eval run"], (f"{RUN} --eval-every 0",)
     ),
+    *(
+        Refusal("takes a whole run; leave @best out", line.format("@best"), [line.format("")], (STOPPED,))
+        for line in ("resume run{}", "replay run{} --step 1")
+    ),
+    Refusal(
+        "; those of run are …, ",
+        "train --from run/snapshots/00000007",
+        ["train --from run/snapshots/{0}"],
+        (STOPPED,),
+    ),
     Refusal(", so leave @best out", "eval base@best book.txt", ["eval base book.txt"]),
 ]
 
@@ -321,6 +331,12 @@ OF_MEMORY = [
             "; it fits with …", f"train book.txt --model tiny --device cpu --steps 1 {flags}", ["{line} {0}"]
         )
         for flags in ("--memory 30MB --batch 8 --recompute none",)
+    ),
+    Refusal(
+        "; it fits with …, if you use `train --from` in place of `resume`",
+        "resume run --memory 20MB",
+        ["train --from run --memory 20MB {0}"],
+        (f"{STOPPED} --model tiny --batch 32",),
     ),
     Refusal("; choose a smaller --model", f"{RUN} --model tiny --memory 2MB", ["{line} --model bridge"]),
 ]

@@ -116,7 +116,9 @@ def test_a_loop_written_by_hand_keeps_its_bits():
 @pytest.mark.parametrize("name", MODELS)
 def test_if_pinning_fails_it_goes_on_without_graphs_and_says_so_once(name, caplog, monkeypatch):
     spec = job(MODELS[name], "all", every=2, dropout=EVERYWHERE)
-    plain_history(dataclasses.replace(spec, offload=frozenset()))  # which fills the pool for small uploads
+    plain_history(dataclasses.replace(spec, offload=frozenset()))
+    select("cuda").gpu._uploads.clear()
+    select("cuda").gpu.cupy.get_default_pinned_memory_pool().free_all_blocks()  # so small uploads fail too
     monkeypatch.setattr(select("cuda")._transfers, "_has_warned", False)
     launches = emulator.stats.graph_launches
     with emulator.pinned_limit(emulator.stats.pinned_bytes), caplog.at_level(logging.WARNING):

@@ -83,6 +83,17 @@ def test_a_run_that_the_card_cannot_hold_offloads_by_itself_and_says_so(wide, tm
     assert crowded.record.settings == roomy.record.settings
 
 
+def test_a_resume_in_less_memory_recomputes_before_it_offloads(wide, tmp_path, caplog):
+    wide |= {"batch": 8}
+    run = gd.train(**wide, out=tmp_path / "run", stop_after=1)
+    run = gd.resume(run, memory=gd.plan(**wide, recompute="block").peak_bytes)
+    assert (run.record.settings.recompute, "--offload" in caplog.text) == ("block", False)
+
+
+def test_ranks_share_the_host_s_budget(wide):
+    assert gd.plan(**wide, ranks=2, host_memory="2GB").host_budget_bytes == 2**30
+
+
 def test_what_fits_nowhere_is_refused_before_anything_is_made(wide, tmp_path):
     with pytest.raises(gd.InputError, match=r"of the host's memory, and --host-memory is 1\.00 MB"):
         gd.train(**wide, out=tmp_path / "run", memory=gd.plan(**wide).peak_bytes * 2 // 3, host_memory="1MB")
@@ -108,5 +119,7 @@ def test_eval_and_sample_run_a_model_that_is_larger_than_the_card(wide, tmp_path
             gd.OutOfMemoryError, match=r"even with --offload all .* --host-memory is 1\.00 KB"
         ):
             results(host_memory="1KB")
+        with pytest.raises(gd.InputError, match=r"--host-memory is 1\.00 KB"):
+            results(host_memory="1KB", offload="all")
     assert caplog.text.count("the card cannot hold the model, so --offload weights") == 2
     assert gd.load(run, **options, offload="weights").parameters()["final_gain"].data.on_host

@@ -311,3 +311,18 @@ def test_a_model_that_does_not_fit_is_told_the_nearest_command_and_that_works(
     )
     with pytest.raises(SystemExit, match="0"):
         cli.main(["train", str(chats), f"--out={tmp_path / 'run'}", *flags])
+
+
+@pytest.mark.parametrize("stop_after", [1, None])
+def test_an_adapter_on_an_unfinished_run_is_warned_that_a_resume_may_delete_its_base(
+    train, stop_after, caplog
+):
+    train(model=train(steps=2, stop_after=stop_after).folder, lora=2, steps=1)
+    assert ("may delete" in caplog.text) == bool(stop_after)
+
+
+@pytest.mark.parametrize("context", [32, 33])
+def test_a_context_beyond_the_base_s_is_warned_of(train, tmp_path, context, caplog):
+    write_base(tmp_path / "short", context=32)
+    train(model=tmp_path / "short", context=context, steps=1)
+    assert ("is beyond the 32" in caplog.text) == (context > 32)

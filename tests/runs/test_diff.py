@@ -21,6 +21,11 @@ def test_a_setting_that_changed_no_bit_is_still_a_difference(grouped):
     assert (comparison.same, comparison.step, comparison.settings) == (False, None, [("--clip", 1e6, 0)])
 
 
+def test_a_default_shows_by_its_name(grouped):
+    found = gd.diff(grouped(steps=1), grouped(steps=1, optimizer="muon")).settings
+    assert {("--optimizer", "adamw", "muon"), ("--schedule", "cosine", "linear")} <= {*found}
+
+
 def test_it_finds_the_update_and_the_tensor_with_or_without_snapshots(grouped, tmp_path):
     settings = [{"warmup": 3, "min_lr": floor} for floor in (1e-4, 5e-4)]  # whose rates part at update 4
     runs = [grouped(**one) for one in settings]

@@ -13,7 +13,9 @@ from gpudrop.training.spec import JobSpec
 from tests.runs.tools import contents, edit_journal, journal
 
 
-def test_an_honest_run_replays_from_the_nearest_snapshot_or_the_start_and_is_not_changed(grouped, device):
+def test_an_honest_run_replays_from_the_nearest_snapshot_or_the_start_and_is_not_changed(
+    grouped, device, caplog
+):
     run = grouped(device=device, save_every=3, eval_every=4)
     before = contents(run)
     replays = [gd.replay(run, step) for step in (3, 5, 6)]
@@ -25,7 +27,7 @@ def test_an_honest_run_replays_from_the_nearest_snapshot_or_the_start_and_is_not
     assert [replay.metrics.fingerprint for replay in replays] == [
         journal(run)[n]["fingerprint"] for n in (2, 4, 5)
     ]
-    assert contents(run) == before
+    assert (contents(run), "eagerly" in caplog.text) == (before, False)
 
 
 @pytest.mark.parametrize(

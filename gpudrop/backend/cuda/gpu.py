@@ -88,14 +88,20 @@ class Gpu:
     def upload(self, array: Array, values: HostArray) -> None:
         """A small upload does not wait. It leaves from pinned memory, which is held until the copy is done."""
         kind = self._runtime.memcpyHostToDevice
-        if array.nbytes > _PINNED_BYTES:
+        while self._uploads and self._uploads[0][0].done:
+            self._uploads.popleft()
+        pinned = None
+        if array.nbytes <= _PINNED_BYTES:
+            with (
+                suppress(OutOfMemoryError),
+                self.current(),
+            ):  # an offload may have all that the system will pin
+                pinned = self.cupy.cuda.alloc_pinned_memory(array.nbytes)
+        if pinned is None:
             self._transfer(address(array), values.ctypes.data, array.nbytes, kind)
             self.synchronize()
             return
-        while self._uploads and self._uploads[0][0].done:
-            self._uploads.popleft()
         with self.current():
-            pinned = self.cupy.cuda.alloc_pinned_memory(array.nbytes)
             ctypes.memmove(pinned.ptr, values.ctypes.data, array.nbytes)
             self._transfer(address(array), pinned.ptr, array.nbytes, kind)
             self._uploads.append((self.stream.record(), pinned))

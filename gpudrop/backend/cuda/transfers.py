@@ -13,7 +13,7 @@ import numpy as np
 
 from gpudrop.backend.array import Array, HostMemory
 from gpudrop.backend.cuda.gpu import Gpu, address
-from gpudrop.errors import OutOfMemoryError
+from gpudrop.errors import DeviceError, OutOfMemoryError
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Transfers:
         try:
             with self._gpu.current():
                 pinned = cuda.PinnedMemoryPointer(cuda.PinnedMemory(nbytes), 0)
-        except OutOfMemoryError:
+        except DeviceError:  # whose status depends on the system
             memory.values, memory.is_pinned = _pageable(nbytes), False
             if not self._has_warned:
                 self._has_warned = True

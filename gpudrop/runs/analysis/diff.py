@@ -16,10 +16,10 @@ from gpudrop.runs.analysis.replay import Recomputation
 from gpudrop.runs.branching import maker
 from gpudrop.runs.differences import Difference, differences
 from gpudrop.runs.setting_checks import AnyPath, flag
-from gpudrop.runs.settings import CHANGEABLE, DEFAULT_DIFF_SECONDS
+from gpudrop.runs.settings import CHANGEABLE, DEFAULT_DIFF_SECONDS, SITES
 from gpudrop.runs.storage.folder import JOURNAL, Run, open_run
 from gpudrop.runs.storage.journal import Journal, disagreements, read_journal
-from gpudrop.runs.storage.record import FORK, Record
+from gpudrop.runs.storage.record import FORK, Facts, Record
 from gpudrop.runs.storage.snapshots import Snapshots
 
 _log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ def diff(
         except GpudropError as error:
             _log.warning("the first tensor that differs cannot be had: %s", error)
     return Comparison(
-        settings=differences(*(run.record.fixed() | {FORK: None} for run in runs)),
+        settings=differences(*(_settings(run.record) for run in runs)),
         circumstances=differences(*(_circumstances(run, step or max(updates)) for run in runs)),
         updates=updates,
         step=step,
@@ -95,6 +95,12 @@ def diff(
         tensor=tensor,
         fork=_fork(*(run.record for run in runs)),
     )
+
+
+def _settings(record: Record) -> Facts:
+    """With the defaults that its identity leaves out."""
+    usual = {flag(name): getattr(record.settings, name) for name in ("optimizer", "schedule", *SITES)}
+    return record.fixed() | usual | {FORK: None}
 
 
 def _fork(a: Record, b: Record) -> int | None:

@@ -18,7 +18,7 @@ from gpudrop.runs.setting_checks import AnyPath, flag
 from gpudrop.runs.settings import LORA, OF_THE_WEIGHTS, RIVALS, Settings
 from gpudrop.runs.setup.config_file import NOT_SETTINGS
 from gpudrop.runs.setup.splits import Files, Splits, changes_of, is_there, located
-from gpudrop.runs.storage.folder import JOURNAL, Run, run_tokenizer
+from gpudrop.runs.storage.folder import JOURNAL, SNAPSHOTS, Run, find_run, run_tokenizer
 from gpudrop.runs.storage.journal import Journal, read_journal
 from gpudrop.runs.storage.record import Parent, Split
 from gpudrop.runs.storage.snapshot_files import read_snapshot, seal
@@ -57,7 +57,8 @@ class Fork:
         inherited = asdict(stored) | {"data": self._data(), "device": self.run.record.device_of(self.step)}
         changed = {name: value for name, value in asked.items() if value != inherited[name]}
         if kept := changed.keys() & OF_THE_WEIGHTS:
-            refusal = f"a branch keeps its parent's {flag(min(kept))}; leave that out"
+            name = "[shape]" if min(kept) == "shape" else flag(min(kept))
+            refusal = f"a branch keeps its parent's {name}; leave that out"
             adapts = "lora" in kept and self.run.record.adaptation is None
             if kept <= {"freeze", *(LORA if adapts else ())}:
                 refusal += ", or fine-tune the weights alone on your DATA, with --model in place of --from"
@@ -102,7 +103,9 @@ class Fork:
             pace = Pace(batches.windows.count, stored.batch or 1, stored.every, record.start)
             start = pace.after(self.step)
         else:
-            _log.warning("the data, --context or --seed is not the parent's, so the branch begins at epoch 1")
+            _log.warning(
+                "the data, its held-out share, --context or --seed is not the parent's, so the branch begins at epoch 1"
+            )
             start = Place(self.step, read_snapshot(self.snapshot).batches)
         validation = None if splits.validation is None else Split.of(splits.validation)
         return Parent(
@@ -148,10 +151,18 @@ def requested(given: dict[str, Any]) -> tuple[Settings, Fork | None]:
 
 
 def _state(name: AnyPath) -> tuple[Run, int]:
-    if not isinstance(name, str | os.PathLike) or (found := find_snapshot(name)) is None:
+    is_path = isinstance(name, str | os.PathLike)
+    if is_path and not os.path.exists(name) and (run := _run_around(Path(name))):
+        kept = ", ".join(Snapshots(run).path(step).name for step in Snapshots(run).steps())
+        raise InputError(f"there is no snapshot {name}; those of {run.folder} are {kept or 'gone'}")
+    if not is_path or (found := find_snapshot(name)) is None:
         raise InputError(
             f"--from takes a run, RUN@best or one of a run's snapshots, and {name} is none; "
             "any other model is fine-tuned with --model"
         )
     check_record(*found)
     return found
+
+
+def _run_around(snapshot: Path) -> Run | None:
+    return find_run(snapshot.parent.parent) if snapshot.parent.name == SNAPSHOTS else None

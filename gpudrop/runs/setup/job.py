@@ -69,8 +69,10 @@ def prepare(
         raise InputError(
             f"--lora adapts a trained model, and {asked.model} is a preset; name one with --model"
         )
-    _fitted(asked, source.foreseen(), backend, ranks)  # before any time goes into training a tokenizer
-    sizing = _fitted(asked, source.architecture, backend, ranks)
+    _fitted(
+        asked, source.foreseen(), backend, ranks, earlier
+    )  # before any time goes into training a tokenizer
+    sizing = _fitted(asked, source.architecture, backend, ranks, earlier)
     spec, context = sizing.work, sizing.work.config.context
 
     splits = read_splits(asked, files, source.tokenizer, context, earlier, progress)
@@ -147,8 +149,12 @@ def update_count(asked: Settings, batches: Shuffled, fine_tunes: bool) -> int:
     return last_of(asked.epochs) if asked.epochs else asked.steps or usual
 
 
-def _fitted(asked: Settings, model: Architecture, backend: Backend, ranks: int) -> Sizing:
-    sizing = Sizing.of(asked, job_spec(asked, model, backend), ranks)
+def _fitted(
+    asked: Settings, model: Architecture, backend: Backend, ranks: int, earlier: Run | None
+) -> Sizing:
+    sizing = Sizing.of(
+        asked, job_spec(asked, model, backend), ranks, earlier.record.settings if earlier else None
+    )
     if sizing.problem:
         raise InputError(sizing.problem)
     return sizing

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -37,14 +38,20 @@ class Sizing:
     chooses_offload: bool = False
 
     @classmethod
-    def of(cls, settings: Settings, asked: JobSpec, ranks: int = 1) -> "Sizing":
-        """This depends on the settings and on total memory alone, never on what is free."""
+    def of(
+        cls, settings: Settings, asked: JobSpec, ranks: int = 1, earlier: Settings | None = None
+    ) -> "Sizing":
+        """This depends on the settings and on total memory alone, never on what is free.
+
+        A run that goes on from its `earlier` settings may recompute more than they say.
+        """
         budget, parts = (
             _budget(settings, asked.card, dtypes.parse(asked.dtype), ranks),
             offload_parts(settings.offload),
         )
         parts = NO_PART if asked.card is None else parts
-        shape, recompute = _shape(settings, asked, budget, ranks), settings.recompute is None
+        shape = _shape(settings, asked, budget, ranks)
+        recompute = settings.recompute in (None, earlier and earlier.recompute)
         asked = replace(shape, recompute=asked.recompute, offload=parts or NO_PART)
         found = fit_same_bits(asked, budget, recompute=recompute, offload=parts is None)
         if found is not None:
@@ -58,9 +65,10 @@ class Sizing:
             and offloaded(asked, replace(budget, host=math.inf), recompute=recompute)
         )
         causes = [budget.excess(footprint(one)) for one in (asked, roomy) if one]
-        nearest = advice(
-            asked, budget, may_adapt=settings.model not in PRESETS, offload_is_given=parts is not None
-        )
+        may_adapt = earlier is None and settings.model not in PRESETS
+        nearest = advice(asked, budget, may_adapt=may_adapt, offload_is_given=parts is not None)
+        if earlier and re.search("--(context|batch|lanes) ", nearest):
+            nearest += ", if you use `train --from` in place of `resume`"
         return cls(asked, budget, f"the run does not fit: {'; '.join(filter(None, causes))}; {nearest}")
 
     def __str__(self) -> str:
@@ -113,6 +121,12 @@ class Sizing:
                 size(used.host_bytes),
                 f"{used.update.waiting:.0%}",
             )
+        if (needed := footprint(found).host_bytes) > (available := psutil.virtual_memory().available):
+            _log.warning(
+                "the offload takes %s of the host's memory, and only %s is free; close other programs",
+                size(needed),
+                size(available),
+            )
         return found
 
 
@@ -145,6 +159,6 @@ def _budget(settings: Settings, card: Card | None, dtype: DType, ranks: int) -> 
     else:
         budget = Budget(psutil.virtual_memory().total) if card is None else Budget.of(card)
     if card is not None and (settings.resource_profile is None or offload_parts(settings.offload)):
-        host = settings.host_memory
-        budget = replace(budget, host=usual_host_memory(ranks) if host is None else memory_bytes(host))
+        host = usual_host_memory() if settings.host_memory is None else memory_bytes(settings.host_memory)
+        budget = replace(budget, host=host // ranks)  # as they may share a machine
     return budget if settings.memory is None else replace(budget, total=memory_bytes(settings.memory))

@@ -10,6 +10,7 @@ from gpudrop.runs.settings import DROPOUTS, Settings
 from gpudrop.runs.setup.source import ModelSource
 from gpudrop.runs.setup.splits import Files, Splits
 from gpudrop.runs.storage.folder import Run, read_validation
+from gpudrop.runs.storage.snapshots import Snapshots
 
 _LITTLE = 0.5  # of an epoch
 
@@ -38,8 +39,25 @@ def warn_of_fine_tuning(asked: Settings, source: ModelSource, splits: Splits, ba
     if (named := tuned.base.dropouts) and not any(getattr(asked, name) for name in DROPOUTS):
         flags = " ".join(f"{flag(name)} {p}" for name, p in named.items())
         _log.warning("the config of %s names dropout, which is off here; %s turns it on", asked.model, flags)
+    if (context := source.architecture.config.context) > tuned.full_context and tuned.run is None:
+        _log.warning(
+            "--context %s is beyond the %s that %s was made for",
+            f"{context:,}",
+            f"{tuned.full_context:,}",
+            asked.model,
+        )
     if (base := tuned.run) is None:
         return
+    if (
+        asked.lora
+        and not base.record.adaptation
+        and base.record.settings.steps not in Snapshots(base).steps()
+    ):
+        _log.warning(
+            "the adapter will always need %s, which a resume of its unfinished run may delete; "
+            "to be safe, export that model and adapt the export",
+            tuned.address,
+        )
     if base.record.adaptation or not asked.lora:  # a new adapter could keep nothing of it
         then, now = base.record.settings, batches.pace
         size = f", with updates of {now.every} x {now.rows} rows for its {then.every} x {then.batch}"

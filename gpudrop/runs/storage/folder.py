@@ -1,6 +1,7 @@
 """A run's folder: claiming one, filling it, and finding the run in it."""
 
 import itertools
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +25,7 @@ RECORD = "run.json"
 JOURNAL = "metrics.jsonl"
 VALIDATION = "validation.safetensors"
 TOKENIZER = "tokenizer.json"
+BEST = "@best"
 SNAPSHOTS = "snapshots"
 REPORT = "report.png"
 _BEFORE_THE_RECORD = {
@@ -116,6 +118,8 @@ def find_run(folder: Path) -> Run | None:
 
 def open_run(folder: AnyPath) -> Run:
     run = find_run(Path(folder))
+    if run is None and os.fspath(folder).endswith(BEST):
+        raise InputError(f"{folder} names one snapshot, and this takes a whole run; leave {BEST} out")
     if run is None:
         raise InputError(f"{Path(folder)} is not the folder of a run: there is no {RECORD} in it")
     return run

@@ -31,9 +31,9 @@ from gpudrop.model.nf4 import Nf4
 from gpudrop.model.tensors import Tensors
 from gpudrop.runs.setting_checks import AnyPath
 from gpudrop.runs.settings import DEFAULT_TUNING_CONTEXT
-from gpudrop.runs.storage.folder import SNAPSHOTS, Run, find_run, run_tokenizer
+from gpudrop.runs.storage.folder import BEST, SNAPSHOTS, Run, find_run, run_tokenizer
 from gpudrop.runs.storage.saved_tokenizer import unpack
-from gpudrop.runs.storage.snapshots import BEST, Snapshots, find_snapshot, folder_of
+from gpudrop.runs.storage.snapshots import Snapshots, find_snapshot, folder_of
 from gpudrop.runs.storage.stored import StoredModel
 
 
@@ -203,6 +203,10 @@ def _open(name: AnyPath, *, adapters: bool) -> StoredModel:
     if not os.path.isdir(folder):
         if os.path.isdir(folder_of(name)):
             raise InputError(f"{folder_of(name)} is not a run, so leave {BEST} out")
+        if folder.suffix.lower() == ".gguf":
+            raise InputError(
+                f"{folder} is for llama.cpp: gpudrop writes GGUF, and reads the model that it came from"
+            )
         raise InputError(
             f"{folder} is not a folder; give the folder of a run or of a model, or a Hub id such as owner/name"
         )

@@ -11,14 +11,13 @@ from gpudrop.model.architecture import Architecture
 from gpudrop.runs.differences import differences, then_and_now
 from gpudrop.runs.setting_checks import AnyPath
 from gpudrop.runs.storage.disk import PARTIAL, failing_to, sync_file, sync_folder
-from gpudrop.runs.storage.folder import JOURNAL, RECORD, SNAPSHOTS, Run, find_run
+from gpudrop.runs.storage.folder import BEST, JOURNAL, RECORD, SNAPSHOTS, Run, find_run
 from gpudrop.runs.storage.journal import Journal, read_journal, validations
 from gpudrop.runs.storage.record import Facts
 from gpudrop.runs.storage.snapshot_files import damage, recorded_facts, write_snapshot
 from gpudrop.training.snapshot import Snapshot
 
 DAMAGED = ".damaged"
-BEST = "@best"
 _NAME = re.compile(r"[0-9]{8}|[1-9][0-9]{8,}")
 _CLEARLY = 0.03  # of loss, which is 3% of perplexity
 
