@@ -86,3 +86,12 @@ def test_cut():
 def test_train_on_gpu(output_of):
     first, *_, last = losses(output_of("train_on_gpu", "3"))
     assert last < first
+
+
+def test_overfitting(output_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpudrop.backend.select.why_no_cuda", lambda: "the emulated GPU would take minutes")
+    monkeypatch.setattr("gpudrop.runs.loop.report", lambda run: None)
+    (text := tmp_path / "text.txt").write_text("".join(f"{n} is one more line\n" for n in range(100)))
+    last = losses(output_of("overfitting", str(text), str(tmp_path), "4"))[1::2]
+    assert len(set(last)) == 4
+    assert (tmp_path / "overfitting.png").read_bytes().startswith(b"\x89PNG")
