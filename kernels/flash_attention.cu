@@ -4,7 +4,8 @@
 //   dS = P * (dout V^T - delta), with delta = sum(dout * out)    dQ = scale * dS K
 //   dV = P^T dout                                                dK = scale * dS^T Q
 //
-// A form that DROPS has P * mask for P in `out` and dV, and dout V^T * mask in dS. Each pass makes the mask again.
+// A form that DROPS has P * mask for P in `out` and dV, and dout V^T * mask in dS. Each pass makes the mask again,
+// and leaves the mask's scale to the end.
 // `qkv` and `dqkv` are [batch, length, heads.width()], `out` and `dout` [batch, length, heads.out_width()], and
 // `lse` and `summaries` [batch, query head, length]. All are overwritten, and must be 16-byte aligned.
 // A block owns 64 rows of one head, and the other side streams past in tiles of STEP rows, one a turn; tiles that no
@@ -17,7 +18,7 @@
 
 // What the backward needs to know of a query's whole row of scores.
 struct alignas(8) Summary {
-  float offset, delta;  // the offset is -lse, in powers of two
+  float offset, delta;  // the offset is -lse, in powers of two, and delta is divided by the mask's scale
 
   DEVICE float probability(float score, float scale) const { return ptx::exp2_approx(fma(score, scale * LOG2_E, offset)); }
 };
@@ -195,15 +196,15 @@ flash_backward_queries(const T* dout, const T* qkv, const T* out, const float* l
   const OwnRows<T, SIZE> mixed(block.in_out(out, block.column), block.first);
   block.fetch(0, qkv);
 
+  const AttentionMask<float, DROPS> mask(cursor, stream, offset, length);
   Summary own[2];
   FOR_EACH(half, 2) {
     own[half] = {offset_below(lse[block.statistic(block.owner, block.clamped(block.row(half)))]) * LOG2_E,
-                 upstream.dot(half, mixed)};
+                 upstream.dot(half, mixed) / mask.scale};
     block.write_statistic(summaries, half, own[half]);
   }
   finish_turn();
 
-  const AttentionMask<float, DROPS> mask(cursor, stream, offset, length);
   Fragment<T, SLICE> dq;
   for (int turn = 0; turn < block.keys.tiles; ++turn) {
     block.fetch(turn + 1, qkv);
@@ -214,14 +215,14 @@ flash_backward_queries(const T* dout, const T* qkv, const T* out, const float* l
       ds.add_dots(upstream, block.kv.second(turn));
       for_each_cell<STEP, true>(mask, block, block.owner, block.keys.tile(turn), [&](int half, int i, bool kept) {
         const float dp = kept ? ds.cells[half][i] : 0;
-        ds.cells[half][i] = own[half].probability(p.cells[half][i], scale) * fma(dp, mask.scale, -own[half].delta);
+        ds.cells[half][i] = own[half].probability(p.cells[half][i], scale) * (dp - own[half].delta);
       });
       dq.add_mix(ds, block.kv.first(turn));
     }
     finish_turn();
   }
 
-  FOR_EACH(half, 2) dq.scale(half, scale);
+  FOR_EACH(half, 2) dq.scale(half, scale * mask.scale);
   dq.write(block.in_qkv(dqkv, block.column + slice_start<SIZE, SLICE>()), block.first);
 }
 
@@ -251,9 +252,11 @@ flash_backward_keys(const T* dout, const T* qkv, const Summary* summaries, const
       const int head = block.kv_head * block.heads.group() + queries.head;
       for_each_cell<STEP, false>(mask, block, head, queries.tile, [&](int half, int i, bool kept) {
         const Summary query = block.summaries(turn)[p.column(i)];
-        const float probability = query.probability(p.cells[half][i], scale), dp = kept ? ds.cells[half][i] : 0;
+        const float probability = query.probability(p.cells[half][i], scale), dp = ds.cells[half][i];
         p.cells[half][i] = kept ? probability : 0;
-        ds.cells[half][i] = probability * fma(dp, mask.scale, -query.delta);
+        // The first way saves an instruction, but holds registers that larger heads lack.
+        ds.cells[half][i] = DROPS && SIZE <= 64 ? fma(p.cells[half][i], dp, probability * -query.delta)
+                                                : probability * ((kept ? dp : 0) - query.delta);
       });
       dv.add_mix(p, block.q_dout.second(turn));
       if (SIZE > 64) __syncwarp();  // or ptxas starts the next product's loads so early that it spills
@@ -262,8 +265,9 @@ flash_backward_keys(const T* dout, const T* qkv, const Summary* summaries, const
     finish_turn();
   }
 
-  FOR_EACH(half, 2) dk.scale(half, scale);
-  FOR_EACH(half, 2) dv.scale(half, DROPS ? cursor->float_scale : 1);
+  const float kept_scale = DROPS ? cursor->float_scale : 1;
+  FOR_EACH(half, 2) dk.scale(half, scale * kept_scale);
+  FOR_EACH(half, 2) dv.scale(half, kept_scale);
   const int slice = slice_start<SIZE, SLICE>();
   if (splits == 1) {
     dk.write(block.in_qkv(dqkv, block.key_column() + slice), block.first);
