@@ -278,9 +278,9 @@ class Samples:
         yield self._case("fold", exact=True, source=gradient, target=mean)
 
     def muon(self, count: int, rows: int, columns: int) -> Iterator[Case]:
-        """The matrices lie apart in the flat buffers, and every other one decays."""
+        """The matrices lie apart in the flat buffers, the last at their end, and every other one decays."""
         stack, size, chunks = (count, rows, columns), rows * columns, -(-rows * columns // CHUNK)
-        weights, gradient = (self._noise((count * (size + 8),), self.wide) for _ in range(2))
+        weights, gradient = (self._noise((count * (size + 8) - 4,), self.wide) for _ in range(2))
         momentum, update = self._noise(stack, self.wide), self._noise(stack)
         gradient[4], momentum.flat[0] = -0.0, -0.0  # as for AdamW
         common: dict[str, Any] = {

@@ -12,7 +12,7 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.cuda import qkv, reduce, rmsnorm, swiglu
 from gpudrop.backend.dtypes import FLOAT16, FLOAT32
-from gpudrop.backend.ops import Heads
+from gpudrop.backend.ops import CHUNK, QUINTIC, Heads
 from gpudrop.backend.select import select
 from gpudrop.backend.table import TABLE
 from gpudrop.selfcheck.samples import runs
@@ -172,7 +172,7 @@ def without_sums(case, monkeypatch):
 
 
 def test_every_family_with_kernels_of_ours_is_stretched():
-    """Quantized matrices are held below 2^31 elements, and Muon's have a test of their own."""
+    """Quantized matrices are held below 2^31 elements, and Muon's have tests of their own."""
     assert STRETCHES.keys() == SIZES.keys() - {*BY_CUBLAS, "dequantize", "muon"}
 
 
@@ -252,3 +252,37 @@ def test_muon_finds_its_matrices_beyond_2_to_the_31_in_the_flat_buffers(family, 
         getattr(ops, case.op)(**given | small | {name: each.array for name, each in huge.items()})
         expected = case.run(select("cpu"))
         assert case.mismatch({name: (huge | small)[name].read() for name in expected}, expected) is None
+
+
+@pytest.mark.parametrize("family", ["muon"])
+def test_muon_steps_the_end_of_a_matrix_of_more_than_2_to_the_31_elements(family, sparse_card):
+    for case in cases(family, (1, 1, 46), "float16"):
+        if "places" not in (given := case.arguments):
+            continue
+        arrays = {name for name, value in given.items() if isinstance(value, np.ndarray)}
+        extras = dict.fromkeys(arrays - {"places", "settings", "verdict", "flag"}, FLAT)
+        if "sums" in extras:
+            extras["sums"] = FLAT // CHUNK
+        huge = {
+            name: Stretched(given[name], Stretch((), given[name].size, extra), extra, is_input=True)
+            for name, extra in extras.items()
+        }
+        small = {name: sparse_card.upload(given[name]) for name in arrays - extras.keys()}
+        with emulator.only_blocks([-1]):
+            getattr(ops, case.op)(**given | small | {name: each.array for name, each in huge.items()})
+        expected = case.run(select("cpu"))
+        assert case.mismatch({name: (huge | small)[name].read() for name in expected}, expected) is None
+
+
+@pytest.mark.parametrize("family", ["muon"])
+def test_the_passes_between_muon_s_products_reach_beyond_2_to_the_31(family, sparse_card, monkeypatch):
+    side, operands = 46_344, []
+    monkeypatch.setattr(sparse_card.gpu, "gemm", lambda a, b, *_: operands.append((a, b)))
+    x, out = (temporary((1, side, side), dtype) for dtype in (FLOAT32, FLOAT16))
+    x.reshape(x.size)[-2:].write(np.array([3, -4]))
+    with emulator.only_blocks([-1]):
+        ops.orthogonalize(x, out, 1)
+    factor, normalized = (each.reshape(each.size)[-2:].read() for each in operands[-1])
+    assert x.size > 2**31
+    assert (normalized == np.float16([0.6, -0.8])).all()
+    assert (factor == np.float16([0, QUINTIC[0]])).all()
