@@ -39,7 +39,7 @@ class Muon(AdamW):
         parameters: Parameters,
         lr: float = 3e-3,
         *,
-        momentum: float = 0.95,
+        momentum: float = 0.9,
         weight_decay: float = 0.1,
         no_decay: Iterable[str] = (),
         adamw: Iterable[str] = (),

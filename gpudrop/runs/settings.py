@@ -15,7 +15,7 @@ from gpudrop.runs.setting_checks import Paths, as_paths, check_names, check_sett
 DEFAULT_STEPS = 750
 DEFAULT_LR = 1e-3
 DEFAULT_MUON_LR = 6e-3  # at a width of 128
-DEFAULT_MOMENTUM = 0.95
+DEFAULT_MOMENTUM = 0.9
 DEFAULT_TUNING_LR = 5e-5
 DEFAULT_LORA_LR = 2e-4
 DEFAULT_TUNING_CONTEXT = 1024
@@ -24,6 +24,7 @@ DEFAULT_BPE_SIZE = 4096  # for a preset whose own vocabulary is smaller
 DEFAULT_VAL_FRACTION = 0.1
 DEFAULT_VAL_TOKENS = 2**17  # the most that is held out unasked, so that evaluating a large corpus stays quick
 DEFAULT_WARMUP = 100
+DEFAULT_MUON_WARMUP = 10
 DEFAULT_SAVE_MINUTES = 10
 DEFAULT_DIFF_SECONDS = 60.0
 DEFAULT_SAMPLE_TOKENS = 300
@@ -175,7 +176,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     warmup: Annotated[
         int | None,
-        _optimizer(f"Updates in which the rate rises. By default a tenth of all, up to {DEFAULT_WARMUP}."),
+        _optimizer(
+            f"Updates in which the rate rises. By default a tenth of all, up to {DEFAULT_WARMUP}, "
+            f"or {DEFAULT_MUON_WARMUP} with Muon."
+        ),
     ] = None
     beta1: Annotated[float, _optimizer("AdamW's decay of the mean gradient.")] = 0.9
     beta2: Annotated[float, _optimizer("AdamW's decay of the mean squared gradient.")] = 0.99

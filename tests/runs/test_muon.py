@@ -44,8 +44,8 @@ def test_a_branch_with_the_other_optimizer_takes_its_defaults_and_keeps_the_sche
 
 
 def test_a_run_stores_the_defaults_that_it_chose(train):
-    stored = train(optimizer="muon", steps=1, shape={"width": 32}).record.settings
-    assert (stored.schedule, stored.min_lr, stored.momentum) == ("linear", 0, 0.95)
+    stored = train(optimizer="muon", steps=500, stop_after=1, shape={"width": 32}).record.settings
+    assert (stored.schedule, stored.min_lr, stored.momentum, stored.warmup) == ("linear", 0, 0.9, 10)
     assert stored.lr == pytest.approx(0.012)
 
 

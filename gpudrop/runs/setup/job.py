@@ -19,7 +19,13 @@ from gpudrop.model.architecture import Architecture
 from gpudrop.model.code import GivenCode, as_code
 from gpudrop.optim.schedule import SCHEDULES, WarmupSchedule
 from gpudrop.runs.environment import environment
-from gpudrop.runs.settings import DEFAULT_STEPS, DEFAULT_TUNING_EPOCHS, DEFAULT_WARMUP, Settings
+from gpudrop.runs.settings import (
+    DEFAULT_MUON_WARMUP,
+    DEFAULT_STEPS,
+    DEFAULT_TUNING_EPOCHS,
+    DEFAULT_WARMUP,
+    Settings,
+)
 from gpudrop.runs.setup.fork import Fork
 from gpudrop.runs.setup.sizing import Sizing
 from gpudrop.runs.setup.source import ModelSource
@@ -161,7 +167,8 @@ def _fitted(
 
 
 def _schedule(asked: Settings, model: Architecture, steps: int) -> WarmupSchedule:
-    warmup = min(DEFAULT_WARMUP, steps // 10) if asked.warmup is None else asked.warmup
+    longest = DEFAULT_MUON_WARMUP if asked.optimizer == "muon" else DEFAULT_WARMUP
+    warmup = min(longest, steps // 10) if asked.warmup is None else asked.warmup
     lr = peak_rate(asked, model)
     name = schedule_name(asked)
     floor = (lr / 10 if name == "cosine" else 0.0) if asked.min_lr is None else asked.min_lr
