@@ -16,6 +16,7 @@ from gpudrop.cli import REFUSED
 from gpudrop.runs import loop
 from tests.cli.refusals import REFUSALS, furnish
 from tests.manual.pages import ROOT
+from tests.parallel.team import MPIEXEC
 
 # The advice that no step here can follow, and why.
 OUT_OF_REACH = [
@@ -51,7 +52,8 @@ def take(gpudrop, monkeypatch):
         if callable(step):
             step()
         elif (line := step.format(*found, **named)).startswith("mpiexec"):
-            subprocess.run(shlex.split(line.replace("gpudrop", f"{sys.executable} -m gpudrop")), check=True)
+            _, *words = shlex.split(line.replace("gpudrop", f"{sys.executable} -m gpudrop"))
+            subprocess.run([MPIEXEC, *words], check=True)
         else:
             monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"Who?\n"))))
             result = gpudrop(line.removeprefix("gpudrop "))

@@ -188,7 +188,7 @@ def test_tokens_beyond_the_embedding_are_left_out(exported):
     ("name", "flags", "message"),
     [
         ("a.gguf", {"dtype": "float64"}, "does not take float64"),
-        ("a.gguf", {"quantize": "q4_k_m"}, "--quantize must be one of 'q8_0', 'q4_0'"),
+        ("a.gguf", {"quantize": "q4_k_m"}, "--quantize must be q8_0 or q4_0, not 'q4_k_m'"),
         ("a", {"quantize": "q8_0"}, "--quantize is for GGUF"),
         ("a.gguf", {"format": "onnx"}, "--format must be one of"),
         ("a.gguf", {"dtype": "float16"}, "ffn_up.weight has values that are not finite in F16"),
