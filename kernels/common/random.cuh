@@ -13,7 +13,7 @@ DEVICE u64 mix(u64 z) {
 DEVICE u64 word(u64 key, u64 cursor) { return mix(key + GAMMA * (cursor + 1)); }
 
 // Where a forward's words begin, and its probability. It lies in device memory, so that one launch serves every step.
-struct Cursor {
+struct alignas(16) Cursor {  // so that one load takes its first two fields
   u64 position, threshold;
   double double_scale;
   float float_scale;

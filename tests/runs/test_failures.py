@@ -67,7 +67,7 @@ class Disk:
             real(*arguments, **keywords)
             path = target(*arguments, **keywords)
             whole = path.read_bytes()
-            os.truncate(path, len(whole) - 20)
+            os.truncate(path, max(len(whole) - 20, 0))
             with failing_to("write", path) if name == "append_line" else contextlib.nullcontext():
                 self._meet("write")
             with path.open("wb") as file:
