@@ -13,7 +13,7 @@ DEVICE u64 mix(u64 z) {
 DEVICE u64 word(u64 key, u64 cursor) { return mix(key + GAMMA * (cursor + 1)); }
 
 // Where a forward's words begin, and its probability. It lies in device memory, so that one launch serves every step.
-struct alignas(16) Cursor {  // so that one load takes its first two fields
+struct Cursor {
   u64 position, threshold;
   double double_scale;
   float float_scale;
@@ -28,11 +28,11 @@ struct alignas(16) Cursor {  // so that one load takes its first two fields
 template <class W> struct Mask {
   const Cursor* cursor;  // null for no dropout
   u64 key, offset;
+  W scale = cursor ? cursor->scale<W>() : 1;  // the rest is read for each pack, as it would spill from registers
 
   // The multipliers of elements `first` to `first + N - 1`.
   template <int N> DEVICE Pack<W, N> at(i64 first) const {
     const u64 start = cursor->position + offset + first, threshold = cursor->threshold;
-    const W scale = cursor->scale<W>();
     Pack<W, N> multipliers;
     FOR_EACH(i, N) multipliers[i] = word(key, start + i) >= threshold ? scale : 0;
     return multipliers;
