@@ -8,15 +8,10 @@ import bisect
 from dataclasses import replace
 
 import gpudrop as gd
-from gpudrop.backend.dry import DryBackend
 from gpudrop.memory.budget import DESIGN_CARD, GB, Budget
 from gpudrop.memory.offloading import offloaded
-from gpudrop.runs.settings import Settings
-from gpudrop.runs.setup.source import ModelSource
-from gpudrop.runs.setup.spec import job_spec
-from gpudrop.runs.setup.splits import Files
 from profiling.memory import markdown
-from profiling.shapes import MODELS
+from profiling.shapes import MODELS, spec_of
 
 CARDS = (6, 8, 12, 24)
 QLORA = {"lora": 16, "quantize": "nf4"}
@@ -36,9 +31,8 @@ def largest(method, gigabytes, host):
     budget = replace(Budget.of(DESIGN_CARD._replace(memory=gigabytes * GB)), host=host)
 
     def is_too_large(name):
-        settings = Settings.of(**MODELS[name], **method, context=2048, recompute="block")
-        model = ModelSource(settings, None, Files([], [])).foreseen()
-        return offloaded(job_spec(settings, model, DryBackend(DESIGN_CARD)), budget, recompute=False) is None
+        spec = spec_of(**MODELS[name], **method, context=2048, recompute="block")
+        return offloaded(spec, budget, recompute=False) is None
 
     return ["nothing", *MODELS][bisect.bisect_left(list(MODELS), True, key=is_too_large)]
 

@@ -1,5 +1,13 @@
 """Published models' shapes, as the keywords of a plan. No weights are needed."""
 
+from gpudrop.backend.dry import DryBackend
+from gpudrop.memory.budget import DESIGN_CARD
+from gpudrop.runs.settings import Settings
+from gpudrop.runs.setup.source import ModelSource
+from gpudrop.runs.setup.spec import job_spec
+from gpudrop.runs.setup.splits import Files
+from gpudrop.training.spec import JobSpec
+
 
 def _shape(layers, width, heads, kv_heads, ffn_width, vocab_size, **options):
     sizes = {"layers": layers, "width": width, "heads": heads, "kv_heads": kv_heads, "ffn_width": ffn_width}
@@ -20,3 +28,9 @@ MODELS = {
     "Qwen3-32B": _shape(64, 5120, 64, 8, 25_600, 151_936, head_size=128, qk_norm=True, tied=False),
     "Llama-3.1-70B": _shape(80, 8192, 64, 8, 28_672, 128_256, tied=False),
 }
+
+
+def spec_of(**flags: object) -> JobSpec:
+    """The job that these keywords of a plan ask for on an 8 GB card, before any fitting."""
+    settings = Settings.of(**flags)
+    return job_spec(settings, ModelSource(settings, None, Files([], [])).foreseen(), DryBackend(DESIGN_CARD))

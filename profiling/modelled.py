@@ -1,0 +1,194 @@
+"""python -m profiling.modelled [--card NAME]: a model of an update's time, by kind of op. Nothing is timed.
+
+The real trainer runs on a dry card. Each op takes the longer of its products and its bytes, at the rates that such
+ops usually reach, plus a fixed time for each launch. An op is taken to read each of its inputs once and to write each
+of its outputs once. The host's time, transfers and integer arithmetic are left out.
+"""
+
+import argparse
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import gpudrop as gd
+from gpudrop.backend import watch
+from gpudrop.backend.array import Array
+from gpudrop.backend.base import implementation
+from gpudrop.backend.cuda.device import DryLauncher
+from gpudrop.backend.dry import DryBackend
+from gpudrop.backend.table import Op
+from gpudrop.training.peak import peak_flops
+from gpudrop.training.spec import JobSpec
+from profiling.memory import markdown
+from profiling.shapes import MODELS, spec_of
+
+KINDS = ("Blocks' products", "Attention", "Head", "Adapters", "Dequantizing", "The rest")
+# The shares of a card's peaks that ops reach.
+PRODUCTS_REACH, ATTENTION_REACHES, BYTES_REACH = 0.92, 0.75, 0.85
+LAUNCH_SECONDS = 2e-6
+USUAL_CARD = "NVIDIA GeForce RTX 4060"
+# GB/s of a card's memory, by the driver's name for it.
+_BANDWIDTHS = {
+    "NVIDIA GeForce RTX 3060": 360,
+    "NVIDIA GeForce RTX 3070": 448,
+    "NVIDIA GeForce RTX 3090": 936,
+    "NVIDIA GeForce RTX 4060": 272,
+    "NVIDIA GeForce RTX 4060 Ti": 288,
+    "NVIDIA GeForce RTX 4070": 504,
+    "NVIDIA GeForce RTX 4090": 1008,
+    "NVIDIA GeForce RTX 5060": 448,
+    "NVIDIA GeForce RTX 5090": 1792,
+    "Tesla T4": 320,
+    "NVIDIA L4": 300,
+    "NVIDIA A100-SXM4-40GB": 1555,
+    "NVIDIA A100-SXM4-80GB": 2039,
+    "NVIDIA H100 PCIe": 2000,
+    "NVIDIA H100 80GB HBM3": 3350,
+    "NVIDIA H200": 4800,
+}
+_QLORA = {"lora": 16, "quantize": "nf4", "recompute": "block"}
+WORK = [
+    ("Qwen3-1.7B", 2048, {"lora": 16, "recompute": "none"}),
+    ("Qwen3-1.7B", 2048, {"lora": 16, "recompute": "block"}),
+    ("Qwen3-4B", 2048, _QLORA),
+    ("Qwen3-4B", 2048, _QLORA | {"lora_dropout": 0.05}),
+    ("Qwen3-4B", 512, _QLORA),
+]
+
+
+class Rates(NamedTuple):
+    """A card's peaks, for a second."""
+
+    flops: float
+    nbytes: float
+
+
+def rates_of(card: str) -> Rates | None:
+    """By the driver's name for the card. None for one that is not known."""
+    flops = peak_flops(card)
+    if flops is None or card not in _BANDWIDTHS:
+        return None
+    return Rates(flops, _BANDWIDTHS[card] * 1e9)
+
+
+def update_seconds(spec: JobSpec, rates: Rates) -> dict[str, float]:
+    """For each of the `KINDS`, in one process, with every token a target and each row one document."""
+    card = _Clocked(spec, rates)
+    trainer = replace(spec, ranks=1, cut=None).trainer(card)
+    trainer.passes.programs.capture = False
+    ids = np.zeros((spec.batch, spec.config.context), np.int32)
+    for _ in range(2):  # the first update also sets things up
+        card.seconds.clear()
+        trainer.epoch([gd.Batch(ids, ids)] * spec.every)
+    return {kind: card.seconds[kind] for kind in KINDS}
+
+
+def tokens_a_second(spec: JobSpec, seconds: Mapping[str, float]) -> float:
+    return spec.tokens * spec.every / sum(seconds.values())
+
+
+@dataclass
+class _Launcher(DryLauncher):
+    products: int = 0
+
+    def gemm(self, a: Array, b: Array, out: Array, transpose_a: bool, transpose_b: bool, add: bool) -> None:
+        super().gemm(a, b, out, transpose_a, transpose_b, add)
+        self.products += 1
+
+
+class _Clocked(DryBackend):
+    def __init__(self, spec: JobSpec, rates: Rates) -> None:
+        super().__init__(spec.card)
+        self.seconds: Counter[str] = Counter()
+        self._rates = rates
+        self._rank = spec.model.adapter.rank if spec.model.adapter else 0
+
+    def run(self, op: Op, arguments: dict[str, Any]) -> None:
+        launcher = _Launcher(self.card)
+        implementation(self.name, op)(launcher, **arguments)
+        if self.in_dry_run:
+            return
+        if op.family == "attention":
+            computing = _attention_flops(op, arguments) / (ATTENTION_REACHES * self._rates.flops)
+        else:
+            computing = launcher.flops / (PRODUCTS_REACH * self._rates.flops)
+        launches = len(launcher.launches) + launcher.products
+        self._spend(self._kind(op, arguments), computing, _bytes(op, arguments), launches)
+
+    def _clear(self, array: Array) -> None:
+        self._spend("The rest", 0, array.nbytes, 1)
+
+    def _copy(self, source: Array, target: Array) -> None:
+        self._spend("The rest", 0, 2 * source.nbytes, 1)
+
+    def _spend(self, kind: str, computing: float, nbytes: int, launches: int) -> None:
+        moving = nbytes / (BYTES_REACH * self._rates.nbytes)
+        self.seconds[kind] += max(computing, moving) + launches * LAUNCH_SECONDS
+
+    def _kind(self, op: Op, arguments: Mapping[str, Any]) -> str:
+        place = watch.place.get()
+        if "loss" in place:
+            return "Head"
+        if op.name == "matmul" and "optimizer" not in place:
+            # The adapters of query, key and value share a product, which is still thin.
+            is_thin = min(*arguments["a"].shape[-2:], *arguments["out"].shape[-2:]) <= 3 * self._rank
+            return "Adapters" if is_thin else "Blocks' products"
+        by_family = {"attention": "Attention", "low_rank": "Adapters", "dequantize": "Dequantizing"}
+        return by_family.get(op.family, "The rest")
+
+
+def _attention_flops(op: Op, arguments: Mapping[str, Any]) -> int:
+    """Forward has two products for each score. Backward has seven, as both of its passes make the scores again."""
+    rows, length, _ = arguments["qkv"].shape
+    behind, ahead = arguments["scoring"].reach(length)
+    places = np.arange(length)
+    scores = int((np.minimum(places, behind) + 1 + np.minimum(places[::-1], ahead)).sum())
+    products = 2 if op.name == "attention" else 7
+    return 2 * products * rows * scores * arguments["heads"].query * arguments["heads"].size
+
+
+def _bytes(op: Op, arguments: Mapping[str, Any]) -> int:
+    total = 0
+    for name, array in arguments.items():
+        if not isinstance(array, Array):
+            continue
+        if name in op.gathers:  # a row for each token
+            total += arguments["out"].size * array.dtype.itemsize
+        elif name == "dtable":
+            total += 2 * arguments["dout"].nbytes
+        elif name in op.updates and name != "narrow" and op.name != "binary" and arguments.get("add", True):
+            total += 2 * array.nbytes
+        else:
+            total += array.nbytes
+    return total
+
+
+def table(rates: Rates) -> Iterator[list[str]]:
+    yield ["Work", "Tokens/s", *KINDS]
+    for name, context, flags in WORK:
+        spec = spec_of(**MODELS[name], context=context, **flags)
+        seconds = update_seconds(spec, rates)
+        shown = " ".join(f"--{flag.replace('_', '-')} {value}" for flag, value in flags.items())
+        yield [
+            f"{name}, {context:,} tokens, `{shown}`",
+            f"{tokens_a_second(spec, seconds):,.0f}",
+            *(f"{seconds[kind] / sum(seconds.values()):.0%}" for kind in KINDS),
+        ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m profiling.modelled")
+    parser.add_argument("--card", choices=_BANDWIDTHS, default=USUAL_CARD, metavar="NAME")
+    card = parser.parse_args().card
+    rates = rates_of(card)
+    print(
+        f"MODELLED for the {card}: {rates.flops / 1e12:g} TFLOP/s, {rates.nbytes / 1e9:g} GB/s. No GPU ran this.\n"
+    )
+    print(markdown(table(rates)))
+
+
+if __name__ == "__main__":
+    main()
