@@ -23,13 +23,16 @@ FLOOR_TESTS := tests/cli tests/data tests/formats/test_import.py tests/formats/t
 	tests/runs/test_report.py tests/backend/test_threads.py tests/profiling/test_trace.py tests/parallel/test_scripts.py \
 	tests/autograd/test_interop.py::test_bfloat16_is_shared_both_ways_on_cuda
 
-.PHONY: demo test test-floors test-peers test-released test-thorough test-wheel lint
+.PHONY: demo test test-floors test-peers test-released test-slow test-thorough test-wheel lint
 
 demo: $(VENV)/installed-demo$(CUDA:%=-%)
 	$(VENV)/bin/gpudrop train
 
 test: $(TEST_VENV)/installed-test
 	$(PYTEST)
+
+test-slow: $(TEST_VENV)/installed-test
+	$(PYTEST) -m 'slow and not peers and not released'
 
 test-thorough: $(TEST_VENV)/installed-peers $(LLAMA_CPP)/llama-debug test-floors test-wheel
 	$(PYTEST) -m thorough

@@ -12,7 +12,7 @@ if not emulator.real_gpu_present():
 from gpudrop.backend import dtypes
 from gpudrop.backend.select import select
 from gpudrop.data import store
-from tests import optional, thorough
+from tests import optional
 from tests.strictness import forget_reused_memory
 
 if find_spec("hypothesis"):  # see optional.py
@@ -31,9 +31,6 @@ def pytest_report_header():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if thorough.lists(item.nodeid):
-            item.add_marker("thorough")
     if not emulator.installed():  # what only the emulator can do is no test of a real card
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("emulated")])
         items[:] = [item for item in items if not item.get_closest_marker("emulated")]

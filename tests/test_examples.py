@@ -60,6 +60,7 @@ def test_own_kernel(output_of):
     assert output.startswith("on cuda")
 
 
+@pytest.mark.thorough
 @pytest.mark.peers
 def test_fine_tune(output_of, tmp_path):
     output = output_of("fine_tune", str(tmp_path), "cpu")

@@ -1,14 +1,26 @@
+from itertools import product
+
 import numpy as np
 import pytest
 
 import gpudrop as gd
+from gpudrop.backend.dtypes import FLOATS
 from gpudrop.backend.watch import watching
 from tests.support import TENSOR_CORE, bits, gradients, random_batch, state
 
 LEVELS = ("none", "cheap", "block")
 
 
-@pytest.mark.parametrize("form", ["fused", "explicit"])
+@pytest.mark.parametrize(
+    ("device", "dtype", "form"),
+    [
+        *product(["cpu"], FLOATS, ["fused", "explicit"]),
+        *product(["cuda"], ["float32", "bfloat16", "float16"], ["fused"]),
+        pytest.param("cuda", "float64", "fused", marks=pytest.mark.thorough),
+        *[pytest.param("cuda", dtype, "explicit", marks=pytest.mark.thorough) for dtype in FLOATS],
+    ],
+    indirect=["device", "dtype"],
+)
 def test_recomputation_changes_no_bit_of_a_run(form, device, dtype):
     def run(level):
         model = gd.Decoder(TENSOR_CORE, device=device, dtype=dtype)

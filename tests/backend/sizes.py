@@ -1,7 +1,6 @@
 """The sizes at which each family of ops is tested: around every tile, and through three turns of every loop."""
 
 import numpy as np
-import pytest
 
 from gpudrop.backend import dtypes
 from gpudrop.backend.ops import CHUNK, Halves, Heads, Scoring
@@ -107,12 +106,6 @@ SIZES = {
     ],
 }
 SMALL = {family: sizes[:3] for family, sizes in SIZES.items()} | {"attention": SIZES["attention"][4:6]}
-
-
-def listed(table):
-    return [
-        pytest.param(f, size, id=f"{f}-{i}") for f, sizes in table.items() for i, size in enumerate(sizes)
-    ]
 
 
 def cases(family, size, dtype):

@@ -2,12 +2,13 @@
 
 import pytest
 
+from gpudrop.backend.dtypes import FLOATS
 from gpudrop.backend.ops import Heads
 from gpudrop.backend.select import select
 from gpudrop.backend.table import TABLE
 from gpudrop.selfcheck.samples import runs
 from tests import emulator
-from tests.backend.sizes import BY_CUBLAS, SIZES, SMALL, TENSOR_CORE_SIZES, cases, listed
+from tests.backend.sizes import BY_CUBLAS, SIZES, SMALL, TENSOR_CORE_SIZES, cases
 from tests.strictness import card
 
 
@@ -21,7 +22,17 @@ def test_every_op_has_cases():
     } == TABLE.keys()
 
 
-@pytest.mark.parametrize(("family", "size"), listed(SIZES))
+def in_every_dtype():
+    for dtype in FLOATS:
+        for family, sizes in SIZES.items():
+            for number, size in enumerate(sizes):
+                marks = []
+                if dtype == "float64" and any(size is long for long in TENSOR_CORE_SIZES[1:]):
+                    marks.append(pytest.mark.thorough)  # float64 takes no tensor core, so one is enough
+                yield pytest.param(dtype, family, size, id=f"{dtype}-{family}-{number}", marks=marks)
+
+
+@pytest.mark.parametrize(("dtype", "family", "size"), list(in_every_dtype()), indirect=["dtype"])
 def test_cuda_matches_numpy(family, size, dtype):
     for case in cases(family, size, dtype):
         assert_matches_numpy(case, select("cuda"))
@@ -43,6 +54,7 @@ def test_misaligned_attention_leaves_the_tensor_cores(family):
         assert_matches_numpy(case, select("cuda"), shift=3)
 
 
+@pytest.mark.thorough
 @pytest.mark.emulated
 @pytest.mark.parametrize(("name", "half"), [("sm_75", "float16"), ("sm_90", "bfloat16")])
 @pytest.mark.parametrize("family", SIZES)

@@ -101,7 +101,7 @@ def full():
     return open("/dev/full", "w")
 
 
-@pytest.mark.parametrize("command", ["train", "resume"])
+@pytest.mark.parametrize("command", ["train", pytest.param("resume", marks=pytest.mark.thorough)])
 def test_ctrl_c_saves_though_it_also_ends_the_tee_that_reads_the_output(command):
     with (
         running(["tee", "log"], subprocess.DEVNULL, stdin=subprocess.PIPE) as tee,
@@ -117,7 +117,7 @@ def test_ctrl_c_saves_though_it_also_ends_the_tee_that_reads_the_output(command)
     assert all_is_saved()
 
 
-@pytest.mark.parametrize("command", ["train", "resume"])
+@pytest.mark.parametrize("command", ["train", pytest.param("resume", marks=pytest.mark.thorough)])
 def test_closing_the_terminal_saves_and_stops(command):
     with in_a_terminal(words(command, ENDLESS)) as (process, close):
         close()
@@ -142,7 +142,10 @@ def test_a_run_that_ignores_the_hangup_goes_on_without_its_terminal():
     assert all_is_saved()
 
 
-@pytest.mark.parametrize(("command", "output"), [("train", unread), ("resume", unread), ("train", full)])
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [("train", unread), pytest.param("resume", unread, marks=pytest.mark.thorough), ("train", full)],
+)
 def test_a_run_whose_output_cannot_be_written_finishes_and_succeeds(command, output):
     with output() as file, running(words(command, 12), file) as process:
         assert process.wait(60) == 0

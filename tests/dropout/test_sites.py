@@ -79,7 +79,15 @@ def masks_in_the_kernels(backend, ticket, size, dtype, scoring):
 
 
 @pytest.mark.parametrize(
-    ("size", "dtype"), [(46, "float32"), *((size, "float16") for size in (32, 64, 96, 128, 256))]
+    ("size", "dtype"),
+    [
+        (46, "float32"),
+        (32, "float16"),
+        (64, "float16"),
+        pytest.param(96, "float16", marks=pytest.mark.thorough),
+        pytest.param(128, "float16", marks=pytest.mark.slow),
+        pytest.param(256, "float16", marks=pytest.mark.thorough),
+    ],
 )
 def test_every_pass_of_every_kernel_has_the_ticket_s_mask(size, dtype):
     ticket = attention_ticket((2, 2, 75, 75))
@@ -87,6 +95,7 @@ def test_every_pass_of_every_kernel_has_the_ticket_s_mask(size, dtype):
         assert np.array_equal(mask, ticket.mask())
 
 
+@pytest.mark.thorough
 @pytest.mark.emulated
 @pytest.mark.parametrize("size", [64, 256])
 def test_so_has_a_card_with_other_tiles(size):

@@ -59,6 +59,7 @@ def test_every_argument_of_equivalence_is_about_a_fault_that_can_still_be_plante
     assert arguments_by_fault().keys() - {fault.name for fault in faults(compiler.sources())} == set()
 
 
+@pytest.mark.thorough
 @pytest.mark.emulated
 def test_a_sample_of_planted_faults_is_caught():
     status, counts = sweep("--file=transpose.cu", "--file=common/tiles.cuh", "--kind=barrier", "--kind=wait")
@@ -67,6 +68,7 @@ def test_a_sample_of_planted_faults_is_caught():
     assert (status, counts["index"]) == (0, [2, 2, 0, 0])
 
 
+@pytest.mark.thorough
 @pytest.mark.emulated
 def test_a_survivor_fails_the_sweep_unless_it_has_an_argument(tmp_path):
     (tmp_path / "none.toml").write_text("equivalent = []")

@@ -61,22 +61,46 @@ def really_taken(work, backend):
     ("name", "work"),
     [
         *[
-            ("sm_86", planned(recompute=level, batch=batch))
+            pytest.param("sm_86", planned(recompute=level, batch=batch), marks=pytest.mark.slow)
             for level, batch in (("none", 1), ("cheap", 2), ("block", 5))
         ],
         ("sm_86", planned(code=EXAMPLES / "own_block.py", batch=2, recompute="cheap")),
-        ("sm_86", planned(TINY, code=EXAMPLES / "own_kernel.py", batch=12, every=2, recompute="block")),
-        ("sm_86", planned(freeze=("embedding", "blocks.[0-3]", "*.key"), batch=2, every=2)),
+        pytest.param(
+            "sm_86",
+            planned(TINY, code=EXAMPLES / "own_kernel.py", batch=12, every=2, recompute="block"),
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param(
+            "sm_86",
+            planned(freeze=("embedding", "blocks.[0-3]", "*.key"), batch=2, every=2),
+            marks=pytest.mark.thorough,
+        ),
         *[
-            ("sm_86", planned(dataclasses.replace(TINY, **options), batch=9, recompute=level))
+            pytest.param(
+                "sm_86",
+                planned(dataclasses.replace(TINY, **options), batch=9, recompute=level),
+                marks=pytest.mark.thorough,
+            )
             for options, level in FAMILY_LIKE
         ],
-        ("sm_86", planned(model=LORA, batch=2, every=2)),
+        pytest.param("sm_86", planned(model=LORA, batch=2, every=2), marks=pytest.mark.slow),
         ("sm_86", planned(model=LORA | {"quantization": Quantization()}, batch=3, recompute="block")),
         ("sm_90", planned(TINY, dtype="float32", batch=12, every=3, recompute="block")),
-        ("sm_75", planned(TINY, dtype="float16", batch=7, every=2, lanes=1, recompute="cheap")),
-        ("sm_86", planned(dataclasses.replace(GROUPED, tied=False), dtype="float64", batch=3, dropout=0)),
-        ("sm_86", planned(dataclasses.replace(TENSOR_CORE, context=999), batch=2, every=2)),
+        pytest.param(
+            "sm_75",
+            planned(TINY, dtype="float16", batch=7, every=2, lanes=1, recompute="cheap"),
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "sm_86",
+            planned(dataclasses.replace(GROUPED, tied=False), dtype="float64", batch=3, dropout=0),
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param(
+            "sm_86",
+            planned(dataclasses.replace(TENSOR_CORE, context=999), batch=2, every=2),
+            marks=pytest.mark.thorough,
+        ),
         # Its peak is the optimizer's.
         ("sm_86", planned(dataclasses.replace(TINY, context=8), optimizer=gd.Muon)),
     ],

@@ -41,11 +41,12 @@ def test_offload_leaves_the_bits_of_muon(offload):
     check(job(FULL, offload, optimizer=gd.Muon, every=2))
 
 
-@pytest.mark.parametrize("offload", ["embedding,inputs", "all"])
+@pytest.mark.parametrize("offload", ["embedding,inputs", pytest.param("all", marks=pytest.mark.slow)])
 def test_offload_leaves_the_bits_of_qlora(offload):
     check(job(QLORA, offload))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "count"), [*(("full", n) for n in range(1, 6)), *(("qlora", n) for n in range(1, 7))]
 )
@@ -74,13 +75,14 @@ OTHERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_kinds_of_job_keep_their_bits(name):
     check(dataclasses.replace(OTHERS[name], offload=frozenset(PARTS)))
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("order", ["early", 1])
+@pytest.mark.parametrize("order", ["early", pytest.param(1, marks=pytest.mark.thorough)])
 def test_the_bits_do_not_depend_on_when_the_copies_run(order):
     with emulator.copy_order(order):
         check(job(FULL, "all"))
@@ -113,7 +115,7 @@ def test_a_loop_written_by_hand_keeps_its_bits():
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["full", pytest.param("qlora", marks=pytest.mark.thorough)])
 def test_if_pinning_fails_it_goes_on_without_graphs_and_says_so_once(name, caplog, monkeypatch):
     spec = job(MODELS[name], "all", every=2, dropout=EVERYWHERE)
     plain_history(dataclasses.replace(spec, offload=frozenset()))

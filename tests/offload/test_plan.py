@@ -42,9 +42,9 @@ def too_little(**flags):
         away("all", every=3, lanes=2),
         away("masters,moments", dtype="float16", recompute="none"),
         away("kv_cache,embedding,inputs,weights", model=QLORA),
-        away("all", LAPTOP, every=4),
+        pytest.param(away("all", LAPTOP, every=4), marks=pytest.mark.thorough),
         away("gradients,moments", dataclasses.replace(LAPTOP, tied=False), every=2, lanes=1),
-        away("all", LAPTOP, model=QLORA, every=2),
+        pytest.param(away("all", LAPTOP, model=QLORA, every=2), marks=pytest.mark.thorough),
     ],
 )
 def test_the_plan_is_within_1_percent_of_what_the_process_takes_of_the_card_and_of_the_host(work):
@@ -83,7 +83,7 @@ def scheduled(work):
     [
         away("weights,moments,gradients", every=7, lanes=4, batch=1),
         away("inputs,weights,moments", every=3, batch=8),
-        away("weights,gradients", LAPTOP, every=1, batch=32),
+        pytest.param(away("weights,gradients", LAPTOP, every=1, batch=32), marks=pytest.mark.thorough),
         away("inputs,weights", LAPTOP, every=2, batch=8, model=QLORA),
     ],
 )
@@ -99,7 +99,10 @@ def test_no_buffer_comes_to_the_card_whole_when_lanes_are_added_up():
     assert several.peak < 1.05 * one.peak
 
 
-@pytest.mark.parametrize("share", [0.99, 0.7, 0.45])
+@pytest.mark.parametrize(
+    "share",
+    [pytest.param(0.99, marks=pytest.mark.thorough), 0.7, pytest.param(0.45, marks=pytest.mark.thorough)],
+)
 def test_the_choice_moves_the_fewest_bytes_of_all_that_fit(share):
     work = away("none", dataclasses.replace(WIDE, layers=6), every=2, lanes=1)
     budget = Budget(int(share * footprint(work).peak), host=2**30)
@@ -196,7 +199,15 @@ def test_bad_flags_are_refused(flags, cause):
         gd.plan(**flags)
 
 
-@pytest.mark.parametrize(("job", "waiting"), list(zip(capacity.JOBS, (0.1, 0.1, 0.25, 0.25), strict=True)))
+@pytest.mark.parametrize(
+    ("job", "waiting"),
+    [
+        (capacity.JOBS[0], 0.1),
+        pytest.param(capacity.JOBS[1], 0.1, marks=pytest.mark.thorough),
+        (capacity.JOBS[2], 0.25),
+        pytest.param(capacity.JOBS[3], 0.25, marks=pytest.mark.thorough),
+    ],
+)
 def test_billions_of_parameters_fit_8_gb_and_hide_their_transfers(job, waiting):
     plan = capacity.plan_of(*job)
     assert (plan.fits, plan.lanes, plan.budget_bytes) == (True, 1, Budget.of(planned().card).total)
@@ -205,6 +216,7 @@ def test_billions_of_parameters_fit_8_gb_and_hide_their_transfers(job, waiting):
     assert markdown(capacity.offload([job])).splitlines()[-1] in (DOCS / "offload.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_the_manual_s_table_of_cards_is_the_planner_s():
     rows = capacity.cards({"Every weight": {}})
     assert markdown(rows) in (DOCS / "memory.md").read_text("utf-8")

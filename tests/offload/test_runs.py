@@ -45,7 +45,18 @@ def test_a_run_may_change_its_offload_at_each_resume_and_is_replayed(settings, t
 
 
 @pytest.mark.parametrize(
-    ("offload", "cut"), [("all", None), ("masters", None), ("gradients", None), ("all", "0:1")]
+    ("settings", "offload", "cut"),
+    [
+        ("full", "all", None),
+        ("full", "gradients", None),
+        ("qlora", "masters", None),
+        ("qlora", "all", "0:1"),
+        pytest.param("full", "masters", None, marks=pytest.mark.thorough),
+        pytest.param("full", "all", "0:1", marks=pytest.mark.thorough),
+        pytest.param("qlora", "all", None, marks=pytest.mark.thorough),
+        pytest.param("qlora", "gradients", None, marks=pytest.mark.thorough),
+    ],
+    indirect=["settings"],
 )
 def test_two_ranks_that_offload_leave_the_run_of_one_that_does_not(settings, offload, cut, tmp_path):
     one = gd.train(**settings, out=tmp_path / "one")

@@ -54,7 +54,9 @@ def test_leaving_out_any_one_wait_between_the_streams_is_a_fault(monkeypatch):
             gc.collect()
 
 
-@pytest.mark.parametrize("model", [FULL, QLORA], ids=["full", "qlora"])
+@pytest.mark.parametrize(
+    "model", [FULL, pytest.param(QLORA, marks=pytest.mark.thorough)], ids=["full", "qlora"]
+)
 def test_in_steady_state_a_microbatch_is_one_graph_with_no_allocation_and_no_wait(model):
     spec = job(model, "all", lanes=1)
     with emulator.skipping_kernels():

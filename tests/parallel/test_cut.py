@@ -93,7 +93,7 @@ def test_that_check_fails_when_the_far_side(fault):
         (range(1), "cpu", "float64", "block"),
         (range(2, 3), "cpu", "bfloat16", "cheap"),
         (range(3), "cpu", "float16", "none"),
-        (range(1, 3), "cuda", "float16", "block"),
+        pytest.param(range(1, 3), "cuda", "float16", "block", marks=pytest.mark.thorough),
     ],
 )
 @on_ranks
@@ -121,7 +121,9 @@ def test_the_far_side_may_have_its_own_optimizer_and_every(near, far, dtype):
     assert history(trainer) == history(plain)
 
 
-@pytest.mark.parametrize(("device", "dtype"), [("cpu", "bfloat16"), ("cuda", "float16")])
+@pytest.mark.parametrize(
+    ("device", "dtype"), [("cpu", "bfloat16"), pytest.param("cuda", "float16", marks=pytest.mark.thorough)]
+)
 @on_ranks
 def test_a_step_of_an_open_group_replays_across_the_cut_and_changes_nothing(device, dtype):
     trainer, plain = cut(MIDDLE, device, dtype, every=2), uncut(device, dtype, every=2)

@@ -51,24 +51,46 @@ def statuses(folder):
     return [path.read_text() for path in folder.glob("status-*")]
 
 
-@pytest.mark.parametrize(("rank", "where", "last"), [(1, "start", 1), (0, "step", 2), (1, "gathering", 3)])
+@pytest.mark.parametrize(
+    ("rank", "where", "last"),
+    [
+        pytest.param(1, "start", 1, marks=pytest.mark.thorough),
+        (0, "step", 2),
+        pytest.param(1, "gathering", 3, marks=pytest.mark.thorough),
+    ],
+)
 def test_when_one_rank_raises_all_exit_and_the_cause_is_told_once(broken, rank, where, last):
     ended, saved = broken(rank, "raise", where)
     assert (ended.stderr.count("OSError: a planted fault"), saved) == (1, last)
     assert ("Error: rank 1 failed" in ended.stderr) == (rank == 1)
 
 
-@pytest.mark.parametrize(("rank", "where", "last"), [(0, "start", 1), (1, "step", 2), (0, "writing", 3)])
+@pytest.mark.parametrize(
+    ("rank", "where", "last"),
+    [
+        pytest.param(0, "start", 1, marks=pytest.mark.thorough),
+        (1, "step", 2),
+        pytest.param(0, "writing", 3, marks=pytest.mark.slow),
+    ],
+)
 def test_when_one_rank_is_killed_all_exit(broken, rank, where, last):
     assert broken(rank, "kill", where)[1] == last
 
 
+@pytest.mark.thorough
 def test_a_rank_that_fails_does_not_wait_long_for_one_that_is_stuck(broken):
     ended, _ = broken(0, "stall", "start")
     assert "Error: rank 1 failed" in ended.stderr
 
 
-@pytest.mark.parametrize(("how", "status"), [("ctrl-c", "130"), ("terminate", "143"), ("hang-up", "129")])
+@pytest.mark.parametrize(
+    ("how", "status"),
+    [
+        ("ctrl-c", "130"),
+        pytest.param("terminate", "143", marks=pytest.mark.slow),
+        pytest.param("hang-up", "129", marks=pytest.mark.thorough),
+    ],
+)
 def test_a_signal_saves_the_update_in_hand_and_stops_all(broken, tmp_path, how, status):
     ended, saved = broken(1, how, "step")
     assert (saved, statuses(tmp_path)) == (3, [status] * 2)

@@ -27,7 +27,11 @@ BROAD = dataclasses.replace(DEEP, ffn_width=2_900)
 
 @pytest.mark.parametrize(
     ("ranks", "config", "device", "dtype"),
-    [(3, WIDE, "cpu", "float16"), (2, BROAD, "cpu", "float32"), (2, DEEP, "cuda", "bfloat16")],
+    [
+        (3, WIDE, "cpu", "float16"),
+        (2, BROAD, "cpu", "float32"),
+        pytest.param(2, DEEP, "cuda", "bfloat16", marks=pytest.mark.thorough),
+    ],
 )
 @on_ranks
 def test_ranks_have_the_bits_of_one_process_and_pass_snapshots_to_it(ranks, config, device, dtype):

@@ -48,6 +48,7 @@ def on_cards(count, folder, program, *arguments):
     return run(MPIEXEC, "-n", count, *line, MPIEXEC_TIMEOUT="60", TMPDIR=str(folder))
 
 
+@pytest.mark.thorough
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     ("call", "rank", "what"),

@@ -23,7 +23,9 @@ def sent(member):
     return member.link.sent
 
 
-@pytest.mark.parametrize(("ranks", "cut"), [(3, None), (2, "0:2"), (2, "1:3")])
+@pytest.mark.parametrize(
+    ("ranks", "cut"), [pytest.param(3, None, marks=pytest.mark.slow), (2, "0:2"), (2, "1:3")]
+)
 @on_ranks
 def test_the_planned_traffic_is_what_the_busiest_rank_sends(ranks, cut, tmp_path):
     stepper, first, plan = started(tmp_path, device="cpu", batch=1, every=4, cut=cut)
@@ -43,7 +45,11 @@ def held(member):
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     ("device", "cut", "optimizer"),
-    [("cuda", None, "adamw"), ("cuda", "1:4", "adamw"), ("cuda", None, "muon")],
+    [
+        ("cuda", None, "adamw"),
+        ("cuda", "1:4", "adamw"),
+        pytest.param("cuda", None, "muon", marks=pytest.mark.thorough),
+    ],
 )
 @on_ranks
 def test_the_planned_memory_is_what_the_fullest_rank_holds(device, cut, optimizer, tmp_path):

@@ -39,13 +39,22 @@ def test_the_run_has_uneven_targets_a_short_group_and_one_batch_to_validate_on(a
     assert len(set(column(alone, "dropout_cursor"))) == SETTINGS["steps"]
 
 
-@pytest.mark.parametrize(("ranks", "cut"), [(2, None), (3, None), (4, None), (2, "1:2")])
+@pytest.mark.parametrize(
+    ("ranks", "cut"),
+    [
+        (2, None),
+        pytest.param(3, None, marks=pytest.mark.slow),
+        pytest.param(4, None, marks=pytest.mark.thorough),
+        (2, "1:2"),
+    ],
+)
 def test_any_number_of_ranks_leave_the_journal_and_the_snapshot_of_one(alone, tmp_path, ranks, cut):
     run = team(ranks).run(train, alone.record.settings.data, out=tmp_path / "run", cut=cut, **SETTINGS)
     assert outcome(run) == outcome(alone)
     assert (snapshot(run, 5) / "state.json").read_bytes() == (snapshot(alone, 5) / "state.json").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_run_may_change_its_ranks_at_each_resume(alone, tmp_path):
     run = team(3).run(train, alone.record.settings.data, out=tmp_path / "run", stop_after=1, **SETTINGS)
     gd.resume(run, stop_after=2)
@@ -64,8 +73,21 @@ def test_two_gpus_leave_the_run_of_one(tmp_path, cut):
     assert outcome(two) == outcome(one)
 
 
+MOST_DISTINCT = ("qwen3", "gemma3_text", "gpt2")
+
+
 @pytest.mark.parametrize(
-    ("family", "device"), [*((one, "cpu") for one in DISTINCT), ("gemma3_text", "cuda"), ("gpt2", "cuda")]
+    ("family", "device"),
+    [
+        *[(family, "cpu") for family in MOST_DISTINCT],
+        *[
+            pytest.param(family, "cpu", marks=pytest.mark.thorough)
+            for family in DISTINCT
+            if family not in MOST_DISTINCT
+        ],
+        pytest.param("gemma3_text", "cuda", marks=pytest.mark.thorough),
+        pytest.param("gpt2", "cuda", marks=pytest.mark.thorough),
+    ],
 )
 def test_each_family_keeps_its_bits_resumed_recomputed_on_two_ranks_and_cut(family, device, tmp_path):
     np.save(data := tmp_path / "ids.npy", np.arange(400, dtype=np.uint16) ** 2 % 37)

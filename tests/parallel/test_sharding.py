@@ -41,8 +41,8 @@ def both(config=WIDE, device="cpu", dtype="float32", **options):
         (2, 11, None, "bfloat16"),
         (3, 2, None, "float16"),
         (3, 10, 7, "float64"),
-        (4, 9, None, "float32"),
-        (4, 6, 3, "float32"),
+        pytest.param(4, 9, None, "float32", marks=pytest.mark.thorough),
+        pytest.param(4, 6, 3, "float32", marks=pytest.mark.thorough),
     ],
 )
 @on_ranks

@@ -204,6 +204,7 @@ def test_real_vocabularies_give_our_ids(real, tmp_path):
     assert llama_cpp.ids(file, text) == Tokenizer.from_str(tokenizer.as_json()).encode(text).ids
 
 
+@pytest.mark.thorough
 def test_smollm2_in_q8_0_is_within_0_02_of_its_float32_loss(tmp_path):
     """llama.cpp scores the later half of each row."""
     text, context = " ".join(topics["assignment"].split())[:5000], 128

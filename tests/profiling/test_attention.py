@@ -41,7 +41,9 @@ def test_the_loops_keep_to_their_budgets_of_instructions():
     assert keys <= 620
 
 
-@pytest.mark.parametrize("size", HEAD_SIZES)
+@pytest.mark.parametrize(
+    "size", [64, *[pytest.param(size, marks=pytest.mark.thorough) for size in HEAD_SIZES if size != 64]]
+)
 def test_dropout_makes_no_loop_more_than_twice_as_long(size):
     for dropped, plain in zip(turn_lengths(size, dropped=True), turn_lengths(size), strict=True):
         assert plain < dropped <= 2 * plain
@@ -58,6 +60,7 @@ def test_a_long_block_that_starts_last_leaves_the_other_places_idle():
     assert busy_share([1, 1, 2], 2) == 4 / 6
 
 
+@pytest.mark.thorough
 @pytest.mark.emulated
 def test_the_keys_pass_keeps_three_quarters_of_a_4090_busy():
     *_, (_, at_one_row, _) = busy_shares(WORKLOADS["laptop-1"])

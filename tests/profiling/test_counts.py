@@ -21,6 +21,7 @@ SINGLE_BLOCK = {
 }  # they handle a few scalars, so memory does not bind them
 
 
+@pytest.mark.slow
 def test_an_update_keeps_to_its_budgets_of_bytes_sectors_and_tiles():
     """One test, since the update takes seconds to emulate and each worker would repeat it."""
     counts = count_update()
@@ -62,6 +63,7 @@ def test_dequantizing_uses_the_sectors_that_it_touches():
     assert [used_share(launch) >= 0.95 for launch in launches] == [True, True], [*map(used_share, launches)]
 
 
+@pytest.mark.thorough
 def test_a_qwen3_block_takes_two_launches_and_a_tenth_of_the_bytes_more_than_llama_s():
     (_, launches, moved), (_, more_launches, more_moved) = block_costs(["Llama", "Qwen3"], rows=32)
     assert launches < more_launches <= launches + 2

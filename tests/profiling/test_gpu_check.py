@@ -34,6 +34,7 @@ def printing(result):
     return f"print({json.dumps(result)!r})"
 
 
+@pytest.mark.slow
 @pytest.mark.emulated
 def test_the_whole_check_passes_on_one_emulated_card_with_no_optional_package_and_says_so(tmp_path):
     hidden = ["elftools", "hypothesis", "mpi4py", "pyarrow", "tensorboard", "torch", "transformers", "xdist"]

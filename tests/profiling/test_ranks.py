@@ -4,6 +4,8 @@ import pytest
 
 from profiling import ranks
 
+pytestmark = pytest.mark.thorough
+
 TOY = {"device": "cpu", "ranks": 2, "model": "bridge", "every": 4, "steps": 2, "rounds": 1}
 
 

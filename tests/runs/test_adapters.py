@@ -48,7 +48,7 @@ def train_on_ranks(data, **settings):
     return gd.train(data, **settings)
 
 
-@pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.parametrize("quantize", [pytest.param(None, marks=pytest.mark.thorough), "nf4"])
 def test_the_bits_are_the_same_resumed_recomputed_on_two_ranks_and_cut(
     adapt, base, chats, tmp_path, quantize
 ):
@@ -66,6 +66,7 @@ def test_the_bits_are_the_same_resumed_recomputed_on_two_ranks_and_cut(
         assert outcome(team(2).run(resume_on_ranks, settings["out"])) == outcome(unbroken)
 
 
+@pytest.mark.thorough
 def test_muon_trains_adapters_with_the_same_bits_on_two_ranks(adapt, base, chats, tmp_path):
     run = adapt(optimizer="muon")
     assert {

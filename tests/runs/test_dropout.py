@@ -20,6 +20,7 @@ def train_on_ranks(data, **settings):
     return gd.train(data, **settings)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)], indirect=True)
 def test_the_bits_are_the_same_resumed_recomputed_and_branched(train, device):
     unbroken = train(**EVERYWHERE, device=device, save_every=2, keep=9)
     run = train(**EVERYWHERE, device=device, stop_after=1, recompute="block")

@@ -83,6 +83,7 @@ def finish(grouped, folder):
     return grouped(out=folder, **SAVING)
 
 
+@pytest.mark.slow
 def test_death_at_any_write_fsync_rename_or_removal_leaves_a_run_that_ends_equal(grouped, tmp_path, caplog):
     living, deaths, kinds = tmp_path / "living", [], set()
 
@@ -106,6 +107,7 @@ def test_death_at_any_write_fsync_rename_or_removal_leaves_a_run_that_ends_equal
     assert "damaged" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_any_call_is_named_and_the_run_ends_equal(grouped, tmp_path, caplog):
     unbroken = outcome(grouped(**SAVING))
     for failing in itertools.count():

@@ -57,7 +57,13 @@ def fuzz(name, content, generator):
 
 
 @pytest.mark.parametrize(
-    "name", ["run.json", "run.json alone", "metrics.jsonl", "validation.safetensors", *SNAPSHOT_FILES]
+    "name",
+    [
+        "run.json",
+        "run.json alone",
+        "metrics.jsonl",
+        *[pytest.param(name, marks=pytest.mark.slow) for name in ("validation.safetensors", *SNAPSHOT_FILES)],
+    ],
 )
 def test_a_fuzzed_file_gives_a_clear_error_or_does_no_harm(grouped, tmp_path, name):
     original, other = grouped(steps=3, stop_after=2, keep=1), grouped(steps=3, seed=1)

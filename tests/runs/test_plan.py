@@ -149,6 +149,7 @@ def test_a_run_stores_its_choice_and_a_resume_may_change_it_with_no_bit_changed(
     assert fingerprints(gd.resume(fitted, recompute="block")) == fingerprints(squeezed)
 
 
+@pytest.mark.slow
 @pytest.mark.emulated
 def test_free_memory_raises_recomputation_or_refuses_and_changes_no_bit(train, caplog):
     settings = SMALL | {"device": "cuda", "val_fraction": 0.3, "eval_every": 1, "offload": "none"}
@@ -177,6 +178,7 @@ def test_a_run_recomputes_sooner_than_leave_cuda_no_room_for_its_code(short, rec
     assert "may run out" not in caplog.text
 
 
+@pytest.mark.slow
 def test_the_manual_s_figures_are_the_planner_s():
     manual = (Path(__file__).parents[2] / "docs" / "memory.md").read_text("utf-8")
     assert memory.markdown(memory.activations()) in manual

@@ -107,7 +107,20 @@ def test_a_full_card_is_not_blamed_on_the_kernels(new_card, monkeypatch):
         require_sound_kernels(new_card, dtypes.FLOAT32, Architecture(gd.DecoderConfig.preset("bridge")))
 
 
-@pytest.mark.parametrize("model", ["bridge", "tiny"])
+@pytest.mark.parametrize(
+    ("dtype", "model"),
+    [
+        ("float32", "bridge"),
+        ("float64", "bridge"),
+        pytest.param("bfloat16", "tiny", marks=pytest.mark.slow),
+        pytest.param("bfloat16", "bridge", marks=pytest.mark.thorough),
+        pytest.param("float16", "bridge", marks=pytest.mark.thorough),
+        pytest.param("float16", "tiny", marks=pytest.mark.thorough),
+        pytest.param("float32", "tiny", marks=pytest.mark.thorough),
+        pytest.param("float64", "tiny", marks=pytest.mark.thorough),
+    ],
+    indirect=["dtype"],
+)
 def test_a_run_compiles_just_the_kernels_that_its_check_covers(model, dtype, new_card, train, monkeypatch):
     monkeypatch.setattr(Checker, "has_passed", lambda *_: True)
     train(model=model, dtype=dtype, dropout=0.1, every=2)

@@ -16,6 +16,16 @@ def trainer_of(config=TENSOR_CORE, dtype=None, device="cuda", **options):
     return gd.Trainer(model, gd.AdamW(model.parameters()), **settings | options)
 
 
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "float32",
+        "bfloat16",
+        pytest.param("float64", marks=pytest.mark.thorough),
+        pytest.param("float16", marks=pytest.mark.thorough),
+    ],
+    indirect=True,
+)
 @pytest.mark.parametrize("every", [1, 3])
 def test_graphs_have_the_bits_of_eager_steps_with_a_changing_rate_and_evaluations_between(
     every, device, dtype

@@ -68,7 +68,15 @@ def faults(launch, code, arch):
     yield from (f"no {pattern}" for pattern in needed if not code.having(pattern))
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+def marked(arch):
+    if arch == 86:
+        return arch
+    if arch in (75, 89):
+        return pytest.param(arch, marks=pytest.mark.slow)
+    return pytest.param(arch, marks=pytest.mark.thorough)
+
+
+@pytest.mark.parametrize("arch", [marked(arch) for arch in ARCHS])
 def test_every_form_fits_the_card_and_has_its_instructions(arch):
     codes = machine_code(list(launches(arch)), arch)
     found = [

@@ -17,6 +17,8 @@ from tests import emulator
 from tests.emulator.nccl.api import TYPES
 from tests.emulator.selftests.tools import faults, filled
 
+pytestmark = pytest.mark.thorough
+
 ROOT = Path(__file__).parents[3]
 
 
