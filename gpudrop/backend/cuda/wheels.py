@@ -11,8 +11,9 @@ _LIBRARY_WHEELS = {
     12: ("nvidia-cuda-nvrtc-cu12", "nvidia-cublas-cu12"),
     13: ("nvidia-cuda-nvrtc", "nvidia-cublas"),
 }
-# NVRTC opens its builtins by name when it first compiles, and not every release looks beside itself for them.
-_LIBRARY_FILE = re.compile(r"(lib)?(nvrtc|nvrtc-builtins|cublas)(\.so[.\d]+|64_[\d_]+\.dll)")
+# In the order in which they are opened. A library asks for the one before it by name: cuBLAS at once, and NVRTC when
+# it first compiles. Unless the wheel's is open by then, a toolkit on the search path supplies another version.
+_LIBRARIES = ("nvrtc-builtins", "nvrtc", "cublasLt", "cublas")
 
 
 def cupy_major() -> int | None:
@@ -35,8 +36,7 @@ def load_libraries(major: int) -> None:
     else:
         names = f"libnvrtc.so.{major}", f"libcublas.so.{major}"
     for wheel, name in zip(_LIBRARY_WHEELS[major], names, strict=True):
-        paths = [str(file.locate()) for file in _files(wheel) if _LIBRARY_FILE.fullmatch(file.name)]
-        for path in paths or [name]:
+        for path in _library_paths(wheel) or [name]:
             with suppress(OSError):  # the finder looks further, and says what is missing
                 ctypes.CDLL(path)
 
@@ -48,6 +48,14 @@ def nccl_major(library: str) -> int | None:
             if file.size == os.path.getsize(library) and os.path.samefile(str(file.locate()), library):
                 return major
     return None
+
+
+def _library_paths(wheel: str) -> list[str]:
+    files, paths = _files(wheel), []
+    for library in _LIBRARIES:
+        name = re.compile(rf"lib{library}\.so[.\d]+|{library}64_[\d_]+\.dll")
+        paths += [str(file.locate()) for file in files if name.fullmatch(file.name)]
+    return paths
 
 
 def _files(wheel: str) -> list[PackagePath]:
