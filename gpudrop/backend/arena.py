@@ -1,12 +1,13 @@
 """One reservation that holds every temporary of a call."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from gpudrop.backend.array import HostMemory
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dry_run import NOTHING, Need
+from gpudrop.backend.graphs import Shelf
 from gpudrop.backend.scratch import Scratch
 
 
@@ -17,11 +18,13 @@ class Arena:
         self.backend = backend
         self.largest = NOTHING
         # They point into the memory, so they go when it moves.
-        self.graphs: WeakKeyDictionary[object, dict[object, Callable[[], None]]] = WeakKeyDictionary()
+        self.graphs: WeakKeyDictionary[object, Shelf] = WeakKeyDictionary()
+        self.takes_graphs = True  # until the device fails at one, or needs their memory
         self.constants: dict[Hashable, Any] = {}
         self.has_warned = False  # that its model cannot be captured
         self.host = HostMemory("inputs")
         self._memory: Any = None
+        backend.graphs.holders.add(self)
 
     def make_room(self, need: Need) -> None:
         if need.nbytes > self.largest.nbytes:

@@ -18,6 +18,7 @@ from gpudrop.backend.allocator import ALIGNMENT
 from gpudrop.backend.array import Array, HostMemory, Shape
 from gpudrop.backend.card import Card
 from gpudrop.backend.dtypes import DType, HostArray
+from gpudrop.backend.graphs import Graphs
 from gpudrop.backend.offload.pager import Pager
 from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.backend.offload.pieces import in_pieces
@@ -41,6 +42,7 @@ class Backend(ABC):
         self._scratch: ContextVar[Scratch | None] = ContextVar("scratch", default=None)
         # Threads share one stream and a model's one arena, so they take turns: an op or a program at a time.
         self.turn = threading.RLock()
+        self.graphs = Graphs()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("device memory is not pickled or deep-copied; use numpy(), save() or a snapshot")
@@ -49,6 +51,11 @@ class Backend(ABC):
     def real(self) -> "Backend":
         """Itself, or the backend that a dry one stands for."""
         return self
+
+    @property
+    def launched(self) -> int:
+        """The kernels, products and copies so far, by which graphs are sized. Only a card counts them."""
+        return 0
 
     @property
     def default_dtype(self) -> DType:

@@ -1,6 +1,7 @@
 """Programs: work that depends on shapes alone, and so can be measured beforehand and captured as a graph."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,9 +16,11 @@ from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dry_run import NOTHING, Need, dry_run
 from gpudrop.backend.dtypes import DType, HostArray
+from gpudrop.backend.graphs import RUNS_TO_DISPLACE, Graph, NoGraphError
 from gpudrop.backend.offload.pager import Pager, Tracer
 from gpudrop.backend.offload.schedule import Schedule
 from gpudrop.backend.scratch import Scratch, UncapturableError
+from gpudrop.errors import DeviceError
 
 Result = TypeVar("Result", Array, None)
 Work = Callable[..., Array | None]
@@ -41,12 +44,28 @@ class Stateful(Protocol):
 States = tuple[Hashable, ...]
 
 
+@dataclass
+class _Outcome:
+    """Of the eager runs from some states: the states `after` them, their `kernels`, and the `times` of the latest."""
+
+    after: States = ()
+    kernels: int = 0
+    times: deque[int] = field(default_factory=lambda: deque(maxlen=RUNS_TO_DISPLACE))
+
+    @property
+    def busy_since(self) -> int:
+        """A graph that last ran before this time may give way to it."""
+        if len(self.times) < RUNS_TO_DISPLACE:
+            return 0
+        return self.times[0]
+
+
 @dataclass(eq=False)
 class _Program:
     need: Need
     result: tuple[int, Shape, DType] | None  # where in the arena the work leaves it
     schedule: Schedule = field(default_factory=Schedule)
-    outcomes: dict[States, States] = field(default_factory=dict)  # of the runs so far
+    outcomes: dict[States, _Outcome] = field(default_factory=dict)
 
 
 class Programs:
@@ -55,7 +74,7 @@ class Programs:
     Work takes its inputs as device arrays, and may return one array. All else that it does must follow from
     its `kind`, the inputs' shapes and the states of the `stateful`, since a graph repeats the launches and never
     the Python. Those states must not decide how much memory it takes, unless they are `on_host`.
-    Work that is seen to depend on values stays eager.
+    Work that is seen to depend on values stays eager, as does work for whose graph the device has no room.
     """
 
     def __init__(self, arena: Arena, *, capture: bool = True) -> None:
@@ -98,44 +117,75 @@ class Programs:
         result: Array | None,
         before_graph: Callable[[], None],
     ) -> Array | None:
-        program = ready()  # again, since a state may have changed
-        backend, obstacle = self.arena.backend, program.need.obstacle
-        # Until this thread has its turn, another may move the arena.
-        with backend.turn, backend.using(scratch := replace(self.arena.scratch(), obstacle=obstacle)):
+        backend = self.arena.backend
+        with backend.turn:  # until this thread has its turn, another may move the arena
+            program = ready()  # again, since a state may have changed
+            attempt = partial(self._attempt, program, work, inputs, stateful, result, before_graph)
+            try:
+                attempt()
+                return result
+            except NoGraphError as error:
+                cause = str(error)
+            # Outside the handler, whose traceback may hold the graph that failed.
+            backend.graphs.give_up(cause)
+            attempt()
+        return result
+
+    def _attempt(
+        self,
+        program: _Program,
+        work: Work,
+        inputs: Sequence[HostArray],
+        stateful: Sequence[Stateful],
+        result: Array | None,
+        before_graph: Callable[[], None],
+    ) -> None:
+        """With a scratch and a pager of its own, as a capture that fails may leave them in any state."""
+        backend = self.arena.backend
+        scratch = replace(self.arena.scratch(), obstacle=program.need.obstacle)
+        with backend.using(scratch):
             scratch.pager = pager = Pager(backend, program.schedule)
-            call = partial(
-                _paged, pager, work, *_upload(backend, inputs)
-            )  # first, so always to the same place
-            before = _states(stateful)
+            uploaded = _upload(backend, inputs)  # first, so always to the same place
+            call, before = partial(_paged, pager, work, *uploaded), _states(stateful)
             graph = self._graph(program, call, scratch, stateful)
             if graph is None:
+                launched = backend.launched
                 left = call()
-                program.outcomes[before] = _states(stateful)
+                outcome = program.outcomes.setdefault(before, _Outcome())
+                outcome.after, outcome.kernels = _states(stateful), backend.launched - launched
+                outcome.times.append(backend.graphs.tick())
             else:
                 before_graph()
-                graph()
-                _set(stateful, program.outcomes[before])
+                graph.launch()
+                graph.last_run = backend.graphs.tick()
+                _set(stateful, program.outcomes[before].after)
                 left = program.result and Array(backend, scratch.memory, *program.result)
             if left is not None and result is not None:
                 backend.copy(left, result)
         if scratch.obstacle is not None:
             self._stay_eager(program, scratch.obstacle)
-        return result
 
     def _graph(
         self, program: _Program, call: Callable[[], object], scratch: Scratch, stateful: Sequence[Stateful]
-    ) -> Callable[[], None] | None:
+    ) -> Graph | None:
         """None if this run has to be eager."""
         backend, before = self.arena.backend, _states(stateful)
         if not self.capture or scratch.obstacle or before not in program.outcomes or watch.is_watched():
             return None
-        if not program.schedule.is_pinned:
+        if not program.schedule.is_pinned or not self.arena.takes_graphs:
             return None
-        graphs, capturing = self.arena.graphs.setdefault(program, {}), replace(scratch, capturing=True)
-        if before not in graphs:
-            with suppress(UncapturableError), backend.using(capturing):
-                graphs[before] = backend.capture(call)
-            _set(stateful, before)
+        graphs, outcome = self.arena.graphs.setdefault(program, {}), program.outcomes[before]
+        if before not in graphs and backend.graphs.make_room(outcome.kernels, outcome.busy_since):
+            outcome.times.clear()
+            capturing = replace(scratch, capturing=True)
+            try:
+                with suppress(UncapturableError), backend.using(capturing):
+                    graphs[before] = Graph(backend.capture(call), outcome.kernels)
+            except DeviceError as error:
+                # Of any kind, since every call fails once a capture is spoiled. A lasting fault shows again.
+                raise NoGraphError(f"one could not be made: {_first(error)}") from None
+            finally:
+                _set(stateful, before)
             scratch.obstacle = capturing.obstacle
         return graphs.get(before)
 
@@ -145,6 +195,16 @@ class Programs:
         if matters and not self.arena.has_warned:
             self.arena.has_warned = True
             _log.warning("the model runs eagerly, and not as a graph, because it %s", obstacle)
+
+
+def _first(error: BaseException) -> BaseException:
+    """Of the device's errors that led to this one."""
+    first, earlier = error, error.__context__
+    while earlier is not None:
+        if isinstance(earlier, DeviceError):
+            first = earlier
+        earlier = earlier.__context__
+    return first
 
 
 def _measured(

@@ -30,7 +30,7 @@ class Lanes(Protocol):
         """All that decides the launches of `end_step`."""
 
     def end_step(self, steps: int) -> None:
-        """The end of the next step's work, and so of its graph."""
+        """The end of the next step's work."""
 
     def after_step(self, steps: int) -> None:
         """Outside any graph."""

@@ -129,6 +129,7 @@ class Updater:
             ]
 
         def work(*arrays: Array) -> None:
+            self.torn = False  # a graph of this work may have failed to start
             given = iter(arrays)
             for group in groups:
                 ops.clip_factor(self.team.squares(group), limits := next(given), group.verdict, self.flag)

@@ -8,15 +8,19 @@ from .cards import card_named
 from .copies import CopyOrder
 from .devices import Devices
 from .errors import EmulatorError
+from .failures import Failure
 from .gpu import Gpu
 from .kernels import Order
 from .timeline import Recorder, schedule
 
 __all__ = [
     "EmulatorError",
+    "calls",
     "copy_order",
     "counting",
+    "failing",
     "forget",
+    "graph_memory",
     "imitating",
     "install",
     "installed",
@@ -71,8 +75,7 @@ def settle():
 def forget(pointer, nbytes, stream=None):
     """Marks device bytes as unwritten, in order with the work of a stream: by default CuPy's current one."""
     _require_installed()
-    with stream or contextlib.nullcontext():
-        _gpu.forget(_current_stream(), pointer, nbytes)
+    _gpu.forget(_current_stream(stream), pointer, nbytes)
 
 
 @contextlib.contextmanager
@@ -132,6 +135,28 @@ def pinned_limit(nbytes):
 def memory_limit(nbytes):
     """Sets the card's total memory, of which what is already allocated takes its share."""
     return _setting("capacity", nbytes)
+
+
+def graph_memory(nbytes):
+    """Sets how much of the card's memory a new graph takes for each kernel, product and copy in it."""
+    return _setting("graph_kernel_bytes", nbytes)
+
+
+@contextlib.contextmanager
+def calls():
+    """Gives a counter of the calls of CUDA, cuBLAS and NCCL that `failing` can choose, by name."""
+    with _setting("failure", failure := Failure()):
+        yield failure.calls
+
+
+@contextlib.contextmanager
+def failing(name, index=0, *, status=2, lasting=False):
+    """Makes one call of this name fail, by default as out of memory. A `lasting` failure takes all later calls too.
+
+    It gives an object whose `happened` says whether that call came.
+    """
+    with _setting("failure", failure := Failure(name, index, status, lasting)):
+        yield failure
 
 
 def nccl_patience(seconds):

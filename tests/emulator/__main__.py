@@ -7,7 +7,16 @@ import runpy
 import sys
 from pathlib import Path
 
-from . import copy_order, install, memory_limit, pinned_limit, skipping_kernels, stats, thread_order
+from . import (
+    copy_order,
+    graph_memory,
+    install,
+    memory_limit,
+    pinned_limit,
+    skipping_kernels,
+    stats,
+    thread_order,
+)
 from .cards import CARDS
 
 
@@ -31,6 +40,9 @@ def parse_arguments():
         "--pinned", type=int, metavar="BYTES", help="how much can be pinned (default: any amount)"
     )
     parser.add_argument("--memory", type=int, metavar="BYTES", help="the card's memory (default: 8 GiB)")
+    parser.add_argument(
+        "--graph-memory", type=int, default=0, metavar="BYTES", help="for each kernel in a graph"
+    )
     parser.add_argument("--skip-kernels", action="store_true", help="check launches, but run none")
     parser.add_argument("--stats", type=Path, metavar="FILE", help="write the statistics here, as JSON")
     parser.add_argument("program", metavar="MODULE_OR_SCRIPT")
@@ -57,6 +69,7 @@ def main():
             settings.callback(lambda: path.write_text(json.dumps(stats.as_dict(), indent=2) + "\n"))
         settings.enter_context(thread_order(options.order))
         settings.enter_context(copy_order(options.copies))
+        settings.enter_context(graph_memory(options.graph_memory))
         if options.pinned is not None:
             settings.enter_context(pinned_limit(options.pinned))
         if options.memory is not None:

@@ -12,6 +12,11 @@ class Capture:
     calls: list = field(default_factory=list)
     seen: dict = field(default_factory=dict)  # by member: the last call of each member that it follows
     broken: bool = False
+    invalidated: bool = False  # by a call that was made to fail
+
+    @property
+    def kernels(self):
+        return sum(verb == "submit" and subject.kind != "forget" for _, verb, subject in self.calls)
 
     def add(self, stream, verb, subject):
         self.calls.append((stream, verb, subject))
@@ -48,6 +53,8 @@ class Captures:
         for member in capture.seen:
             member.capture = None
             self.members.remove(member)
+        if capture.invalidated:
+            return capture
         if capture.broken:
             raise _illegal("an earlier fault has spoiled the capture")
         for member, seen in capture.seen.items():

@@ -11,12 +11,12 @@ from . import copies
 from .errors import EmulatorError
 from .kernels import Kernel, Module
 from .library import OpenHandle, SubmitGemm, library
-from .streams import LEGACY_HANDLES, PER_THREAD_HANDLE, Graph, Stream
+from .streams import LEGACY_HANDLES, PER_THREAD_HANDLE, Stream
 
 CUDA_VERSION = 13000
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, NO_BINARY_FOR_GPU = 1, 2, 101, 209
 FILE_NOT_FOUND, INVALID_HANDLE, NOT_FOUND, NOT_READY = 301, 400, 500, 600
-ALREADY_REGISTERED, NOT_REGISTERED = 712, 713
+ALREADY_REGISTERED, NOT_REGISTERED, CAPTURE_INVALIDATED = 712, 713, 901
 HOST_TO_HOST, HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE, ANY_DIRECTION = range(5)
 UNREGISTERED_MEMORY, PINNED_MEMORY, DEVICE_MEMORY = range(3)
 NON_BLOCKING = 1
@@ -51,13 +51,19 @@ class Runtime:
         self._queried = {}
         self._stream_numbers = itertools.count(1)
 
+    def error(self, status):
+        return self._module.CUDARuntimeError(status)
+
     def stream_of(self, handle):
         self._gpu.devices.claim()
-        return self._streams[handle]
+        stream = self._streams[handle]
+        if stream.capture and stream.capture.invalidated:
+            raise self.error(CAPTURE_INVALIDATED)
+        return stream
 
     def _require_device(self, device):
         if not 0 <= device < self._gpu.devices.count:
-            raise self._module.CUDARuntimeError(INVALID_DEVICE)
+            raise self.error(INVALID_DEVICE)
 
     # The device
 
@@ -95,7 +101,7 @@ class Runtime:
         self._require_device(device)
         values = self._gpu.card.attributes()
         if attribute not in values:
-            raise self._module.CUDARuntimeError(INVALID_VALUE)
+            raise self.error(INVALID_VALUE)
         return values[attribute]
 
     def deviceSynchronize(self):
@@ -111,7 +117,7 @@ class Runtime:
         self._gpu.devices.claim()
         address = self._gpu.allocate(size)
         if address is None:
-            raise self._module.CUDARuntimeError(OUT_OF_MEMORY)
+            raise self.error(OUT_OF_MEMORY)
         return address
 
     def free(self, address):
@@ -122,9 +128,9 @@ class Runtime:
 
     def hostRegister(self, address, size, flags):
         if not address or not size:
-            raise self._module.CUDARuntimeError(INVALID_VALUE)
+            raise self.error(INVALID_VALUE)
         if self._gpu.pinned.block_at(address, size):
-            raise self._module.CUDARuntimeError(ALREADY_REGISTERED)
+            raise self.error(ALREADY_REGISTERED)
         self._pin(size, address)
 
     def freeHost(self, address):
@@ -138,13 +144,13 @@ class Runtime:
         self._gpu.devices.claim()
         address = self._gpu.pin(size, address)
         if address is None:
-            raise self._module.CUDARuntimeError(OUT_OF_MEMORY)
+            raise self.error(OUT_OF_MEMORY)
         return address
 
     def _unpin(self, address, registered):
         block = self._gpu.pinned.block_at(address)
         if not block or (block.begin, block.registered) != (address, registered):
-            raise self._module.CUDARuntimeError(NOT_REGISTERED if registered and not block else INVALID_VALUE)
+            raise self.error(NOT_REGISTERED if registered and not block else INVALID_VALUE)
         self._gpu.unpin(block)
 
     def pointerGetMemoryType(self, address):
@@ -251,11 +257,11 @@ class Runtime:
         """Says nothing of speed: each piece of work between the events counts as a millisecond."""
         first, last = self._events[start], self._events[end]
         if not first or not last:
-            raise self._module.CUDARuntimeError(INVALID_HANDLE)
+            raise self.error(INVALID_HANDLE)
         for mark in first, last:
             self._gpu.captures.refuse_captured("a time", mark)
         if not (first.reached and last.reached):
-            raise self._module.CUDARuntimeError(NOT_READY)
+            raise self.error(NOT_READY)
         return float(abs(last.count - first.count))
 
     # Graphs
@@ -264,13 +270,20 @@ class Runtime:
         self._gpu.captures.begin(self.stream_of(stream))
 
     def streamIsCapturing(self, stream):
-        return self.stream_of(stream).capture is not None
+        return self._streams[stream].capture is not None
 
     def streamEndCapture(self, stream):
-        return self._graphs.add(self._gpu.captures.end(self.stream_of(stream)))
+        self._gpu.devices.claim()
+        capture = self._gpu.captures.end(self._streams[stream])
+        if capture.invalidated:
+            raise self.error(CAPTURE_INVALIDATED)
+        return self._graphs.add(capture)
 
     def graphInstantiate(self, graph):
-        return self._graphs.add(Graph(self._graphs[graph]))
+        made = self._gpu.make_graph(self._graphs[graph])
+        if made is None:
+            raise self.error(OUT_OF_MEMORY)
+        return self._graphs.add(made)
 
     def graphUpload(self, graph, stream):
         """There is nothing to prepare."""
@@ -282,6 +295,7 @@ class Runtime:
         del self._graphs[graph]
 
     def graphExecDestroy(self, graph):
+        self._gpu.destroy_graph(self._graphs[graph])
         del self._graphs[graph]
 
 
@@ -291,7 +305,7 @@ class Driver:
         self._modules, self._kernels = Handles(), Handles()
         self._arguments = None  # of the RawKernel that is being launched
 
-    def _error(self, status):
+    def error(self, status):
         # CuPy's constructor would ask the missing driver for the text.
         error = self._module.CUDADriverError.__new__(self._module.CUDADriverError)
         RuntimeError.__init__(error, f"CUDA driver error {status}")
@@ -300,13 +314,13 @@ class Driver:
 
     def moduleLoad(self, path):
         if not (path.isascii() and Path(path).is_file()):  # as on Windows
-            raise self._error(FILE_NOT_FOUND)
+            raise self.error(FILE_NOT_FOUND)
         return self.moduleLoadData(Path(path).read_bytes())
 
     def moduleLoadData(self, image):
         module = Module(image)
         if not module.runs_on(self._gpu.card):
-            raise self._error(NO_BINARY_FOR_GPU)
+            raise self.error(NO_BINARY_FOR_GPU)
         return self._modules.add((module, {}))
 
     def moduleUnload(self, module):
@@ -315,7 +329,7 @@ class Driver:
     def moduleGetFunction(self, module, name):
         module, handles = self._modules[module]
         if name not in module.ptx.functions:
-            raise self._error(NOT_FOUND)
+            raise self.error(NOT_FOUND)
         if name not in handles:
             handles[name] = self._kernels.add(Kernel(module, name))
         return handles[name]
@@ -342,7 +356,7 @@ class Driver:
         if attribute == self._module.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
             self._kernels[function].allow_dynamic_shared(self._gpu.card, value)
         elif attribute != self._module.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT:
-            raise self._error(INVALID_VALUE)
+            raise self.error(INVALID_VALUE)
 
     def launchKernel(self, function, gx, gy, gz, bx, by, bz, shared_bytes, stream, pointers, extra):
         kernel, grid, block = self._kernels[function], (gx, gy, gz), (bx, by, bz)
@@ -366,12 +380,16 @@ class Driver:
 def connect_cublas(gpu, stream_of):
     """Returns the callbacks, which must be kept alive."""
 
-    def answering(call, *arguments):
+    def answering(name, call, *arguments):
+        if gpu.status_of(name):
+            return 0
         # cuBLAS can only return a status, so the fault itself is raised at the next wait.
         try:
             call(*arguments)
         except EmulatorError as fault:
             gpu.hold(fault)
+            return 0
+        except RuntimeError:  # CUDA's own error, in a capture that is invalidated
             return 0
         return gpu.card.capability
 
@@ -379,8 +397,8 @@ def connect_cublas(gpu, stream_of):
         gpu.gemm(stream_of(stream), ctypes.string_at(description, size), has_own_workspace)
 
     callbacks = (
-        OpenHandle(lambda: answering(gpu.captures.refuse, "creating a cuBLAS handle")),
-        SubmitGemm(lambda *arguments: answering(gemm, *arguments)),
+        OpenHandle(lambda: answering("cublasCreate", gpu.captures.refuse, "creating a cuBLAS handle")),
+        SubmitGemm(lambda *arguments: answering("cublasGemm", gemm, *arguments)),
     )
     library().connect_cublas(*callbacks)
     return callbacks

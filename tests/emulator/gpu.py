@@ -6,12 +6,13 @@ import ctypes
 from .cards import CARDS
 from .copies import CopyOrder
 from .devices import Devices
+from .failures import Failure
 from .kernels import Order, chosen_blocks
 from .library import Touched, check, library
 from .pinned import PinnedMemory
 from .products import Product
 from .statistics import Stats
-from .streams import Streams
+from .streams import Graph, Streams
 from .work import DOWNLOAD, UPLOAD, Footprint, Work, first_shared
 
 
@@ -28,6 +29,8 @@ class Gpu:
         self.skips_kernels = False
         self.counted = None  # or a list, which gets a CountedLaunch for each kernel that runs
         self.nccl_patience = 120  # seconds
+        self.graph_kernel_bytes = 0
+        self.failure = Failure()
 
         self.stats = Stats()
         self.streams = Streams(self._note)
@@ -37,6 +40,14 @@ class Gpu:
         self._untouched = set()  # allocations that the pool has yet to hand out
         self._freed = []
         self._held_fault = None
+
+    def status_of(self, call):
+        """0, or the status with which this call is to fail. A failure invalidates the captures under way."""
+        status = self.failure.status_of(call)
+        if status:
+            for stream in self.captures.members:
+                stream.capture.invalidated = True
+        return status
 
     # Memory
 
@@ -174,6 +185,22 @@ class Gpu:
 
         product = Product.from_buffer_copy(description)
         self.submit(stream, "product", "cublasGemmEx", call, product.footprint, flops=product.flops)
+
+    def make_graph(self, capture):
+        """Returns None when the card is full."""
+        stats, graph = self.stats, Graph(capture, nbytes=capture.kernels * self.graph_kernel_bytes)
+        if graph.nbytes and stats.live_bytes + graph.nbytes > self.capacity:
+            return None
+        stats.graphs_made += 1
+        stats.live_bytes += graph.nbytes
+        stats.peak_bytes = max(stats.peak_bytes, stats.live_bytes)
+        stats.graph_kernels += capture.kernels
+        stats.peak_graph_kernels = max(stats.peak_graph_kernels, stats.graph_kernels)
+        return graph
+
+    def destroy_graph(self, graph):
+        self.stats.live_bytes -= graph.nbytes
+        self.stats.graph_kernels -= graph.capture.kernels
 
     def launch_graph(self, stream, graph):
         self.stats.graph_launches += 1

@@ -4,6 +4,7 @@ CuPy links the CUDA runtime statically, so no library can be swapped. But its Cy
 other's functions, at import, through capsules in `__pyx_capi__`, and those can be pointed elsewhere.
 """
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -18,6 +19,7 @@ from cuda import pathfinder
 
 from . import cache, cubins
 from .cuda_api import Driver, Runtime, connect_cublas
+from .failures import TAKE_EFFECT_ANYWAY
 from .library import library
 from .nccl.api import Nccl
 
@@ -36,7 +38,7 @@ class Argument(NamedTuple):
 
 
 def attach(gpu):
-    """Returns a function that gives the emulator's stream for CuPy's current one, and the NCCL stand-in."""
+    """Returns a function from a stream of CuPy's, or its current one, to the emulator's; and the NCCL stand-in."""
     if "cupy" in sys.modules:
         raise RuntimeError("the emulator must be installed before cupy is imported")
     cache.separate_from_real_runs()
@@ -48,16 +50,16 @@ def attach(gpu):
 
     runtime = Runtime(gpu, runtime_module)
     driver = Driver(gpu, driver_module, runtime.stream_of)
-    _replace_functions(runtime_module, runtime)
-    _replace_functions(driver_module, driver)
+    _replace_functions(runtime_module, runtime, gpu)
+    _replace_functions(driver_module, driver, gpu)
     _kept_alive.append(connect_cublas(gpu, runtime.stream_of))
     nccl = Nccl(gpu, runtime.stream_of)
     _redirect_libraries(nccl)
 
     import cupy
 
-    def current_stream():
-        return runtime.stream_of(cupy.cuda.get_current_stream().ptr)
+    def current_stream(stream=None):
+        return runtime.stream_of((stream or cupy.cuda.get_current_stream()).ptr)
 
     _keep_ptx_with_cubins()
     _watch_raw_kernels(cupy, driver)
@@ -72,11 +74,12 @@ def forget_the_card():
     sys.modules["cupy"].clear_memo()
 
 
-def _replace_functions(module, replacement):
+def _replace_functions(module, replacement, gpu):
     for name, capsule in module.__pyx_capi__.items():
         if method := getattr(replacement, name, None):
             result, _, parameters = _capsule_name(capsule).decode().rstrip(")").partition("(")
             required = sum(p.default is p.empty for p in inspect.signature(method).parameters.values())
+            method = _fallible(method, replacement, gpu)
             adapter = _adapter(method, [_decoder(text) for text in parameters.split(", ")[:required]])
             code = (
                 b"P"
@@ -85,6 +88,22 @@ def _replace_functions(module, replacement):
             )
             _set_capsule(capsule, library().trampoline(adapter, code))
             setattr(module, name, method)
+
+
+def _fallible(method, replacement, gpu):
+    name = method.__name__
+
+    @functools.wraps(method)
+    def call(*arguments, **keywords):
+        status = gpu.status_of(name)
+        if not status:
+            return method(*arguments, **keywords)
+        if name in TAKE_EFFECT_ANYWAY:
+            with contextlib.suppress(RuntimeError):
+                method(*arguments, **keywords)
+        raise replacement.error(status)
+
+    return call
 
 
 def _decoder(c_type):

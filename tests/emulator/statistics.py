@@ -15,6 +15,9 @@ class Stats:
     executed: Counter = field(default_factory=Counter)  # the launches whose bodies ran, by lowered name
     gemms: int = 0
     graph_launches: int = 0
+    graphs_made: int = 0
+    graph_kernels: int = 0  # in the live graphs, with their products and copies
+    peak_graph_kernels: int = 0
     waits: int = 0
     allocations: int = 0
     live_bytes: int = 0
@@ -25,8 +28,9 @@ class Stats:
     downloaded_bytes: int = 0
 
     def reset(self):
-        live, pinned = self.live_bytes, self.pinned_bytes
+        live, pinned, kernels = self.live_bytes, self.pinned_bytes, self.graph_kernels
         self.__init__(live_bytes=live, peak_bytes=live, pinned_bytes=pinned, peak_pinned_bytes=pinned)
+        self.graph_kernels = self.peak_graph_kernels = kernels
 
     def count(self, work):
         if work.kind == "kernel":

@@ -62,6 +62,7 @@ class Mark:
 class Graph:
     capture: Capture
     last: Mark | None = None  # the end of its latest launch, which the next one follows on any stream
+    nbytes: int = 0  # of the card's memory
 
 
 @contextlib.contextmanager

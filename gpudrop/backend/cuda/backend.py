@@ -24,14 +24,18 @@ class CudaBackend(Backend):
 
     def __init__(self, gpu: Gpu) -> None:
         super().__init__()
-        self.gpu, self.card = gpu, gpu.card
+        self.gpu, self.card, self.graphs = gpu, gpu.card, gpu.graphs
         self._transfers = Transfers(gpu)
         self.description = f"{self.card.name} (sm_{self.card.arch}, {self.card.memory / 2**30:.0f} GB)"
+
+    @property
+    def launched(self) -> int:
+        return self.gpu.launched
 
     def room(self) -> int:
         """The bytes that a run could hold now, with the cuBLAS workspace that this backend has already."""
         gc.collect()
-        with self.gpu.device:
+        with self.gpu.failures(), self.gpu.device:
             self.gpu.cupy.get_default_memory_pool().free_all_blocks()
             return int(self.gpu.cupy.cuda.runtime.memGetInfo()[0]) + workspace_bytes(self.card)
 
@@ -51,13 +55,14 @@ class CudaBackend(Backend):
             end = self.gpu.stream.record()
 
         def milliseconds() -> float:
-            end.synchronize()
-            return float(self.gpu.cupy.cuda.get_elapsed_time(start, end))
+            with self.gpu.current():
+                end.synchronize()
+                return float(self.gpu.cupy.cuda.get_elapsed_time(start, end))
 
         return milliseconds
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        return graph.capture(self.gpu.device, self.gpu.stream, work)
+        return graph.capture(self.gpu, work)
 
     def synchronize(self) -> None:
         self.gpu.synchronize()
@@ -68,14 +73,15 @@ class CudaBackend(Backend):
 
     def adopt(self, foreign: Any) -> Array:
         cupy = self.gpu.cupy
-        values = foreign if isinstance(foreign, cupy.ndarray) else cupy.from_dlpack(foreign)
-        if values.device.id != self.gpu.device.id:
-            raise InputError(
-                f"the array is on GPU {values.device.id}, but gpudrop uses GPU {self.gpu.device.id}"
-            )
-        if not values.flags.c_contiguous:
-            values = values.copy(order="C")
-        cupy.cuda.get_current_stream().synchronize()
+        with self.gpu.failures():  # on the user's stream, and not on ours
+            values = foreign if isinstance(foreign, cupy.ndarray) else cupy.from_dlpack(foreign)
+            if values.device.id != self.gpu.device.id:
+                raise InputError(
+                    f"the array is on GPU {values.device.id}, but gpudrop uses GPU {self.gpu.device.id}"
+                )
+            if not values.flags.c_contiguous:
+                values = values.copy(order="C")
+            cupy.cuda.get_current_stream().synchronize()
         # Launchers judge alignment by the offset, so that a dry run, which has no addresses, agrees.
         offset = values.data.ptr % ALIGNMENT
         return Array(self, values.data - offset, offset, values.shape, values.dtype)

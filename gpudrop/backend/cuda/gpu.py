@@ -4,9 +4,10 @@ import ctypes
 import gc
 import math
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,10 +17,15 @@ from gpudrop.backend.cuda import compiler, libraries
 from gpudrop.backend.cuda.cublas import Cublas, Matrix, workspace_bytes
 from gpudrop.backend.cuda.device import Argument, Geometry, Grid, Kernel
 from gpudrop.backend.cuda.driver import LAST_ARCH, NO_DRIVER, what_to_install
+from gpudrop.backend.cuda.failures import as_ours
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.backend.graphs import Graphs
 from gpudrop.errors import DeviceError, OutOfMemoryError
 
-_OUT_OF_MEMORY = 2  # the status in the runtime and in the driver
+Value = TypeVar("Value")
+
+GRAPH_BYTES = 2**28  # for all the live graphs of a card
+_LEAN_GRAPHS = 12_040  # the CUDA of driver 550
 _PINNED_BYTES = 2**22  # larger transfers are weights, which may as well wait
 _FREE_SHARED_BYTES = 48 * 2**10  # a kernel has to ask for more
 _MAX_GRID = (2**31 - 1, 65_535, 65_535)
@@ -47,11 +53,21 @@ class Gpu:
             # A blocking stream is ordered against the default one, where users' own CuPy code runs.
             self.stream = self.cupy.cuda.Stream()
         except runtime.CUDARuntimeError as error:
-            raise DeviceError(_explain(error, runtime.driverGetVersion())) from None
+            with as_ours(self.cupy, "GPU"):
+                driver = runtime.driverGetVersion()
+            raise DeviceError(_explain(error, driver)) from None
         arch = 10 * properties["major"] + properties["minor"]
         self.card = Card(properties["name"].decode(), arch, properties["totalGlobalMem"])
-        libraries.check_they_suit_the_card()
-        target = compiler.target(arch)
+        with self.failures():
+            libraries.check_they_suit_the_card()
+            self.driver_version: int = runtime.driverGetVersion()
+            self.bus: str = self.device.pci_bus_id
+            target = compiler.target(arch)
+        self.launched = 0  # kernels, products and copies
+        self.graphs = Graphs(
+            GRAPH_BYTES // graph_kernel_bytes(self.driver_version),
+            partial(_wait, self.cupy, self.card, self.device, self.stream),  # no cycle holds the workspace
+        )
         if target is None:
             fix = (
                 what_to_install()
@@ -68,6 +84,22 @@ class Gpu:
         self.cublas = Cublas(self.stream.ptr, self._workspace.ptr, workspace_bytes(self.card))
 
     def allocate(self, nbytes: int, *, pooled: bool) -> Any:
+        return self._before_graphs(partial(self._allocate, nbytes, pooled), f"{nbytes:,} more bytes")
+
+    def _before_graphs(self, take: Callable[[], Value], what: str) -> Value:
+        """Whatever else needs memory comes before the graphs. If it fails without them too, they may come back."""
+        try:
+            return take()
+        except OutOfMemoryError:
+            with self.current():
+                if not self.graphs.kernels or self.stream.is_capturing():
+                    raise
+        self.graphs.drop()
+        taken = take()
+        self.graphs.give_up(f"the {self.card.name} had no room for {what} beside them")
+        return taken
+
+    def _allocate(self, nbytes: int, pooled: bool) -> Any:
         cuda = self.cupy.cuda
         try:
             with self.current():
@@ -88,8 +120,9 @@ class Gpu:
     def upload(self, array: Array, values: HostArray) -> None:
         """A small upload does not wait. It leaves from pinned memory, which is held until the copy is done."""
         kind = self._runtime.memcpyHostToDevice
-        while self._uploads and self._uploads[0][0].done:
-            self._uploads.popleft()
+        with self.current():
+            while self._uploads and self._uploads[0][0].done:
+                self._uploads.popleft()
         pinned = None
         if array.nbytes <= _PINNED_BYTES:
             with (
@@ -119,19 +152,20 @@ class Gpu:
         self._transfer(address(target), address(source), source.nbytes, self._runtime.memcpyDeviceToDevice)
 
     def clear(self, array: Array) -> None:
-        with self.current():
+        with self._launching():
             self._runtime.memsetAsync(address(array), 0, array.nbytes, self.stream.ptr)
 
     def synchronize(self) -> None:
-        with self.current():
-            self.stream.synchronize()
+        _wait(self.cupy, self.card, self.device, self.stream)
 
     def launch(self, kernel: Kernel, grid: Grid, threads: int, *arguments: Argument, shared: int = 0) -> None:
         sides = (grid,) if isinstance(grid, int) else grid
         if not _has_blocks(kernel.name, sides):
             return
-        with self.current():
-            function, types = self._loaded.get(kernel) or self._load(kernel, shared)
+        if kernel not in self._loaded:
+            self._loaded[kernel] = self._before_graphs(partial(self._load, kernel, shared), kernel.name)
+        function, types = self._loaded[kernel]
+        with self._launching():
             # CuPy checks nothing, and would hand a Python float to a float32 parameter as half of a double.
             if len(arguments) != len(types):
                 raise TypeError(f"{kernel.name} takes {len(types)} arguments, not {len(arguments)}")
@@ -139,7 +173,7 @@ class Gpu:
 
     def launch_raw(self, kernel: Any, geometry: Geometry, *arguments: object) -> None:
         if _has_blocks(kernel.name, geometry.grid):
-            with self.current():
+            with self._launching():
                 given = (self._bytes(one) if isinstance(one, Array) else one for one in arguments)
                 kernel(geometry.grid, geometry.block, tuple(given), shared_mem=geometry.shared)
 
@@ -148,38 +182,42 @@ class Gpu:
             Matrix(address(x), x.dtype, x.shape[-2], x.shape[-1], math.prod(x.shape[:-2]))
             for x in (a, b, out)
         )
-        with self.current():
+        with self._launching():
             self.cublas.gemm(left, right, result, transpose_a, transpose_b, add)
 
     def view(self, array: Array) -> Any:
-        return self.cupy.ndarray(array.shape, array.dtype, array.memory + array.offset)
+        with self.failures():
+            return self.cupy.ndarray(array.shape, array.dtype, array.memory + array.offset)
 
     def on_host(self, array: Array) -> HostArray:
         """A NumPy array over the host's memory, once the card has done with it."""
         self.synchronize()
         return np.ndarray(array.shape, array.dtype, array.memory.values, array.offset)
 
+    def failures(self) -> AbstractContextManager[None]:
+        """Within it, CUDA's errors become ours."""
+        return as_ours(self.cupy, self.card.name)
+
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Our card and our stream, whose memory the pool keeps apart. A kernel's fault surfaces in any later call."""
-        try:
-            with self.device, self.stream:
-                yield
-        except (self._runtime.CUDARuntimeError, self.cupy.cuda.driver.CUDADriverError) as error:
-            if error.status == _OUT_OF_MEMORY:
-                raise OutOfMemoryError(f"the {self.card.name} is out of memory ({error})") from error
-            raise DeviceError(f"the GPU failed: {error}; `gpudrop doctor` checks the kernels") from error
+        """As `failures`, on our card and our stream, whose memory the pool keeps apart."""
+        with self.failures(), self.device, self.stream:
+            yield
+
+    def _launching(self) -> AbstractContextManager[None]:
+        self.launched += 1
+        return self.current()
 
     def _load(self, kernel: Kernel, shared: int) -> tuple[Any, tuple[str, ...]]:
-        cubin, compiled = compiler.build(kernel, self._target)
-        module, driver = self.cupy.cuda.Module(), self.cupy.cuda.driver
-        module.load(cubin.read_bytes())  # on Windows, the driver cannot open a path that is not ASCII
-        function = module.get_function(compiled.symbol)
-        if shared > _FREE_SHARED_BYTES:
-            attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            driver.funcSetAttribute(function.ptr, attribute, shared)
-        self._loaded[kernel] = function, compiled.parameters
-        return self._loaded[kernel]
+        with self.current():
+            cubin, compiled = compiler.build(kernel, self._target)
+            module, driver = self.cupy.cuda.Module(), self.cupy.cuda.driver
+            module.load(cubin.read_bytes())  # on Windows, the driver cannot open a path that is not ASCII
+            function = module.get_function(compiled.symbol)
+            if shared > _FREE_SHARED_BYTES:
+                attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                driver.funcSetAttribute(function.ptr, attribute, shared)
+        return function, compiled.parameters
 
     def _convert(self, argument: Argument, ptx_type: str) -> Any:
         if argument is None or isinstance(argument, Array):
@@ -199,7 +237,7 @@ class Gpu:
         return self.cupy.ndarray((array.nbytes,), np.uint8, array.memory + array.offset)
 
     def _transfer(self, target: int, source: int, nbytes: int, kind: int) -> None:
-        with self.current():
+        with self._launching():
             self._runtime.memcpyAsync(target, source, nbytes, kind, self.stream.ptr)
 
 
@@ -210,12 +248,24 @@ def use_card(index: int) -> None:
         cuda.Device(index % cuda.runtime.getDeviceCount()).use()
 
 
+def graph_kernel_bytes(driver_version: int) -> int:
+    """What a graph is taken to need for each kernel: a published figure before driver 550, and a guess from then on."""
+    if driver_version < _LEAN_GRAPHS:
+        return 64 * 2**10
+    return 16 * 2**10
+
+
 def address(array: Array) -> int:
     return int(array.memory.values.ctypes.data if array.on_host else array.memory.ptr) + array.offset
 
 
 def cuda_version(number: int) -> str:
     return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def _wait(cupy: Any, card: Card, device: Any, stream: Any) -> None:
+    with as_ours(cupy, card.name), device:
+        stream.synchronize()
 
 
 def _has_blocks(name: str, grid: tuple[int, ...]) -> bool:

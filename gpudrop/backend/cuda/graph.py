@@ -3,15 +3,18 @@
 import gc
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+
+from gpudrop.backend.cuda.gpu import Gpu
+from gpudrop.backend.graphs import NoGraphError
+from gpudrop.errors import OutOfMemoryError
 
 
-def capture(device: Any, stream: Any, work: Callable[[], object]) -> Callable[[], None]:
-    """Record what `work` sends to a CuPy stream. None of it runs until the returned call is made."""
-    collecting = gc.isenabled()
+def capture(gpu: Gpu, work: Callable[[], object]) -> Callable[[], None]:
+    """Record what `work` sends to the card's stream. None of it runs until the returned call is made."""
+    stream, collecting = gpu.stream, gc.isenabled()
     gc.disable()  # a collection might free device memory, which waits for the device and spoils a capture
     try:
-        with device:
+        with gpu.failures(), gpu.device:
             stream.begin_capture()
             try:
                 work()
@@ -20,12 +23,23 @@ def capture(device: Any, stream: Any, work: Callable[[], object]) -> Callable[[]
                     stream.end_capture()
                 raise
             graph = stream.end_capture()
+            graph.upload(stream)  # so that it takes its memory now, and not when it is to run
     finally:
         if collecting:
             gc.enable()
 
+    is_new = True
+
     def launch() -> None:
-        with device:
-            graph.launch(stream)
+        nonlocal is_new
+        with gpu.failures(), gpu.device:
+            try:
+                with gpu.failures():
+                    graph.launch(stream)
+            except OutOfMemoryError as error:
+                if is_new:  # CUDA finishes setting a graph up before it starts any of it
+                    raise NoGraphError(f"one could not be started: {error}") from None
+                raise
+        is_new = False
 
     return launch

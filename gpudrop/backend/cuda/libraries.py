@@ -10,6 +10,7 @@ from typing import Any
 
 from gpudrop.backend.cuda import wheels
 from gpudrop.backend.cuda.driver import FIRST_ARCH, NO_DRIVER, driver_loads, what_to_install
+from gpudrop.backend.cuda.failures import as_ours
 from gpudrop.errors import DeviceError
 
 _FIRST_CUPY = 14
@@ -81,7 +82,10 @@ def nccl() -> Any:
         raise DeviceError(
             f"several GPUs need NCCL, which does not load; from gpudrop's folder run `pip install '.[nccl{major}]'`"
         )
-    if (found := wheels.nccl_major(_path("nccl"))) and _too_new(found):
+    with as_ours(cupy(), "GPU"):
+        found = wheels.nccl_major(_path("nccl"))
+        too_new = found is not None and _too_new(found)
+    if too_new:
         raise DeviceError(
             f"NCCL is CUDA {found}'s, which is too new for this driver or card, as its wheel overwrote CUDA "
             f"{major}'s; run `pip install --force-reinstall --no-deps nvidia-nccl-cu{major}`"

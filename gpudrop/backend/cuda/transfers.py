@@ -6,6 +6,7 @@ CuPy's arrays refuse such a copy during a capture, but CUDA makes a node of it, 
 import logging
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,7 @@ class Transfers:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._cuda = gpu, gpu.cupy.cuda
         self._has_warned = False
+        self._streams = [gpu.stream]
 
     def allocate(self, memory: HostMemory, nbytes: int) -> None:
         """Not from CuPy's pool of pinned memory, which rounds up to a power of two."""
@@ -43,13 +45,14 @@ class Transfers:
         else:
             memory.values, memory.is_pinned = np.frombuffer(pinned, np.uint8, nbytes), True
             memory.values.fill(0)
-            weakref.finalize(memory.values, _free_when_idle, self._gpu.stream, pinned).atexit = False
+            weakref.finalize(memory.values, _free_when_idle, self._streams, pinned).atexit = False
         memory.nbytes = nbytes
 
     def start(self, copies: Sequence[tuple[Array, Array]]) -> Callable[[], None]:
         """See `Backend.transfer`."""
         gpu, runtime, is_upload = self._gpu, self._cuda.runtime, copies[0][0].on_host
         kind = runtime.memcpyHostToDevice if is_upload else runtime.memcpyDeviceToHost
+        gpu.launched += len(copies)
         with gpu.current():
             stream = self._uploads if is_upload else self._downloads
             self._order(gpu.stream, stream)
@@ -73,16 +76,25 @@ class Transfers:
 
     @cached_property
     def _uploads(self) -> Any:
-        return self._cuda.Stream(non_blocking=True)
+        return self._new_stream()
 
     @cached_property
     def _downloads(self) -> Any:
-        return self._cuda.Stream(non_blocking=True)
+        return self._new_stream()
+
+    def _new_stream(self) -> Any:
+        self._streams.append(self._cuda.Stream(non_blocking=True))
+        return self._streams[-1]
 
 
-def _free_when_idle(stream: Any, pinned: object) -> None:
-    """The `pinned` memory goes when this returns, and CUDA does not promise to wait for its copies."""
-    stream.synchronize()
+def _free_when_idle(streams: Sequence[Any], pinned: object) -> None:
+    """The `pinned` memory goes when this returns, and CUDA does not promise to wait for its copies.
+
+    Work that failed halfway may have left one that the card's own stream never waits for.
+    """
+    for stream in streams:
+        with suppress(RuntimeError):  # no error can leave a finalizer, and the next call meets the same fault
+            stream.synchronize()
 
 
 def _pageable(nbytes: int) -> Any:

@@ -25,8 +25,9 @@ class DeviceLink(Link):
         super().__init__(backend)
         self._gpu, self._ranks, self._limit = backend.gpu, ranks, limit
         self._under_way = False
-        visible = self._gpu.cupy.cuda.runtime.getDeviceCount()
-        place = _Place(backend.description, machine, self._gpu.device.pci_bus_id, visible)
+        with self._gpu.failures():
+            visible = self._gpu.cupy.cuda.runtime.getDeviceCount()
+        place = _Place(backend.description, machine, self._gpu.bus, visible)
         _check_cards(ranks.meet("the cards", place))
         self._nccl = libraries.nccl()
         with self._current():

@@ -32,6 +32,9 @@ class DecoderPasses(Passes):
         network, dropout = self.model.network, self.dropout
         shape, explicit = network.check(batch).shape, dropout.form == "explicit"
         demand = network.architecture.demand(dropout.policy, shape)
+        # Within the step, each phase of the lanes would need a whole graph of its own. So they come after it,
+        # but for gradients on the host, which only a program sends ahead.
+        ends_within = any(gradient.on_host for gradient in updater.gradients)
 
         def work(packed: Array, cursors: Array, weight: Array, count: Array) -> Array:
             draws = demand.draws(cursors, updater.flag, explicit=explicit)
@@ -40,7 +43,8 @@ class DecoderPasses(Passes):
                 tape.recording.offloads_inputs = "inputs" in network.offload
                 loss = network.forward(network.tokens(packed, shape, draws))[1]
             updater.accumulate(tape, loss, weight, count)
-            updater.end_step()
+            if ends_within:
+                updater.end_step()
             return loss.data
 
         with dropout.transaction(run=run) as words:
@@ -55,9 +59,16 @@ class DecoderPasses(Passes):
                     demand.cursors(start, dropout.update),
                     *updater.step_inputs(batch.count, wide(network.dtype)),
                 ]
-            kind = "step", shape, explicit, recompute, updater.phase
+            kind = "step", shape, explicit, recompute, updater.phase if ends_within else None
             launch = self.programs.prepare(kind, work, inputs, updater.gradients)
-        return lambda: StepResult(Tensor(launch()), batch.count, (), record)
+
+        def finish() -> StepResult:
+            loss = launch()
+            if not ends_within:
+                updater.end_step()
+            return StepResult(Tensor(loss), batch.count, (), record)
+
+        return finish
 
     def _count_in(self, batch: Any, mode: Mode) -> int:
         if mode == "train":

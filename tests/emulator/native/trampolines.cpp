@@ -26,7 +26,7 @@ constexpr int kSlots = 72;
 PyObject* callables[kSlots];
 int used_slots;
 
-// On an exception each returns the value that makes Cython look for one: -1 for int and float, otherwise 0.
+// On an exception each returns the value that makes Cython look for one: -1 for int, otherwise 0.
 template <class Result, int kSlot>
 Result trampoline(s64 a, s64 b, s64 c, s64 d, s64 e, s64 f, s64 g, s64 h, s64 i, s64 j, s64 k) {
   // CuPy still frees things while Python is taking the emulator's modules apart. Those calls do nothing.
@@ -36,7 +36,7 @@ Result trampoline(s64 a, s64 b, s64 c, s64 d, s64 e, s64 f, s64 g, s64 h, s64 i,
   if constexpr (std::is_pointer_v<Result>) {
     return object;
   } else {
-    if (!object) return std::is_same_v<Result, s64> ? 0 : -1;
+    if (!object) return std::is_same_v<Result, s32> ? -1 : 0;
     Result value =
         std::is_same_v<Result, f32> ? Result(PyFloat_AsDouble(object)) : Result(PyLong_AsLongLong(object));
     Py_DecRef(object);

@@ -17,7 +17,7 @@ from .exchange import Exchange, Transfer
 
 VERSION = 22707
 CONNECTION_BYTES = 4096  # a token of the megabytes that NCCL takes for each peer and direction
-SUCCESS, INTERNAL_ERROR, INVALID_USAGE = 0, 3, 5
+SUCCESS, UNHANDLED_CUDA_ERROR, INTERNAL_ERROR, INVALID_USAGE = 0, 1, 3, 5
 TYPES = (  # with their sizes, in the order of ncclDataType_t
     *[("int8", 1), ("uint8", 1), ("int32", 4), ("uint32", 4), ("int64", 8), ("uint64", 8)],
     *[("float16", 2), ("float32", 4), ("float64", 8), ("bfloat16", 2)],
@@ -67,6 +67,11 @@ class Nccl:
 
     def _answer(self, name, words):
         """NCCL can only return a status, so the fault itself is raised at the next wait."""
+        if self._gpu.status_of(name.decode()):
+            self._group.calls = []  # a group fails as a whole
+            if name == b"ncclGroupEnd":
+                self._group = Group()
+            return UNHANDLED_CUDA_ERROR
         try:
             method = getattr(self, name.decode(), None)
             if not method:
