@@ -1,48 +1,49 @@
-"""Each released commit, checked out, and a way to run a program under its code or under today's."""
+"""Earlier code, checked out, and what it stores. Each is made once, however many workers there are."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+import traceback
 
 import pytest
+from filelock import FileLock
+from matplotlib.figure import Figure
 
-ROOT = Path(__file__).parents[2]
-RELEASES = {"0.1.0": "69f2827"}
-
-
-@pytest.fixture(scope="session", params=RELEASES)
-def checkout(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(["git", "archive", RELEASES[request.param]], cwd=ROOT, capture_output=True)
-    assert not archive.returncode, f"these tests need a clone with its history: {archive.stderr.decode()}"
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    imported = _python(folder, folder.parent, "-c", "import gpudrop; print(gpudrop.__file__)")
-    assert Path(imported.strip()).is_relative_to(folder)
-    return folder
+from tests.released import history, program
 
 
 @pytest.fixture(scope="session")
-def released(checkout, tmp_path_factory):
-    """Runs Python with the released gpudrop, and returns what it prints."""
-    return lambda *words, **options: _python(checkout, tmp_path_factory.mktemp("then"), *words, **options)
+def once(request, tmp_path_factory):
+    """Gives the folder of a name, which the first worker to ask fills by `make(folder)` while any other waits."""
+    shared = tmp_path_factory.getbasetemp()
+    if hasattr(request.config, "workerinput"):
+        shared = shared.parent
+
+    def folder_of(name, make):
+        folder, failure = shared / name, shared / f"{name}.failure"
+        with FileLock(shared / f"{name}.lock"):
+            if not folder.exists():
+                folder.mkdir()
+                try:
+                    make(folder)
+                except BaseException:
+                    failure.write_text(traceback.format_exc())
+                    raise
+        assert not failure.exists(), failure.read_text()
+        return folder
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")
-def today(tmp_path_factory):
-    return lambda *words, **options: _python(ROOT, tmp_path_factory.mktemp("now"), *words, **options)
+def package_of(once):
+    """Gives the folder from which a commit's gpudrop is imported. None is the working tree."""
+
+    def checked_out(commit):
+        if commit is None:
+            return history.ROOT
+        return once(f"code-{commit}", lambda folder: history.extract(commit, folder, "gpudrop", "kernels"))
+
+    return checked_out
 
 
-def _python(code, folder, *words, launcher=()):
-    """No real card is used: one would take the examples off the CPU."""
-    ended = subprocess.run(
-        [*launcher, sys.executable, *map(str, words)],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(code), "CUDA_VISIBLE_DEVICES": ""},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        start_new_session=True,  # a launcher signals whole process groups
-    )
-    assert ended.returncode == 0, ended.stderr
-    return ended.stdout
+@pytest.fixture
+def _no_pictures(monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", program.draw_nothing)

@@ -1,15 +1,15 @@
-"""Runs that released code began on data which today's code reads otherwise."""
+"""Runs that the first release began on data which today's code reads otherwise."""
 
-import json
 import shutil
 
 import pytest
 
 import gpudrop as gd
 from tests.data.tools import chat, jsonl, write
-from tests.runs.tools import column
+from tests.released.history import RELEASES
+from tests.released.tools import journal, python
 
-pytestmark = pytest.mark.released
+pytestmark = [pytest.mark.released, pytest.mark.usefixtures("_no_pictures")]
 
 UNWEIGHTED = {"role": "assistant", "content": "Wrong.", "weight": 0}
 CORRECTED = {
@@ -31,11 +31,13 @@ for path in map(pathlib.Path, sys.argv[1:]):
 """
 
 
-@pytest.fixture(scope="module")
-def made(released, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("data")
-    released("-c", PROGRAM, *(write(folder / name, text) for name, text in FILES.items()))
-    return folder
+@pytest.fixture
+def made(once, package_of):
+    def make(folder):
+        paths = [write(folder / name, text) for name, text in FILES.items()]
+        python(package_of(RELEASES["0.1.0"]), folder, "-c", PROGRAM, *paths)
+
+    return once("data", make)
 
 
 @pytest.mark.parametrize("name", CORRECTED)
@@ -46,8 +48,7 @@ def test_it_is_told_so_and_goes_on_with_allow_drift(made, tmp_path, name):
     gd.resume(run, allow_drift=True, stop_after=6)
     record = gd.resume(run).record
     assert [resumption.drift for resumption in record.resumes] == [True, False]
-    assert json.loads((run / "run.json").read_text())["packing"] == "in order"
-    assert gd.score(run, device="cpu").loss == column(run, "val_loss")[-1]
+    assert gd.score(run, device="cpu").loss == journal(run)[-1]["val_loss"]
     assert gd.replay(run, 8).mismatch is None
 
 

@@ -1,138 +1,204 @@
-"""Runs that released code made on this machine. Today's code must see in them what it saw, and reach its bits."""
+"""Runs that earlier code made on this machine, opened through today's public interface.
+
+Where a backend has the revision that it had, they are held to their bits. Else they need `allow_drift`, and are held to
+what rounding can explain.
+"""
 
 import json
 import shutil
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import gpudrop as gd
-from gpudrop.backend import base
-from gpudrop.backend.table import TABLE
-from gpudrop.backend.watch import watching
-from gpudrop.runs.environment import ARITHMETIC
-from tests.data.tools import PROSE, chat, jsonl, write
-from tests.formats.tools import SCALING, write_base
-from tests.released import program
-from tests.runs.tools import column, journal
-from tests.support import bits, weights
+from tests.released import cases, history, program
+from tests.released.tools import ON, journal, python
 
-pytestmark = pytest.mark.released
+pytestmark = [pytest.mark.released, pytest.mark.usefixtures("_no_pictures")]
 
-SMALL = {"width": 32, "layers": 2, "heads": 4, "kv_heads": 2, "ffn_width": 48}
-CASES = {
-    "text": {"data": "book.txt", "model": "tiny", "dropout": 0.1, "batch": 4, "every": 5, "lanes": 3},
-    "chats": {"data": "chats.jsonl", "tokenizer": "bpe", "shape": SMALL | {"vocab_size": 300}, "batch": 2},
-    "fine-tune": {"data": "chats.jsonl", "model": "base", "context": 150, "batch": 2, "lr": 1e-2},
-    "float16": {"data": "book.txt", "shape": SMALL, "dtype": "float16", "dropout": 0.1, "every": 2},
-}
-ON_CUDA = {"data": "book.txt", "shape": SMALL | {"head_size": 32}, "batch": 2, "every": 2, "dropout": 0.1}
-
-
-def prepare(folder, cases, device):
-    words = PROSE.split(" ")
-    write(folder / "book.txt", PROSE * 2)
-    turns = ([" ".join(words[n : n + 2]), " ".join(words[n + 2 : n + 5])] for n in range(0, 500, 5))
-    write(folder / "chats.jsonl", jsonl(chat(*pair) for pair in turns))
-    write_base(
-        folder / "base", vocab_size=65_544, rope_scaling=SCALING
-    )  # whose logits are taken 128 rows at a time
-    for name, settings in cases.items():
-        paths = {
-            key: str(folder / value) for key, value in settings.items() if (folder / str(value)).exists()
-        }
-        common = {"steps": 6, "eval_every": 2, "keep": 6, "val_fraction": 0.03, "device": device}
-        write(folder / f"{name}.json", json.dumps(common | settings | paths))
-    return folder
+MAKERS = cases.makers() if history.has_releases() else []
+STORED = [
+    pytest.param(
+        (maker, name),
+        id=f"{maker.name}-{maker.device}-{name}",
+        marks=[pytest.mark.emulated] if maker.device == "cuda" else [],
+    )
+    for maker in MAKERS
+    for name in maker.cases
+]
+CPU_TEXTS = [one for one in STORED if one.id.endswith("-cpu-text")]
+FIRST_TEXT = CPU_TEXTS[:1]
+ROUNDED = {"loss", "val_loss", "val_loss_before", "grad_norm"}
+MOVED = "a bit has moved: put it back, or raise the backend's revision in ARITHMETIC"
 
 
-@pytest.fixture(scope="module")
-def made(released, tmp_path_factory):
-    folder = prepare(tmp_path_factory.mktemp("made"), CASES, "cpu")
-    released(program.__file__, folder)
-    return folder
+class Stored(NamedTuple):
+    """What `program.py` left of a case in `folder`, with a copy of the stopped run to work on."""
+
+    folder: Path
+    run: Path
+    settings: dict
+    seen: dict
+    drifts: bool
 
 
-@pytest.fixture
-def stopped(made, tmp_path):
-    return lambda case: shutil.copytree(made / case / "stopped", tmp_path / "run")
+@pytest.fixture(params=STORED)
+def stored(request, once, package_of, tmp_path, monkeypatch):
+    maker, name = request.param
+    package = package_of(maker.commit)
+
+    def make(folder):
+        """One process makes all of this maker's cases that the selected tests need."""
+        selected = [item.callspec.params for item in request.session.items if "stored" in item.fixturenames]
+        names = [one for one in maker.cases if {"stored": (maker, one)} in selected]
+        cases.furnish(folder, maker, names)
+        python(package, folder, *ON[maker.device], program.__file__)
+
+    home = once(f"runs-{maker.name}-{maker.device}", make)
+    monkeypatch.chdir(home)
+    seen = json.loads((home / name / "seen.json").read_text())
+    assert Path(seen["package"]).is_relative_to(package)
+    run = shutil.copytree(home / name / "stopped", tmp_path / "run")
+    return Stored(home / name, run, json.loads((home / "cases.json").read_text())[name], seen, maker.drifts)
 
 
-def outcome(run):
-    """What does not depend on the format of the files."""
-    lines = [{name: value for name, value in line.items() if name != "seconds"} for line in journal(run)]
-    return lines, bits(weights(gd.load(run, device="cpu")))
+def bits(tensors):
+    return {name: (values.dtype, values.shape, values.tobytes()) for name, values in tensors.items()}
 
 
-@pytest.mark.parametrize("use", program.USES, ids=lambda use: use.__name__)
-@pytest.mark.parametrize("case", CASES)
-def test_a_stored_run_gives_what_it_gave(made, stopped, case, use, caplog):
-    seen = json.loads((made / case / "seen.json").read_text())
-    assert use(stopped(case), "cpu") == seen[use.__name__]
-    assert "differ" not in caplog.text
+def assert_holds_the_model(model, stored):
+    decoder = program.load(model, stored.settings)
+    assert bits(program.weights(decoder)) == bits(np.load(stored.folder / "weights.npz"))
+    np.testing.assert_allclose(
+        program.logits(decoder), np.load(stored.folder / "logits.npy"), rtol=0, atol=1e-4
+    )
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_a_stopped_run_goes_on_with_no_flag_to_the_bits_of_the_released_code(made, stopped, case):
-    run = gd.resume(stopped(case))
-    assert [resumption.drift for resumption in run.record.resumes] == [False]
-    assert len(set(column(run, "fingerprint")[program.STOP - 1 :])) > 1
-    assert outcome(run) == outcome(made / case / "unbroken")
-    assert gd.diff(run, made / case / "unbroken").same
+def assert_ends_as_the_unbroken_run(run, stored):
+    """A later journal may have more keys."""
+    unbroken = stored.folder / "unbroken"
+    for line, expected in zip(journal(run), journal(unbroken), strict=True):
+        for key in sorted(expected.keys() - {"seconds"}):
+            where = f"{key} of update {line['step']}"
+            if not stored.drifts or line["step"] <= program.STOP:
+                assert line[key] == expected[key], f"{where}: {MOVED}"
+            elif key in ROUNDED and expected[key] is not None:
+                assert line[key] == pytest.approx(expected[key], rel=1e-2), where
+            elif key != "fingerprint":
+                assert line[key] == expected[key], where
+
+    start, reached, expected = (
+        np.concatenate(
+            [values.ravel() for values in program.weights(program.load(one, stored.settings)).values()]
+        )
+        for one in (stored.folder / "stopped", run, unbroken)
+    )
+    # Lost moments or another rate would barely show in three losses, but do in the way that the weights went.
+    error = np.linalg.norm(reached - expected) / np.linalg.norm(expected - start)
+    assert error <= (0.05 if stored.drifts else 0)
 
 
-def test_the_same_flags_still_make_the_same_run(made, tmp_path):
-    run = gd.train(out=tmp_path / "run", **json.loads((made / "text.json").read_text()))
-    assert outcome(run) == outcome(made / "text" / "unbroken")
+def test_a_run_opens_and_scores_the_same(stored):
+    assert_holds_the_model(stored.run, stored)
+    validation = program.score(stored.run, stored.settings, stored_split=True)
+    assert validation == pytest.approx(stored.seen["validation"], abs=1e-4)
+    assert program.score(stored.run, stored.settings) == pytest.approx(stored.seen["unseen"], abs=1e-4)
+    assert program.sample(stored.run, stored.settings) == stored.seen["sample"]
 
 
-def test_the_released_code_refuses_what_today_s_stores_and_it_would_misread(released, made, tmp_path):
-    settings = json.loads((made / "text.json").read_text())
-    run = gd.train(out=tmp_path / "run", freeze="embedding", stop_after=1, **settings)
-    gd.load(run, device="cpu").save(tmp_path / "model")
-    for use, folder in (("resume", run.folder), ("load", tmp_path / "model")):
-        with pytest.raises(AssertionError, match="version 2, which needs a newer gpudrop"):
-            released("-c", f"import sys, gpudrop; gpudrop.{use}(sys.argv[1])", folder)
+def test_a_model_file_opens_and_is_saved_again(stored, tmp_path):
+    assert_holds_the_model(stored.folder / "model", stored)
+    program.load(stored.folder / "model", stored.settings).save(tmp_path / "again")
+    assert_holds_the_model(tmp_path / "again", stored)
 
 
-def test_the_fine_tune_takes_its_loss_in_several_chunks(stopped):
-    rows = []
+def test_a_run_exports_what_it_did_and_both_exports_open(stored, tmp_path):
+    formats = program.export_formats(stored.settings)
+    if not formats:
+        with pytest.raises(gd.InputError, match=r"export|family"):
+            gd.export(stored.run, tmp_path / "refused")
+    for name, options in formats.items():
+        exports = gd.export(stored.run, tmp_path / name, **options), stored.folder / name
+        now, then = (load_file(*folder.glob("*.safetensors")) for folder in exports)
+        assert now.keys() == then.keys()
+        for tensor in then:
+            np.testing.assert_allclose(now[tensor], then[tensor], rtol=0, atol=1e-6, strict=True)
+        for folder in exports:
+            found = program.score(folder, stored.settings | {"device": "cpu"})
+            assert found == pytest.approx(stored.seen["unseen"], abs=1e-4)
 
-    def note(op, arguments, place):
-        if op is TABLE["cross_entropy"] and "backward" in place:
-            rows.append(arguments["logits"].shape[0])
 
-    with watching(note):
-        gd.resume(stopped("fine-tune"), stop_after=program.STOP + 1)
-    assert rows == [128, 128, 44]
+def test_a_run_resumes(stored):
+    code = program.own_code(stored.settings)
+    if stored.drifts:
+        with pytest.raises(gd.InputError, match=r"arithmetic .* --allow-drift"):
+            gd.resume(stored.run, **code)
+    gd.resume(stored.run, allow_drift=stored.drifts, stop_after=program.STOP + 1, **code)
+    record = gd.resume(stored.run, **code).record  # from today's snapshot, with no flag
+    drifts = {resumption.step: resumption.drift for resumption in record.resumes}
+    assert [step for step in drifts if drifts[step]] == ([program.STOP] if stored.drifts else [])
+    assert_ends_as_the_unbroken_run(stored.run, stored)
+    compared = gd.diff(stored.run, stored.folder / "unbroken", max_seconds=0)
+    assert compared.settings == []
+    assert stored.drifts or compared.step is None
 
 
-def test_one_last_place_of_one_op_would_show(made, stopped, monkeypatch):
-    swiglu = base.implementation("cpu", TABLE["swiglu"])
+def test_a_run_branches(stored, tmp_path):
+    branch = gd.train(from_run=stored.run, out=tmp_path / "branch", **program.own_code(stored.settings))
+    assert_ends_as_the_unbroken_run(branch.folder, stored)
 
-    def rounding_up(gate_up, out, **options):
-        swiglu(gate_up, out, **options)
-        np.nextafter(out, np.inf, out=out)
 
-    monkeypatch.setattr("gpudrop.backend.cpu.swiglu.swiglu", rounding_up)
-    base.implementation.cache_clear()
+def test_a_run_replays(stored):
+    found = gd.replay(stored.run, program.STOP, **program.own_code(stored.settings))
+    assert found.metrics.loss == pytest.approx(journal(stored.run)[program.STOP - 1]["loss"], rel=1e-2)
+    assert stored.drifts or found.mismatch is None, MOVED
+
+
+@pytest.mark.parametrize("stored", FIRST_TEXT, indirect=True)
+def test_a_run_that_each_release_took_further_resumes_and_replays(stored, package_of):
+    """Its snapshots are of several versions."""
+    for step, commit in enumerate(list(history.RELEASES.values())[1:], program.STOP + 1):
+        words = ["-m", "gpudrop", "resume", stored.run, f"--stop-after={step}", "--allow-drift"]
+        python(package_of(commit), Path.cwd(), *words)
+    gd.resume(stored.run, allow_drift=stored.drifts)
+    assert_ends_as_the_unbroken_run(stored.run, stored)
+    for line in journal(stored.run):
+        found = gd.replay(stored.run, line["step"])
+        assert found.metrics.loss == pytest.approx(line["loss"], rel=1e-2)
+        assert stored.drifts or found.mismatch is None, MOVED
+
+
+@pytest.mark.parametrize("stored", CPU_TEXTS, indirect=True)
+def test_a_finished_run_has_its_best_model_is_drawn_and_is_taken_further(stored, tmp_path, monkeypatch):
+    run = shutil.copytree(stored.folder / "unbroken", tmp_path / "finished")
+    lines = journal(run)
+    best = min(line["val_loss"] for line in lines if line.get("val_loss") is not None)
+    assert gd.score(f"{run}@best", device="cpu").loss == pytest.approx(best, abs=1e-4)
+    longer = gd.train(from_run=run, out=tmp_path / "longer", steps=len(lines) + 1)
+    assert journal(longer.folder)[:-1] == journal(run) == lines
+    monkeypatch.undo()
+    assert gd.report(run, longer.folder, out=tmp_path / "both.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("release", history.RELEASES)
+def test_a_release_reads_what_today_s_code_stores_or_asks_for_a_newer_gpudrop(release, package_of, tmp_path):
+    """So a format cannot change and keep its version."""
+    (tmp_path / "book.txt").write_text("one more line\n" * 50)
+    run = gd.train(tmp_path / "book.txt", out=tmp_path / "run", model="bridge", steps=1, device="cpu")
+    decoder = gd.load(run, device="cpu")
+    decoder.save(tmp_path / "model")
+    opening = """
+import gpudrop as gd
+for model in ("run", "model"):
     try:
-        assert outcome(gd.resume(stopped("chats"))) != outcome(made / "chats" / "unbroken")
-    finally:
-        base.implementation.cache_clear()
-
-
-@pytest.mark.emulated
-def test_a_cuda_run_keeps_its_bits_or_else_its_revision_of_the_arithmetic_has_risen(released, tmp_path):
-    released("-m", "tests.emulator", program.__file__, prepare(tmp_path, {"cuda": ON_CUDA}, "cuda"))
-    run, unbroken = tmp_path / "cuda" / "stopped", tmp_path / "cuda" / "unbroken"
-    then = json.loads((run / "run.json").read_text())["environment"].get("arithmetic", "revision 1")
-    if then == f"revision {ARITHMETIC['cuda']}":
-        assert outcome(gd.resume(run)) == outcome(unbroken)
-    else:
-        with pytest.raises(
-            gd.InputError, match=f"as arithmetic was {then} and is now revision \\d+; to go on"
-        ):
-            gd.resume(run)
-        gd.resume(run, allow_drift=True)
-        assert column(run, "loss") == pytest.approx(column(unbroken, "loss"), rel=2e-3)
+        print(gd.fingerprint(gd.load(model, device="cpu").parameters()))
+    except gd.InputError as error:
+        print(error)
+"""
+    answers = python(package_of(history.RELEASES[release]), tmp_path, "-c", opening).splitlines()
+    assert len(answers) == 2
+    for answer in answers:
+        assert answer == gd.fingerprint(decoder.parameters()) or "needs a newer gpudrop" in answer

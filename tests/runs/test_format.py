@@ -1,4 +1,7 @@
-"""`version-1/` is a run that the first gpudrop stopped after update 3 of 6. It is never made again."""
+"""`version-1/` is a run that the first gpudrop stopped after update 3 of 6. It is never made again.
+
+Unlike the runs of `tests/released`, it comes from another machine and the libraries of its day, and needs no git.
+"""
 
 import json
 import shutil

@@ -1,6 +1,7 @@
 """`version-2/` has a run of each kind that gpudrop 0.2.0 added, stopped part of the way. They are never made again.
 
-Its `base` is the Hub's `owner/open`. Another processor or library may round otherwise, so only counts are exact.
+Unlike the runs of `tests/released`, they come from another machine and the libraries of their day, have moved with
+their data, and name a base on the Hub: `base` is its `owner/open`. The rounding may differ, so only counts are exact.
 """
 
 import json
@@ -16,8 +17,8 @@ FIXTURE = Path(__file__).with_name("version-2")
 KINDS = ("branch", "fine-tune", "muon", "options", "own-code", "qlora")
 USE_EACH = """
 import json, sys, gpudrop as gd
-from gpudrop.runs import loop
-loop.report = lambda run: None
+from matplotlib.figure import Figure
+Figure.savefig = lambda *_, **__: None
 found = {}
 for kind in sys.argv[1:]:
     run, last = f"{kind}/run", 4 if kind == "branch" else 3
