@@ -60,6 +60,7 @@ def sample_cases(samples, sizes):
         samples.rmsnorm(rows, width),
         samples.rope(rows, heads),
         samples.qkv(rows, heads),
+        samples.dropped_matmul(rows, width, 16, 3),
         samples.low_rank(rows, 16, (width, width, width)),
         samples.dequantize(rows, width),
         samples.rmsnorm(rows, width, varied=True),

@@ -2,13 +2,16 @@
 
 The real trainer runs on a dry card. Each op takes the longer of its products and its bytes, at the rates that such
 ops usually reach, plus a fixed time for each launch. An op is taken to read each of its inputs once and to write each
-of its outputs once. The host's time, transfers and integer arithmetic are left out.
+of its outputs once. `dropped_matmul` is taken a launch at a time, with its partial sums and all that its blocks
+read again, as if there were no cache, and with the integer instructions that make its masks. The host's time,
+transfers and other ops' integer arithmetic are left out.
 """
 
 import argparse
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +20,8 @@ import gpudrop as gd
 from gpudrop.backend import watch
 from gpudrop.backend.array import Array
 from gpudrop.backend.base import implementation
-from gpudrop.backend.cuda.device import DryLauncher
+from gpudrop.backend.cuda.device import Argument, DryLauncher, Grid, Kernel
+from gpudrop.backend.cuda.dropped_matmul import form_for
 from gpudrop.backend.dry import DryBackend
 from gpudrop.backend.table import Op
 from gpudrop.training.peak import peak_flops
@@ -29,6 +33,11 @@ KINDS = ("Blocks' products", "Attention", "Head", "Adapters", "Dequantizing", "T
 # The shares of a card's peaks that ops reach.
 PRODUCTS_REACH, ATTENTION_REACHES, BYTES_REACH = 0.92, 0.75, 0.85
 LAUNCH_SECONDS = 2e-6
+# The most instructions in these kernels' loops for each element of a mask, up to rank 16 and beyond it.
+MASK_INSTRUCTIONS = {"dropped_matmul": (34, 41), "dropped_matmul_backward": (40, 50)}
+# A multiprocessor has 64 integer lanes. These are its tensor cores' FLOPs a clock, by a word of the card's name.
+_INTEGER_LANES = 64
+_FLOPS_A_CLOCK = {"GeForce": 512, "T4": 1024, "L4": 1024, "A100": 2048, "H100": 4096, "H200": 4096}
 USUAL_CARD = "NVIDIA GeForce RTX 4060"
 # GB/s of a card's memory, by the driver's name for it.
 _BANDWIDTHS = {
@@ -64,6 +73,7 @@ class Rates(NamedTuple):
 
     flops: float
     nbytes: float
+    integers: float = math.inf
 
 
 def rates_of(card: str) -> Rates | None:
@@ -71,7 +81,8 @@ def rates_of(card: str) -> Rates | None:
     flops = peak_flops(card)
     if flops is None or card not in _BANDWIDTHS:
         return None
-    return Rates(flops, _BANDWIDTHS[card] * 1e9)
+    (a_clock,) = (count for word, count in _FLOPS_A_CLOCK.items() if word in card)
+    return Rates(flops, _BANDWIDTHS[card] * 1e9, flops / a_clock * _INTEGER_LANES)
 
 
 def update_seconds(spec: JobSpec, rates: Rates) -> dict[str, float]:
@@ -99,6 +110,40 @@ class _Launcher(DryLauncher):
         self.products += 1
 
 
+@dataclass
+class _Itemized(DryLauncher):
+    """For `dropped_matmul`, whose launches do more than the op's own arrays show."""
+
+    rank: int = 0
+    costs: list[tuple[int, int, int]] = field(default_factory=list)  # FLOPs, bytes and integer instructions
+
+    def launch(self, kernel: Kernel, grid: Grid, threads: int, *arguments: Argument, shared: int = 0) -> None:
+        flops, nbytes, integers = 0, sum(array.nbytes for array in arguments if isinstance(array, Array)), 0
+        function = kernel.name.partition("<")[0]
+        if function == "dropped_matmul":
+            # Each block of tokens reads all of `a`, and 8 more ranks find the NaNs.
+            x, a, *_ = arguments
+            masked = x.size * a.shape[0] // self.rank
+            flops = 2 * masked * (form_for(self.rank) + 8)
+            nbytes += (grid[0] - 1) * a.nbytes
+            integers = masked * MASK_INSTRUCTIONS[function][self.rank > 16]
+        elif function == "dropped_matmul_backward":
+            # Each strip reads all of `dlow`, and each part all of `a`.
+            dlow, _, a, *_ = arguments
+            masked = dlow.shape[1] * a.size // self.rank
+            flops = 4 * masked * form_for(self.rank)
+            nbytes += (grid[0] - 1) * dlow.nbytes + (grid[1] - 1) * a.nbytes
+            integers = masked * MASK_INSTRUCTIONS[function][self.rank > 16]
+        elif function == "add_parts":
+            _, out, _, _, add = arguments
+            nbytes += add * out.nbytes
+        self.costs.append((flops, nbytes, integers))
+
+    def gemm(self, a: Array, b: Array, out: Array, transpose_a: bool, transpose_b: bool, add: bool) -> None:
+        flops = 2 * out.size * a.shape[-2 if transpose_a else -1]
+        self.costs.append((flops, a.nbytes + b.nbytes + (1 + add) * out.nbytes, 0))
+
+
 class _Clocked(DryBackend):
     def __init__(self, spec: JobSpec, rates: Rates) -> None:
         super().__init__(spec.card)
@@ -107,6 +152,9 @@ class _Clocked(DryBackend):
         self._rank = spec.model.adapter.rank if spec.model.adapter else 0
 
     def run(self, op: Op, arguments: dict[str, Any]) -> None:
+        if op.family == "dropped_matmul" and not self.in_dry_run:
+            self._run_itemized(op, arguments)
+            return
         launcher = _Launcher(self.card)
         implementation(self.name, op)(launcher, **arguments)
         if self.in_dry_run:
@@ -117,6 +165,13 @@ class _Clocked(DryBackend):
             computing = launcher.flops / (PRODUCTS_REACH * self._rates.flops)
         launches = len(launcher.launches) + launcher.products
         self._spend(self._kind(op, arguments), computing, _bytes(op, arguments), launches)
+
+    def _run_itemized(self, op: Op, arguments: dict[str, Any]) -> None:
+        launcher = _Itemized(self.card, rank=self._rank)
+        implementation(self.name, op)(launcher, **arguments)
+        for flops, nbytes, integers in launcher.costs:
+            computing = flops / (PRODUCTS_REACH * self._rates.flops) + integers / self._rates.integers
+            self._spend("Adapters", computing, nbytes, 1)
 
     def _clear(self, array: Array) -> None:
         self._spend("The rest", 0, array.nbytes, 1)

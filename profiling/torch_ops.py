@@ -85,6 +85,25 @@ def matmul(a, b, out, transpose_a=False, transpose_b=False, add=False, **_):
     return lambda: {"out": out.add_(a @ b) if add else a @ b}
 
 
+def _dropped_products(x, a, adapters, drop):
+    """A dropped copy and a product for each, as in PEFT."""
+    return lambda: (a.unflatten(0, (adapters, -1)) @ drop(x.expand(adapters, *x.shape)).mT).flatten(0, 1)
+
+
+@equivalent
+def dropped_matmul(x, a, adapters, drop, **_):
+    products = _dropped_products(x, a, adapters, drop)
+    return lambda: {"low": products()}
+
+
+@equivalent
+def dropped_matmul_backward(dlow, x, a, adapters, drop, **_):
+    """It leaves out the adding to `da`, so only `dx` is compared."""
+    low = _dropped_products(x.requires_grad_(), a.requires_grad_(), adapters, drop)()
+    gradients = _gradients(low, dlow, dx=x, da=a)
+    return lambda: {"dx": gradients()["dx"]}
+
+
 def _adapters(low, b, scales):
     """A product for each, as in PEFT. Every output must have one."""
     widths, each = (scales != 0).sum(0).flatten().tolist(), scales.amax(0).flatten().tolist()

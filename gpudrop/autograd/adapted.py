@@ -5,28 +5,29 @@ a pass over the output. Backward makes the input's gradient in the same way. Sev
 side share each op: their `a` lie end to end, and so do their `b`.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpudrop.autograd.masks import Draw
 from gpudrop.autograd.recompute import Kept, fetch, keep, when_needed
 from gpudrop.autograd.recording import record
-from gpudrop.autograd.slot import Slot, converted
+from gpudrop.autograd.slot import Slot, accumulating, converted
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 
 
-def adapted(x: Tensor, base: Tensor, a: Tensor, b: Tensor, scales: Array, draws: Sequence[Draw]) -> Tensor:
-    """`a` is `[adapters * rank, in]`, `b` is `[out, rank]`, and `draws` has a mask for each adapter, or none.
+def adapted(x: Tensor, base: Tensor, a: Tensor, b: Tensor, scales: Array, draw: Draw | None) -> Tensor:
+    """`a` is `[adapters * rank, in]`, `b` is `[out, rank]`, and `scales` is as `ops.low_rank` takes it.
 
-    `scales` is as `ops.low_rank` takes it.
+    The `draw` is the first adapter's. Each of the others has the words that follow those of the one before.
     """
     values, matrix = x.data.matrix(), base.data
     low, y = values.like((a.shape[0], values.shape[0])), values.like((*x.shape[:-1], base.shape[0]))
-    node = _Adapted(keep(x), keep(base), a.data, b.data, scales, draws, low)
-    for rows, draw in node.parts():
-        ops.matmul(a.data[rows], _dropped(values, draw, checked=True), low[rows], transpose_b=True)
+    node = _Adapted(keep(x), keep(base), a.data, b.data, scales, draw, low)
+    if draw is None:
+        ops.matmul(a.data, values, low, transpose_b=True)
+    else:
+        ops.dropped_matmul(values, a.data, low, scales.shape[1], draw.cursor, draw.mask, draw.flag)
 
     def multiply() -> None:
         ops.low_rank(low, node.b, scales, y.matrix())
@@ -42,24 +43,17 @@ class _Adapted:
     a: Array
     b: Array
     scales: Array
-    draws: Sequence[Draw]
+    draw: Draw | None
     low: Array  # `a @ dropout(x).T`, which has each adapter's rows in one piece
-
-    def parts(self) -> list[tuple[slice, Draw | None]]:
-        """The rows of `a` that see the same input."""
-        rank = self.b.shape[1]
-        each: list[tuple[slice, Draw | None]] = [
-            (slice(n * rank, (n + 1) * rank), draw) for n, draw in enumerate(self.draws)
-        ]
-        return each or [(slice(None), None)]
 
     def backward(self, dy: Slot, dx: Slot, da: Slot, db: Slot) -> None:
         g, dlow = converted(dy.take(), self.a.dtype).matrix(), self.low.like()
         self._to_b(g, dlow, db)
-        if da.wanted:
-            self._to_a(dlow, da)
-        if dx.wanted:
-            through = self._to_x(dlow)
+        if self.draw is None:
+            through = self._to_a_and_x(dlow, da, dx)
+        else:
+            through = self._through_dropout(dlow, self.draw, da, dx)
+        if through is not None:
             ops.matmul(g, fetch(self.base), through, add=True)
             dx.add(through)
 
@@ -70,29 +64,29 @@ class _Adapted:
         if total is not None:
             db.add(total)
 
+    def _to_a_and_x(self, dlow: Array, da: Slot, dx: Slot) -> Array | None:
+        """It returns the adapters' part of `dx`, if that is wanted."""
+        if da.wanted:
+            self._to_a(dlow, da)
+        if not dx.wanted:
+            return None
+        through = dlow.like((dlow.shape[1], self.a.shape[1]))
+        ops.matmul(dlow, self.a, through, transpose_a=True)
+        return through
+
     def _to_a(self, dlow: Array, da: Slot) -> None:
+        """If `x` has to be made again, it is gone before its gradient takes room."""
         x = fetch(self.x).matrix()
         with da.accumulator() as (total, add):
-            for rows, draw in self.parts():
-                ops.matmul(dlow[rows], _dropped(x, draw), total[rows], add=add)
+            ops.matmul(dlow, x, total, add=add)
 
-    def _to_x(self, dlow: Array) -> Array:
-        def share(rows: slice, draw: Draw | None) -> Array:
-            ops.matmul(
-                dlow[rows], self.a[rows], out := dlow.like((dlow.shape[1], self.a.shape[1])), transpose_a=True
+    def _through_dropout(self, dlow: Array, draw: Draw, da: Slot, dx: Slot) -> Array | None:
+        """As `_to_a_and_x`, in one op, which makes each mask once for both."""
+        x = fetch(self.x).matrix() if da.wanted else None
+        through = dlow.like((dlow.shape[1], self.a.shape[1])) if dx.wanted else None
+        adapters = self.scales.shape[1]
+        with accumulating(da) as ((total,), add):
+            ops.dropped_matmul_backward(
+                dlow, x, self.a, total, through, adapters, draw.cursor, draw.mask, add
             )
-            return _dropped(out, draw)
-
-        first, *others = self.parts()
-        total = share(*first)
-        for other in others:
-            ops.binary(total, share(*other), total, "add")
-        return total
-
-
-def _dropped(x: Array, draw: Draw | None, *, checked: bool = False) -> Array:
-    """Only the forward is `checked` for values that are not finite."""
-    if draw is None:
-        return x
-    ops.dropout(x, out := x.like(), draw.cursor, draw.mask, draw.flag if checked else None)
-    return out
+        return through

@@ -5,6 +5,7 @@ An op allocates no result: the caller passes the arrays that it fills. Each back
 out. Whatever changes from step to step (tokens, cursor, rate) is an array, so launches depend on shapes alone.
 """
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -72,6 +73,12 @@ class Mask(NamedTuple):
     offset: int
 
 
+def each_adapter(adapters: int, rank: int, mask: Mask, size: int) -> Iterator[tuple[slice, Mask]]:
+    """For `dropped_matmul`: each adapter's rows of `a`, and its own mask of `size` elements."""
+    for index in range(adapters):
+        yield slice(index * rank, (index + 1) * rank), Mask(mask.key, mask.offset + index * size)
+
+
 @op("matmul", updates="out")
 def matmul(
     a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False, add: bool = False
@@ -79,6 +86,35 @@ def matmul(
     """`out = a @ b`, or with `add`, `out += a @ b`. Matrices `a` and `b` are T; `out` is T or W.
 
     All three may be stacks of matrices, with the same leading axes.
+    """
+
+
+@op("dropped_matmul", writes="low", updates="flag")
+def dropped_matmul(
+    x: Array, a: Array, low: Array, adapters: int, cursor: Array, mask: Mask, flag: Array | None = None
+) -> None:
+    """Each adapter's rows of `low` are `a @ dropout(x).T`, of its own rows of `a` and with its own mask.
+
+    `x` is `[tokens, in]`, `a` is `[adapters * rank, in]` and `low` is `[adapters * rank, tokens]`, in T. The masks lie
+    end to end, as one of `[adapters, tokens, in]`. The `flag` is as `dropout` leaves it.
+    """
+
+
+@op("dropped_matmul", writes="dx", updates="da")
+def dropped_matmul_backward(
+    dlow: Array,
+    x: Array | None,
+    a: Array,
+    da: Array | None,
+    dx: Array | None,
+    adapters: int,
+    cursor: Array,
+    mask: Mask,
+    add: bool = False,
+) -> None:
+    """The gradient of `dropped_matmul`. Only `da` (W) needs `x`. It is overwritten or, with `add`, added to.
+
+    The adapters' terms of `dx` are rounded to T, and so is their sum after each.
     """
 
 

@@ -134,7 +134,9 @@ class LowRank(Layer):
         tokens = in_forward.get()
         draws = [draw for site in self.sites if tokens and (draw := site.draw(x, tokens))]
         a, b = matrix_of(self.a), self._b()
-        return adapted(x, base, a, b, x.backend.upload(self._scales.astype(wide(x.element))), draws)
+        scales = x.backend.upload(self._scales.astype(wide(x.element)))
+        # The sites are neighbours with one probability, so the first's words run on into the others'.
+        return adapted(x, base, a, b, scales, draws[0] if draws else None)
 
     def _b(self) -> Tensor:
         """With zeros for the outputs that have no adapter."""

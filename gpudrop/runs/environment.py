@@ -14,7 +14,7 @@ from gpudrop.version import __version__
 Environment = dict[str, str]
 
 # Raise a backend's revision with any change that moves a bit of a run on it. Stored runs then ask before they go on.
-ARITHMETIC = {"cpu": 1, "cuda": 2}
+ARITHMETIC = {"cpu": 1, "cuda": 3}
 
 
 def environment(backend: Backend) -> Environment:

@@ -15,7 +15,13 @@ from gpudrop.errors import DeviceError, OutOfMemoryError
 from gpudrop.model.architecture import Architecture
 from gpudrop.selfcheck.case import Case
 from gpudrop.selfcheck.facts import facts
-from gpudrop.selfcheck.suite import dropped_attention_cases, muon_cases, training_cases, varied_cases
+from gpudrop.selfcheck.suite import (
+    dropped_adapter_cases,
+    dropped_attention_cases,
+    muon_cases,
+    training_cases,
+    varied_cases,
+)
 
 
 class Findings(NamedTuple):
@@ -87,6 +93,8 @@ def require_sound_kernels(
     cases = [*training_cases(dtype, head_size), *(varied_cases(dtype, head_size) if varied else ())]
     cases += muon_cases(dtype) if muon else ()
     cases += dropped_attention_cases(dtype, head_size) if drops_attention else ()
+    if model.adapter is not None and model.adapter.dropout:
+        cases += dropped_adapter_cases(dtype, model.adapter.rank)
     due = [case for case in cases if not checker.has_passed(case)]
     if failures := checker.check(due).failures:
         raise DeviceError(

@@ -54,6 +54,20 @@ class Samples:
         for add in (True, False):
             yield self._case("matmul", a=y, b=x, out=dweight, transpose_a=True, add=add)
 
+    def dropped_matmul(self, tokens: int, width: int, rank: int, adapters: int) -> Iterator[Case]:
+        """The second has an infinity in its last row. A backward may want either gradient, or both."""
+        x, a = self._noise((tokens, width)), self._noise((adapters * rank, width))
+        low, da, spoiled = self._noise((len(a), tokens)), self._noise(a.shape, self.wide), x.copy()
+        spoiled[-1, -1] = np.inf
+        given: dict[str, Any] = _DRAW | {"a": a, "adapters": adapters}
+        yield self._case("dropped_matmul", x=x, **given, low=low, flag=np.zeros(1))
+        yield self._case("dropped_matmul", x=spoiled, **given, low=low, flag=np.zeros(1))
+        # Where the terms of `dx` cancel, one rounding of theirs is more than is allowed. Small whole numbers need none.
+        whole = given | {"dlow": np.rint(low), "a": np.rint(a)}
+        yield self._case("dropped_matmul_backward", x=x, **whole, da=da, dx=x, add=True)
+        yield self._case("dropped_matmul_backward", x=None, **whole, da=None, dx=x)
+        yield self._case("dropped_matmul_backward", dlow=low, x=x, **given, da=da, dx=None)
+
     def low_rank(self, rows: int, rank: int, widths: Sequence[int]) -> Iterator[Case]:
         """Outputs side by side. Those of a negative width have no adapter."""
         adapted = np.flatnonzero(np.array(widths) > 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gpudrop.backend.cuda.dropped_matmul import RANKS
 from gpudrop.backend.cuda.flash_attention import HEAD_SIZES
 from gpudrop.backend.dtypes import DType, wide
 from gpudrop.backend.ops import CHUNK, Halves, Heads, Scoring
@@ -68,6 +69,13 @@ def dropped_attention_cases(dtype: DType, head_size: int) -> Iterator[Case]:
     yield from (case for case in samples.dropout(9001) if case.op == "flag_nonfinite")
 
 
+def dropped_adapter_cases(dtype: DType, rank: int) -> Iterator[Case]:
+    """For the forms that drop adapters' inputs. A width that is no multiple of 8 goes to cuBLAS."""
+    samples, tested = Samples(dtype), min(rank, RANKS[-1])
+    yield from samples.dropped_matmul(150, 296, tested, 3)
+    yield from samples.dropped_matmul(9, 46, tested, 2)
+
+
 def all_cases(dtype: DType, head_sizes: tuple[int, ...]) -> Iterator[Case]:
     """For every op."""
     samples, (first, *others) = Samples(dtype), head_sizes
@@ -78,6 +86,8 @@ def all_cases(dtype: DType, head_sizes: tuple[int, ...]) -> Iterator[Case]:
         yield from _attention(samples, size)
     for size in head_sizes:
         yield from dropped_attention_cases(dtype, size)
+    for rank in RANKS:
+        yield from dropped_adapter_cases(dtype, rank)
     yield from samples.decode(2, 1, 190, 200, Heads(4, 2, first))
     yield from samples.decode(1, 2, 190, 200, Heads(4, 2, first), _WINDOWED)
     yield from samples.matmul(33, 72, 40, stack=(6,))

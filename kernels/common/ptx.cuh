@@ -64,6 +64,11 @@ DEVICE u32 kept(u32 x) {
   return x;
 }
 
+DEVICE u64 kept(u64 x) {
+  asm volatile("" : "+l"(x));
+  return x;
+}
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Starts a copy of 8 or 16 bytes to shared memory, or of zeros if not `valid`. Before sm_80 it is done at once.

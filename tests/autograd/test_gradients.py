@@ -5,6 +5,7 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.autograd import losses
+from gpudrop.autograd.adapted import adapted
 from gpudrop.autograd.arithmetic import product
 from gpudrop.autograd.masks import Draw, upload_cursor
 from gpudrop.autograd.norms import Branch, Norm, drop_add_norm
@@ -28,6 +29,12 @@ def fused_norm(x, branch, gain, bias=None, branch_bias=None):
     draw = Draw(upload_cursor(x.backend, 5, 0.4), Policy(0.4, 1).mask(3))
     total, y = drop_add_norm(x, Branch(branch, branch_bias, draw), Norm(gain, 1e-3, bias), x.element)
     return total * y
+
+
+def dropped_adapters(x, a, b):
+    base = gd.tensor(np.cos(np.arange(35.0)).reshape(7, 5), device=x.device)
+    scales = x.backend.upload(np.repeat(np.diag([0.5, 2.0]), [3, 4], axis=0)[..., None])
+    return adapted(x, base, a, b, scales, Draw(upload_cursor(x.backend, 5, 0.4), Policy(0.4, 1).mask(3)))
 
 
 def turned(qkv):
@@ -86,6 +93,7 @@ FUNCTIONS = {
     "inference_scale": (lambda x: gd.inference_scale(x, 0.3), [(5,)]),
     "drop_add_norm": (fused_norm, [(2, 3, 6), (2, 3, 6), (6,)]),
     "drop_add_layer_norm": (fused_norm, [(2, 3, 6), (2, 3, 6), (6,), (6,), (6,)]),
+    "adapters with dropout": (dropped_adapters, [(2, 3, 5), (4, 5), (7, 2)]),
     "swiglu": (gd.swiglu, [(2, 3, 10)]),
     "rope": (turned, [(2, 5, 48)]),
     "attention": (attended, [(2, 5, 48)]),

@@ -28,6 +28,20 @@ TENSOR_CORE_SIZES = [
 BY_CUBLAS = {"matmul", "low_rank"}  # these families have no kernels of their own
 SIZES = {
     "matmul": [(1, 1, 1), (6, 46, 65), (65, 128, 24), (6, 46, 65, (2, 3)), (1, 1, 1, (1,))],
+    "dropped_matmul": [  # tokens, width, rank, adapters
+        (1, 8, 1, 1),
+        (7, 46, 3, 2),  # by cuBLAS, for its width
+        (65, 72, 9, 3),
+        *[(tokens, 64, 16, 2) for tokens in (15, 16, 17, 64)],
+        (2 * 128 + 24, 2 * 256 + 40, 16, 3),  # three parts of each sum
+        (130, 264, 17, 1),
+        (40, 136, 32, 2),
+        (33, 72, 33, 2),
+        (24, 40, 64, 3),
+        (9, 16, 65, 1),  # by cuBLAS, for its rank
+        (9, 16, 4096, 2),
+        (9, 16, 2, 4),  # and for its many adapters
+    ],
     "low_rank": [(1, 1, (1,)), (7, 3, (-2, 9, -1, 46, -5)), (33, 16, (65, 24, 24))],
     "embedding": [(1, 1, 1), (33, 5, 6), (40, 3, 65), (7, 300, 1030), (40, 3, 1031, True, True)],
     "dequantize": [(1, 1), (7, 9), (12, 46, Halves(6, 4)), (8, 8), (520, 72, Halves(8, 6)), (2, 16_387)],

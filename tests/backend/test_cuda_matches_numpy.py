@@ -44,7 +44,7 @@ def test_pointers_off_their_alignment_give_the_same_results(family, dtype):
         aligned = case.run(select("cuda"))
         for shift in range(1, 8):
             # cuBLAS picks its algorithm by alignment; our own kernels keep their bits.
-            exact = family not in BY_CUBLAS and case.op != "orthogonalize"
+            exact = family not in BY_CUBLAS and case.op != "orthogonalize" and family != "dropped_matmul"
             assert case.mismatch(case.run(select("cuda"), shift=shift), aligned, exact=exact) is None
 
 
@@ -60,7 +60,8 @@ def test_misaligned_attention_leaves_the_tensor_cores(family):
 @pytest.mark.parametrize("family", SIZES)
 def test_other_cards_match_numpy(family, name, half):
     with card(name) as backend:
-        for size in [*SMALL[family], *(TENSOR_CORE_SIZES if family == "attention" else ())]:
+        on_tensor_cores = {"attention": TENSOR_CORE_SIZES, "dropped_matmul": SIZES["dropped_matmul"][3:]}
+        for size in [*SMALL[family], *on_tensor_cores.get(family, ())]:
             for case in cases(family, size, half):
                 assert_matches_numpy(case, backend)
 

@@ -1,5 +1,6 @@
 """Adapters and 4-bit weights in a decoder. `tests/peers/test_peft.py` holds them to PEFT and bitsandbytes."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -119,6 +120,23 @@ def test_recomputation_and_graphs_change_no_bit_of_qlora(device, tmp_path):
         return state(trainer)
 
     assert run(capture=False) == run(recompute="cheap") == run(recompute="block")
+
+
+@pytest.mark.parametrize("targets", [(), "query,value,up"])
+def test_dropped_adapters_on_tensor_cores_keep_their_bits_however_they_are_run(targets):
+    def run(offload="none", form="fused", **options):
+        config, lora = replace(GROUPED, width=24, ffn_width=40), gd.LoRA(3, dropout=0.2, targets=targets)
+        model = shaken(gd.Decoder(config, lora=lora, device="cuda", offload=offload))
+        dropout = gd.Dropout(0.1, seed=3, form=form)
+        trainer = gd.Trainer(
+            model, gd.AdamW(model.parameters(), lr=0.01), dropout=dropout, every=2, **options
+        )
+        trainer.epoch([random_batch(seed, 3, 7) for seed in range(4)])
+        return state(trainer)
+
+    eager = run(capture=False)
+    assert run(recompute="cheap", form="explicit") == eager
+    assert run(recompute="block", offload="all") == eager
 
 
 def ops_of(model, batch):

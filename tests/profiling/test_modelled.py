@@ -4,8 +4,13 @@ import math
 
 import pytest
 
+from gpudrop import rng
+from gpudrop.backend import ops
+from gpudrop.backend.dtypes import BFLOAT16, FLOAT32
 from profiling import modelled
 from profiling.shapes import spec_of
+from tests.backend.cuda.forms import launches
+from tests.backend.cuda.machine_code import machine_code
 
 WIDTH, FFN, VOCAB, LAYERS, TOKENS = 256, 512, 1024, 2, 128
 SHAPE = {"width": WIDTH, "ffn_width": FFN, "vocab_size": VOCAB, "layers": LAYERS, "heads": 4, "kv_heads": 4}
@@ -33,7 +38,48 @@ def test_with_products_for_free_dequantizing_takes_the_time_of_its_bytes(monkeyp
     assert found["Adapters"] > 0
 
 
+def test_dropped_adapters_count_their_partial_sums_and_what_they_read_again():
+    card = modelled._Clocked(
+        spec_of(model="laptop", shape=SHAPE, lora=16), modelled.Rates(math.inf, 1 / 0.85)
+    )
+    x, a, low = (card.empty(shape, BFLOAT16) for shape in ((256, 512), (48, 512), (48, 256)))
+    da, cursor = a.like(dtype=FLOAT32), card.upload(rng.cursor_at(0, 0.5))
+    # Each sum has two parts in float32, written and read. There are 4 blocks of tokens, and 8 strips of columns.
+    ops.dropped_matmul(x, a, low, 3, cursor, ops.Mask(0, 0))
+    forward = x.nbytes + 4 * a.nbytes + (8 + 1) * low.nbytes + cursor.nbytes
+    assert card.seconds.pop("Adapters") == pytest.approx(forward)
+    ops.dropped_matmul_backward(low, x, a, da, x.like(), 3, cursor, ops.Mask(0, 0), add=True)
+    backward = 2 * x.nbytes + 2 * a.nbytes + 8 * low.nbytes + (4 + 2) * da.nbytes + cursor.nbytes
+    assert card.seconds.pop("Adapters") == pytest.approx(backward)
+
+
+def test_dropped_adapters_count_the_making_of_each_one_s_mask():
+    rates = modelled.Rates(math.inf, math.inf, 1)
+    card = modelled._Clocked(spec_of(model="laptop", shape=SHAPE, lora=16), rates)
+    x, a, low = (card.empty(shape, BFLOAT16) for shape in ((256, 512), (48, 512), (48, 256)))
+    cursor = card.upload(rng.cursor_at(0, 0.5))
+    ops.dropped_matmul(x, a, low, 3, cursor, ops.Mask(0, 0))
+    ops.dropped_matmul_backward(low, x, a, a.like(dtype=FLOAT32), x.like(), 3, cursor, ops.Mask(0, 0))
+    both_ways = sum(small for small, _ in modelled.MASK_INSTRUCTIONS.values())
+    assert card.seconds["Adapters"] == pytest.approx(3 * x.size * both_ways)
+
+
+@pytest.mark.parametrize("arch", [75, 86])
+def test_the_masks_take_no_more_instructions_than_are_modelled(arch):
+    """In a turn of its loop a thread masks 16 elements, or 32 in the backward. No branch is left out."""
+    kernels = [kernel for kernel in launches(arch) if kernel.name.startswith("dropped_matmul")]
+    assert kernels
+    for kernel, code in machine_code(kernels, arch).items():
+        function = kernel.name.partition("<")[0]
+        turn = max(at - each.target for at, each in enumerate(code.instructions) if each.target is not None)
+        most = modelled.MASK_INSTRUCTIONS[function][not kernel.name.endswith(" 16>")]
+        assert most / 2 < turn / (32 if "backward" in function else 16) <= most, kernel.name
+
+
 def test_a_card_is_known_by_the_driver_s_name():
-    assert modelled.rates_of("NVIDIA GeForce RTX 4060") == (30.2e12, 272e9)
+    assert modelled.rates_of("NVIDIA GeForce RTX 4060") == pytest.approx(
+        (30.2e12, 272e9, 24 * 64 * 2.46e9), rel=0.01
+    )
+    assert all(3e12 < modelled.rates_of(card).integers < 30e12 for card in modelled._BANDWIDTHS)
     assert modelled.rates_of("Emulated sm_86") is None
     assert all(map(modelled.rates_of, modelled._BANDWIDTHS))

@@ -153,3 +153,14 @@ def test_a_model_with_options_has_their_kernels_checked_too(options, new_card, t
     train(shape=options, freeze="embedding", dropout=0.1)
     covered = {launch.kernel for case in asked for launch in case.launches(new_card.card)}
     assert new_card.gpu._loaded.keys() <= covered
+
+
+@pytest.mark.parametrize("rank", [4, 20, 65])
+def test_adapters_with_dropout_have_their_kernels_checked_too(rank, new_card, train, monkeypatch):
+    """Only `down` has an input whose width the tensor cores do not take."""
+    asked, base = [], train(shape={"width": 16, "ffn_width": 20}, device="cpu").folder
+    monkeypatch.setattr(Checker, "has_passed", lambda _, case: asked.append(case) or True)
+    train(model=base, lora=rank, lora_dropout=0.1)
+    covered = {launch.kernel for case in asked for launch in case.launches(new_card.card)}
+    assert new_card.gpu._loaded.keys() <= covered
+    assert any(kernel.file == "dropped_matmul" for kernel in new_card.gpu._loaded) == (rank <= 64)

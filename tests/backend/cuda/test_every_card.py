@@ -22,9 +22,10 @@ NO_WIDE_LOADS |= {"dequantize"}  # which reads a quarter of what it writes
 NO_WIDE_STORES = NO_WIDE_LOADS - {"dropout_mask", "dequantize"} | {
     *("sum_squares", "matrix_squares", "sum_rows", "fingerprint", "flag_nonfinite", "log_probabilities"),
     *("attention", "attention_backward_queries", "attention_backward_keys", "decode_parts"),
+    "dropped_matmul",
 }
 # These read floats beside their 16-bit output, and so store four values at a time.
-HALF_STORES = {"rope", "qkv", "qkv_backward", "flash_add_shares", "normalize"}
+HALF_STORES = {"rope", "qkv", "qkv_backward", "flash_add_shares", "normalize", "add_parts"}
 HALF_LOADS = {"embedding", "sum_runs"}  # and these write floats from 16-bit values
 ATOMIC = r"(ATOM[GS]?|REDG?)\b"
 
@@ -55,8 +56,10 @@ def faults(launch, code, arch):
         else 128
     )
     needed = [] if function in NO_WIDE_STORES else [rf"STG.*\.{store_bits}"]
+    mma = "HMMA.1688.F32$" if arch < 80 else "HMMA.16816.F32" + (".BF16" if "bf16" in name else "$")
+    if function.startswith("dropped_matmul"):
+        needed.append(mma)
     if function in PASSES:
-        mma = "HMMA.1688.F32$" if arch < 80 else "HMMA.16816.F32" + (".BF16" if "bf16" in name else "$")
         needed += [mma, r"LDS\..*128", "LDSM.16.MT88.4", r"LDG\..*128" if arch < 80 else r"LDGSTS.*\.128"]
         alone = "backward" in function and re.search(
             r"f16, 256,", name

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from gpudrop import rng
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
-from gpudrop.backend.cuda import qkv, reduce, rmsnorm, swiglu
+from gpudrop.backend.cuda import dropped_matmul, qkv, reduce, rmsnorm, swiglu
 from gpudrop.backend.dtypes import FLOAT16, FLOAT32
 from gpudrop.backend.ops import CHUNK, QUINTIC, Heads
 from gpudrop.backend.select import select
@@ -172,8 +173,8 @@ def without_sums(case, monkeypatch):
 
 
 def test_every_family_with_kernels_of_ours_is_stretched():
-    """Quantized matrices are held below 2^31 elements, and Muon's have tests of their own."""
-    assert STRETCHES.keys() == SIZES.keys() - {*BY_CUBLAS, "dequantize", "muon"}
+    """Quantized matrices are held below 2^31 elements, and Muon's and the adapters' have tests of their own."""
+    assert STRETCHES.keys() == SIZES.keys() - {*BY_CUBLAS, "dequantize", "muon", "dropped_matmul"}
 
 
 @pytest.mark.parametrize("end", ["last", "first"])
@@ -286,3 +287,59 @@ def test_the_passes_between_muon_s_products_reach_beyond_2_to_the_31(family, spa
     assert x.size > 2**31
     assert (normalized == np.float16([0.6, -0.8])).all()
     assert (factor == np.float16([0, QUINTIC[0]])).all()
+
+
+def corner_rows(array, rows, columns):
+    """The ends of a matrix's last rows."""
+    height, width = array.shape
+    return [array.view((row + 1) * width - columns, (columns,)) for row in range(height - rows, height)]
+
+
+def with_corner(shape, values):
+    array = zeros_around([], 0, shape, FLOAT16)
+    for piece, row in zip(corner_rows(array, *values.shape), values, strict=True):
+        piece.write(row)
+    return array
+
+
+def corner(array, rows, columns):
+    return np.stack([piece.read() for piece in corner_rows(array.matrix(), rows, columns)])
+
+
+@pytest.mark.parametrize("family", ["dropped_matmul"])
+@pytest.mark.parametrize(("tokens", "width"), [(2**26 + 5, 72), (69, 2**26 + 8)])
+def test_the_last_block_of_adapters_products_lies_beyond_2_to_the_31(
+    family, tokens, width, sparse_card, monkeypatch
+):
+    """It has the last 5 tokens of the forward and the last 8 columns of the backward, and all of a short sum."""
+    parts, mask = [], ops.Mask(3, 4)
+    monkeypatch.setattr(dropped_matmul, "_parts", lambda length, *_: (-(-length // 2048), 2048))
+    monkeypatch.setattr(dropped_matmul, "_add_parts", lambda gpu, found, *_, add: parts.append(found))
+    rows, columns, random = tokens % 2048, width % 2048, np.random.default_rng(0)
+    x, a, dlow = (random.integers(-2, 3, shape) for shape in ((rows, columns), (128, columns), (128, rows)))
+    starts = [
+        (adapter * tokens + token + 1) * width for adapter in (0, 1) for token in range(tokens - rows, tokens)
+    ]
+    words = np.array([rng.words(mask.key, mask.offset + start - columns, columns) for start in starts])
+    masks = 2 * (words >= np.uint64(2**63)).reshape(2, rows, columns)
+
+    huge_x, huge_a = with_corner((tokens, width), x), with_corner((128, width), a)
+    huge_dlow, cursor = with_corner((128, tokens), dlow), sparse_card.upload(rng.cursor_at(0, 0.5))
+    low, da, dx = huge_dlow.like(), huge_a.like(dtype=FLOAT32), huge_x.like()
+    with emulator.only_blocks([-1]):
+        ops.dropped_matmul(huge_x, huge_a, low, 2, cursor, mask)
+        ops.dropped_matmul_backward(huge_dlow, huge_x, huge_a, da, dx, 2, cursor, mask)
+    a, dlow = a.reshape(2, 64, columns), dlow.reshape(2, 64, rows)
+    assert (corner(parts[0], 128, 5) == np.concatenate(a @ (x * masks).mT)[:, -5:]).all()
+    assert (corner(parts[1], 128, 8) == np.concatenate(dlow @ (x * masks))[:, -8:]).all()
+    assert (corner(dx, rows, 8) == (masks * (dlow.mT @ a)).sum(0)[:, -8:]).all()
+
+
+@pytest.mark.parametrize("family", ["dropped_matmul"])
+def test_the_parts_of_adapters_products_are_added_beyond_2_to_the_31(family, sparse_card):
+    parts, out = zeros_around([], 0, (2, FLAT + 2), FLOAT32), zeros_around([], 0, (1, FLAT + 2), FLOAT16)
+    for piece, values in zip(corner_rows(parts, 2, 2), ([1, 2], [4, 8]), strict=True):
+        piece.write(np.array(values))
+    with emulator.only_blocks([-1]):
+        dropped_matmul._add_parts(sparse_card.gpu, parts, out, add=False)
+    assert corner(out, 1, 2).tolist() == [[5, 10]]
