@@ -62,10 +62,10 @@ def test_the_ranges_of_a_run_are_rightly_nested(recorder, tmp_path):
     paths = Counter({path.removeprefix("loop/"): n for path, n in found.items() if path.startswith("loop/")})
 
     expected = {"update": 3, STEP: 9, "update/optimizer/adamw": 2, "snapshot": 2}
-    # A group's first, middle and last steps each run once eagerly and once captured. The rest are replays.
+    # Each step is a lane of its own, so all are one program. It runs once eagerly and once captured, then replays.
     for block in ("block 0", "block 1"):
-        expected[f"{STEP}/forward/{block}/attention"] = 6
-        expected[f"{STEP}/backward/{block}/attention_backward"] = 6
+        expected[f"{STEP}/forward/{block}/attention"] = 2
+        expected[f"{STEP}/backward/{block}/attention_backward"] = 2
     assert {path: paths[path] for path in expected} == expected
     assert {f"{STEP}/data", "evaluation/block 1/swiglu"} <= paths.keys()
     assert not [path for path in paths if TABLE.keys() & path.split("/")[:-1]], "an op holds another range"
