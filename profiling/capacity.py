@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import gpudrop as gd
 from gpudrop.memory.budget import DESIGN_CARD, GB, Budget
-from gpudrop.memory.offloading import offloaded
-from profiling.memory import markdown
+from gpudrop.memory.offloading import fit_same_bits
+from profiling.memory import BUDGET, markdown
 from profiling.shapes import MODELS, spec_of
 
 CARDS = (6, 8, 12, 24)
@@ -28,11 +28,12 @@ JOBS = [
 
 def largest(method, gigabytes, host):
     """The last of the `MODELS` that trains in rows of 2,048 tokens."""
-    budget = replace(Budget.of(DESIGN_CARD._replace(memory=gigabytes * GB)), host=host)
+    card = DESIGN_CARD._replace(memory=DESIGN_CARD.memory + (gigabytes - 8) * GB)
+    budget = replace(Budget.of(card), host=host)
 
     def is_too_large(name):
         spec = spec_of(**MODELS[name], **method, context=2048, recompute="block")
-        return offloaded(spec, budget, recompute=False) is None
+        return fit_same_bits(spec, budget, recompute=False, offload=True) is None
 
     return ["nothing", *MODELS][bisect.bisect_left(list(MODELS), True, key=is_too_large)]
 
@@ -45,7 +46,7 @@ def cards(methods=METHODS):
 
 
 def plan_of(name, flags, context, host):
-    return gd.plan(**MODELS[name], **flags, context=context, memory="6.75GB", host_memory=f"{host}GB")
+    return gd.plan(**MODELS[name], **flags, context=context, memory=BUDGET, host_memory=f"{host}GB")
 
 
 def offload(jobs=JOBS):

@@ -10,14 +10,15 @@ import sys
 import tempfile
 
 import gpudrop as gd
-from gpudrop.autograd.recording import RECOMPUTE
 from gpudrop.dropout.policy import Policy
-from gpudrop.memory.budget import DESIGN_CARD, GB
+from gpudrop.levels import NAMED_LEVELS
+from gpudrop.memory.budget import DESIGN_CARD, GB, Budget
 from gpudrop.memory.footprint import footprint
 from gpudrop.model.architecture import Architecture
 from gpudrop.training.spec import JobSpec
 from profiling.shapes import MODELS
 
+BUDGET = Budget.of(DESIGN_CARD).total  # whatever card this machine has
 LAPTOP = gd.DecoderConfig.preset("laptop")
 ADAPTED = {"Llama-3.2-1B": None, "Qwen3-1.7B": None, "Llama-3.2-3B": "nf4", "Qwen3-4B": "nf4"}
 HOST_RUNS = (
@@ -44,7 +45,7 @@ def adapters():
     yield ["Shape", "Parameters", "Base", "`--recompute`", "Peak"]
     for name, quantize in ADAPTED.items():
         plan = gd.plan(
-            **MODELS[name], context=2048, lora=16, quantize=quantize, memory="6.75GB", offload="none"
+            **MODELS[name], context=2048, lora=16, quantize=quantize, memory=BUDGET, offload="none"
         )
         peak = f"{plan.peak_bytes / GB:.2f} GB" + ", too much" * (not plan.fits)
         yield [
@@ -58,7 +59,7 @@ def adapters():
 
 def activations():
     yield ["`--recompute`", "Kept for backward", "Growth of the peak"]
-    for level in RECOMPUTE:
+    for level in NAMED_LEVELS:
         less, more = (footprint(workload(LAPTOP, batch=rows, recompute=level)) for rows in (8, 16))
         yield [f"`{level}`", *(f"{d // (8 * 512):,}" for d in (more.kept - less.kept, more.peak - less.peak))]
 

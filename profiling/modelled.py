@@ -24,10 +24,12 @@ from gpudrop.backend.cuda.device import Argument, DryLauncher, Grid, Kernel
 from gpudrop.backend.cuda.dropped_matmul import form_for
 from gpudrop.backend.dry import DryBackend
 from gpudrop.backend.table import Op
+from gpudrop.memory.budget import Budget
+from gpudrop.memory.fitting import fit_recomputation
 from gpudrop.training.peak import peak_flops
 from gpudrop.training.spec import JobSpec
-from profiling.memory import markdown
-from profiling.shapes import MODELS, spec_of
+from profiling.memory import BUDGET, markdown
+from profiling.shapes import MODELS, spec_of, spelled_flags
 
 KINDS = ("Blocks' products", "Attention", "Head", "Adapters", "Dequantizing", "The rest")
 # The shares of a card's peaks that ops reach.
@@ -62,8 +64,10 @@ _QLORA = {"lora": 16, "quantize": "nf4", "recompute": "block"}
 WORK = [
     ("Qwen3-1.7B", 2048, {"lora": 16, "recompute": "none"}),
     ("Qwen3-1.7B", 2048, {"lora": 16, "recompute": "block"}),
+    ("Qwen3-1.7B", 2048, {"lora": 16}),
     ("Qwen3-4B", 2048, _QLORA),
     ("Qwen3-4B", 2048, _QLORA | {"lora_dropout": 0.05}),
+    ("Qwen3-4B", 2048, {"lora": 16, "quantize": "nf4"}),
     ("Qwen3-4B", 512, _QLORA),
 ]
 
@@ -224,11 +228,13 @@ def _bytes(op: Op, arguments: Mapping[str, Any]) -> int:
 def table(rates: Rates) -> Iterator[list[str]]:
     yield ["Work", "Tokens/s", *KINDS]
     for name, context, flags in WORK:
-        spec = spec_of(**MODELS[name], context=context, **flags)
+        spec, shown = spec_of(**MODELS[name], context=context, **flags), f"`{spelled_flags(flags)}`"
+        if "recompute" not in flags:
+            spec = fit_recomputation(spec, Budget(BUDGET))
+            shown += f", where the planner takes `--recompute {spec.recompute}`"
         seconds = update_seconds(spec, rates)
-        shown = " ".join(f"--{flag.replace('_', '-')} {value}" for flag, value in flags.items())
         yield [
-            f"{name}, {context:,} tokens, `{shown}`",
+            f"{name}, {context:,} tokens, {shown}",
             f"{tokens_a_second(spec, seconds):,.0f}",
             *(f"{seconds[kind] / sum(seconds.values()):.0%}" for kind in KINDS),
         ]

@@ -34,3 +34,7 @@ def spec_of(**flags: object) -> JobSpec:
     """The job that these keywords of a plan ask for on an 8 GB card, before any fitting."""
     settings = Settings.of(**flags)
     return job_spec(settings, ModelSource(settings, None, Files([], [])).foreseen(), DryBackend(DESIGN_CARD))
+
+
+def spelled_flags(flags: dict[str, object]) -> str:
+    return " ".join(f"--{flag.replace('_', '-')} {value}" for flag, value in flags.items())

@@ -2,6 +2,7 @@
 
 At "cheap", an op whose output follows quickly from what it keeps anyway offers that recipe to the next op.
 At "block", a function marked `recomputable` keeps only its inputs, and runs again in backward.
+With a number, only the first so many do: backward reaches those last, when the others' memory is free.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from gpudrop.backend import watch
 from gpudrop.backend.array import Array
 from gpudrop.backend.offload.pager import together
 from gpudrop.errors import InputError, StateError
+from gpudrop.levels import recomputed_blocks
 
 Result = TypeVar("Result", bound=Tensor | Sequence[Tensor])
 Value = TypeVar("Value")
@@ -61,12 +63,12 @@ def fetch(kept: Kept) -> Array:
 
 @together()
 def recomputable(function: Callable[..., Result], *inputs: Any) -> Result:
-    """Call `function(*inputs)`, which returns a tensor or several. Under `recompute="block"` it is called twice.
+    """Call `function(*inputs)`, which returns a tensor or several. If it is recomputed, it is called twice.
 
     The second call gets the first one's dropout masks, and moves no cursor. It must have no other side effect.
     """
     outer = current()
-    if outer is None or outer.recompute != "block":
+    if outer is None or not _takes_a_block(outer):
         return function(*inputs)
     kept = [*map(_set_aside, inputs)] if outer.offloads_inputs else inputs
     node, first = _Rerun(outer.token, function, kept), _Forgetful(outer.token, revisions=outer.revisions)
@@ -78,6 +80,12 @@ def recomputable(function: Callable[..., Result], *inputs: Any) -> Result:
     if first.made:  # or else all within is frozen
         outer.add(node, outputs, [])
     return result
+
+
+def _takes_a_block(recording: Recording) -> bool:
+    """Count one more, and say whether it is to be recomputed."""
+    recording.blocks += 1
+    return recomputed_blocks(recording.recompute, recording.blocks) == recording.blocks
 
 
 def _set_aside(x: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from gpudrop.autograd.parameter import Parameter, Store
 from gpudrop.autograd.slot import Slot, Untracked
@@ -15,10 +15,9 @@ from gpudrop.backend import watch
 from gpudrop.backend.array import Array
 from gpudrop.backend.offload.pager import together
 from gpudrop.errors import StateError
+from gpudrop.levels import Recompute
 
 Inputs = Sequence[Tensor | None]  # an op gets an unwanted slot for one that it was not given
-Recompute = Literal["none", "cheap", "block"]
-RECOMPUTE: tuple[Recompute, ...] = ("none", "cheap", "block")  # each keeps less than the one before
 
 FORGOTTEN = object()  # the tape of a tensor whose node was dropped, to be made again
 
@@ -44,6 +43,7 @@ class Entry(NamedTuple):
 class Recording:
     token: object = field(default_factory=object)  # what slots point to: pointing here would make a cycle
     recompute: Recompute = "none"
+    blocks: int = 0  # the recomputable functions that have been called so far
     # A promise that nothing comes between this forward and its backward, so an op may leave work to it.
     backward_follows: bool = False
     offloads_inputs: bool = False  # whether those of recomputable functions wait on the host

@@ -7,25 +7,25 @@ from contextlib import ExitStack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpudrop import checks
 from gpudrop.autograd.parameter import Parameter, Store
-from gpudrop.autograd.recording import RECOMPUTE, Recompute, Recording, recording_to
+from gpudrop.autograd.recording import Recording, recording_to
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend.array import Array
 from gpudrop.backend.watch import region
 from gpudrop.errors import InputError, StateError
+from gpudrop.levels import Recompute, as_level
 
 
 class Tape:
     """Records what is computed from parameters inside its `with` block.
 
     `recompute` trades time for memory, and never changes a bit. At "cheap", the outputs of norms and
-    activations are made again in backward; at "block", so is all within each `recomputable` function.
+    activations are made again in backward; at "block", so is all within each `recomputable` function; and
+    with a number, all within the first so many of those.
     """
 
     def __init__(self, *, recompute: Recompute = "none") -> None:
-        checks.one_of("recompute", recompute, RECOMPUTE)
-        self.recording = Recording(recompute=recompute)
+        self.recording = Recording(recompute=as_level("recompute", recompute))
         self._spent = False
         self._block = ExitStack()
 

@@ -1,5 +1,6 @@
 """A backend that only counts, so that the real code can be run to find out what it would take."""
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -21,6 +22,10 @@ from gpudrop.errors import StateError
 _POOL_GRAIN = 512
 
 
+class BeyondLimitError(BaseException):
+    """Ends work that is past a dry backend's limit. It goes through a model's own code, which must not catch it."""
+
+
 class _Memory:
     """Stands for an allocation, and is counted for as long as it lives."""
 
@@ -30,15 +35,19 @@ class _Memory:
 
 
 class DryBackend(Backend):
-    """Imitates a card, or with none the CPU. It needs no GPU and no CuPy, and every value reads as zero."""
+    """Imitates a card, or with none the CPU. It needs no GPU and no CuPy, and every value reads as zero.
+
+    Work is given up once its scratch and all that lasts are seen to pass the `limit`.
+    """
 
     holds_values = False
 
-    def __init__(self, card: Card | None, timeline: Timeline | None = None) -> None:
+    def __init__(self, card: Card | None, timeline: Timeline | None = None, limit: float = math.inf) -> None:
         super().__init__()
         self.name = "cpu" if card is None else "cuda"
         self.description = "a dry CPU" if card is None else f"a dry {card.name}"
         self.card, self.timeline = card, timeline
+        self._limit, self._reach = limit, 0  # the end of the furthest temporary so far
         self._on_host: weakref.WeakSet[HostMemory] = weakref.WeakSet()
         self._lasting: weakref.WeakSet[_Memory] = weakref.WeakSet()
         self._pooled: weakref.WeakSet[_Memory] = weakref.WeakSet()
@@ -74,6 +83,14 @@ class DryBackend(Backend):
         (self._pooled if pooled else self._lasting).add(memory)
         self._pool |= Counter(block.nbytes for block in self._pooled)
         return memory
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        array = super().empty(shape, dtype)
+        if array.offset + array.nbytes > self._reach:
+            self._reach = array.offset + array.nbytes
+            if self._reach + sum(one.nbytes for one in self._lasting if one.part != "arena") > self._limit:
+                raise BeyondLimitError
+        return array
 
     def reserve(
         self, shape: Shape, dtype: DType, part: str = "workspace", offload: Offload = NO_PART

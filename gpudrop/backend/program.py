@@ -219,7 +219,10 @@ def _measured(
                 program.result = result.offset, result.shape, result.dtype
 
         try:
-            return dry_run(arena.backend, dry, arena.constants, arena.host, pager)
+            found = dry_run(arena.backend, dry, arena.constants, arena.host, pager)
+            if not arena.backend.holds_values:  # it has no kernels to load, and so needs no eager run
+                program.outcomes[before] = _states(stateful)
+            return found
         finally:
             _set(stateful, before)
 

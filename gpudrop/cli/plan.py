@@ -57,18 +57,20 @@ def _lines(plan: "Plan") -> list[str]:
     trained = f", of which {plan.trainable:,} train," if plan.trainable < plan.parameters else ""
     verdicts = plan.problem or "it fits", plan.idle, plan.hint
     offload = []
-    if (model := plan.modelled) is not None:
+    if plan.offload:
         parts = ", ".join(f"{part} {size(nbytes)}" for part, nbytes in plan.host_parts.items() if nbytes)
-        time = (
-            f"at least, for an update, and {model.waiting:.0%} of it waiting; a model, at "
-            f"{model.flops / 1e12:,.0f} TFLOP/s and {model.transfer_bytes / 1e9:.0f} GB/s each way"
+        offload.append(
+            row("host", plan.host_bytes, f"of {size(plan.host_budget_bytes)}: {parts or 'nothing'}")
         )
-        offload = [
-            row("host", plan.host_bytes, f"of {size(plan.host_budget_bytes)}: {parts or 'nothing'}"),
-            row("transfers", plan.transfer_bytes, "both ways, in an update"),
-            ("time", f"{model.seconds:,.2f} s".rjust(11), time),
-            ("", "", ""),
-        ]
+        if plan.modelled is not None:
+            model = plan.modelled
+            time = (
+                f"at least, for an update, and {model.waiting:.0%} of it waiting; a model, at "
+                f"{model.flops / 1e12:,.0f} TFLOP/s and {model.transfer_bytes / 1e9:.0f} GB/s each way"
+            )
+            offload.append(row("transfers", plan.transfer_bytes, "both ways, in an update"))
+            offload.append(("time", f"{model.seconds:,.2f} s".rjust(11), time))
+        offload.append(("", "", ""))
     rows = [
         *(row(part.replace("kv_", "KV "), nbytes, limit(part)) for part, nbytes in plan.parts.items()),
         row("peak", plan.peak_bytes, f"in {plan.peak_at}"),

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
-
 from gpudrop import checks
 from gpudrop.backend import dtypes
 from gpudrop.backend.select import select
@@ -17,6 +15,7 @@ from gpudrop.formats.hugging_face.export import write_adapter, write_model
 from gpudrop.formats.hugging_face.peft.writing import adapter_config_json, adapter_notes, adapter_tensors
 from gpudrop.inference.destination import Destination
 from gpudrop.inference.evaluation import score
+from gpudrop.memory.machine import available_memory
 from gpudrop.model import files
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.lora import Adapter
@@ -166,9 +165,7 @@ def _losses(models: list[StoredModel], device: str, progress: Progress) -> list[
     settings, backend = models[0].settings, select(device)
     dtype = backend.dtype(settings.dtype if settings and settings.dtype in ("float32", "float64") else None)
     needed = models[0].config.parameter_count * dtype.itemsize
-    if (
-        backend.name == "cpu" and needed > psutil.virtual_memory().available
-    ):  # the system would kill us, unannounced
+    if backend.name == "cpu" and needed > available_memory():  # the system would kill us, unannounced
         raise MemoryError(
             f"its weights take {needed / 2**30:.1f} GB in {dtype.name}, which is more than is free"
         )

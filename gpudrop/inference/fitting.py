@@ -9,10 +9,12 @@ import numpy as np
 
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.offload.parts import EVERY_PART, NO_PART, GivenOffload, Offload, spelled
+from gpudrop.backend.offload.timeline import Cost
 from gpudrop.backend.select import select
 from gpudrop.errors import InputError, OutOfMemoryError
-from gpudrop.memory.budget import LATE_ALLOWANCE, Budget, size, usual_host_memory
-from gpudrop.memory.footprint import Footprint, of_inference
+from gpudrop.memory.budget import LATE_ALLOWANCE, Budget, size
+from gpudrop.memory.footprint import Footprint, inference_cost, of_inference
+from gpudrop.memory.machine import usual_host_memory
 from gpudrop.memory.offloading import cheapest
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch
@@ -53,18 +55,23 @@ def decoder_for(
     if host_memory is not None:
         host = memory_bytes(check_setting("host_memory", host_memory))
     if isinstance(backend, CudaBackend) and parts != NO_PART:
-        measure = cache(partial(of_inference, model, backend.card, backend.dtype(dtype).name, use))
+        work = model, backend.card, backend.dtype(dtype).name, use
+        measure = cache(partial(of_inference, *work))
         if parts is None:
-            parts = _needed(measure, Budget(backend.room(), host=host))
+            parts = _needed(measure, cache(partial(inference_cost, *work)), Budget(backend.room(), host=host))
         elif excess := Budget((used := measure(parts)).peak, host=host).excess(used):
             raise InputError(f"the model does not fit: {excess}")
     return stored.decoder(model, device, dtype, offload=parts or NO_PART)
 
 
-def _needed(measure: Callable[[Offload], Footprint], room: Budget) -> Offload:
+def _needed(
+    measure: Callable[[Offload], Footprint], cost: Callable[[Offload], Cost], room: Budget
+) -> Offload:
     """No bit depends on it, so it may follow from the memory that is free."""
-    parts = cheapest(measure, replace(room, total=room.total - LATE_ALLOWANCE))
-    if parts is None and (parts := cheapest(measure, room)) is None:  # the allowance is only an estimate
+    parts = cheapest(measure, cost, replace(room, total=room.total - LATE_ALLOWANCE))
+    if parts is None:  # the allowance is only an estimate
+        parts = cheapest(measure, cost, room)
+    if parts is None:
         raise OutOfMemoryError(
             f"the model takes {size(measure(NO_PART).peak)} and the card has {size(room.total)} free, and even with "
             f"--offload all {room.excess(measure(EVERY_PART))}; "

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import psutil
-
 from gpudrop.backend.card import Card
 from gpudrop.memory.footprint import Footprint
 
@@ -13,8 +11,7 @@ HEADROOM = GB // 2  # left to the desktop and to other programs
 CONTEXT_ALLOWANCE = 3 * GB // 4  # the CUDA context, cuBLAS's code, graphs and the driver's rounding
 # The part of that which may come after free memory is measured, as code loads at first use.
 LATE_ALLOWANCE = GB // 4
-_HOST_SHARE = 7 / 8
-DESIGN_CARD = Card("8 GB card", 86, 8 * GB)
+DESIGN_CARD = Card("8 GB card", 86, int(7.62 * GB))  # what CUDA sees of an RTX 4060
 
 
 @dataclass(frozen=True)
@@ -58,10 +55,6 @@ CORE_8GB = Budget(
     },
     left_free=HEADROOM,
 )
-
-
-def usual_host_memory() -> int:
-    return int(psutil.virtual_memory().total * _HOST_SHARE)
 
 
 def size(nbytes: int) -> str:

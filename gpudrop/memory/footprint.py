@@ -1,16 +1,17 @@
 """What a run takes, found by running it on a dry backend. There is no formula to keep in step with the code."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from gpudrop.backend import dtypes
 from gpudrop.backend.card import Card
-from gpudrop.backend.dry import DryBackend
+from gpudrop.backend.dry import BeyondLimitError, DryBackend
 from gpudrop.backend.dry_run import Need
 from gpudrop.backend.offload.parts import Offload
 from gpudrop.backend.offload.timeline import NO_COST, Cost, Timeline
@@ -34,6 +35,8 @@ _WEIGHTS = ("masters", "embedding")  # which an offload tells apart from the res
 TRANSFER_RATE = 12e9  # bytes a second each way, as over 8 lanes of PCIe 4.0
 _USUAL_FLOPS = 30e12
 MOST_TOKENS = 2**22  # of a microbatch, whose ids are real even here
+# Work with offload is first run without its stand-ins, and its buffers may then lie less well than they will.
+_UNPAGED_SLACK = 1.1
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,13 @@ class Footprint:
     """Bytes by part at the peak of training, evaluation and sampling together.
 
     `peak_at` names where the peak falls, and `kept` is the activations that a forward leaves for its backward.
-    `host` has the bytes of each offloaded part. With any, `update` is what one process's update costs, and `step`
-    what each further microbatch would add.
+    `host` has the bytes of each offloaded part.
     """
 
     parts: dict[str, int]
     peak_at: str
     kept: int
     host: Counter[str]
-    update: Cost = NO_COST
-    step: Cost = NO_COST
 
     @property
     def host_bytes(self) -> int:
@@ -65,58 +65,120 @@ class Footprint:
         return sum(self.parts[part] for part in (_STATE if name == "state" else [name]))
 
 
-@lru_cache(maxsize=64)
+class Costs(NamedTuple):
+    """Of a job with offload, in one process: an `update`, and what each further `step` would add to it."""
+
+    update: Cost
+    step: Cost
+
+
+@dataclass
+class _Known:
+    """What the tries of one job have shown."""
+
+    footprint: Footprint | None = None
+    exceeds: float = -1  # bytes
+
+
+@lru_cache(maxsize=256)
+def _known(spec: JobSpec) -> _Known:
+    return _Known()
+
+
 def footprint(spec: JobSpec) -> Footprint:
     """Of the rank that takes most."""
+    return cast(Footprint, footprint_within(spec, math.inf))
+
+
+def footprint_within(spec: JobSpec, most: float) -> Footprint | None:
+    """The footprint, or None as soon as it is seen to pass `most` bytes of the card. That keeps a search quick."""
+    known = _known(spec)
+    if known.footprint is None and known.exceeds < most:
+        try:
+            known.footprint = _measured(spec, most * _UNPAGED_SLACK if spec.offload else most)
+        except BeyondLimitError:
+            known.exceeds = most
+    return known.footprint
+
+
+def _measured(spec: JobSpec, limit: float) -> Footprint:
+    batch = _full_batch(spec)
+    if spec.ranks == 1:
+        return _alone(spec, DryBackend(spec.card, limit=limit), batch)
+    dealt = shares(spec.model, spec.ranks, spec.cut, spec.kept_whole)
+    likely = range(2) if spec.cut else {0, *_most_laden(dealt, spec.kept_whole)}
+    found = [
+        _of_rank(DryRanks(rank, spec.ranks), spec, DryBackend(spec.card, limit=limit), batch)
+        for rank in likely
+    ]
+    fullest = max(found, key=lambda used: used.peak)
+    return replace(fullest, host=max(found, key=lambda used: used.host_bytes).host)
+
+
+def _full_batch(spec: JobSpec) -> Batch:
     if spec.tokens > MOST_TOKENS:
         raise InputError(
             f"a microbatch of {spec.tokens:,} tokens is beyond the {MOST_TOKENS:,} that gpudrop takes; "
             "use a smaller --batch with a larger --every"
         )
     ids = np.zeros((spec.batch, spec.config.context), np.int32)
-    if spec.ranks == 1:
-        return _alone(spec, _dry(spec.card, spec.offload), Batch(ids, ids))
-    dealt = shares(spec.model, spec.ranks, spec.cut, spec.kept_whole)
-    likely = range(2) if spec.cut else {0, *_most_laden(dealt, spec.kept_whole)}
-    found = [
-        _of_rank(DryRanks(rank, spec.ranks), spec, DryBackend(spec.card), Batch(ids, ids)) for rank in likely
-    ]
-    fullest = max(found, key=lambda used: used.peak)
-    if not spec.offload:
-        return fullest
-    alone, host = (
-        footprint(replace(spec, ranks=1, cut=None)),
-        max(found, key=lambda used: used.host_bytes).host,
-    )
-    return replace(fullest, host=host, update=alone.update, step=alone.step)
+    return Batch(ids, ids)
+
+
+@lru_cache(maxsize=64)
+def costs(spec: JobSpec) -> Costs:
+    """By the model of `Timeline`. A job with no offload has none."""
+    if spec.card is None or not spec.offload:
+        return Costs(NO_COST, NO_COST)
+    timeline = Timeline(flop_rate(spec.card), TRANSFER_RATE)
+    lanes, length = _telling_steps(spec)
+    trainer = _trainer(replace(spec, ranks=1, cut=None), DryBackend(spec.card, timeline), lanes, length)
+    steps = []
+    for _ in range(lanes * length):
+        trainer.step(_full_batch(spec))
+        steps.append(timeline.lap())
+    trainer.close_group()
+    update = timeline.lap()
+    for cost in steps:
+        update = update.plus(cost)
+    more_lanes = spec.lane_count - lanes if length > 1 else 0
+    for cost in steps[2:4]:
+        update = update.plus(cost, more_lanes)
+    return Costs(update.plus(steps[-1], spec.every - (lanes + more_lanes) * length), steps[-1])
 
 
 def of_inference(
     model: Architecture, card: Card, dtype: str, use: Callable[[Decoder], object], offload: Offload
 ) -> Footprint:
     """What `use` takes of a model. It returns whatever must last, such as a cache."""
-    backend = _dry(card, offload)
+    backend = DryBackend(card)
     network = Network.on(model, backend, dtype, offload)
     arena, holder = network.arena(), use(Decoder.around(network))
-    used = replace(_held(backend, arena.largest, 0), update=_lap(backend))
+    used = _held(backend, arena.largest, 0)
     del holder  # only now, as its memory goes with it
     return used
+
+
+def inference_cost(
+    model: Architecture, card: Card, dtype: str, use: Callable[[Decoder], object], offload: Offload
+) -> Cost:
+    timeline = Timeline(flop_rate(card), TRANSFER_RATE)
+    use(Decoder.around(Network.on(model, DryBackend(card, timeline), dtype, offload)))
+    return timeline.lap()
 
 
 def flop_rate(card: Card) -> float:
     return peak_flops(card.name) or _USUAL_FLOPS
 
 
-def _dry(card: Card | None, offload: Offload) -> DryBackend:
-    return DryBackend(card, Timeline(flop_rate(card), TRANSFER_RATE) if card and offload else None)
-
-
-def _lap(backend: DryBackend) -> Cost:
-    return backend.timeline.lap() if backend.timeline else NO_COST
-
-
 def least_state(spec: JobSpec) -> int:
-    """The weights, gradients and moments that no batch or lanes can save. No step is run for it."""
+    """The weights, gradients and moments that no batch or lanes can save."""
+    held = state_parts(spec)
+    return sum(held[part] for part in (*_STATE, *_WEIGHTS))
+
+
+def state_parts(spec: JobSpec) -> Counter[str]:
+    """What a trainer with one lane holds of the card before its first step."""
     backend, least = DryBackend(spec.card), replace(spec, every=1, lanes=None)
     if spec.ranks == 1:
         holder: object = least.trainer(backend)
@@ -124,7 +186,7 @@ def least_state(spec: JobSpec) -> int:
         holder = Member(DryRanks(0, spec.ranks), least, backend, spec.new_dropout())
     held = backend.held()
     del holder  # only now, as its memory goes with it
-    return sum(held[part] for part in (*_STATE, *_WEIGHTS))
+    return held
 
 
 def _most_laden(dealt: list[Share], matrices: frozenset[str]) -> set[int]:
@@ -141,7 +203,9 @@ def _most_laden(dealt: list[Share], matrices: frozenset[str]) -> set[int]:
 
 
 def _alone(spec: JobSpec, backend: DryBackend, batch: Batch) -> Footprint:
-    trainer, update, step = _after_an_update(spec, backend, batch)
+    lanes, length = _telling_steps(spec) if spec.every > 1 else (1, 1)
+    trainer = _trainer(spec, backend, lanes, length)
+    trainer.epoch([batch] * (lanes * length))
     model = cast(Decoder, trainer.model)
     trainer.fingerprint()
     kept = model.network.arena().largest.kept
@@ -149,31 +213,24 @@ def _alone(spec: JobSpec, backend: DryBackend, batch: Batch) -> Footprint:
     trainer.evaluate([batch])
     cache = model.cache()
     model.decode(batch.inputs[:1], cache)
-    return replace(_held(backend, model.network.arena().largest, kept), update=update, step=step)
+    return _held(backend, model.network.arena().largest, kept)
 
 
-def _after_an_update(spec: JobSpec, backend: DryBackend, batch: Batch) -> tuple[Trainer, Cost, Cost]:
-    """A trainer that has made one step of each kind, with the cost of the job's update and of a further step.
+def _telling_steps(spec: JobSpec) -> tuple[int, int]:
+    """The lanes, and the steps in each, that show every kind of step.
 
     All steps are alike unless the gradient is on the host. Then the first of a lane need not fetch it, and the last
     adds it to the earlier lanes, so a first, a middle and a last lane of two steps stand for all.
     """
-    lanes, length = (min(spec.lane_count, 3), 2) if "gradients" in spec.offload else (1, 1)
-    every = lanes * length + 1  # so that the last step leaves the group open
-    trainer = replace(spec, every=every, lanes=lanes if length > 1 else min(spec.lane_count, 2)).trainer(
-        backend
-    )
-    update, steps = NO_COST, []
-    for _ in range(lanes * length):
-        trainer.step(batch)
-        steps.append(_lap(backend))
-    trainer.close_group()
-    for cost in (*steps, _lap(backend)):
-        update = update.plus(cost)
-    more_lanes = spec.lane_count - lanes if length > 1 else 0
-    for cost in steps[2:4]:
-        update = update.plus(cost, more_lanes)
-    return trainer, update.plus(steps[-1], spec.every - (lanes + more_lanes) * length), steps[-1]
+    if "gradients" in spec.offload:
+        return min(spec.lane_count, 3), 2
+    return 1, 1
+
+
+def _trainer(spec: JobSpec, backend: DryBackend, lanes: int, length: int) -> Trainer:
+    """Its group is still open after so many lanes of this length."""
+    buffers = lanes if length > 1 else min(spec.lane_count, 2)
+    return replace(spec, every=lanes * length + 1, lanes=buffers).trainer(backend)
 
 
 def _of_rank(ranks: DryRanks, spec: JobSpec, backend: DryBackend, batch: Batch) -> Footprint:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gpudrop.backend import dtypes
 from gpudrop.backend.offload.parts import NO_PART
-from gpudrop.memory.footprint import footprint
+from gpudrop.memory.footprint import footprint, state_parts
 from gpudrop.training.spec import JobSpec
 
 _PROCESS = 110 * 2**20  # Python, NumPy, BLAS's buffers and the report's picture
@@ -12,7 +12,7 @@ _PROCESS = 110 * 2**20  # Python, NumPy, BLAS's buffers and the report's picture
 
 def snapshot_bytes(spec: JobSpec) -> int:
     """The master weights, and all that the optimizer keeps."""
-    moments = footprint(replace(spec, ranks=1, cut=None, offload=NO_PART)).of("moments")
+    moments = state_parts(replace(spec, ranks=1, cut=None, offload=NO_PART))["moments"]
     return sum(weight.size for weight in spec.model.changing.values()) * _itemsize(spec) + moments
 
 

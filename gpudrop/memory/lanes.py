@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gpudrop.memory.budget import Budget, size
-from gpudrop.memory.fitting import fit
+from gpudrop.memory.fitting import fit_recomputation
 from gpudrop.memory.footprint import footprint
 from gpudrop.training.spec import JobSpec
 
@@ -30,7 +30,7 @@ def one_lane_gain(spec: JobSpec, budget: Budget, *, recompute: bool) -> str | No
     gains = [f"be {gain} faster (modelled, not timed)"] if share >= _WORTH_SAYING else []
     single = replace(spec, lanes=1)
     if recompute:
-        best = fit(replace(single, recompute="none"), budget, recompute=True, batch=False, lanes=False)
+        best = fit_recomputation(replace(single, recompute="none"), budget)
         if best is not None and best.recompute != spec.recompute:
             gains.append(f"fit with --recompute {best.recompute}")
     if not gains:

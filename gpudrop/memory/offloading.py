@@ -7,63 +7,102 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gpudrop.backend.offload.parts import EVERY_PART, NO_PART, Offload, listed
+from gpudrop.backend.offload.timeline import Cost
 from gpudrop.memory.budget import Budget
-from gpudrop.memory.fitting import fit, splits
-from gpudrop.memory.footprint import Footprint, footprint, least_state
+from gpudrop.memory.fitting import fit_recomputation, fits, splits
+from gpudrop.memory.footprint import Footprint, costs, footprint, footprint_within, least_state
 from gpudrop.training.spec import JobSpec
 
 _HIDDEN = 0.1  # transfers count as hidden if the card waits for them no more than this share of the time
 _WORTH_IT = 0.05  # the share of the time that a larger batch must save, as it takes more of the host
 
+_NOTICED = 0.01
 
-def cheapest(measure: Callable[[Offload], Footprint], budget: Budget) -> Offload | None:
+
+def cheapest(
+    measure: Callable[[Offload], Footprint], cost: Callable[[Offload], Cost], budget: Budget
+) -> Offload | None:
     """The parts that fit and move the fewest bytes.
 
     Offloading a part saves at most its own size, so each choice that fails rules out others without measuring them.
     """
-    if budget.excess(plain := measure(NO_PART)) is None:
+    plain = measure(NO_PART)
+    if budget.excess(plain) is None:
         return NO_PART
-    everything, over = measure(EVERY_PART), {NO_PART: plain.peak - budget.total}
-    parts = listed(frozenset(everything.host))
+    everything = measure(EVERY_PART)
+    if everything.peak > budget.total:
+        return None
+    sizes, over = everything.host, {NO_PART: plain.peak - budget.total}
+    parts = listed(frozenset(sizes))
     choices = [frozenset(some) for n in range(len(parts)) for some in itertools.combinations(parts, n + 1)]
-    choices.sort(key=lambda choice: (_sum(everything.update.moved, choice), _sum(everything.host, choice)))
+    choices = [choice for choice in choices if over[NO_PART] <= _sum(sizes, choice) <= budget.host]
+    if choices:
+        moved = cost(EVERY_PART).moved
+        choices.sort(key=lambda choice: (_sum(moved, choice), _sum(sizes, choice)))
     for choice in choices:
-        is_enough = all(_sum(everything.host, choice - failed) >= excess for failed, excess in over.items())
-        if is_enough and _sum(everything.host, choice) <= budget.host:
-            if budget.excess(used := measure(choice)) is None:
+        if all(_sum(sizes, choice - failed) >= excess for failed, excess in over.items()):
+            used = measure(choice)
+            if budget.excess(used) is None:
                 return choice
             over[choice] = used.peak - budget.total
     return None
 
 
-def offloaded(asked: JobSpec, budget: Budget, *, recompute: bool) -> JobSpec | None:
-    """The job with the offload that it needs, which is none if recomputation is enough. It changes no bit."""
-    plain = replace(asked, offload=NO_PART)
-    found = fit(plain, budget, recompute=recompute, batch=False, lanes=False)
-    if found or not budget.host or least_state(plain) > budget.total + budget.host:
-        return found
-    leanest = replace(plain, recompute="block") if recompute else plain
-    parts = cheapest(lambda offload: footprint(replace(leanest, offload=offload)), budget)
-    if parts is None or "inputs" in parts:  # which only the recomputation of blocks sets aside
-        return None if parts is None else replace(leanest, offload=parts)
-    return fit(replace(asked, offload=parts), budget, recompute=recompute, batch=False, lanes=False)
+def leanest(spec: JobSpec, *, recompute: bool, offload: bool) -> JobSpec:
+    """The job that takes least of the card, by whichever of those two settings may be chosen."""
+    if recompute:
+        spec = replace(spec, recompute="block")
+    if offload and spec.card is not None:
+        spec = replace(spec, offload=EVERY_PART)
+    return spec
+
+
+def least_offload(spec: JobSpec, budget: Budget) -> Offload | None:
+    """The parts with which a job fits at its own recomputation."""
+    if not budget.host or least_state(replace(spec, offload=NO_PART)) > budget.total + budget.host:
+        return None
+    if footprint_within(replace(spec, offload=EVERY_PART), budget.total) is None:
+        return None
+    return cheapest(
+        lambda parts: footprint(replace(spec, offload=parts)),
+        lambda parts: costs(replace(spec, offload=parts)).update,
+        budget,
+    )
 
 
 def fit_same_bits(spec: JobSpec, budget: Budget, *, recompute: bool, offload: bool) -> JobSpec | None:
-    """By whichever of those two settings it may choose."""
+    """By whichever of those two settings it may choose. Nothing is offloaded if recomputation is enough."""
     if offload:
-        return offloaded(spec, budget, recompute=recompute)
-    return fit(spec, budget, recompute=recompute, batch=False, lanes=False)
+        spec = replace(spec, offload=NO_PART)
+    found = None
+    if recompute:
+        found = fit_recomputation(spec, budget)
+    elif fits(spec, budget):
+        found = spec
+    if found or not offload:
+        return found
+    lean = leanest(spec, recompute=recompute, offload=False)
+    parts = least_offload(lean, budget)
+    if parts is None:
+        return None
+    lean = replace(lean, offload=parts)
+    roomy = fit_recomputation(replace(spec, offload=parts), budget) if recompute else None
+    # A second forward costs nothing where it runs beside transfers that backward would else wait for.
+    if roomy is not None and costs(roomy).update.seconds < (1 - _NOTICED) * costs(lean).update.seconds:
+        return roomy
+    return lean
 
 
-def shaped_for_offload(
-    asked: JobSpec, budget: Budget, *, recompute: bool, batch: bool, lanes: bool
-) -> JobSpec:
-    """The batch and the lanes for a job that no choice of them fits on the card. The host has no say in them."""
-    best, seconds = replace(asked, lanes=1) if lanes else asked, math.inf
-    for spec in reversed([*splits(best)]) if batch else ():
-        found = offloaded(spec, replace(budget, host=math.inf), recompute=recompute)
-        if found is None or (cost := footprint(found).update).seconds > (1 - _WORTH_IT) * seconds:
+def batch_for_offload(asked: JobSpec, budget: Budget, *, recompute: bool) -> JobSpec:
+    """With the batch that suits a job which no batch fits on the card. The host has no say in it."""
+    best, seconds = asked, math.inf
+    for spec in reversed([*splits(asked)]):
+        lean = leanest(spec, recompute=recompute, offload=False)
+        parts = least_offload(lean, replace(budget, host=math.inf))
+        if parts is None:
+            break
+        cost = costs(replace(lean, offload=parts)).update
+        if cost.seconds > (1 - _WORTH_IT) * seconds:
             break
         best, seconds = spec, cost.seconds
         if cost.waiting <= _WORTH_IT:
@@ -76,19 +115,16 @@ def hiding(spec: JobSpec, budget: Budget, *, chooses_offload: bool) -> str | Non
 
     A larger batch hides those of a microbatch, and more microbatches those of the optimizer.
     """
-    if (waiting := footprint(spec).update.waiting) <= _HIDDEN:
+    if (waiting := costs(spec).update.waiting) <= _HIDDEN:
         return None
     best = replace(spec, lanes=1 if "gradients" in spec.offload and spec.ranks == 1 else spec.lane_count)
-    while footprint(best).step.waiting > _HIDDEN / 2:
+    while costs(best).step.waiting > _HIDDEN / 2:
         doubled = replace(best, batch=2 * best.batch, every=max(best.every // 2, 1))
         larger = fit_same_bits(doubled, budget, recompute=True, offload=chooses_offload)
-        if (
-            larger is None
-            or footprint(larger).step.seconds > 2 * (1 - _WORTH_IT) * footprint(best).step.seconds
-        ):
+        if larger is None or costs(larger).step.seconds > 2 * (1 - _WORTH_IT) * costs(best).step.seconds:
             break
         best = larger
-    used, every = footprint(best), best.every
+    used, every = costs(best), best.every
     goal, cost = max(_HIDDEN, used.step.waiting + _HIDDEN / 2), used.update
     while cost.waiting > goal:
         cost, every = cost.plus(used.step, every), 2 * every

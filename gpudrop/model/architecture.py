@@ -17,7 +17,7 @@ from gpudrop.model.lora import Adapter
 from gpudrop.model.quantized import Quantization, Quantized
 from gpudrop.model.residual import DropoutSite
 from gpudrop.model.sites import Demand, Site, demand_of
-from gpudrop.model.transformer import Transformer
+from gpudrop.model.transformer import Stack, Transformer
 from gpudrop.model.weight import Weight
 
 
@@ -80,6 +80,10 @@ class Architecture:
     @property
     def parameter_count(self) -> int:
         return sum(weight.size for weight in self.weights.values())
+
+    @property
+    def block_count(self) -> int:
+        return sum(len(layer.blocks) for _, layer in self.outline.layers if isinstance(layer, Stack))
 
     @cached_property
     def frozen(self) -> frozenset[str]:

@@ -14,6 +14,7 @@ from gpudrop import checks
 from gpudrop.backend.offload.parts import GivenOffload, Offload, as_offload, spelled
 from gpudrop.dropout.probability import probability
 from gpudrop.errors import InputError
+from gpudrop.levels import as_level
 
 AnyPath = str | os.PathLike[str]
 Paths = AnyPath | Sequence[AnyPath]
@@ -154,7 +155,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "lora_targets": _names,
     "quantize": partial(checks.one_of, choices=["nf4"]),
     "val": _path,
-    "recompute": partial(checks.one_of, choices=["none", "cheap", "block"]),
+    "recompute": lambda name, level: str(as_level(name, level)),
     "offload": _offload,
     "memory": _memory,
     "host_memory": _memory,

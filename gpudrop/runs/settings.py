@@ -68,7 +68,9 @@ OFFLOAD_HELP = (
     f"What a card keeps on the host, which changes no bit: auto, none, all, or some of {', '.join(PARTS)}. "
     "By default auto, which takes what it must."
 )
-HOST_MEMORY_HELP = "The host's budget for --offload, such as 24GB. By default 7/8 of the machine's."
+HOST_MEMORY_HELP = (
+    "The host's budget for --offload, such as 24GB. By default 7/8 of the memory that can be pinned."
+)
 DEVICE_HELP = "auto, cuda or cpu."
 DTYPE_HELP = "float64, float32, bfloat16 or float16. By default float32 on the CPU, and 16 bits on a GPU."
 DATA_TOPIC = "Data"
@@ -211,7 +213,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     dtype: Annotated[str | None, _device(DTYPE_HELP)] = None
     recompute: Annotated[
         str | None,
-        _device("none, cheap or block: saves memory and changes no bit. By default the least that fits."),
+        _device(
+            "none, cheap, block or a number of blocks. It saves memory, and changes no bit. "
+            "By default the least that fits."
+        ),
     ] = None
     offload: Annotated[str | None, _device(OFFLOAD_HELP)] = None
     memory: Annotated[

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 from gpudrop import checks
-from gpudrop.autograd.recording import RECOMPUTE, Recompute
 from gpudrop.backend.watch import marked, region
 from gpudrop.dropout.identity import digest
 from gpudrop.dropout.stream import Dropout
 from gpudrop.dropout.ticket import Ticket
 from gpudrop.errors import InputError, SnapshotError, StateError
 from gpudrop.interrupts import uninterrupted
+from gpudrop.levels import Recompute, as_level
 from gpudrop.model.batch import Batch
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.output import DecoderOutput
@@ -67,7 +67,7 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
     ) -> None:
         if dropout is not None:
             checks.instance("dropout", dropout, Dropout)
-        checks.one_of("recompute", recompute, RECOMPUTE)
+        recompute = as_level("recompute", recompute)
         passes = passes_for(model, dropout or Dropout(0.0, seed=0), capture=capture)
         updater = Updater(
             passes.parameters,

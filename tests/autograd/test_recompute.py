@@ -28,7 +28,7 @@ def test_recomputation_changes_no_bit_of_a_run(form, device, dtype):
         trainer = gd.Trainer(model, gd.AdamW(model.parameters()), **options)
         return trainer.epoch(map(random_batch, range(4))), trainer.fingerprint(), state(trainer)
 
-    assert run("none") == run("cheap") == run("block")
+    assert run("none") == run("cheap") == run(1) == run("block")
 
 
 class Mixer:
@@ -70,6 +70,15 @@ def test_any_model_can_recompute_with_its_own_masks_and_no_cursor_moves(device):
     assert expected == cheap == block
     assert [ran.count("rmsnorm") for ran in (plain, cheap_ran, block_ran)] == [0, 3, 3]
     assert [ran.count("dropout_mask") for ran in (plain, cheap_ran, block_ran)] == [0, 0, 3]
+    for blocks in range(5):
+        found, ran = run(blocks)
+        assert (found, ran.count("dropout_mask")) == (expected, min(blocks, 3))
+
+
+@pytest.mark.parametrize("level", ["all", -1, 1.5, True, "1.5", None])
+def test_a_level_that_is_no_name_and_no_count_is_refused(level):
+    with pytest.raises(gd.InputError, match="one of none, cheap and block, or a number of blocks"):
+        gd.Tape(recompute=level)
 
 
 def test_a_tensor_that_escapes_a_recomputed_function_is_refused_rather_than_losing_its_gradient():

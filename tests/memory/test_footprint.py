@@ -64,6 +64,8 @@ def really_taken(work, backend):
             pytest.param("sm_86", planned(recompute=level, batch=batch), marks=pytest.mark.slow)
             for level, batch in (("none", 1), ("cheap", 2), ("block", 5))
         ],
+        *[("sm_86", planned(TINY, batch=12, every=2, recompute=blocks)) for blocks in range(TINY.layers + 2)],
+        ("sm_86", planned(model=LORA | {"quantization": Quantization()}, batch=3, recompute=5)),
         ("sm_86", planned(code=EXAMPLES / "own_block.py", batch=2, recompute="cheap")),
         pytest.param(
             "sm_86",

@@ -10,9 +10,9 @@ import pytest
 import gpudrop as gd
 from gpudrop import cli
 from gpudrop.backend.offload.parts import PARTS, as_offload
-from gpudrop.memory.budget import Budget
-from gpudrop.memory.footprint import footprint
-from gpudrop.memory.offloading import offloaded
+from gpudrop.memory.budget import Budget, size
+from gpudrop.memory.footprint import costs, footprint
+from gpudrop.memory.offloading import least_offload
 from gpudrop.model.quantized import Quantization
 from profiling import capacity
 from profiling.memory import markdown
@@ -88,7 +88,7 @@ def scheduled(work):
     ],
 )
 def test_the_planned_transfers_and_time_are_those_of_the_emulator_s_schedule(work):
-    (times, moved), cost = scheduled(work), footprint(work).update
+    (times, moved), cost = scheduled(work), costs(work).update
     assert cost.moved.total() == pytest.approx(moved, rel=0.01)
     assert cost.computing == pytest.approx(times.computing, rel=1e-6)
     assert cost.seconds == pytest.approx(times.total, rel=0.02)
@@ -108,12 +108,13 @@ def test_the_choice_moves_the_fewest_bytes_of_all_that_fit(share):
     budget = Budget(int(share * footprint(work).peak), host=2**30)
     parts = [part for part in PARTS if part != "embedding"]
     every = (
-        footprint(dataclasses.replace(work, offload=frozenset(some)))
+        dataclasses.replace(work, offload=frozenset(some))
         for count in range(len(parts))
         for some in itertools.combinations(parts, count + 1)
     )
-    fewest = min(used.update.moved.total() for used in every if budget.excess(used) is None)
-    assert footprint(offloaded(work, budget, recompute=False)).update.moved.total() == fewest
+    fewest = min(costs(one).update.moved.total() for one in every if budget.excess(footprint(one)) is None)
+    chosen = dataclasses.replace(work, offload=least_offload(work, budget))
+    assert costs(chosen).update.moved.total() == fewest
 
 
 def test_nothing_is_offloaded_while_recomputation_or_a_smaller_batch_will_do():
@@ -130,7 +131,8 @@ def test_nothing_is_offloaded_while_recomputation_or_a_smaller_batch_will_do():
 
 def test_neither_the_flag_nor_the_host_decides_the_batch_or_the_lanes():
     for memory in (None, too_little() * 2 // 5):
-        asked = [{}, {"offload": "all"}, {"offload": "none"}, {"host_memory": "1MB"}, {"ranks": 2}]
+        scant = {"host_memory": max(gd.plan(**SMALL, memory=memory).host_bytes - 1, 2**20)}
+        asked = [{}, {"offload": "all"}, {"offload": "none"}, scant, {"ranks": 2}]
         plans = [gd.plan(**SMALL, memory=memory, **flags) for flags in asked[: 4 if memory else 5]]
         assert len({(plan.batch, plan.every, plan.lanes) for plan in plans}) == 1
     assert [plan.fits for plan in plans] == [True, True, False, False]
@@ -160,6 +162,15 @@ def test_a_refusal_names_its_cause_and_its_advice_fits(flags, cause):
     problem = gd.plan(**asked).problem
     assert re.search(cause, problem), problem
     assert gd.plan(**asked | flags_of(problem.partition("it fits with")[2])).fits
+
+
+def test_a_refusal_quotes_the_least_peak_that_the_planner_may_reach():
+    asked = SMALL | {"tokens_per_update": None, "batch": 64}
+    least = gd.plan(**asked, recompute="block", offload="all").peak_bytes
+    plan = gd.plan(**asked, memory=least - 1)
+    assert (plan.fits, plan.peak_bytes) == (False, least)
+    assert f"even with --recompute block --offload all, it would take {size(least)}," in plan.problem
+    assert gd.plan(**asked, memory=least).fits
 
 
 def test_the_flags_that_would_hide_the_transfers_do():

@@ -52,6 +52,18 @@ def test_a_shrinking_budget_takes_rows_first_then_recomputes_then_gives_up_the_l
     assert "it fits with --context" in plan.problem
 
 
+def test_the_planner_recomputes_no_more_blocks_than_it_must():
+    asked = {"model": "tiny", "shape": {"layers": 6}, "batch": 64, "offload": "none"}
+    peaks = [gd.plan(**asked, recompute=blocks).peak_bytes for blocks in range(7)]
+    assert peaks[0] == gd.plan(**asked, recompute="cheap").peak_bytes
+    assert peaks[6] == gd.plan(**asked, recompute="block").peak_bytes
+    assert peaks[:6] == sorted(peaks[:6], reverse=True)
+    for blocks in range(1, 5):
+        assert gd.plan(**asked, memory=peaks[blocks]).recomputed_blocks == blocks
+        assert gd.plan(**asked, memory=peaks[blocks] - 1).recomputed_blocks == blocks + 1
+    assert [gd.plan(**asked, recompute=level).recomputed_blocks for level in ("none", "3", 99)] == [0, 3, 6]
+
+
 def test_what_is_given_is_never_changed_and_the_advice_really_fits():
     asked = {"model": "laptop", "batch": 32, "recompute": "cheap", "memory": "1GB"}
     plan = gd.plan(**asked)
@@ -133,6 +145,7 @@ def test_a_plan_needs_no_cupy():
         [sys.executable, "-c", program, *arguments], capture_output=True, text=True, check=True
     ).stdout
     assert "in bfloat16, planned for the 8 GB card" in shown
+    assert "6.37 GB" in shown  # the budget of an RTX 4060, of which CUDA sees 7.62
     assert "explicit masks would hold 16.00 MB" in shown
     assert shown.endswith("It fits.\n")
 
@@ -154,12 +167,12 @@ def test_a_run_stores_its_choice_and_a_resume_may_change_it_with_no_bit_changed(
 def test_free_memory_raises_recomputation_or_refuses_and_changes_no_bit(train, caplog):
     settings = SMALL | {"device": "cuda", "val_fraction": 0.3, "eval_every": 1, "offload": "none"}
     roomy = train(**settings)
-    least = gd.plan(**settings, recompute="block").peak_bytes
+    least = gd.plan(**settings, recompute=3).peak_bytes
     backend = select("cuda")
     total = backend.card.memory - backend.room()
     with emulator.memory_limit(total + least), caplog.at_level(logging.WARNING):
         crowded = gd.resume(train(**settings, stop_after=2))
-    assert "so this uses --recompute block" in caplog.text
+    assert "so this uses --recompute 3" in caplog.text
     assert "leaves only 0 bytes of the card" in caplog.text
     assert fingerprints(crowded) == fingerprints(roomy)
     assert crowded.record.settings == roomy.record.settings

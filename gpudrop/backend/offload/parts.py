@@ -30,4 +30,6 @@ def listed(offload: Offload) -> list[str]:
 
 def spelled(offload: Offload) -> str:
     """As the flag takes it."""
+    if offload == EVERY_PART:
+        return "all"
     return ",".join(listed(offload)) or "none"

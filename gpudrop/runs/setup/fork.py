@@ -67,6 +67,8 @@ class Fork:
             inherited["min_lr"] = changed["lr"] * (stored.min_lr / stored.lr)
         dropped = {name for rivals in RIVALS if asked.keys() & rivals for name in rivals}
         dropped |= {name for cause in changed for name in _CHOSEN_FOR.get(cause, ())}
+        if changed and (stored.recompute or "").isdigit():  # it may leave no room for any change
+            dropped.add("recompute")
         settings = Settings.of(
             **{name: value for name, value in inherited.items() if name not in dropped} | asked
         )

@@ -113,7 +113,7 @@ def prepare(
         every=spec.every,
         tokens_per_update=None,
         lanes=spec.lane_count,
-        recompute=spec.recompute,
+        recompute=str(spec.recompute),
         steps=schedule.total,
         epochs=None,
         lr=schedule.peak,

@@ -10,9 +10,11 @@ from gpudrop.backend import dtypes
 from gpudrop.backend.card import Card
 from gpudrop.backend.dry import DryBackend
 from gpudrop.backend.offload.parts import NO_PART, listed
+from gpudrop.backend.offload.timeline import NO_COST
 from gpudrop.backend.select import DEVICES, select
+from gpudrop.levels import recomputed_blocks
 from gpudrop.memory.budget import CONTEXT_ALLOWANCE, DESIGN_CARD
-from gpudrop.memory.footprint import TRANSFER_RATE, explicit_mask_bytes, flop_rate, footprint
+from gpudrop.memory.footprint import TRANSFER_RATE, costs, explicit_mask_bytes, flop_rate, footprint
 from gpudrop.memory.host import host_estimate, snapshot_bytes
 from gpudrop.memory.offloading import hiding
 from gpudrop.memory.traffic import idleness, traffic_bytes
@@ -47,6 +49,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     every: int
     lanes: int
     recompute: str
+    recomputed_blocks: int
     ranks: int
     parts: dict[str, int]
     peak_bytes: int
@@ -98,13 +101,13 @@ def plan(
     sizing = Sizing.of(asked, job_spec(asked, model, DryBackend(card)), ranks)
     work, used = sizing.work, footprint(sizing.work)
     on_the_cpu = replace(work, card=None, offload=NO_PART, dtype=asked.dtype or dtypes.FLOAT32.name)
-    modelled, hint = None, sizing.hint
-    if card is not None and work.offload:
-        cost = used.update
+    modelled, hint, cost = None, sizing.hint, NO_COST
+    if card is not None and work.offload and sizing.problem is None:
+        cost = costs(work).update
         modelled = Modelled(
             seconds=cost.seconds, waiting=cost.waiting, flops=flop_rate(card), transfer_bytes=TRANSFER_RATE
         )
-        hint = None if sizing.problem else hiding(work, sizing.budget, chooses_offload=sizing.chooses_offload)
+        hint = hiding(work, sizing.budget, chooses_offload=sizing.chooses_offload)
     return Plan(
         parameters=model.parameter_count,
         device="CPU" if card is None else card.name,
@@ -113,7 +116,8 @@ def plan(
         batch=work.batch,
         every=work.every,
         lanes=work.lane_count,
-        recompute=work.recompute,
+        recompute=str(work.recompute),
+        recomputed_blocks=recomputed_blocks(work.recompute, model.block_count),
         ranks=ranks,
         parts=dict(used.parts),
         peak_bytes=used.peak,
@@ -135,7 +139,7 @@ def plan(
         host_bytes=used.host_bytes,
         host_parts={part: used.host[part] for part in listed(work.offload)},
         host_budget_bytes=int(sizing.budget.host),
-        transfer_bytes=used.update.moved.total(),
+        transfer_bytes=cost.moved.total(),
         modelled=modelled,
     )
 

@@ -6,19 +6,18 @@ import re
 from dataclasses import dataclass, replace
 from functools import partial
 
-import psutil
-
 from gpudrop.backend import dtypes
 from gpudrop.backend.card import Card
 from gpudrop.backend.dtypes import DType
 from gpudrop.backend.offload.parts import NO_PART, spelled
 from gpudrop.errors import InputError, OutOfMemoryError
-from gpudrop.memory.advice import advice
-from gpudrop.memory.budget import CORE_8GB, LATE_ALLOWANCE, Budget, size, usual_host_memory
-from gpudrop.memory.fitting import fit
-from gpudrop.memory.footprint import footprint
+from gpudrop.memory.advice import advice, is_hopeless
+from gpudrop.memory.budget import CORE_8GB, LATE_ALLOWANCE, Budget, size
+from gpudrop.memory.fitting import fit_shape
+from gpudrop.memory.footprint import costs, footprint, least_state
 from gpudrop.memory.lanes import one_lane_gain
-from gpudrop.memory.offloading import fit_same_bits, offloaded, shaped_for_offload
+from gpudrop.memory.machine import available_memory, total_memory, usual_host_memory
+from gpudrop.memory.offloading import batch_for_offload, fit_same_bits, leanest, least_offload
 from gpudrop.model.config import PRESETS
 from gpudrop.runs.setting_checks import cut_blocks, memory_bytes, offload_parts
 from gpudrop.runs.settings import Settings
@@ -29,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Sizing:
-    """The job that fits; or, with a `problem`, the one that was asked for."""
+    """The job that fits; or, with a `problem`, the one that comes nearest."""
 
     work: JobSpec
     budget: Budget
@@ -59,17 +58,13 @@ class Sizing:
                 None if settings.lanes or found.offload else one_lane_gain(found, budget, recompute=recompute)
             )
             return cls(found, budget, None, hint, chooses_offload=parts is None)
-        roomy = (
-            parts is None
-            and budget.host
-            and offloaded(asked, replace(budget, host=math.inf), recompute=recompute)
-        )
-        causes = [budget.excess(footprint(one)) for one in (asked, roomy) if one]
+        chosen = {"recompute": recompute, "offload": parts is None, "every": settings.tokens_per_update}
         may_adapt = earlier is None and settings.model not in PRESETS
-        nearest = advice(asked, budget, may_adapt=may_adapt, offload_is_given=parts is not None)
+        nearest = advice(asked, budget, may_adapt=may_adapt, chosen=[name for name in chosen if chosen[name]])
         if earlier and re.search("--(context|batch|lanes) ", nearest):
             nearest += ", if you use `train --from` in place of `resume`"
-        return cls(asked, budget, f"the run does not fit: {'; '.join(filter(None, causes))}; {nearest}")
+        least, cause = _shortfall(asked, budget, recompute=recompute, offload=parts is None)
+        return cls(least, budget, f"the run does not fit: {cause}; {nearest}")
 
     def __str__(self) -> str:
         used = footprint(work := self.work)
@@ -89,17 +84,17 @@ class Sizing:
                 self.work, budget, recompute=True, offload=self.chooses_offload
             )
 
-        leanest = replace(self.work, recompute="block")
+        lean = replace(self.work, recompute="block")
         barely = fit_into(room)
         if barely is None:
             raise OutOfMemoryError(
                 f"the card has only {size(max(room.total, 0))} free for the run, which takes at "
-                f"least {size(footprint(leanest).peak)}; "
+                f"least {size(footprint(lean).peak)}; "
                 "close other programs that use the card, or start a run with a smaller --memory"
             )
         found = fit_into(replace(room, total=room.total - LATE_ALLOWANCE))
         if found is None:  # the allowance is an estimate, and so no ground for a refusal
-            found = min(barely, leanest, key=lambda work: footprint(work).peak)
+            found = min(barely, lean, key=lambda work: footprint(work).peak)
             _log.warning(
                 "the run leaves only %s of the card for CUDA's code and graphs, and may run out of memory; "
                 "close other programs that use the card",
@@ -113,21 +108,44 @@ class Sizing:
                 f" --offload {spelled(found.offload)}" * bool(found.offload),
             )
         if found.offload and self.chooses_offload:
-            used = footprint(found)
             _log.warning(
                 "the card cannot hold the run, so --offload %s keeps %s on the host; that changes no bit, and the "
                 "card waits for transfers about %s of the time (modelled, not timed)",
                 spelled(found.offload),
-                size(used.host_bytes),
-                f"{used.update.waiting:.0%}",
+                size(footprint(found).host_bytes),
+                f"{costs(found).update.waiting:.0%}",
             )
-        if (needed := footprint(found).host_bytes) > (available := psutil.virtual_memory().available):
+        needed, available = footprint(found).host_bytes, available_memory()
+        if needed > available:
             _log.warning(
                 "the offload takes %s of the host's memory, and only %s is free; close other programs",
                 size(needed),
                 size(available),
             )
         return found
+
+
+def _shortfall(asked: JobSpec, budget: Budget, *, recompute: bool, offload: bool) -> tuple[JobSpec, str]:
+    """The job that comes nearest to fitting, by whichever of those settings may be chosen, and what it lacks."""
+    least = leanest(asked, recompute=recompute, offload=offload and budget.host > 0)
+    if is_hopeless(asked, budget):
+        state = least_state(replace(asked, offload=NO_PART))
+        cause = f"its weights, gradients and moments alone take {size(state)}, and the budget is {size(budget.total)}"
+        if budget.host:
+            cause += f", with a --host-memory of {size(int(budget.host))}"
+        return least, cause
+    if offload and least.offload:  # if the host is what is short, no more should go there than must
+        parts = least_offload(least, replace(budget, host=math.inf))
+        least = replace(least, offload=parts or least.offload)
+    cause = str(budget.excess(footprint(least)))
+    if least == asked:
+        return least, cause
+    flags = []
+    if least.recompute != asked.recompute:
+        flags.append(f"--recompute {least.recompute}")
+    if least.offload != asked.offload:
+        flags.append(f"--offload {spelled(least.offload)}")
+    return least, f"even with {' '.join(flags)}, {cause}"
 
 
 def _shape(settings: Settings, asked: JobSpec, budget: Budget, ranks: int) -> JobSpec:
@@ -141,14 +159,21 @@ def _shape(settings: Settings, asked: JobSpec, budget: Budget, ranks: int) -> Jo
         is_free and settings.batch is None,
         is_free and settings.lanes is None,
     )
-    found = fit(asked, budget, recompute=recompute, batch=batch, lanes=lanes)
     blocks = cut_blocks(settings.cut) if ranks == 2 else None
     spread = partial(replace, recompute=asked.recompute, ranks=ranks, cut=Cut(blocks) if blocks else None)
+    if not batch and not lanes:
+        return spread(asked)
+    found = fit_shape(asked, budget, recompute=recompute, batch=batch, lanes=lanes)
     if found is None and ranks > 1:
-        found = fit(spread(asked), budget, recompute=recompute, batch=batch, lanes=False)
-    if found is None and asked.card is not None and settings.resource_profile is None:
-        found = shaped_for_offload(asked, budget, recompute=recompute, batch=batch, lanes=lanes)
-    return spread(found or asked)
+        found = fit_shape(spread(asked), budget, recompute=recompute, batch=batch, lanes=False)
+    if found is not None:
+        return spread(found)
+    if lanes:
+        asked = replace(asked, lanes=1)
+    may_offload = asked.card is not None and settings.resource_profile is None
+    if batch and may_offload and not is_hopeless(spread(asked), budget):
+        asked = batch_for_offload(asked, budget, recompute=recompute)
+    return spread(asked)
 
 
 def _budget(settings: Settings, card: Card | None, dtype: DType, ranks: int) -> Budget:
@@ -157,7 +182,7 @@ def _budget(settings: Settings, card: Card | None, dtype: DType, ranks: int) -> 
             raise InputError(f"the profile {settings.resource_profile} is for a GPU in bfloat16 or float16")
         budget = CORE_8GB
     else:
-        budget = Budget(psutil.virtual_memory().total) if card is None else Budget.of(card)
+        budget = Budget(total_memory()) if card is None else Budget.of(card)
     if card is not None and (settings.resource_profile is None or offload_parts(settings.offload)):
         host = usual_host_memory() if settings.host_memory is None else memory_bytes(settings.host_memory)
         budget = replace(budget, host=host // ranks)  # as they may share a machine

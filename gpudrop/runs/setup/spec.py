@@ -4,13 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 from gpudrop.autograd.parameter import Parameter
-from gpudrop.autograd.recording import Recompute
 from gpudrop.backend.base import Backend
 from gpudrop.dropout.policy import Policy
 from gpudrop.errors import InputError
+from gpudrop.levels import as_level
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.config import PRESETS
 from gpudrop.optim.muon import Muon
@@ -51,7 +50,7 @@ def job_spec(settings: Settings, model: Architecture, backend: Backend) -> JobSp
         batch=batch,
         every=every,
         lanes=settings.lanes,
-        recompute=cast(Recompute, settings.recompute or "none"),
+        recompute=as_level("--recompute", settings.recompute or "none"),
     )
 
 

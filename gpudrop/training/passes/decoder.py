@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from gpudrop.autograd.recording import Recompute
 from gpudrop.autograd.tape import Tape
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
@@ -13,6 +12,7 @@ from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT64, wide
 from gpudrop.backend.watch import region
 from gpudrop.dropout.stream import Dropout, Mode
+from gpudrop.levels import Recompute
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.replay import ForwardRecord
 from gpudrop.training.passes.eager import Passes, StepResult

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from gpudrop.autograd.parameter import Parameter
-from gpudrop.autograd.recording import Recompute, recording_to
+from gpudrop.autograd.recording import recording_to
 from gpudrop.autograd.tape import Tape
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
@@ -19,6 +19,7 @@ from gpudrop.backend.watch import region
 from gpudrop.dropout.stream import Dropout, Mode
 from gpudrop.dropout.ticket import Ticket
 from gpudrop.errors import InputError, NonFiniteError
+from gpudrop.levels import Recompute
 from gpudrop.model.network import Network
 from gpudrop.model.output import DecoderOutput, Output
 from gpudrop.model.replay import ForwardRecord
