@@ -34,7 +34,7 @@ test: $(TEST_VENV)/installed-test
 test-slow: $(TEST_VENV)/installed-test
 	$(PYTEST) -m 'slow and not peers and not released'
 
-test-thorough: $(TEST_VENV)/installed-peers $(LLAMA_CPP)/llama-debug test-floors test-wheel
+test-thorough: $(TEST_VENV)/installed-peers $(LLAMA_CPP)/llama-debug test-floors
 	$(PYTEST) -m thorough
 
 test-floors: $(FLOORS)/installed
@@ -47,7 +47,7 @@ test-released: $(TEST_VENV)/installed-test
 	$(PYTEST) -m 'released and not thorough' tests/released
 
 test-wheel: $(TEST_VENV)/installed-test $(LLAMA_CPP)/llama-debug
-	$(TEST_VENV)/bin/pytest -m wheel tests/test_wheel.py
+	$(TEST_VENV)/bin/pytest -m 'wheel and not thorough' tests/test_wheel.py
 
 lint: $(TEST_VENV)/installed-test
 	$(TEST_VENV)/bin/ruff check .

@@ -91,7 +91,7 @@ def test_the_wheel_trains_on_numpy_and_the_emulated_gpu_and_each_extra_gets_its_
     shutil.rmtree(tmp_path / "venv")  # over a gigabyte, which pytest would keep
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_the_tutorial_runs_as_written(run, tmp_path, source):
     """From git, that is the last commit."""
     if source == "wheel":

@@ -54,9 +54,14 @@ def test_misaligned_attention_leaves_the_tensor_cores(family):
         assert_matches_numpy(case, select("cuda"), shift=3)
 
 
-@pytest.mark.thorough
 @pytest.mark.emulated
-@pytest.mark.parametrize(("name", "half"), [("sm_75", "float16"), ("sm_90", "bfloat16")])
+@pytest.mark.parametrize(
+    ("name", "half"),
+    [
+        pytest.param("sm_75", "float16", marks=pytest.mark.slow),
+        pytest.param("sm_90", "bfloat16", marks=pytest.mark.thorough),
+    ],
+)
 @pytest.mark.parametrize("family", SIZES)
 def test_other_cards_match_numpy(family, name, half):
     with card(name) as backend:

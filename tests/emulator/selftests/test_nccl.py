@@ -17,7 +17,7 @@ from tests import emulator
 from tests.emulator.nccl.api import TYPES
 from tests.emulator.selftests.tools import faults, filled
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[3]
 
