@@ -221,7 +221,7 @@ def _measured(
         try:
             found = dry_run(arena.backend, dry, arena.constants, arena.host, pager)
             if not arena.backend.holds_values:  # it has no kernels to load, and so needs no eager run
-                program.outcomes[before] = _states(stateful)
+                program.outcomes[before] = _Outcome(after=_states(stateful))
             return found
         finally:
             _set(stateful, before)
