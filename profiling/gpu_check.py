@@ -1,7 +1,8 @@
-"""Checks and measures gpudrop on this machine's GPU, in under 8 minutes and with no network. See docs/gpu.md.
+"""Checks and measures gpudrop on this machine's GPU, with no network. See docs/gpu.md.
 
 It runs from a checkout in which nothing is installed or built, and imports only the standard library itself, so
-that a missing package is a finding. Each step is a process of its own, and a failure stops no later step.
+that a missing package is a finding. Each step has processes and a time limit of its own, so a failure stops no later
+step, and a slow one takes no time from it.
 """
 
 import argparse
@@ -23,8 +24,9 @@ sys.path.insert(0, str(ROOT))
 
 from profiling.lines import kernel_line, update_line  # noqa: E402
 
-BUDGET_SECONDS = 470
+EMULATED_PATIENCE = 4
 PASSED, FAILED, NOT_RUN = "passed", "FAILED", "not run"
+ON_THE_CARD = "cuda or selfcheck or offload"  # in a test's name, its parameters or its path
 SANITIZER_TOOLS = ("memcheck", "synccheck", "racecheck")
 _KEPT_CHARACTERS = 6000  # of the end of a step's output
 _SANITIZER_REFUSES = re.compile(
@@ -34,11 +36,14 @@ _SANITIZER_REFUSES = re.compile(
 
 
 class Runner:
-    """Runs commands within the time that is left. On the emulated GPU, the sizes are toys."""
+    """Runs commands within the time that their step has left. On the emulated GPU, the sizes are toys."""
 
-    def __init__(self, *, emulated, budget=BUDGET_SECONDS):
-        self.emulated = emulated
-        self._deadline = time.monotonic() + budget
+    def __init__(self, *, emulated, patience=1):
+        self.emulated, self.patience = emulated, patience
+        self.allow(max(LIMITS.values()))
+
+    def allow(self, seconds):
+        self._deadline = time.monotonic() + seconds * self.patience
 
     def python(self, module, *arguments):
         return [sys.executable, "-m", *(["tests.emulator"] if self.emulated else []), module, *arguments]
@@ -46,9 +51,9 @@ class Runner:
     def sized(self, module, *arguments):
         return self.python(module, *arguments, *(["--toy"] if self.emulated else []))
 
-    def run(self, command, limit, *, prints_json=False):
+    def run(self, command, *, prints_json=False):
         """A command's `status`, the end of its `output` and, if it prints JSON, that as `result`."""
-        limit = min(limit, self._deadline - time.monotonic())
+        limit = self._deadline - time.monotonic()
         if limit <= 0:
             return {"status": FAILED, "note": "no time was left"}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
@@ -60,7 +65,7 @@ class Runner:
                 _kill_with_children(process)
                 if isinstance(stop, KeyboardInterrupt):
                     raise
-                (out, err), note = process.communicate(), f"stopped after {limit:.0f} s"
+                (out, err), note = process.communicate(), "stopped at its limit, which --patience raises"
         step = {"command": command}
         if prints_json:
             try:
@@ -101,9 +106,34 @@ def packages(runner):
 
 def doctor(runner):
     forms = [] if runner.emulated else ["--all"]
-    step = runner.run(runner.python("gpudrop", "doctor", "--json", *forms), 120, prints_json=True)
+    step = runner.run(runner.python("gpudrop", "doctor", "--json", *forms), prints_json=True)
     if result := step.get("result"):
         step["note"] = (result["problems"] or [f"{len(result['passed'])} kernel forms"])[0]
+    return step
+
+
+def fine_tune(runner):
+    step = runner.run(runner.sized("profiling.fine_tune"), prints_json=True)
+    if step["status"] == PASSED:
+        step["note"] = "QLoRA in {dtype} resumes to the same bits, and answers {answer!r}".format(
+            **step["result"]
+        )
+    return step
+
+
+def graphs(runner):
+    """The bound on the live graphs is only as good as its figure for a kernel."""
+    step = runner.run(runner.sized("profiling.graphs"), prints_json=True)
+    if step["status"] != PASSED:
+        return step
+    found = step["result"]
+    card, host = (found[side] / found["kernels"] / 2**10 for side in ("card_bytes", "host_bytes"))
+    step["note"] = (
+        f"each of {found['kernels']:,} kernels takes {card:.1f} KB of the card and {host:.1f} KB of the host"
+    )
+    if found["card_bytes"] > found["kernels"] * found["taken_for"]:
+        step["status"] = FAILED
+        step["note"] += f", but their bound supposes {found['taken_for'] / 2**10:.0f} KB of the card"
     return step
 
 
@@ -111,7 +141,7 @@ def fingerprints(runner):
     """Every way of making one run, in each of two processes, must give one list of fingerprints."""
     found = {}
     for process in (1, 2):
-        step = runner.run(runner.sized("profiling.fingerprints"), 60, prints_json=True)
+        step = runner.run(runner.sized("profiling.fingerprints"), prints_json=True)
         if step["status"] != PASSED:
             return step
         for run, ways in step["result"].items():
@@ -126,23 +156,19 @@ def fingerprints(runner):
 
 
 def benchmarks(runner):
-    return _noting_the_rival(runner.run(runner.sized("profiling.benchmark", "--json"), 100, prints_json=True))
+    return _noting_the_rival(runner.run(runner.sized("profiling.benchmark", "--json"), prints_json=True))
 
 
 def updates(runner):
     """One shape, and the mode that compiles quickly, to fit the time."""
     options = ["--shape", "toy" if runner.emulated else "8gb-gpu-core", "--compile", "reduce-overhead"]
-    step = runner.run(
-        runner.python("profiling.updates", "--json", "--rounds=3", *options), 150, prints_json=True
-    )
+    step = runner.run(runner.python("profiling.updates", "--json", "--rounds=3", *options), prints_json=True)
     return _noting_the_rival(step)
 
 
 def adapters(runner):
     options = ["--shape", "toy" if runner.emulated else "smollm2-135m"]
-    step = runner.run(
-        runner.python("profiling.lora", "--json", "--rounds=3", *options), 150, prints_json=True
-    )
+    step = runner.run(runner.python("profiling.lora", "--json", "--rounds=3", *options), prints_json=True)
     rivals = (
         {row["name"].rpartition(", ")[2] for row in step["result"]["rows"]}
         if step["status"] == PASSED
@@ -158,7 +184,7 @@ def adapters(runner):
 
 def offload(runner):
     options = ["--shape", "toy"] if runner.emulated else []
-    step = runner.run(runner.python("profiling.offload", "--json", *options), 60, prints_json=True)
+    step = runner.run(runner.python("profiling.offload", "--json", *options), prints_json=True)
     if step["status"] == PASSED:
         step["note"] = f"{len(step['result']['rows'])} runs have the bits of no offload"
     return step
@@ -170,35 +196,31 @@ def _noting_the_rival(step):
     return step
 
 
-def cuda_tests(runner):
-    # With no card the tests would fall back on the emulator, and pass.
-    probe = "import sys, tests.emulator as e; sys.exit(not e.real_gpu_present())"
-    if not runner.emulated and (step := runner.run([sys.executable, "-c", probe], 20))["status"] != PASSED:
-        return step | {"note": "the tests find no real GPU"}
+def pytest_options(chosen):
     needs_no_card = (
         "emulator",
         "faults",
         "profiling",
         "backend/cuda/test_every_card.py",
+        "offload/test_plan.py",
         "test_planted_faults.py",
     )
-    # The emulator collects the same files, but runs only a few of their tests.
-    chosen = "cuda and (swiglu or parallel)" if runner.emulated else "cuda or selfcheck"
-    options = [
-        "-q",
-        "-rsfE",
-        "--tb=line",
-        "--continue-on-collection-errors",
-        "-p",
-        "tests.optional",
-        "-k",
-        chosen,
-        "-m",
-        "not (peers or released or wheel)",
-    ]
-    options += [f"--ignore=tests/{path}" for path in needs_no_card]
+    options = ["-q", "-rsfE", "--tb=line", "--continue-on-collection-errors", "-p", "tests.optional"]
+    options += ["-k", chosen, "-m", "not (peers or released or wheel)"]
+    return options + [f"--ignore=tests/{path}" for path in needs_no_card]
+
+
+def cuda_tests(runner):
+    # With no card the tests would fall back on the emulator, and pass.
+    probe = "import sys, tests.emulator as e; sys.exit(not e.real_gpu_present())"
+    if not runner.emulated and (step := runner.run([sys.executable, "-c", probe]))["status"] != PASSED:
+        return step | {"note": "the tests find no real GPU"}
+    chosen = ON_THE_CARD
+    if runner.emulated:  # it collects the same files, but runs only a few of their tests
+        chosen = f"({chosen}) and (swiglu or parallel or another_offload or two_ranks_that_offload)"
+    options = pytest_options(chosen)
     options += ["-n", "4"] if find_spec("xdist") and not runner.emulated else []
-    step = runner.run(runner.python("pytest", *options), 240)
+    step = runner.run(runner.python("pytest", *options))
     if step["status"] == PASSED:
         step["note"] = step["output"].splitlines()[-1]
     skipped = re.findall(r"^SKIPPED \[(\d+)\] .*?:\d+: (.+)", step.get("output", ""), re.MULTILINE)
@@ -219,7 +241,7 @@ def sanitizer(runner):
     tools = {}
     for tool in SANITIZER_TOOLS:
         step = tools[tool] = runner.run(
-            [program, "--tool", tool, *options, *runner.python("gpudrop", "doctor")], 60
+            [program, "--tool", tool, *options, *runner.python("gpudrop", "doctor")]
         )
         if refusal := _SANITIZER_REFUSES.search(step.get("output", "")):
             step |= {"status": NOT_RUN, "note": f"it refuses this device ({refusal[0]})"}
@@ -240,15 +262,30 @@ def our_kernels():
     return sorted({f"_Z{len(name)}{name}" for name in names})
 
 
-STEPS = (packages, doctor, fingerprints, offload, benchmarks, cuda_tests, updates, adapters, sanitizer)
+# Each step's seconds. The first five show that the main job is right, and how fast it is, in under 10 minutes.
+LIMITS = {
+    packages: 0,
+    doctor: 120,
+    fine_tune: 150,
+    adapters: 150,
+    updates: 150,
+    fingerprints: 120,
+    offload: 120,
+    graphs: 90,
+    benchmarks: 150,
+    cuda_tests: 570,
+    sanitizer: 300,
+}
+STEPS = {step.__name__: step for step in LIMITS}
 
 
-def check(runner, out, steps=STEPS):
+def check(runner, out, steps):
     """The file is written after every step, so that it survives whatever ends the machine's time."""
     report = {"emulated": runner.emulated, "steps": {}}
     for step in steps:
         print(f"Running {step.__name__}", file=sys.stderr, flush=True)
         began = time.monotonic()
+        runner.allow(LIMITS[step])
         report["steps"][step.__name__] = step(runner) | {"seconds": round(time.monotonic() - began, 1)}
         out.write_text(json.dumps(report, indent=2) + "\n", "utf-8")
     return report
@@ -271,15 +308,31 @@ def table(report):
             yield from (line(row) + "  (emulated)" * report["emulated"] for row in rows)
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="default: %(default)s")
     parser.add_argument(
         "--emulated", action="store_true", help="try the script on the emulated GPU, at toy sizes"
     )
-    options = parser.parse_args()
+    parser.add_argument(
+        "--steps", nargs="+", choices=STEPS, default=list(STEPS), metavar="STEP", help="default: %(choices)s"
+    )
+    parser.add_argument(
+        "--patience",
+        type=float,
+        metavar="FACTOR",
+        help=f"multiplies each step's time limit; default: 1, and {EMULATED_PATIENCE} if emulated",
+    )
+    options = parser.parse_args(arguments)
+    if options.patience is None:
+        options.patience = EMULATED_PATIENCE if options.emulated else 1
+    if not 0 < options.patience <= 1000:
+        parser.error("--patience must be above 0, and at most 1000")
+    steps = [STEPS[name] for name in dict.fromkeys(options.steps)]
+    seconds = options.patience * sum(LIMITS[step] for step in steps)
+    print(f"The steps' limits add up to {seconds:,.0f} s", file=sys.stderr, flush=True)
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    report = check(Runner(emulated=options.emulated), options.out)
+    report = check(Runner(emulated=options.emulated, patience=options.patience), options.out, steps)
     print("\n".join(table(report)))
     sys.exit(any(step["status"] == FAILED for step in report["steps"].values()))
 

@@ -16,6 +16,10 @@ def update_line(row):
         notes.append(f"{row['peak_bytes'] / 2**20:,.0f} MiB")
     if row["difference"] is not None:
         notes.append(f"agrees to {row['difference']:.0e}")
+    if modelled := row.get("modelled"):
+        notes.append(
+            f"modelled for the {modelled['card']}: {modelled['ms']:.3f} ms, {modelled['tokens/s']:,.0f} tokens/s"
+        )
     return f"{row['name']:38}{_times(row):40}{', '.join(notes)}"
 
 

@@ -12,11 +12,15 @@ from functools import partial
 
 import numpy as np
 
+import gpudrop as gd
 from gpudrop.backend.select import select
+from gpudrop.dropout.policy import Policy
 from gpudrop.model.batch import prepacked
+from gpudrop.training.spec import JobSpec
+from profiling import modelled
 from profiling.lines import update_line
 from profiling.timing import show, summary, torch_for
-from profiling.workload import DROPOUT, WARM_UP, WORKLOADS, Feed
+from profiling.workload import CLIP, DROPOUT, WARM_UP, WORKLOADS, Feed
 
 USUAL = {
     "cpu": ["tiny", "laptop-2"],
@@ -31,6 +35,19 @@ class Ours:
     def __init__(self, workload, device, dropout=0.0, **options):
         self.trainer = workload.trainer(device, dropout=dropout, **options)
         self.feed = Feed(workload.every, lambda *place: prepacked(workload.batch(*place)))
+        network = self.trainer.model.network
+        self.spec = JobSpec(
+            model=network.architecture,
+            card=network.backend.card,
+            dtype=network.dtype.name,
+            optimizer=gd.AdamW,
+            dropout=Policy(dropout, 1),
+            clip=CLIP,
+            batch=workload.rows,
+            every=workload.every,
+            lanes=options.get("lanes"),
+            recompute=options.get("recompute", "none"),
+        )
 
     def update(self, number):
         """The loss and the gradient norm. The fingerprint is taken too, as it is in every run."""
@@ -103,12 +120,29 @@ def disagreement(side, ours, dtype):
     return difference
 
 
+def modelled_update(spec):
+    """For the card that it runs on or, if the model does not know that one, for its usual card."""
+    card = spec.card.name
+    if modelled.rates_of(card) is None:
+        card = modelled.USUAL_CARD
+    seconds = modelled.update_seconds(spec, modelled.rates_of(card))
+    return {
+        "card": card,
+        "ms": sum(seconds.values()) * 1e3,
+        "tokens/s": modelled.tokens_a_second(spec, seconds),
+        "seconds": seconds,
+    }
+
+
 def compare(name, backend, *, mode, rounds):
     return side_by_side(name, WORKLOADS[name], makers(WORKLOADS[name], backend, mode), backend, rounds)
 
 
 def side_by_side(name, workload, makers, backend, rounds):
-    """A row for each side. Its `time_ratio` to the first one's is taken round by round: p10, median and p90."""
+    """A row for each side. Its `time_ratio` to the first one's is taken round by round: p10, median and p90.
+
+    On a card, the first also has its `modelled` time.
+    """
     sides = [Side.warmed(*maker, backend) for maker in makers.items()]
     ours, dtype = sides[0], backend.default_dtype.name
     differences = {s.name: disagreement(s, ours, dtype) for s in sides[1:] if "dropout" not in s.name}
@@ -118,7 +152,7 @@ def side_by_side(name, workload, makers, backend, rounds):
     for side in sides:
         times = summary(np.concatenate(side.turns))
         ratios = [np.median(its) / np.median(our) for its, our in zip(side.turns, ours.turns, strict=True)]
-        yield {
+        row = {
             "name": f"{name}: {side.name}",
             **times,
             "tokens/s": workload.tokens / times["median_ms"] * 1e3,
@@ -126,6 +160,9 @@ def side_by_side(name, workload, makers, backend, rounds):
             "peak_bytes": side.peak_bytes,
             "difference": differences.get(side.name),
         }
+        if side is ours and backend.card:
+            row["modelled"] = modelled_update(ours.trainer.spec)
+        yield row
 
 
 def main():

@@ -43,6 +43,8 @@ def pytest_runtest_setup(item):
 
 
 def spans_gpus(item):
+    if item.get_closest_marker("two_gpus"):
+        return True
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     return item.path.parent.name == "parallel" and parameters.get("device") == "cuda"
 

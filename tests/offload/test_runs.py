@@ -44,6 +44,7 @@ def test_a_run_may_change_its_offload_at_each_resume_and_is_replayed(settings, t
     assert gd.replay(run, 3).mismatch is None
 
 
+@pytest.mark.two_gpus
 @pytest.mark.parametrize(
     ("settings", "offload", "cut"),
     [
