@@ -3,6 +3,7 @@ import logging
 import pytest
 
 import gpudrop as gd
+from gpudrop.backend.cuda.cublas import workspace_bytes
 from gpudrop.backend.select import select
 from gpudrop.memory.budget import LATE_ALLOWANCE
 from gpudrop.runs import loop
@@ -107,8 +108,10 @@ def test_ranks_share_the_host_s_budget(wide):
 
 
 def test_what_fits_nowhere_is_refused_before_anything_is_made(wide, tmp_path):
+    workspace = workspace_bytes(select("cuda").card)  # on some cards, most of the peak
+    memory = workspace + (gd.plan(**wide).peak_bytes - workspace) * 2 // 3
     with pytest.raises(gd.InputError, match=r"of the host's memory, and --host-memory is 1\.00 MB"):
-        gd.train(**wide, out=tmp_path / "run", memory=gd.plan(**wide).peak_bytes * 2 // 3, host_memory="1MB")
+        gd.train(**wide, out=tmp_path / "run", memory=memory, host_memory="1MB")
     assert not (tmp_path / "run").exists()
 
 
