@@ -30,6 +30,7 @@ WAYS = {
     "evaluated": {"halfway": evaluated},
     "without graphs": {"capture": False},
     "recomputing the cheap ops": {"recompute": "cheap"},
+    "recomputing one block": {"recompute": 1},
     "recomputing blocks": {"recompute": "block"},
 }
 
