@@ -15,7 +15,7 @@ else:
     # The numerical libraries take a second to import, so the names load on first use and `--help` never waits.
 
     def __getattr__(name: str) -> object:
-        # `from gpudrop import checks` asks here first, and must not load everything that imports `checks`.
+        # `from gpudrop import flags` asks here first, and must not load everything that imports `flags`.
         if name.isidentifier() and find_spec(f"gpudrop.{name}"):
             return import_module(f"gpudrop.{name}")
         api = import_module("gpudrop._api")

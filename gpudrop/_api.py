@@ -18,10 +18,7 @@ from gpudrop.autograd.softmax import OnlineSoftmax, log_probabilities, log_softm
 from gpudrop.autograd.tape import Tape
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend.watch import region
-from gpudrop.data.summary import DataSummary
-from gpudrop.dropout.stream import Dropout
-from gpudrop.dropout.ticket import Ticket
-from gpudrop.errors import (
+from gpudrop.base.errors import (
     DeviceError,
     GpudropError,
     InputError,
@@ -31,6 +28,12 @@ from gpudrop.errors import (
     SnapshotError,
     StateError,
 )
+from gpudrop.base.rng import Generator
+from gpudrop.checkpoints.folder import Run
+from gpudrop.checkpoints.journal import Metrics
+from gpudrop.data.summary import DataSummary
+from gpudrop.dropout.stream import Dropout
+from gpudrop.dropout.ticket import Ticket
 from gpudrop.inference.conversation import Conversation, chat
 from gpudrop.inference.evaluation import Score, score
 from gpudrop.inference.exporting import export
@@ -59,15 +62,12 @@ from gpudrop.optim.schedule import (
 )
 from gpudrop.parallel.cut_trainer import CutTrainer
 from gpudrop.parallel.links.launch import lead
-from gpudrop.rng import Generator
 from gpudrop.runs.analysis.diff import Comparison, diff
 from gpudrop.runs.analysis.replay import Replay, replay
 from gpudrop.runs.analysis.report import report
 from gpudrop.runs.callback import Callback
 from gpudrop.runs.setup.inspection import Inspection, inspect_data
 from gpudrop.runs.setup.plan import Plan, plan
-from gpudrop.runs.storage.folder import Run
-from gpudrop.runs.storage.journal import Metrics
 from gpudrop.runs.tensorboard import TensorBoard
 from gpudrop.runs.train import resume, train
 from gpudrop.selfcheck.doctor import Diagnosis, doctor

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import gpudrop as gd
-from gpudrop.runs.storage.folder import JOURNAL
+from gpudrop.checkpoints.folder import JOURNAL
 from profiling.workload import DROPOUT, WORKLOADS
 
 

@@ -10,8 +10,8 @@ import sys
 import tempfile
 
 import gpudrop as gd
+from gpudrop.base.checks import NAMED_LEVELS
 from gpudrop.dropout.policy import Policy
-from gpudrop.levels import NAMED_LEVELS
 from gpudrop.memory.budget import DESIGN_CARD, GB, Budget
 from gpudrop.memory.footprint import footprint
 from gpudrop.model.architecture import Architecture

@@ -1,8 +1,8 @@
 """Published models' shapes, as the keywords of a plan. No weights are needed."""
 
 from gpudrop.backend.dry import DryBackend
+from gpudrop.flags import Settings
 from gpudrop.memory.budget import DESIGN_CARD
-from gpudrop.runs.settings import Settings
 from gpudrop.runs.setup.source import ModelSource
 from gpudrop.runs.setup.spec import job_spec
 from gpudrop.runs.setup.splits import Files

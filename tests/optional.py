@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import pytest
 
 from gpudrop.backend.cuda import libraries
-from gpudrop.errors import DeviceError
+from gpudrop.base.errors import DeviceError
 
 PACKAGES = {"elftools", "hypothesis", "mpi4py", "pyarrow", "tensorboard"}
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpudrop as gd
-from gpudrop import rng
+from gpudrop.base import rng
 from tests.support import VECTORS, reference_key, reference_word
 
 WORDS = st.integers(0, 2**64 - 1)

@@ -10,7 +10,7 @@ from gpudrop.autograd.tensor import Tensor, wide_data_of
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.ops import Unary
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 
 def relu(x: Tensor) -> Tensor:

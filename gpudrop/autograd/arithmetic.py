@@ -18,7 +18,7 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import FLOAT32, DType, wide
 from gpudrop.backend.ops import Binary
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 
 @method

@@ -6,7 +6,6 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpudrop import checks
 from gpudrop.autograd.arithmetic import alike
 from gpudrop.autograd.masks import Draw, arguments_of
 from gpudrop.autograd.recompute import in_forward
@@ -18,7 +17,8 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import INT32, wide
 from gpudrop.backend.ops import Heads, Mask, Scoring
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 
 # The kernels scale a masked score with the rest, and in float32 it must stay far below them.
 _LEAST_SCALE, _MOST_SCALE = 1e-12, 1e12

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpudrop import checks
 from gpudrop.autograd.parameter import Parameter, Store
 from gpudrop.autograd.tensor import Tensor, as_numbers
 from gpudrop.backend import dtypes
@@ -14,8 +13,9 @@ from gpudrop.backend.array import Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.select import select
-from gpudrop.errors import InputError
-from gpudrop.rng import Generator
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
+from gpudrop.base.rng import Generator
 
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda"}
 

@@ -11,7 +11,7 @@ from gpudrop.autograd.slot import Slot
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend.allocator import ALIGNMENT
 from gpudrop.backend.array import Array
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 
 class Function(ABC):

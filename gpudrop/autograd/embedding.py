@@ -16,7 +16,7 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import wide
 from gpudrop.backend.ops import Mask
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 
 class NewRows(NamedTuple):

@@ -15,7 +15,7 @@ from gpudrop.autograd.tensor import Operand, Tensor, method
 from gpudrop.backend import ops, watch
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.ops import Slices
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 
 @method

@@ -16,7 +16,7 @@ from gpudrop.backend import ops, watch
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import INT32, wide
 from gpudrop.backend.offload.pager import together
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 LOGIT_BYTES = 2**26  # of a chunk of the head's logits, unless that is too few rows
 # Each chunk reads the whole head and rewrites its gradient, so on a card it needs this many rows to pay for that.

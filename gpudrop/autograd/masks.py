@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpudrop import checks, rng
 from gpudrop.autograd.arithmetic import alike, combine
 from gpudrop.autograd.recompute import once
 from gpudrop.autograd.recording import record
@@ -18,7 +17,8 @@ from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import DType, wide
 from gpudrop.backend.ops import Mask
 from gpudrop.backend.select import select
-from gpudrop.errors import InputError, NonFiniteError
+from gpudrop.base import checks, rng
+from gpudrop.base.errors import InputError, NonFiniteError
 
 
 class Draw(NamedTuple):

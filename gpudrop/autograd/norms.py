@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.autograd.arithmetic import alike, astype, mean
 from gpudrop.autograd.bias import add_bias
 from gpudrop.autograd.masks import Draw, arguments_of, drop
@@ -17,7 +16,8 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import DType, wide
 from gpudrop.backend.ops import Mask
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 
 
 def rms_norm(x: Tensor, gain: Tensor | None = None, *, eps: float = 1e-6) -> Tensor:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.autograd.arithmetic import alike
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend.array import Shape
 from gpudrop.backend.cuda.device import Geometry
 from gpudrop.backend.dispatch import runner
 from gpudrop.backend.table import Op
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 
 _MOST_THREADS = 1024
 

@@ -20,8 +20,8 @@ from gpudrop.autograd.tensor import Recipe, Tensor
 from gpudrop.backend import watch
 from gpudrop.backend.array import Array
 from gpudrop.backend.offload.pager import together
-from gpudrop.errors import InputError, StateError
-from gpudrop.levels import recomputed_blocks
+from gpudrop.base.checks import recomputed_blocks
+from gpudrop.base.errors import InputError, StateError
 
 Result = TypeVar("Result", bound=Tensor | Sequence[Tensor])
 Value = TypeVar("Value")

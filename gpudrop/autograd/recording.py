@@ -14,8 +14,8 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import watch
 from gpudrop.backend.array import Array
 from gpudrop.backend.offload.pager import together
-from gpudrop.errors import StateError
-from gpudrop.levels import Recompute
+from gpudrop.base.checks import Recompute
+from gpudrop.base.errors import StateError
 
 Inputs = Sequence[Tensor | None]  # an op gets an unwanted slot for one that it was not given
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpudrop import checks
 from gpudrop.autograd.arithmetic import alike
 from gpudrop.autograd.norms import Norm
 from gpudrop.autograd.recording import record
@@ -18,7 +17,8 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import INT32, wide
 from gpudrop.backend.ops import Heads
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 
 
 def rope(

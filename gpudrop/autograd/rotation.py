@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.base import checks
 
 
 @dataclass(frozen=True, kw_only=True)

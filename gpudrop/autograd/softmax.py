@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
 
-from gpudrop import checks
 from gpudrop.autograd.arithmetic import alike, astype, axes_of, binary, combine
 from gpudrop.autograd.layout import transpose
 from gpudrop.autograd.losses import targets_of
@@ -15,7 +14,8 @@ from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import wide
-from gpudrop.errors import InputError, StateError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError, StateError
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:

@@ -12,8 +12,8 @@ from gpudrop.autograd.recording import Recording, recording_to
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend.array import Array
 from gpudrop.backend.watch import region
-from gpudrop.errors import InputError, StateError
-from gpudrop.levels import Recompute, as_level
+from gpudrop.base.checks import Recompute, as_level
+from gpudrop.base.errors import InputError, StateError
 
 
 class Tape:

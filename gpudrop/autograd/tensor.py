@@ -13,7 +13,7 @@ from gpudrop.autograd.slot import Slot, converted
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import BFLOAT16, DType, HostArray, wide
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 Axes = int | tuple[int, ...] | None
 Method = TypeVar("Method", bound=Callable[..., "Tensor"])

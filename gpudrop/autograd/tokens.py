@@ -11,7 +11,7 @@ from gpudrop.autograd.masks import Draw
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import INT32, HostArray
 from gpudrop.backend.ops import IGNORE
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,7 +25,7 @@ from gpudrop.backend.offload.pieces import in_pieces
 from gpudrop.backend.offload.schedule import Schedule, Use, Uses
 from gpudrop.backend.scratch import Scratch
 from gpudrop.backend.table import Op
-from gpudrop.errors import InputError, StateError
+from gpudrop.base.errors import InputError, StateError
 
 # What "auto" means while a model's own code runs. In a plan it is a dry backend, which also stands for its device.
 default: ContextVar["Backend | None"] = ContextVar("default", default=None)

@@ -17,7 +17,7 @@ from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.backend.offload.timeline import Timeline
 from gpudrop.backend.select import real_backend
 from gpudrop.backend.table import Op
-from gpudrop.errors import StateError
+from gpudrop.base.errors import StateError
 
 _POOL_GRAIN = 512
 

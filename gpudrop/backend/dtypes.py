@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from gpudrop import checks
+from gpudrop.base import checks
 
 DType = np.dtype[Any]
 HostArray = NDArray[Any]

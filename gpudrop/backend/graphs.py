@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
-from gpudrop.errors import DeviceError
+from gpudrop.base.errors import DeviceError
 
 # Work takes the room of a graph only after so many runs in which that graph had none. A run that cycles through more
 # work than there is room for thus keeps the graphs that it has, and runs the rest eagerly.

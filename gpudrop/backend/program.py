@@ -20,7 +20,7 @@ from gpudrop.backend.graphs import RUNS_TO_DISPLACE, Graph, NoGraphError
 from gpudrop.backend.offload.pager import Pager, Tracer
 from gpudrop.backend.offload.schedule import Schedule
 from gpudrop.backend.scratch import Scratch, UncapturableError
-from gpudrop.errors import DeviceError
+from gpudrop.base.errors import DeviceError
 
 Result = TypeVar("Result", Array, None)
 Work = Callable[..., Array | None]

@@ -7,7 +7,7 @@ from typing import Any
 from gpudrop.backend.allocator import ALIGNMENT, Lease, OffsetAllocator
 from gpudrop.backend.array import HostMemory
 from gpudrop.backend.offload.pager import Pager, Tracer
-from gpudrop.errors import StateError
+from gpudrop.base.errors import StateError
 
 
 class UncapturableError(BaseException):

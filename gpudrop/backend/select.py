@@ -2,12 +2,12 @@
 
 from functools import cache
 
-from gpudrop import checks
 from gpudrop.backend.base import Backend, default
 from gpudrop.backend.cpu.backend import CpuBackend
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.cuda.gpu import Gpu
-from gpudrop.errors import DeviceError
+from gpudrop.base import checks
+from gpudrop.base.errors import DeviceError
 
 DEVICES = ("auto", "cuda", "cpu")
 

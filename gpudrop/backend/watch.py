@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import nvtx
 
-from gpudrop import checks
 from gpudrop.backend.array import Array
 from gpudrop.backend.table import Op
+from gpudrop.base import checks
 
 Place = tuple[str, ...]
 Observer = Callable[[Op, Mapping[str, Any], Place], None]

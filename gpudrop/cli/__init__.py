@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from gpudrop.base.errors import GpudropError
 from gpudrop.cli import (
     chat,
     data,
@@ -25,7 +26,6 @@ from gpudrop.cli import (
 )
 from gpudrop.cli.streams import outlasting_the_streams
 from gpudrop.cli.topics import CommandWithTopics
-from gpudrop.errors import GpudropError
 from gpudrop.parallel.links.launch import launched, lead
 from gpudrop.version import __version__
 

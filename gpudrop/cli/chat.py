@@ -12,6 +12,7 @@ from typing import Annotated, cast
 import typer
 
 import gpudrop as gd
+from gpudrop.base.errors import InputError
 from gpudrop.cli import terminal
 from gpudrop.cli.options import (
     Code,
@@ -26,8 +27,7 @@ from gpudrop.cli.options import (
     TopK,
     TopP,
 )
-from gpudrop.errors import InputError
-from gpudrop.runs.settings import DEFAULT_ANSWER_TOKENS
+from gpudrop.flags import DEFAULT_ANSWER_TOKENS
 
 EXAMPLE = 'gpudrop chat HuggingFaceTB/SmolLM2-135M-Instruct --system "Answer in one sentence."'
 

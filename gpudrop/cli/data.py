@@ -10,7 +10,7 @@ import typer
 import gpudrop as gd
 from gpudrop.cli import terminal
 from gpudrop.cli.options import Config, with_data_settings
-from gpudrop.runs.settings import DEFAULT_PREVIEWS
+from gpudrop.flags import DEFAULT_PREVIEWS
 
 if TYPE_CHECKING:
     from gpudrop.data.preview import Preview

@@ -10,7 +10,7 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.runs.settings import DEFAULT_DIFF_SECONDS
+from gpudrop.flags import DEFAULT_DIFF_SECONDS
 
 EXAMPLE = "gpudrop diff runs/book runs/book-again"
 DIFFERENT = 1

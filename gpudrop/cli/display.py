@@ -7,20 +7,20 @@ from contextlib import suppress
 
 from msgspec import UNSET
 
+from gpudrop.base.errors import GpudropError, NonFiniteError
+from gpudrop.checkpoints.folder import JOURNAL, Run
+from gpudrop.checkpoints.journal import Metrics, read_journal, tokens_of, validations
+from gpudrop.checkpoints.record import Record
+from gpudrop.checkpoints.snapshots import Snapshots
 from gpudrop.cli import terminal
 from gpudrop.cli.data import summary_lines
 from gpudrop.cli.meter import Meter, ReadingMeter
 from gpudrop.data.files import Manual
 from gpudrop.data.layouts import Form
 from gpudrop.data.summary import DataSummary
-from gpudrop.errors import GpudropError, NonFiniteError
+from gpudrop.flags import cut_blocks
 from gpudrop.parallel.links.launch import launched
 from gpudrop.runs.callback import Callback
-from gpudrop.runs.setting_checks import cut_blocks
-from gpudrop.runs.storage.folder import JOURNAL, Run
-from gpudrop.runs.storage.journal import Metrics, read_journal, tokens_of, validations
-from gpudrop.runs.storage.record import Record
-from gpudrop.runs.storage.snapshots import Snapshots
 from gpudrop.training.peak import peak_tokens_a_second
 
 _SPEED_UPDATES = 20  # the speed is taken over this many

@@ -9,7 +9,7 @@ import typer
 import gpudrop as gd
 from gpudrop.cli import terminal
 from gpudrop.cli.options import Code, Device, Dtype, HostMemory, Model, Offload, Quantize
-from gpudrop.runs.settings import (
+from gpudrop.flags import (
     COMPLETION_FIELD_HELP,
     CONTEXT_HELP,
     ENCODING_HELP,

@@ -8,9 +8,9 @@ from typing import Annotated, get_args
 import msgspec
 import typer
 
-from gpudrop.errors import InputError
-from gpudrop.runs.setting_checks import flag
-from gpudrop.runs.settings import (
+from gpudrop.base.checks import flag
+from gpudrop.base.errors import InputError
+from gpudrop.flags import (
     CHANGEABLE,
     DATA_TOPIC,
     DEVICE_HELP,

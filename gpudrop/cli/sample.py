@@ -20,7 +20,7 @@ from gpudrop.cli.options import (
     TopK,
     TopP,
 )
-from gpudrop.runs.settings import DEFAULT_SAMPLE_TOKENS
+from gpudrop.flags import DEFAULT_SAMPLE_TOKENS
 
 EXAMPLE = 'gpudrop sample runs/book --prompt "Once upon" --temperature 0.8'
 

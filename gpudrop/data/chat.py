@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Self, cast
 
+from gpudrop.base.errors import InputError
 from gpudrop.data.batching import batched
 from gpudrop.data.templates.chats import DONE, NEXT, Chat, Message, Rendered, Source, Task, TemplateError
 from gpudrop.data.templates.limits import OUT_OF_TIME
 from gpudrop.data.tokenizer import Tokenizer
-from gpudrop.errors import InputError
 
 # For a tokenizer that has no template of its own.
 PLAIN = (

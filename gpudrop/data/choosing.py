@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from gpudrop.base.errors import InputError
 from gpudrop.data import bytelevel
 from gpudrop.data.chat import PLAIN
 from gpudrop.data.cutting import cut
@@ -15,7 +16,6 @@ from gpudrop.data.templates.chats import Chat
 from gpudrop.data.tokenfiles import read_ids
 from gpudrop.data.tokenizer import END, Conventions, NoTokenizer, Tokenizer
 from gpudrop.data.vocabulary import MOST_IDS, JsonTokenizer
-from gpudrop.errors import InputError
 
 SAMPLE_CHARACTERS = 2**24
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from gpudrop.base.errors import InputError
 from gpudrop.data.text import Seen
-from gpudrop.errors import InputError
 
 _ROWS = 256
 

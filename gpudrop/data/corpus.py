@@ -14,8 +14,8 @@ from safetensors.numpy import load, save
 
 from gpudrop.backend.dtypes import INT32, INT64, HostArray
 from gpudrop.backend.ops import IGNORE
+from gpudrop.base.errors import InputError
 from gpudrop.data.mapped import PIECE, pieces, release
-from gpudrop.errors import InputError
 from gpudrop.model.batch import Batch
 
 PADDING = -1

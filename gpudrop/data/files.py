@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpudrop.base.errors import InputError
 from gpudrop.data import paths
 from gpudrop.data.columnar import columnar_rows
 from gpudrop.data.jsonl import json_values
@@ -14,7 +15,6 @@ from gpudrop.data.layouts import Form, Layout
 from gpudrop.data.records import Content, content
 from gpudrop.data.tables import Header, table_rows
 from gpudrop.data.text import Seen, python_manual, read_text, reading, unseen
-from gpudrop.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from gpudrop.base.errors import InputError
 from gpudrop.data import hub, paths
 from gpudrop.data.files import DataFile
 from gpudrop.data.layouts import Fields, Form, Layout, has_layout, layout_of, passed_over
 from gpudrop.data.records import as_object
 from gpudrop.data.tables import Header, find_header
 from gpudrop.data.text import check_encoding, read_text, reading
-from gpudrop.errors import InputError
 
 TRAINING = ("train", "training")
 VALIDATION = ("validation", "valid", "val", "dev", "test")

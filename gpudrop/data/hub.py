@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
+from gpudrop.base.errors import InputError
 from gpudrop.data import paths
-from gpudrop.errors import InputError
 
 # A `Path` makes one slash of the two, and on Windows turns them all round.
 _ADDRESS = re.compile(

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 MOST_CHARACTERS = 2**24  # of a record
 MOST_DEPTH = 64

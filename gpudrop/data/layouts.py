@@ -4,7 +4,7 @@ from collections.abc import Collection
 from enum import StrEnum
 from typing import NamedTuple
 
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 # The usual names of each part, in the order in which they are looked for.
 _CHATS = ("messages", "conversations", "conversation")

@@ -10,11 +10,11 @@ from functools import lru_cache
 import numpy as np
 
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.base.rng import Generator, Purpose
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.pace import Pace, Place
 from gpudrop.data.packing import Packing, windows_of
 from gpudrop.model.batch import Batch
-from gpudrop.rng import Generator, Purpose
 
 PILE = 2**18  # the most windows that are sorted at once
 

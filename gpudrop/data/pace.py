@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gpudrop.versions import Strict
+from gpudrop.base.records import Strict
 
 
 class Place(Strict, frozen=True):

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
+from gpudrop.base.errors import InputError
 from gpudrop.data.text import BlankError, read_text, read_whole, reading
-from gpudrop.errors import InputError
 
 TEXT = (".txt", ".text", ".md", ".rst")
 JSON = (".jsonl", ".ndjson", ".json")

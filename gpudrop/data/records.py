@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from gpudrop import checks
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 from gpudrop.data.jsonl import MOST_CHARACTERS, is_too_deep
 from gpudrop.data.layouts import Form, Layout, missing
 from gpudrop.data.templates.chats import REASONING, Chat, Message
 from gpudrop.data.tokenizer import check_characters
-from gpudrop.errors import InputError
 
 MOST_MESSAGES = 1024
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")

@@ -18,6 +18,8 @@ import numpy as np
 import platformdirs
 
 from gpudrop.backend.dtypes import INT64, DType, HostArray
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import digest
 from gpudrop.data.chat import ChatTemplate
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.encoding import Encoder
@@ -28,8 +30,6 @@ from gpudrop.data.progress import Progress, through, unwatched
 from gpudrop.data.revision import READING
 from gpudrop.data.tally import Tally, no_targets, warn
 from gpudrop.data.tokenizer import Tokenizer
-from gpudrop.dropout.identity import digest
-from gpudrop.errors import InputError
 from gpudrop.version import __version__
 
 _MANIFEST = "manifest.json"

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from gpudrop.base.errors import InputError
 from gpudrop.data import paths
 from gpudrop.data.jsonl import MOST_CHARACTERS
-from gpudrop.errors import InputError
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 10  # a sheet's title, or Excel's `sep=`, may come first

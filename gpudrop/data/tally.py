@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import msgspec
 
+from gpudrop.base.errors import InputError
 from gpudrop.data.files import DataFile
-from gpudrop.errors import InputError
 
 _log = logging.getLogger(__name__)
 

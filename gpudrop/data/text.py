@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 if sys.version_info >= (3, 14):
     from compression import zstd

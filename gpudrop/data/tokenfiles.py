@@ -10,8 +10,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from gpudrop.backend.dtypes import DType, HostArray
+from gpudrop.base.errors import InputError
 from gpudrop.data.text import Seen, reading
-from gpudrop.errors import InputError
 
 _PIECE = 2**19
 _LLMC_HEADER = 1024

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Strict
 from gpudrop.data.bytelevel import of_bytes
-from gpudrop.errors import InputError
-from gpudrop.versions import Strict
 
 END = "<|endoftext|>"  # the end token of our own tokenizers
 

@@ -12,10 +12,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.base.errors import InputError
 from gpudrop.data.bytelevel import BYTES
 from gpudrop.data.text import read_whole
 from gpudrop.data.tokenizer import END, Conventions, Description, Piece, Tokenizer
-from gpudrop.errors import InputError
 
 MOST_IDS = 2**24
 _USUAL_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>", "[SEP]")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from gpudrop import rng
 from gpudrop.backend.array import Shape
 from gpudrop.backend.ops import Mask
+from gpudrop.base import rng
 from gpudrop.dropout.probability import Given, Probability, probability, recorded
 
 Kind = Literal["residual", "attention", "embedding"]

@@ -1,13 +1,13 @@
 """A dropout probability: one number, or a schedule over the updates."""
 
 import re
+import struct
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gpudrop import checks
-from gpudrop.dropout.identity import bits, from_bits
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 
 MOST_POINTS = 1000  # each ticket carries them all
 
@@ -87,3 +87,13 @@ def _points(name: str, listed: list[tuple[object, object]]) -> Probability:
         raise InputError(f"the updates in the schedule of {name} must rise, and are {updates}")
     values = [checks.real(name, p, least=0, below=1) for _, p in listed]
     return values[0] if len(set(values)) == 1 else Points(tuple(updates), tuple(values))
+
+
+def bits(value: float) -> str:
+    """The 64 bits of a float in hexadecimal, which tell -0.0 from 0.0."""
+    return struct.pack(">d", value).hex()
+
+
+def from_bits(text: str) -> float:
+    value: float = struct.unpack(">d", bytes.fromhex(text))[0]
+    return value

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from gpudrop import checks, rng
 from gpudrop.autograd.arithmetic import alike
 from gpudrop.autograd.masks import Draw, check_finite, drop, upload_cursor
 from gpudrop.autograd.recompute import once
@@ -14,10 +13,11 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend.array import Array
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import FLOAT64, DType, wide
+from gpudrop.base import checks, rng
+from gpudrop.base.errors import InputError, StateError
 from gpudrop.dropout.policy import Policy
 from gpudrop.dropout.probability import Given, value_at
 from gpudrop.dropout.ticket import Ticket, issue
-from gpudrop.errors import InputError, StateError
 
 Mode = Literal["train", "eval"]
 Form = Literal["fused", "explicit"]

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from gpudrop import checks, rng
 from gpudrop.autograd.arithmetic import combine
 from gpudrop.autograd.masks import Draw, check_finite, drop, upload_cursor
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.dtypes import FLOAT64, HostArray, wide
-from gpudrop.dropout.identity import bits, digest, from_bits
+from gpudrop.base import checks, rng
+from gpudrop.base.errors import ReplayError
+from gpudrop.base.records import digest
 from gpudrop.dropout.policy import RULES, Kind, Policy, words_for
-from gpudrop.dropout.probability import Points, Probability, value_at
-from gpudrop.errors import ReplayError
+from gpudrop.dropout.probability import Points, Probability, bits, from_bits, value_at
 
 # The checksum leaves these out while they are unset, so that stored tickets keep theirs.
 _LATER = ("schedule", "update")

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.offload.parts import GivenOffload
+from gpudrop.base import checks
+from gpudrop.base.checks import AnyPath
+from gpudrop.base.errors import InputError
+from gpudrop.base.interrupts import uninterrupted
+from gpudrop.base.shell import code_flags, command_line
+from gpudrop.checkpoints.models import open_model
 from gpudrop.data.chat import ChatTemplate
 from gpudrop.data.tokenizer import Tokenizer, check_characters
-from gpudrop.errors import InputError
+from gpudrop.flags import DEFAULT_ANSWER_TOKENS
 from gpudrop.inference.fitting import decoder_for, decoding
 from gpudrop.inference.turns import end_of_turn, until
-from gpudrop.interrupts import uninterrupted
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.sampling import Sampler
-from gpudrop.runs.setting_checks import AnyPath
-from gpudrop.runs.settings import DEFAULT_ANSWER_TOKENS
-from gpudrop.runs.shell import code_flags, command_line
-from gpudrop.runs.storage.models import open_model
 
 _FIRST_CAPACITY = 2048  # it doubles as needed, since a cache for the whole context can take gigabytes
 _AT_ONCE = 256  # tokens of a long message, which bounds the scratch memory and the wait for Ctrl-C

@@ -5,21 +5,20 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpudrop import checks
 from gpudrop.backend.offload.parts import GivenOffload
 from gpudrop.backend.ops import IGNORE
+from gpudrop.base import checks
+from gpudrop.base.checks import AnyPath, Paths, as_paths
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.models import open_model
 from gpudrop.data.finding import VALIDATION, Finder
 from gpudrop.data.layouts import Fields
 from gpudrop.data.order import in_order
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.data.store import prepare
-from gpudrop.errors import InputError
 from gpudrop.inference.fitting import decoder_for, evaluating
 from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode
-from gpudrop.runs.setting_checks import AnyPath, Paths, as_paths
-from gpudrop.runs.setup.splits import fields_of
-from gpudrop.runs.storage.models import open_model
 from gpudrop.training.passes import evaluate
 
 
@@ -65,7 +64,11 @@ def score(
     length = stored.usual_context if context is None else checks.whole("--context", context, most=2**20)
     finder = Finder(Fields(text_field, prompt_field, completion_field), encoding)
     if settings is not None and not any(finder.fields):
-        finder = Finder(fields_of(settings), encoding, insist=False)
+        finder = Finder(
+            Fields(settings.text_field, settings.prompt_field, settings.completion_field),
+            encoding,
+            insist=False,
+        )
     files = finder.find(as_paths(data), VALIDATION)
     finder.check_used(files)
     if files:

@@ -5,24 +5,24 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from gpudrop import checks
 from gpudrop.backend import dtypes
 from gpudrop.backend.select import select
+from gpudrop.base import checks
+from gpudrop.base.checks import AnyPath
+from gpudrop.base.errors import GpudropError, InputError
+from gpudrop.checkpoints.destination import Destination
+from gpudrop.checkpoints.models import open_model
+from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.data.tokenizer import Tokenizer
-from gpudrop.errors import GpudropError, InputError
 from gpudrop.formats.hugging_face.export import write_adapter, write_model
 from gpudrop.formats.hugging_face.peft.writing import adapter_config_json, adapter_notes, adapter_tensors
-from gpudrop.inference.destination import Destination
 from gpudrop.inference.evaluation import score
 from gpudrop.memory.machine import available_memory
 from gpudrop.model import files
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.lora import Adapter
 from gpudrop.model.tensors import Tensors
-from gpudrop.runs.setting_checks import AnyPath
-from gpudrop.runs.storage.models import open_model
-from gpudrop.runs.storage.stored import StoredModel
 
 _log = logging.getLogger(__name__)
 

@@ -11,7 +11,9 @@ from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.offload.parts import EVERY_PART, NO_PART, GivenOffload, Offload, spelled
 from gpudrop.backend.offload.timeline import Cost
 from gpudrop.backend.select import select
-from gpudrop.errors import InputError, OutOfMemoryError
+from gpudrop.base.errors import InputError, OutOfMemoryError
+from gpudrop.checkpoints.stored import StoredModel
+from gpudrop.flags import check_setting, memory_bytes, offload_parts
 from gpudrop.memory.budget import LATE_ALLOWANCE, Budget, size
 from gpudrop.memory.footprint import Footprint, inference_cost, of_inference
 from gpudrop.memory.machine import usual_host_memory
@@ -19,8 +21,6 @@ from gpudrop.memory.offloading import cheapest
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch
 from gpudrop.model.decoder import Decoder
-from gpudrop.runs.setting_checks import check_setting, memory_bytes, offload_parts
-from gpudrop.runs.storage.stored import StoredModel
 from gpudrop.training.passes import evaluate
 
 Use = Callable[[Decoder], object]  # the most that will be asked of a model, to try on a dry one

@@ -4,14 +4,13 @@ import logging
 from dataclasses import replace
 
 from gpudrop.backend.offload.parts import GivenOffload, as_offload
-from gpudrop.errors import InputError
+from gpudrop.base.checks import AnyPath
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.models import open_model, pack
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.layer import Globs, as_globs
 from gpudrop.model.lora import LoRA
-from gpudrop.runs.setting_checks import AnyPath
-from gpudrop.runs.storage.models import open_model
-from gpudrop.runs.storage.saved_tokenizer import pack
 
 _log = logging.getLogger(__name__)
 

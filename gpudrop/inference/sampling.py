@@ -5,18 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.offload.parts import GivenOffload
+from gpudrop.base import checks
+from gpudrop.base.checks import AnyPath
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.models import open_model
 from gpudrop.data.chat import ChatTemplate
 from gpudrop.data.tokenizer import Tokenizer
-from gpudrop.errors import InputError
+from gpudrop.flags import DEFAULT_SAMPLE_TOKENS
 from gpudrop.inference.fitting import decoder_for, decoding
 from gpudrop.inference.turns import end_of_turn, until
 from gpudrop.model.code import GivenCode
-from gpudrop.runs.setting_checks import AnyPath
-from gpudrop.runs.settings import DEFAULT_SAMPLE_TOKENS
-from gpudrop.runs.storage.models import open_model
 
 
 def sample(

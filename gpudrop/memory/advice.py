@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from gpudrop.backend.offload.parts import EVERY_PART, NO_PART
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 from gpudrop.memory.budget import Budget
 from gpudrop.memory.fitting import fit_shape, fits
 from gpudrop.memory.footprint import least_state

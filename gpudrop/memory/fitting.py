@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gpudrop.levels import NAMED_LEVELS, Recompute
+from gpudrop.base.checks import NAMED_LEVELS, Recompute
 from gpudrop.memory.budget import Budget
 from gpudrop.memory.footprint import footprint_within, least_state
 from gpudrop.training.spec import JobSpec

@@ -16,7 +16,7 @@ from gpudrop.backend.dry_run import Need
 from gpudrop.backend.offload.parts import Offload
 from gpudrop.backend.offload.timeline import NO_COST, Cost, Timeline
 from gpudrop.backend.ops import IGNORE
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch, selection_sizes
 from gpudrop.model.decoder import Decoder

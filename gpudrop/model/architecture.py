@@ -7,8 +7,8 @@ from typing import Self
 from gpudrop.backend.array import Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dry import DryBackend
+from gpudrop.base.errors import InputError
 from gpudrop.dropout.policy import Policy
-from gpudrop.errors import InputError
 from gpudrop.model.code import Code, File, Stamp
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.layer import Layer, Outline, dotted

@@ -11,7 +11,7 @@ from gpudrop.autograd.tokens import as_ids, buckets, visibility
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import INT32, HostArray
 from gpudrop.backend.ops import IGNORE
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 _Fields = tuple[Array, Array, Array, Array, Array, Array, Array, Array]
 

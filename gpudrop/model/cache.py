@@ -10,7 +10,7 @@ from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import INT32, HostArray
 from gpudrop.backend.program import Programs
 from gpudrop.backend.watch import region
-from gpudrop.errors import InputError, StateError
+from gpudrop.base.errors import InputError, StateError
 from gpudrop.model.batch import Batch
 from gpudrop.model.network import Network
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gpudrop.errors import InputError
-from gpudrop.versions import Strict
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Strict
 
 Build = Callable[[Any], object]
 GivenCode = str | os.PathLike[str] | Build

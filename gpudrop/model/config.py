@@ -7,8 +7,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from gpudrop import checks
 from gpudrop.autograd.rotation import RopeScaling
+from gpudrop.base import checks
 from gpudrop.model.layer import Outline
 from gpudrop.model.sizes import REQUIRED, Sizes
 from gpudrop.model.transformer import Transformer

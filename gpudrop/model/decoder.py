@@ -10,7 +10,6 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from gpudrop import checks
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.autograd.recompute import once
 from gpudrop.autograd.recording import recording_to
@@ -19,9 +18,10 @@ from gpudrop.autograd.tokens import as_ids, check_ids
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import HostArray, wide
 from gpudrop.backend.offload.parts import GivenOffload, as_offload
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError, StateError
 from gpudrop.dropout.stream import Dropout, Mode, is_training
 from gpudrop.dropout.ticket import Ticket
-from gpudrop.errors import InputError, StateError
 from gpudrop.model import files
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch

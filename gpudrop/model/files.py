@@ -9,16 +9,16 @@ from typing import NamedTuple
 import msgspec
 from safetensors import SafetensorError, safe_open
 
-from gpudrop import versions
 from gpudrop.backend.dtypes import DType
-from gpudrop.errors import InputError
+from gpudrop.base import records
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json, Strict
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.code import Stamp
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.lora import Adapter
 from gpudrop.model.quantized import Quantization
 from gpudrop.model.tensors import TensorFile, Tensors, write_tensors
-from gpudrop.versions import Json, Strict
 
 FILE = "model.safetensors"
 _KEY, _TOKENIZER = "gpudrop", "tokenizer"
@@ -85,7 +85,7 @@ def config_from_1(stored: object) -> object:
         "rope_scaling": None,
         "tied": True,
     }
-    return versions.with_defaults(stored, defaults)
+    return records.with_defaults(stored, defaults)
 
 
 class Base(Strict, frozen=True, omit_defaults=True):
@@ -144,7 +144,7 @@ def save(
     """The file appears whole or not at all. The `tokenizer` is packed, and means nothing here."""
     partial = folder / f"{FILE}.partial"
     header = _Header(
-        versions.newest(_MIGRATIONS), StoredConfig.of(model.config), model.stamp, Adaptation.of(model, base)
+        records.newest(_MIGRATIONS), StoredConfig.of(model.config), model.stamp, Adaptation.of(model, base)
     )
     metadata = {_KEY: json.dumps(msgspec.to_builtins(header), separators=(",", ":"))}
     if base is not None and os.path.realpath(base.address) == os.path.realpath(folder):
@@ -184,7 +184,7 @@ def read(folder: Path) -> Saved:
         stored = json.loads(file.metadata[_KEY])
     except (ValueError, RecursionError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
-    header = versions.decode(stored, _Header, _MIGRATIONS, path)
+    header = records.decode(stored, _Header, _MIGRATIONS, path)
     try:
         config = header.config.config()
     except InputError as error:

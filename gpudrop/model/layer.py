@@ -8,7 +8,7 @@ from typing import Any, ClassVar, ParamSpec, Protocol, Self, TypeVar
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.backend.base import Backend
 from gpudrop.backend.select import select
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 from gpudrop.model.weight import Named, Weight, first_values, give_seats, place
 
 Path = tuple[str | int, ...]

@@ -5,7 +5,6 @@ from functools import partial
 
 from numpy.typing import ArrayLike
 
-from gpudrop import checks
 from gpudrop.autograd.activations import tanh
 from gpudrop.autograd.arithmetic import alike, astype, product
 from gpudrop.autograd.bias import add_bias
@@ -17,7 +16,8 @@ from gpudrop.autograd.norms import Norm, norm
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.dtypes import DType, wide
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 from gpudrop.model.layer import Layer
 from gpudrop.model.residual import DropoutSite, Residual
 from gpudrop.model.weight import Weight, fuse, joined, matrix_of, stretches, xavier

@@ -8,20 +8,20 @@ from functools import cached_property
 
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.autograd.adapted import adapted
 from gpudrop.autograd.layout import concatenate
 from gpudrop.autograd.recompute import in_forward
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import HostArray, wide
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Strict
+from gpudrop.base.rng import Generator
 from gpudrop.model.layer import Layer, Outline
 from gpudrop.model.layers import Embedding, Head, Linear
 from gpudrop.model.residual import DropoutSite
 from gpudrop.model.weight import Weight, fuse, matrix_of
-from gpudrop.rng import Generator
-from gpudrop.versions import Strict
 
 A, B, NEW_ROWS = "lora_a", "lora_b", "new_rows"  # these end the names of what an adapter adds to a weight
 MOST_RANK = 2**12

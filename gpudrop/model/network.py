@@ -8,7 +8,6 @@ from functools import cached_property
 
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.autograd.masks import Draw
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.autograd.recompute import in_forward
@@ -23,7 +22,8 @@ from gpudrop.backend.dtypes import DType, HostArray, wide
 from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.backend.select import select
 from gpudrop.backend.watch import region, setting
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch, pack, position_buckets, selection, unpack
 from gpudrop.model.layers import Embedding, Head, Positions

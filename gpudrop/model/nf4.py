@@ -10,7 +10,7 @@ from gpudrop.backend.cpu import threads
 from gpudrop.backend.cpu.dequantize import dequantize, plain_maxima
 from gpudrop.backend.dtypes import FLOAT32, FLOAT64, HostArray
 from gpudrop.backend.ops import NF4_BLOCK, NF4_NESTED, Halves
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 # Quantiles of the normal distribution, from QLoRA (Dettmers and others, 2023).
 LEVELS = np.array(

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpudrop import checks
 from gpudrop.autograd.recording import current
 from gpudrop.autograd.tensor import Tensor
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 from gpudrop.dropout.ticket import Ticket
-from gpudrop.errors import InputError
 from gpudrop.model.replay import ForwardRecord
 
 

@@ -12,12 +12,12 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import FLOAT32, DType, HostArray
 from gpudrop.backend.ops import NF4_BLOCK, NF4_NESTED, NF4_TABLES
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Strict
 from gpudrop.model.layer import Outline
 from gpudrop.model.layers import Linear
 from gpudrop.model.nf4 import Nf4
 from gpudrop.model.weight import Weight
-from gpudrop.versions import Strict
 
 _BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 128  # bytes

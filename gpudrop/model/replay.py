@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpudrop.dropout.identity import digest
+from gpudrop.base.errors import ReplayError
+from gpudrop.base.records import digest
 from gpudrop.dropout.policy import Policy
 from gpudrop.dropout.stream import Dropout
 from gpudrop.dropout.ticket import Ticket, issue
-from gpudrop.errors import ReplayError
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch
 from gpudrop.model.network import Network

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from gpudrop import checks
 from gpudrop.autograd.arithmetic import alike, astype
 from gpudrop.autograd.masks import Draw, drop
 from gpudrop.autograd.norms import Branch, Norm, drop_add_norm, norm
@@ -11,8 +10,9 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import DType, wide
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 from gpudrop.dropout.policy import RULES, Kind
-from gpudrop.errors import InputError
 from gpudrop.model.layer import Layer
 from gpudrop.model.sites import mask_shape
 from gpudrop.model.weight import Weight

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.backend.dtypes import HostArray
-from gpudrop.errors import NonFiniteError
-from gpudrop.rng import Generator, Purpose
+from gpudrop.base import checks
+from gpudrop.base.errors import NonFiniteError
+from gpudrop.base.rng import Generator, Purpose
 
 
 class Sampler:

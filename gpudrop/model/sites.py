@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpudrop import rng
 from gpudrop.autograd.masks import Draw
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.base import rng
+from gpudrop.base.errors import InputError
 from gpudrop.dropout.policy import Kind, Policy, words_for
 from gpudrop.dropout.probability import Probability, value_at
-from gpudrop.errors import InputError
 
 
 class Site(NamedTuple):

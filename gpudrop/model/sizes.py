@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Literal, Self
 
-from gpudrop import checks
 from gpudrop.autograd.rotation import RopeScaling, Rotation
 from gpudrop.backend.ops import WIDEST_NORMED_HEAD, Heads
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 
 REQUIRED = ("vocab_size", "width", "layers", "heads", "kv_heads", "ffn_width", "context")
 

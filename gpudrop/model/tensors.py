@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, HostArray
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 _FLOATS = {"F64": FLOAT64, "F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}  # by safetensors' names
 _DTYPES = _FLOATS | {"U8": np.dtype(np.uint8), "BOOL": np.dtype(bool)}  # of 4-bit codes, and of masks

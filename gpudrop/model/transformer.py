@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.autograd.activations import activate
 from gpudrop.autograd.attention import attention
 from gpudrop.autograd.bias import add_bias
@@ -18,6 +17,7 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.ops import Halves
 from gpudrop.backend.watch import region
+from gpudrop.base import checks
 from gpudrop.model.layer import Layer
 from gpudrop.model.layers import Embedding, Head, LayerNorm, Linear, Positions, RMSNorm
 from gpudrop.model.residual import DropoutSite, Residual

@@ -9,7 +9,6 @@ from typing import Any, Literal, NoReturn, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpudrop import checks
 from gpudrop.autograd.creation import uniform_weights
 from gpudrop.autograd.layout import concatenate
 from gpudrop.autograd.parameter import Parameter, Seat, Store
@@ -20,8 +19,9 @@ from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import DType, HostArray, wide
 from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.backend.ops import Halves
-from gpudrop.errors import InputError, StateError
-from gpudrop.rng import Generator
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError, StateError
+from gpudrop.base.rng import Generator
 
 _ALIGNMENT = 128  # elements: 256 bytes in the narrowest dtype
 # A table is padded to a multiple of this, so that a row of 16-bit logits is whole 16-byte accesses.

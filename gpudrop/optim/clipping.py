@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT64
 from gpudrop.backend.offload.pieces import in_pieces
-from gpudrop.errors import NonFiniteError
+from gpudrop.base import checks
+from gpudrop.base.errors import NonFiniteError
 from gpudrop.optim.spans import ChunkResults, Parameters, Span, named, spans_of
 
 

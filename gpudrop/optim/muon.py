@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.autograd.parameter import Parameter, Seat
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import INT64
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 from gpudrop.optim.optimizers import AdamW, names_among
 from gpudrop.optim.spans import Parameters, Span, named, spans_of
 

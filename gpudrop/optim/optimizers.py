@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import FLOAT64, HostArray
-from gpudrop.errors import InputError
-from gpudrop.interrupts import uninterrupted
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
+from gpudrop.base.interrupts import uninterrupted
 from gpudrop.model.tensors import Tensors
 from gpudrop.optim.spans import Parameters, Span, named, spans_of
 

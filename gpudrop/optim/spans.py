@@ -14,7 +14,7 @@ from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import INT64, HostArray
 from gpudrop.backend.offload.pieces import in_pieces, piece_size
 from gpudrop.backend.ops import CHUNK
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 Parameters = Mapping[str, Tensor] | Iterable[Tensor]
 

@@ -14,7 +14,7 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.dtypes import DType, wide
 from gpudrop.backend.watch import region, setting
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 from gpudrop.model.network import Network
 from gpudrop.model.residual import Residual
 from gpudrop.parallel.links.base import Link

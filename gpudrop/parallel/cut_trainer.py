@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
-from gpudrop import checks
 from gpudrop.autograd.tensor import Tensor, as_numbers
 from gpudrop.backend.select import select
+from gpudrop.base import checks
+from gpudrop.base.checks import Recompute
+from gpudrop.base.errors import InputError, ReplayError
 from gpudrop.dropout.stream import Dropout
 from gpudrop.dropout.ticket import Ticket
-from gpudrop.errors import InputError, ReplayError
-from gpudrop.levels import Recompute
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode, as_code

@@ -15,8 +15,8 @@ from gpudrop.backend.base import Backend
 from gpudrop.backend.dry import DryBackend
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.watch import region
+from gpudrop.base.errors import StateError
 from gpudrop.dropout.stream import Dropout
-from gpudrop.errors import StateError
 from gpudrop.model.tensors import Tensors
 from gpudrop.model.weight import Values
 from gpudrop.optim.optimizers import OptimizerState

@@ -8,7 +8,7 @@ import numpy as np
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.backend.dtypes import DType, HostArray
 from gpudrop.backend.ops import CHUNK
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 from gpudrop.model.architecture import Architecture
 from gpudrop.training.spec import Cut
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.folder import Run, find_run
+from gpudrop.checkpoints.record import Parent
+from gpudrop.checkpoints.snapshots import Snapshots
+from gpudrop.checkpoints.state import damage, read_snapshot, seal
 from gpudrop.model.tensors import Tensors
 from gpudrop.optim.optimizers import OptimizerState
-from gpudrop.runs.storage.folder import Run, find_run
-from gpudrop.runs.storage.record import Parent
-from gpudrop.runs.storage.snapshot_files import damage, read_snapshot, seal
-from gpudrop.runs.storage.snapshots import Snapshots
 from gpudrop.training.snapshot import Snapshot
 
 _log = logging.getLogger(__name__)

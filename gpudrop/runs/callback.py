@@ -1,8 +1,8 @@
 """How Python code watches a run."""
 
+from gpudrop.checkpoints.folder import Run
+from gpudrop.checkpoints.journal import Metrics
 from gpudrop.data.summary import DataSummary
-from gpudrop.runs.storage.folder import Run
-from gpudrop.runs.storage.journal import Metrics
 
 
 class Callback:

@@ -7,11 +7,9 @@ from threadpoolctl import threadpool_info
 
 from gpudrop.backend.base import Backend
 from gpudrop.backend.cuda.backend import CudaBackend
-from gpudrop.runs.differences import Difference, differences
+from gpudrop.checkpoints.record import Environment
 from gpudrop.selfcheck.facts import facts
 from gpudrop.version import __version__
-
-Environment = dict[str, str]
 
 # Raise a backend's revision with any change that moves a bit of a run on it. Stored runs then ask before they go on.
 ARITHMETIC = {"cpu": 1, "cuda": 3}
@@ -29,12 +27,6 @@ def environment(backend: Backend) -> Environment:
         found = facts(backend)
         return shared | {library: found[library] for library in ("CuPy", "NVRTC", "cuBLAS")}
     return shared | _numpy()
-
-
-def drift_between(then: Environment, now: Environment) -> list[Difference]:
-    """The differences that may move a bit. gpudrop's version is not one: it is recorded for people to read."""
-    found = [one for one in differences(then, now) if one.name != "gpudrop"]
-    return [one for one in found if None not in one] or found  # another device has other libraries altogether
 
 
 def _numpy() -> Environment:

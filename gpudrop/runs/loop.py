@@ -12,19 +12,18 @@ from msgspec.structs import replace
 
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.watch import region
-from gpudrop.errors import InputError, NonFiniteError
-from gpudrop.interrupts import uninterrupted
+from gpudrop.base.errors import InputError, NonFiniteError
+from gpudrop.base.interrupts import StopRequest, stopping_gently, uninterrupted
+from gpudrop.base.shell import command_line
+from gpudrop.checkpoints.folder import JOURNAL, Run
+from gpudrop.checkpoints.journal import Journal, Metrics, append_line, validations
+from gpudrop.checkpoints.snapshots import Snapshots
+from gpudrop.flags import DEFAULT_SAVE_MINUTES
 from gpudrop.model.batch import Batch
 from gpudrop.runs.analysis.report import report
 from gpudrop.runs.callback import Callback
 from gpudrop.runs.divergence import Divergence
-from gpudrop.runs.settings import DEFAULT_SAVE_MINUTES
-from gpudrop.runs.shell import command_line
 from gpudrop.runs.stepper import Stepper
-from gpudrop.runs.stopping import StopRequest, stopping_gently
-from gpudrop.runs.storage.folder import JOURNAL, Run
-from gpudrop.runs.storage.journal import Journal, Metrics, append_line, validations
-from gpudrop.runs.storage.snapshots import Snapshots
 
 _log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gpudrop.backend import watch
 from gpudrop.backend.watch import Timed
+from gpudrop.checkpoints.folder import Run
+from gpudrop.checkpoints.journal import Metrics
 from gpudrop.runs.callback import Callback
-from gpudrop.runs.storage.folder import Run
-from gpudrop.runs.storage.journal import Metrics
 
 UPDATES = 3  # that are timed after the first, which loads the kernels; the rest of the run goes at full speed
 _PASSES = ("microbatch", "forward", "backward", "recompute")

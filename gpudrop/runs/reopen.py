@@ -6,21 +6,20 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from gpudrop.backend.select import select
+from gpudrop.base.checks import Paths, as_paths
+from gpudrop.base.errors import InputError, SnapshotError
+from gpudrop.base.records import Difference
+from gpudrop.checkpoints.folder import Run
+from gpudrop.checkpoints.record import READ_ANEW, drift_between
+from gpudrop.checkpoints.snapshots import Snapshots, check_record, check_same
+from gpudrop.checkpoints.state import read_snapshot
 from gpudrop.data.progress import Progress, unwatched
-from gpudrop.errors import InputError, SnapshotError
+from gpudrop.flags import Settings
 from gpudrop.model.code import GivenCode
 from gpudrop.runs.branching import inherited
-from gpudrop.runs.differences import Difference
-from gpudrop.runs.environment import drift_between
-from gpudrop.runs.setting_checks import Paths, as_paths
-from gpudrop.runs.settings import Settings
 from gpudrop.runs.setup.job import Job, prepare
 from gpudrop.runs.setup.splits import located
 from gpudrop.runs.stepper import Stepper
-from gpudrop.runs.storage.folder import Run
-from gpudrop.runs.storage.record import READ_ANEW
-from gpudrop.runs.storage.snapshot_files import read_snapshot
-from gpudrop.runs.storage.snapshots import Snapshots, check_record, check_same
 
 if TYPE_CHECKING:
     from gpudrop.parallel.links.world import World

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 from msgspec import UNSET
 
 from gpudrop.backend.watch import region
+from gpudrop.checkpoints.journal import Metrics
+from gpudrop.checkpoints.stored import warn_of_float16
 from gpudrop.data.order import in_order
 from gpudrop.data.packing import Packing
 from gpudrop.memory.traffic import idleness
@@ -19,8 +21,6 @@ from gpudrop.model.batch import Batch, prepacked
 from gpudrop.parallel.leader import Leader
 from gpudrop.runs.setup.job import Job
 from gpudrop.runs.setup.survey import survey
-from gpudrop.runs.storage.journal import Metrics
-from gpudrop.runs.storage.stored import warn_of_float16
 from gpudrop.training.trainer import Trainer
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec import UNSET
 
-from gpudrop.errors import InputError
+from gpudrop.base.checks import AnyPath
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.folder import Run
+from gpudrop.checkpoints.journal import Metrics, speed
 from gpudrop.runs.callback import Callback
-from gpudrop.runs.setting_checks import AnyPath
-from gpudrop.runs.storage.folder import Run
-from gpudrop.runs.storage.journal import Metrics, speed
 
 
 class TensorBoard(Callback):

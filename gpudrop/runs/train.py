@@ -10,21 +10,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpudrop import checks
-from gpudrop.errors import InputError, NonFiniteError, OutOfMemoryError
-from gpudrop.model.code import GivenCode
-from gpudrop.parallel.links.launch import launched, lead, world
-from gpudrop.runs.callback import Callback
-from gpudrop.runs.differences import then_and_now
-from gpudrop.runs.environment import drift_between
-from gpudrop.runs.loop import Loop, leave_report
-from gpudrop.runs.profile import Profile
-from gpudrop.runs.reopen import drift, reopen, restored, started
-from gpudrop.runs.setting_checks import AnyPath, Paths, check_cut
-from gpudrop.runs.setup.config_file import with_config
-from gpudrop.runs.setup.fork import Fork, requested
-from gpudrop.runs.setup.job import Job, prepare
-from gpudrop.runs.storage.folder import (
+from gpudrop.base import checks
+from gpudrop.base.checks import AnyPath, Paths
+from gpudrop.base.disk import locked
+from gpudrop.base.errors import InputError, NonFiniteError, OutOfMemoryError
+from gpudrop.base.records import then_and_now
+from gpudrop.checkpoints.folder import (
     JOURNAL,
     REPORT,
     Run,
@@ -35,9 +26,19 @@ from gpudrop.runs.storage.folder import (
     open_run,
     recorded,
 )
-from gpudrop.runs.storage.journal import Journal, read_journal, write_journal
-from gpudrop.runs.storage.lock import locked
-from gpudrop.runs.storage.snapshots import Snapshots, check_record
+from gpudrop.checkpoints.journal import Journal, read_journal, write_journal
+from gpudrop.checkpoints.record import drift_between
+from gpudrop.checkpoints.snapshots import Snapshots, check_record
+from gpudrop.flags import check_cut
+from gpudrop.model.code import GivenCode
+from gpudrop.parallel.links.launch import launched, lead, world
+from gpudrop.runs.callback import Callback
+from gpudrop.runs.loop import Loop, leave_report
+from gpudrop.runs.profile import Profile
+from gpudrop.runs.reopen import drift, reopen, restored, started
+from gpudrop.runs.setup.config_file import with_config
+from gpudrop.runs.setup.fork import Fork, requested
+from gpudrop.runs.setup.job import Job, prepare
 
 _log = logging.getLogger(__name__)
 

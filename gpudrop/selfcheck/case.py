@@ -16,7 +16,7 @@ from gpudrop.backend.dtypes import BFLOAT16, FLOAT64, DType, HostArray
 from gpudrop.backend.scratch import Scratch
 from gpudrop.backend.select import select
 from gpudrop.backend.table import TABLE
-from gpudrop.errors import DeviceError
+from gpudrop.base.errors import DeviceError
 
 Results = dict[str, HostArray]
 

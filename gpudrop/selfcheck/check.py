@@ -10,8 +10,8 @@ from gpudrop.backend.cuda import compiler
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.dtypes import DType
 from gpudrop.backend.select import select
+from gpudrop.base.errors import DeviceError, OutOfMemoryError
 from gpudrop.data.progress import Progress
-from gpudrop.errors import DeviceError, OutOfMemoryError
 from gpudrop.model.architecture import Architecture
 from gpudrop.selfcheck.case import Case
 from gpudrop.selfcheck.facts import facts

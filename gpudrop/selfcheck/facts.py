@@ -6,7 +6,7 @@ from gpudrop.backend.cuda import libraries
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.cuda.driver import installed_driver
 from gpudrop.backend.cuda.gpu import cuda_version
-from gpudrop.errors import DeviceError
+from gpudrop.base.errors import DeviceError
 from gpudrop.version import __version__
 
 MISSING = "not found"

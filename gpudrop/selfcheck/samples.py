@@ -7,7 +7,6 @@ from typing import Any, get_args
 
 import numpy as np
 
-from gpudrop import rng
 from gpudrop.autograd.tokens import buckets, visibility
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, HostArray, wide
@@ -27,6 +26,7 @@ from gpudrop.backend.ops import (
     Unary,
 )
 from gpudrop.backend.select import select
+from gpudrop.base import rng
 from gpudrop.selfcheck.case import Case
 
 _MASK = Mask(key=rng.key(7, rng.Purpose.DROPOUT), offset=11)

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from gpudrop import checks
 from gpudrop.backend.array import Array
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 from gpudrop.optim.clipping import squares_of
 from gpudrop.optim.optimizers import Optimizer
 from gpudrop.optim.schedule import ScalingSchedule, Schedule, rate_at

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpudrop import rng
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.base import rng
+from gpudrop.base.errors import SnapshotError
 from gpudrop.dropout.probability import shown
-from gpudrop.errors import SnapshotError
 from gpudrop.model.tensors import Tensors
 from gpudrop.optim.loss_scale import LossScale
 from gpudrop.optim.optimizers import OptimizerState

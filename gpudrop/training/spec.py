@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from gpudrop import checks
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.backend.base import Backend
 from gpudrop.backend.card import Card
 from gpudrop.backend.offload.parts import NO_PART, Offload
+from gpudrop.base import checks
+from gpudrop.base.checks import Recompute
+from gpudrop.base.errors import InputError
 from gpudrop.dropout.policy import Policy
 from gpudrop.dropout.stream import Dropout
-from gpudrop.errors import InputError
-from gpudrop.levels import Recompute
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
-from gpudrop import checks
 from gpudrop.backend.watch import marked, region
-from gpudrop.dropout.identity import digest
+from gpudrop.base import checks
+from gpudrop.base.checks import Recompute, as_level
+from gpudrop.base.errors import InputError, SnapshotError, StateError
+from gpudrop.base.interrupts import uninterrupted
+from gpudrop.base.records import digest
 from gpudrop.dropout.stream import Dropout
 from gpudrop.dropout.ticket import Ticket
-from gpudrop.errors import InputError, SnapshotError, StateError
-from gpudrop.interrupts import uninterrupted
-from gpudrop.levels import Recompute, as_level
 from gpudrop.model.batch import Batch
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.output import DecoderOutput

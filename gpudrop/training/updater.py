@@ -13,7 +13,7 @@ from gpudrop.backend import ops, watch
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT16, FLOAT64, UINT64, DType, HostArray
 from gpudrop.backend.program import Programs
-from gpudrop.errors import InputError, NonFiniteError
+from gpudrop.base.errors import InputError, NonFiniteError
 from gpudrop.optim.loss_scale import LossScale
 from gpudrop.optim.spans import ChunkResults, chunk_count, spans_of
 from gpudrop.training.fingerprint import Checksums

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from gpudrop import rng
 from gpudrop.backend import dtypes, ops
 from gpudrop.backend.select import select
+from gpudrop.base import rng
 from profiling.counts import used_share
 from tests import emulator
 from tests.backend.sizes import cases

@@ -19,11 +19,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpudrop as gd
+from gpudrop.checkpoints.models import open_model
 from gpudrop.data.chat import ChatTemplate
 from gpudrop.inference import conversation
 from gpudrop.inference.turns import until
 from gpudrop.model.sampling import Sampler
-from gpudrop.runs.storage.models import open_model
 from tests.data.chats import MOVING
 from tests.formats.tools import TEMPLATE, write_base
 

@@ -3,10 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
+from gpudrop.base.rng import Purpose, key, word
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Shuffled, in_order
 from gpudrop.data.packing import windows_of
-from gpudrop.rng import Purpose, key, word
 
 CORPORA = [(100, [0]), (96, [0]), (97, [0]), (9, [0]), (100, [0, 1, 2, 40, 99])]
 

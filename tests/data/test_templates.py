@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 import gpudrop as gd
+from gpudrop.checkpoints.models import open_tokenizer
 from gpudrop.data import chat as running
 from gpudrop.data.chat import ChatTemplate
-from gpudrop.runs.storage.models import open_tokenizer
 from tests.data.chats import STYLES, random_chats, targets
 from tests.data.tools import chat, documents, jsonl, prepared, write, write_tokenizer
 from tests.formats.tools import write_base

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 import gpudrop as gd
-from gpudrop import rng
 from gpudrop.backend import dtypes
+from gpudrop.base import rng
 from tests.support import VECTORS, bits, reference_key, reference_word
 
 HALF = VECTORS["half_drop_masks"]

@@ -12,11 +12,11 @@ import gpudrop as gd
 from gpudrop.backend import dtypes, ops
 from gpudrop.backend.ops import Heads, Scoring
 from gpudrop.backend.select import select
+from gpudrop.base.rng import cursor_at
 from gpudrop.dropout.policy import Policy
 from gpudrop.dropout.ticket import issue
 from gpudrop.model.network import Network
 from gpudrop.model.weight import first_values
-from gpudrop.rng import cursor_at
 from tests.strictness import card
 from tests.support import (
     GROUPED,

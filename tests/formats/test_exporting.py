@@ -16,9 +16,9 @@ from safetensors.numpy import load_file, save_file
 
 import gpudrop as gd
 from gpudrop import cli
+from gpudrop.checkpoints.models import open_model
 from gpudrop.inference import exporting
 from gpudrop.runs import loop
-from gpudrop.runs.storage.models import open_model
 from tests.data.tools import PROSE, chat, jsonl, write
 from tests.formats.tools import write_random
 from tests.formats.vocabularies import LIBRARIES, as_ours

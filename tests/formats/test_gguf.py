@@ -8,9 +8,9 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 import gpudrop as gd
+from gpudrop.checkpoints.models import open_model
 from gpudrop.data.tokenizer import ByteTokenizer, NoTokenizer
 from gpudrop.formats.gguf import export
-from gpudrop.runs.storage.models import open_model
 from tests.formats import vocabularies
 from tests.formats.families import write_family
 from tests.formats.tools import SCALING, edit_weights, write_random

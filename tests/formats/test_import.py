@@ -11,8 +11,8 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, processors
 
 import gpudrop as gd
+from gpudrop.checkpoints.models import open_model
 from gpudrop.formats.hugging_face.folder import is_hub_id
-from gpudrop.runs.storage.models import open_model
 from tests.data.tools import sentencepiece, write
 from tests.formats.tools import PRECEDENCE, SCALING, edit_config, edit_weights, write_base, write_specials
 from tests.support import bits

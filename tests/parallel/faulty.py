@@ -9,13 +9,13 @@ import sys
 import time
 from pathlib import Path
 
+from gpudrop.checkpoints import snapshots
 from gpudrop.cli import main
 from gpudrop.parallel.links import meetings
 from gpudrop.parallel.links.launch import launched
 from gpudrop.parallel.member import Member
 from gpudrop.runs import loop
 from gpudrop.runs.setup import survey as team
-from gpudrop.runs.storage import snapshots
 from gpudrop.training.passes.decoder import DecoderPasses
 from gpudrop.training.trainer import Trainer
 

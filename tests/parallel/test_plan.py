@@ -3,8 +3,8 @@ import gc
 import pytest
 
 import gpudrop as gd
+from gpudrop.flags import Settings
 from gpudrop.parallel.links.launch import world
-from gpudrop.runs.settings import Settings
 from gpudrop.runs.setup.job import prepare
 from gpudrop.runs.stepper import Stepper
 from tests import emulator

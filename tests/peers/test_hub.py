@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gpudrop as gd
+from gpudrop.checkpoints.models import open_model
 from gpudrop.data.order import in_order
-from gpudrop.runs.storage.models import open_model
 from tests.data.tools import PROSE, chat, jsonl, prepared, write
 from tests.formats.tools import PRECEDENCE, SCALING, write_base, write_specials
 from tests.peers.tools import assert_same_in_transformers, their_logits

@@ -10,12 +10,12 @@ from tokenizers import Tokenizer
 import gpudrop as gd
 from gpudrop.backend import dtypes
 from gpudrop.backend.ops import IGNORE
+from gpudrop.checkpoints.models import open_model, open_tokenizer
 from gpudrop.data.chat import ChatTemplate
 from gpudrop.formats.gguf.export import GgufModel
 from gpudrop.formats.gguf.splitters import NAMES
 from gpudrop.formats.hugging_face.export import write_model
 from gpudrop.runs import loop
-from gpudrop.runs.storage.models import open_model, open_tokenizer
 from tests.data.tools import chat, jsonl, write
 from tests.formats.tools import SCALING, edit_weights, write_random
 from tests.formats.vocabularies import LIBRARIES, TEXT, as_ours

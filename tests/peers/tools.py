@@ -8,8 +8,8 @@ from logging.handlers import BufferingHandler
 import numpy as np
 
 import gpudrop as gd
+from gpudrop.checkpoints.models import open_model
 from gpudrop.data.chat import ChatTemplate
-from gpudrop.runs.storage.models import open_model
 
 TEXT = " The café's 123 ships,\n\n  日本語 🙂 ."
 MESSAGES = [{"role": "user", "content": "Hi é"}]

@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from gpudrop import rng
 from gpudrop.backend import ops
 from gpudrop.backend.dtypes import BFLOAT16, FLOAT32
+from gpudrop.base import rng
 from profiling import modelled
 from profiling.shapes import spec_of
 from tests.backend.cuda.forms import launches

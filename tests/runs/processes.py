@@ -14,12 +14,12 @@ from typing import NamedTuple
 import psutil
 
 from gpudrop.backend import cpu
+from gpudrop.base.disk import write_whole
+from gpudrop.checkpoints.folder import JOURNAL, REPORT
+from gpudrop.checkpoints.journal import read_journal
 from gpudrop.cli import main
 from gpudrop.data import store
 from gpudrop.runs import loop
-from gpudrop.runs.storage.disk import write_whole
-from gpudrop.runs.storage.folder import JOURNAL, REPORT
-from gpudrop.runs.storage.journal import read_journal
 
 _KILLED = (-9,) if os.name == "posix" else (-15, 15)
 _CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir"}

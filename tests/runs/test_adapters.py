@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 import gpudrop as gd
 from gpudrop import cli
+from gpudrop.checkpoints.models import open_model
 from gpudrop.formats.hugging_face import export
-from gpudrop.runs.storage.models import open_model
 from tests.data.tools import chat, jsonl, write
 from tests.formats.families import BATCH, CONFIGS, write_family
 from tests.formats.tools import SHAPE, edit_weights, write_base

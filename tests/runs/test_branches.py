@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import gpudrop as gd
 from gpudrop.data.pace import Pace
-from gpudrop.runs.settings import Settings
+from gpudrop.flags import Settings
 from tests.data.tools import chat, jsonl, write
 from tests.runs.test_report import drawn
 from tests.runs.tools import BOOK, column, contents, journal, outcome, snapshot, snapshots

@@ -8,7 +8,7 @@ import gpudrop as gd
 from gpudrop.backend.cuda.gpu import Gpu
 from gpudrop.backend.select import select
 from gpudrop.backend.watch import watching
-from gpudrop.runs.settings import Settings
+from gpudrop.flags import Settings
 from gpudrop.runs.setup.job import prepare
 from gpudrop.runs.stepper import Stepper
 from tests import emulator

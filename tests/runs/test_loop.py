@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 import gpudrop as gd
-from gpudrop.runs.settings import LORA
+from gpudrop.flags import LORA
 from gpudrop.runs.setup.job import prepare
 from tests.runs.tools import column, contents, journal, saved_fingerprint
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpudrop as gd
-from gpudrop.runs.storage.models import open_model
+from gpudrop.checkpoints.models import open_model
 from tests.data.tools import chat, jsonl, sentencepiece, write
 from tests.formats.tools import SCALING, edit_weights, write_base
 from tests.runs.tools import column, outcome

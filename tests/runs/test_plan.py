@@ -9,12 +9,11 @@ import gpudrop as gd
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dry import DryBackend
 from gpudrop.backend.select import select
+from gpudrop.checkpoints.journal import read_journal
+from gpudrop.flags import Settings, memory_bytes
 from gpudrop.memory.budget import size
 from gpudrop.memory.footprint import footprint
-from gpudrop.runs.setting_checks import memory_bytes
-from gpudrop.runs.settings import Settings
 from gpudrop.runs.setup.sizing import Sizing
-from gpudrop.runs.storage.journal import read_journal
 from profiling import memory
 from tests import emulator
 from tests.memory.test_footprint import planned

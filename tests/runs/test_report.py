@@ -7,8 +7,8 @@ from matplotlib import font_manager
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gpudrop as gd
+from gpudrop.checkpoints.journal import read_journal
 from gpudrop.runs.analysis.picture import draw, rendered
-from gpudrop.runs.storage.journal import read_journal
 from tests.runs.tools import After, column, edit_journal, journal
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import gpudrop as gd
-from gpudrop import rng
 from gpudrop.backend import ops
+from gpudrop.base import rng
 from tests.support import (
     BRIDGE,
     BRIDGE_BATCH,

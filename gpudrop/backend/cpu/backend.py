@@ -12,7 +12,7 @@ from gpudrop.backend.cpu import threads
 from gpudrop.backend.cpu.graph import Graph
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.table import Op
-from gpudrop.errors import InputError, OutOfMemoryError
+from gpudrop.base.errors import InputError, OutOfMemoryError
 
 
 class CpuBackend(Backend):

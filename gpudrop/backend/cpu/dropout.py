@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from gpudrop import rng
 from gpudrop.backend.cpu.precision import widen
 from gpudrop.backend.cpu.threads import flat_pieces, spread
 from gpudrop.backend.dtypes import DType, HostArray, wide
 from gpudrop.backend.ops import Mask
+from gpudrop.base import rng
 
 
 def multiplier(cursor: HostArray, mask: Mask, start: int, count: int, dtype: DType) -> HostArray:

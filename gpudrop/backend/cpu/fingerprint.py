@@ -5,10 +5,10 @@ from itertools import groupby
 
 import numpy as np
 
-from gpudrop import rng
 from gpudrop.backend.cpu.chunks import each_chunk
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.ops import CHUNK
+from gpudrop.base import rng
 
 _MULTIPLIERS = rng.words(0, 0, 2 * CHUNK) | np.uint64(1)  # a float64 is two words
 

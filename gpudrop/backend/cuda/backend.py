@@ -15,7 +15,7 @@ from gpudrop.backend.cuda.gpu import Gpu
 from gpudrop.backend.cuda.transfers import Transfers
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.table import Op
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 
 class CudaBackend(Backend):

@@ -18,7 +18,7 @@ import platformdirs
 
 from gpudrop.backend.cuda import libraries
 from gpudrop.backend.cuda.device import Kernel
-from gpudrop.errors import DeviceError
+from gpudrop.base.errors import DeviceError
 
 # Without contraction the PTX says just what the GPU computes, so bits can match NumPy's and each other's.
 # Warning 177 is about constants that only another kernel of the same file uses.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpudrop.backend.card import Card
 from gpudrop.backend.cuda import libraries
 from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
-from gpudrop.errors import DeviceError, OutOfMemoryError
+from gpudrop.base.errors import DeviceError, OutOfMemoryError
 
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}
 _COMPUTE_32F, _COMPUTE_64F = 68, 70  # 32F is true float32: TF32 needs a compute type of its own

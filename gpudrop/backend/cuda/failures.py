@@ -7,7 +7,7 @@ from functools import cache
 from types import TracebackType
 from typing import Any
 
-from gpudrop.errors import DeviceError, OutOfMemoryError
+from gpudrop.base.errors import DeviceError, OutOfMemoryError
 
 _OUT_OF_MEMORY = 2  # the status in the runtime and in the driver
 

@@ -20,7 +20,7 @@ from gpudrop.backend.cuda.driver import LAST_ARCH, NO_DRIVER, what_to_install
 from gpudrop.backend.cuda.failures import as_ours
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.graphs import Graphs
-from gpudrop.errors import DeviceError, OutOfMemoryError
+from gpudrop.base.errors import DeviceError, OutOfMemoryError
 
 Value = TypeVar("Value")
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from gpudrop.backend.cuda.gpu import Gpu
 from gpudrop.backend.graphs import NoGraphError
-from gpudrop.errors import OutOfMemoryError
+from gpudrop.base.errors import OutOfMemoryError
 
 
 def capture(gpu: Gpu, work: Callable[[], object]) -> Callable[[], None]:

@@ -11,7 +11,7 @@ from typing import Any
 from gpudrop.backend.cuda import wheels
 from gpudrop.backend.cuda.driver import FIRST_ARCH, NO_DRIVER, driver_loads, what_to_install
 from gpudrop.backend.cuda.failures import as_ours
-from gpudrop.errors import DeviceError
+from gpudrop.base.errors import DeviceError
 
 _FIRST_CUPY = 14
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from gpudrop.backend.array import Array, HostMemory
 from gpudrop.backend.cuda.gpu import Gpu, address
-from gpudrop.errors import DeviceError, OutOfMemoryError
+from gpudrop.base.errors import DeviceError, OutOfMemoryError
 
 _log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 Offload = frozenset[str]
 GivenOffload = str | Iterable[str]

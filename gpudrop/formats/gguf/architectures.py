@@ -8,11 +8,11 @@ import math
 from typing import ClassVar
 
 from gpudrop.autograd.rotation import RopeScaling
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.layout import Naming
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.sizes import REQUIRED
-from gpudrop.versions import Json
 
 _OF_ALL = (*REQUIRED, "norm_eps", "rope_base", "tied")
 

@@ -11,8 +11,8 @@ from gguf import GGMLQuantizationType as Kind
 
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import FLOAT32, DType, HostArray
+from gpudrop.base.errors import InputError
 from gpudrop.data.tokenizer import Tokenizer
-from gpudrop.errors import InputError
 from gpudrop.formats.gguf.architectures import architecture_for
 from gpudrop.formats.gguf.keys import add_config, config_tensors
 from gpudrop.formats.gguf.tokenizer import add_tokenizer

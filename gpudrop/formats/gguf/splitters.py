@@ -2,9 +2,9 @@
 
 import logging
 
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json
 from gpudrop.data.bytelevel import WORDS
-from gpudrop.errors import InputError
-from gpudrop.versions import Json
 
 SPACE = "▁"  # SentencePiece's mark for one
 

@@ -8,10 +8,10 @@ import gguf
 from gguf import TokenType
 from tokenizers import Tokenizer as Library
 
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json
 from gpudrop.data.tokenizer import Tokenizer
-from gpudrop.errors import InputError
 from gpudrop.formats.gguf.splitters import SPACE, adds_space, byte_level_name, steps, unmatched
-from gpudrop.versions import Json
 
 _RAW_BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
 _NO_TEXT = "ÿ"  # a byte-level vocabulary's 0xFF, which is in no UTF-8

@@ -3,14 +3,14 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face import four_bits
 from gpudrop.formats.hugging_face.families import FAMILIES
 from gpudrop.formats.hugging_face.family import Family
 from gpudrop.formats.hugging_face.folder import CONFIG, Folder
 from gpudrop.formats.hugging_face.keys import typed, unimplemented
 from gpudrop.model.config import DecoderConfig
-from gpudrop.versions import Json
 
 _MOST_LAYERS = 1024
 # The types that hold a decoder among other parts: its type, and where in them it lies.

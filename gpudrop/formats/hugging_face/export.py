@@ -9,8 +9,9 @@ import numpy as np
 
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import DType, HostArray
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json
 from gpudrop.data.tokenizer import Tokenizer
-from gpudrop.errors import InputError
 from gpudrop.formats.hugging_face.config import config_json, family_for
 from gpudrop.formats.hugging_face.folder import (
     ADAPTER_CONFIG,
@@ -27,7 +28,6 @@ from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.formats.hugging_face.tokenizer import special_ids_json, tokenizer_config_json, tokenizer_json
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.tensors import Tensors, write_tensors
-from gpudrop.versions import Json
 
 SHARD_BYTES = 2 * 2**30
 

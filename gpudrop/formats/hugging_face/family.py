@@ -5,12 +5,12 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.keys import typed, unimplemented
 from gpudrop.formats.hugging_face.layout import Naming
 from gpudrop.formats.hugging_face.rope import read_rope, rope_keys
 from gpudrop.model.config import DecoderConfig
-from gpudrop.versions import Json
 
 _SIZES = {
     "vocab_size": "vocab_size",

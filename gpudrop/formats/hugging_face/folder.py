@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from gpudrop.base.errors import InputError
 from gpudrop.data.hub import fetching
 from gpudrop.data.text import read_whole
-from gpudrop.errors import InputError
 
 CONFIG = "config.json"
 GENERATION = "generation_config.json"

@@ -9,12 +9,12 @@ import numpy as np
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import FLOAT32, HostArray
 from gpudrop.backend.ops import NF4_BLOCK, NF4_NESTED
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.keys import typed
 from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.model.nf4 import LEVELS, Nf4, tables_of
 from gpudrop.model.quantized import Quantization
-from gpudrop.versions import Json
 
 _OURS = "bitsandbytes' nf4"
 STATE = ".quant_state.bitsandbytes__nf4"

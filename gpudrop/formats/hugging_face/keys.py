@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from gpudrop.errors import InputError
-from gpudrop.versions import Json
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json
 
 
 def typed(keys: Json, key: str, kind: Any, default: object = None) -> Any:

@@ -2,9 +2,9 @@
 
 import math
 
+from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.keys import typed, unimplemented
 from gpudrop.model.config import DecoderConfig
-from gpudrop.versions import Json
 
 _ORIGINAL = "original_max_position_embeddings"
 _SCALINGS = {

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.ops import NF4_BLOCK, Halves
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 from gpudrop.formats.hugging_face.folder import CONFIG, INDEX, WEIGHTS, Folder
 from gpudrop.formats.hugging_face.four_bits import BESIDE, STATE, read_packed
 from gpudrop.formats.hugging_face.layout import Layout

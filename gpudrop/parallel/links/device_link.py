@@ -8,7 +8,7 @@ from gpudrop.backend.cuda import libraries
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.cuda.gpu import address
 from gpudrop.backend.dtypes import FLOAT32
-from gpudrop.errors import DeviceError
+from gpudrop.base.errors import DeviceError
 from gpudrop.parallel.links.base import Link, Parcels, Ranks
 from gpudrop.parallel.links.time_limit import TimeLimit
 

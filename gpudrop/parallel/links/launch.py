@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 if TYPE_CHECKING:
     from gpudrop.parallel.links.world import World

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from mpi4py import MPI
 
-from gpudrop.errors import DeviceError, GpudropError, InputError, OutOfMemoryError, StateError
+from gpudrop.base.errors import DeviceError, GpudropError, InputError, OutOfMemoryError, StateError
 
 Value = TypeVar("Value")
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from gpudrop.errors import DeviceError, InputError
+from gpudrop.base.errors import DeviceError, InputError
 
 _VARIABLE = "GPUDROP_NCCL_TIMEOUT"
 _USUAL_SECONDS = "600"

@@ -12,17 +12,17 @@ from mpi4py import MPI
 from mpi4py.util import pkl5
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from gpudrop import errors
 from gpudrop.backend.base import Backend
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.cuda.gpu import use_card
 from gpudrop.backend.select import select
-from gpudrop.errors import InputError, StateError
+from gpudrop.base import errors
+from gpudrop.base.errors import InputError, StateError
+from gpudrop.base.interrupts import catching_stop_signals
 from gpudrop.parallel.links.base import Link, Ranks
 from gpudrop.parallel.links.device_link import DeviceLink
 from gpudrop.parallel.links.host_link import HostLink
 from gpudrop.parallel.links.meetings import Meetings
-from gpudrop.parallel.links.signals import catching_stop_signals
 from gpudrop.parallel.links.time_limit import TimeLimit
 
 Value = TypeVar("Value")

@@ -7,20 +7,20 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from gpudrop import checks
-from gpudrop.errors import GpudropError, InputError
+from gpudrop.base import checks
+from gpudrop.base.checks import AnyPath, flag
+from gpudrop.base.errors import GpudropError, InputError
+from gpudrop.base.records import Difference, differences
+from gpudrop.checkpoints.folder import JOURNAL, Run, open_run
+from gpudrop.checkpoints.journal import Journal, disagreements, read_journal
+from gpudrop.checkpoints.record import FORK, Facts, Record
+from gpudrop.checkpoints.snapshots import Snapshots
+from gpudrop.flags import CHANGEABLE, DEFAULT_DIFF_SECONDS, SITES
 from gpudrop.model import files
 from gpudrop.model.code import GivenCode
 from gpudrop.model.tensors import Tensors, tensors_of
 from gpudrop.runs.analysis.replay import Recomputation
 from gpudrop.runs.branching import maker
-from gpudrop.runs.differences import Difference, differences
-from gpudrop.runs.setting_checks import AnyPath, flag
-from gpudrop.runs.settings import CHANGEABLE, DEFAULT_DIFF_SECONDS, SITES
-from gpudrop.runs.storage.folder import JOURNAL, Run, open_run
-from gpudrop.runs.storage.journal import Journal, disagreements, read_journal
-from gpudrop.runs.storage.record import FORK, Facts, Record
-from gpudrop.runs.storage.snapshots import Snapshots
 
 _log = logging.getLogger(__name__)
 

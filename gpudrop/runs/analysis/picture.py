@@ -15,9 +15,9 @@ from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
+from gpudrop.checkpoints.folder import Run
+from gpudrop.checkpoints.journal import Journal, speed, validations
 from gpudrop.runs.analysis.fonts import families_for
-from gpudrop.runs.storage.folder import Run
-from gpudrop.runs.storage.journal import Journal, speed, validations
 
 _LAYOUT = [["loss"] * 3 + ["val_loss"] * 3, ["grad_norm"] * 2 + ["lr"] * 2 + ["speed"] * 2]
 _TITLES = {

@@ -7,11 +7,16 @@ from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
-from gpudrop import checks
+from gpudrop.base import checks
+from gpudrop.base.checks import AnyPath, Paths
+from gpudrop.base.errors import InputError, NonFiniteError
+from gpudrop.base.records import Difference, then_and_now
+from gpudrop.checkpoints.folder import JOURNAL, Run, open_run
+from gpudrop.checkpoints.journal import Journal, Metrics, disagreements, read_journal
+from gpudrop.checkpoints.snapshots import Snapshots, check_record
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.dropout.stream import Dropout
 from gpudrop.dropout.ticket import Ticket
-from gpudrop.errors import InputError, NonFiniteError
 from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
@@ -19,12 +24,7 @@ from gpudrop.model.replay import ForwardRecord
 from gpudrop.runs.analysis.observer import Observer, Overflow
 from gpudrop.runs.analysis.passages import Passage, Reader, TokenLoss
 from gpudrop.runs.branching import maker
-from gpudrop.runs.differences import Difference, then_and_now
 from gpudrop.runs.reopen import drift, reopen, restored
-from gpudrop.runs.setting_checks import AnyPath, Paths
-from gpudrop.runs.storage.folder import JOURNAL, Run, open_run
-from gpudrop.runs.storage.journal import Journal, Metrics, disagreements, read_journal
-from gpudrop.runs.storage.snapshots import Snapshots, check_record
 from gpudrop.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)

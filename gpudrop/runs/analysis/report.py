@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from gpudrop.errors import InputError
-from gpudrop.runs.setting_checks import AnyPath
-from gpudrop.runs.storage.disk import write_whole
-from gpudrop.runs.storage.folder import JOURNAL, REPORT, open_run
-from gpudrop.runs.storage.journal import read_journal
+from gpudrop.base.checks import AnyPath
+from gpudrop.base.disk import write_whole
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.folder import JOURNAL, REPORT, open_run
+from gpudrop.checkpoints.journal import read_journal
 
 _FORMATS = (".png", ".svg", ".pdf")
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import msgspec
 
-from gpudrop.errors import InputError
+from gpudrop.base.checks import flag
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.record import Record
+from gpudrop.checkpoints.stored import StoredModel
+from gpudrop.flags import LORA, Settings
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.lora import LoRA
 from gpudrop.model.quantized import Quantization
-from gpudrop.runs.setting_checks import flag
-from gpudrop.runs.settings import LORA, Settings
-from gpudrop.runs.storage.record import Record
-from gpudrop.runs.storage.stored import StoredModel
 
 
 def as_recorded(model: Architecture, record: Record) -> Architecture:

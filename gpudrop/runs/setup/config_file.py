@@ -6,15 +6,15 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from gpudrop import checks
+from gpudrop.base import checks
+from gpudrop.base.checks import AnyPath, check_names
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.snapshots import folder_of
 from gpudrop.data import hub
 from gpudrop.data.text import BlankError, read_whole
-from gpudrop.errors import InputError
+from gpudrop.flags import RIVALS, Settings, check_setting
 from gpudrop.model.config import PRESETS
 from gpudrop.model.sizes import FIELDS
-from gpudrop.runs.setting_checks import AnyPath, check_names, check_setting
-from gpudrop.runs.settings import RIVALS, Settings
-from gpudrop.runs.storage.snapshots import folder_of
 
 MOST_CHARACTERS = 2**16
 # Keywords of `train` that a run does not store.

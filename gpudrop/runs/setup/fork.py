@@ -9,20 +9,20 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from gpudrop.base.checks import AnyPath, flag
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.folder import JOURNAL, SNAPSHOTS, Run, find_run, run_tokenizer
+from gpudrop.checkpoints.journal import Journal, read_journal
+from gpudrop.checkpoints.record import Parent, Split
+from gpudrop.checkpoints.snapshots import Snapshots, check_record, find_snapshot
+from gpudrop.checkpoints.state import read_snapshot, seal
 from gpudrop.data.choosing import suited
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Shuffled
 from gpudrop.data.pace import Pace, Place
-from gpudrop.errors import InputError
-from gpudrop.runs.setting_checks import AnyPath, flag
-from gpudrop.runs.settings import LORA, OF_THE_WEIGHTS, RIVALS, Settings
+from gpudrop.flags import LORA, OF_THE_WEIGHTS, RIVALS, Settings
 from gpudrop.runs.setup.config_file import NOT_SETTINGS
 from gpudrop.runs.setup.splits import Files, Splits, changes_of, is_there, located
-from gpudrop.runs.storage.folder import JOURNAL, SNAPSHOTS, Run, find_run, run_tokenizer
-from gpudrop.runs.storage.journal import Journal, read_journal
-from gpudrop.runs.storage.record import Parent, Split
-from gpudrop.runs.storage.snapshot_files import read_snapshot, seal
-from gpudrop.runs.storage.snapshots import Snapshots, check_record, find_snapshot
 
 # When a setting changes, those that were chosen to suit it are chosen again, unless they are given too.
 _CHOSEN_FOR = {

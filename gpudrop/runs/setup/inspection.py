@@ -8,15 +8,15 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from gpudrop import checks
 from gpudrop.backend.dry import DryBackend
+from gpudrop.base import checks
+from gpudrop.base.checks import AnyPath, Paths
 from gpudrop.data.order import Shuffled
 from gpudrop.data.preview import Preview, previews
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.data.summary import DataSummary, summarize
+from gpudrop.flags import DEFAULT_PREVIEWS
 from gpudrop.model.code import as_code
-from gpudrop.runs.setting_checks import AnyPath, Paths
-from gpudrop.runs.settings import DEFAULT_PREVIEWS
 from gpudrop.runs.setup.config_file import with_config
 from gpudrop.runs.setup.fork import requested
 from gpudrop.runs.setup.job import update_count

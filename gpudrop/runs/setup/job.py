@@ -9,32 +9,32 @@ from msgspec.structs import replace
 
 from gpudrop.backend.base import Backend
 from gpudrop.backend.select import select
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.folder import Run
+from gpudrop.checkpoints.migrations import VERSION
+from gpudrop.checkpoints.record import Record, Split
 from gpudrop.data.order import Shuffled
 from gpudrop.data.packing import packing_for
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.data.revision import READING
 from gpudrop.data.summary import DataSummary, summarize
-from gpudrop.errors import InputError
-from gpudrop.model.architecture import Architecture
-from gpudrop.model.code import GivenCode, as_code
-from gpudrop.optim.schedule import SCHEDULES, WarmupSchedule
-from gpudrop.runs.environment import environment
-from gpudrop.runs.settings import (
+from gpudrop.flags import (
     DEFAULT_MUON_WARMUP,
     DEFAULT_STEPS,
     DEFAULT_TUNING_EPOCHS,
     DEFAULT_WARMUP,
     Settings,
 )
+from gpudrop.model.architecture import Architecture
+from gpudrop.model.code import GivenCode, as_code
+from gpudrop.optim.schedule import SCHEDULES, WarmupSchedule
+from gpudrop.runs.environment import environment
 from gpudrop.runs.setup.fork import Fork
 from gpudrop.runs.setup.sizing import Sizing
 from gpudrop.runs.setup.source import ModelSource
 from gpudrop.runs.setup.spec import job_spec, muon_momentum, peak_rate, schedule_name
 from gpudrop.runs.setup.splits import Splits, find_data, read_splits
 from gpudrop.runs.setup.traps import warn_if_little_is_seen, warn_of_fine_tuning, warn_of_leaks
-from gpudrop.runs.storage.folder import Run
-from gpudrop.runs.storage.record import Record, Split
-from gpudrop.runs.storage.record_file import VERSION
 from gpudrop.training.spec import JobSpec
 
 _log = logging.getLogger(__name__)

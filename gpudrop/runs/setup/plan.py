@@ -5,14 +5,15 @@ from typing import Any
 
 import msgspec
 
-from gpudrop import checks
 from gpudrop.backend import dtypes
 from gpudrop.backend.card import Card
 from gpudrop.backend.dry import DryBackend
 from gpudrop.backend.offload.parts import NO_PART, listed
 from gpudrop.backend.offload.timeline import NO_COST
 from gpudrop.backend.select import DEVICES, select
-from gpudrop.levels import recomputed_blocks
+from gpudrop.base import checks
+from gpudrop.base.checks import AnyPath, Paths, recomputed_blocks
+from gpudrop.flags import check_cut, cut_blocks
 from gpudrop.memory.budget import CONTEXT_ALLOWANCE, DESIGN_CARD
 from gpudrop.memory.footprint import TRANSFER_RATE, costs, explicit_mask_bytes, flop_rate, footprint
 from gpudrop.memory.host import host_estimate, snapshot_bytes
@@ -20,7 +21,6 @@ from gpudrop.memory.offloading import hiding
 from gpudrop.memory.traffic import idleness, traffic_bytes
 from gpudrop.model.code import GivenCode, as_code
 from gpudrop.parallel.links.launch import launched
-from gpudrop.runs.setting_checks import AnyPath, Paths, check_cut, cut_blocks
 from gpudrop.runs.setup.config_file import with_config
 from gpudrop.runs.setup.fork import requested
 from gpudrop.runs.setup.sizing import Sizing

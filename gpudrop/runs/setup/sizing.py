@@ -10,7 +10,8 @@ from gpudrop.backend import dtypes
 from gpudrop.backend.card import Card
 from gpudrop.backend.dtypes import DType
 from gpudrop.backend.offload.parts import NO_PART, spelled
-from gpudrop.errors import InputError, OutOfMemoryError
+from gpudrop.base.errors import InputError, OutOfMemoryError
+from gpudrop.flags import Settings, cut_blocks, memory_bytes, offload_parts
 from gpudrop.memory.advice import advice, is_hopeless
 from gpudrop.memory.budget import CORE_8GB, LATE_ALLOWANCE, Budget, size
 from gpudrop.memory.fitting import fit_shape
@@ -19,8 +20,6 @@ from gpudrop.memory.lanes import one_lane_gain
 from gpudrop.memory.machine import available_memory, total_memory, usual_host_memory
 from gpudrop.memory.offloading import batch_for_offload, fit_same_bits, leanest, least_offload
 from gpudrop.model.config import PRESETS
-from gpudrop.runs.setting_checks import cut_blocks, memory_bytes, offload_parts
-from gpudrop.runs.settings import Settings
 from gpudrop.training.spec import Cut, JobSpec
 
 _log = logging.getLogger(__name__)

@@ -6,11 +6,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.folder import Run, run_tokenizer
+from gpudrop.checkpoints.models import open_again, open_model, open_tokenizer
+from gpudrop.checkpoints.snapshots import folder_of
+from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.choosing import for_ids, suited, train_bpe
 from gpudrop.data.layouts import Form
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.data.tokenizer import NoTokenizer, Tokenizer
-from gpudrop.errors import InputError
+from gpudrop.flags import DEFAULT_BPE_SIZE, Settings
 from gpudrop.formats.hugging_face.folder import is_hub_id
 from gpudrop.model import sizes
 from gpudrop.model.architecture import Architecture
@@ -18,13 +23,8 @@ from gpudrop.model.code import Code
 from gpudrop.model.config import PRESETS, DecoderConfig
 from gpudrop.model.files import Adaptation, Base
 from gpudrop.model.weight import Values, first_values
-from gpudrop.runs.settings import DEFAULT_BPE_SIZE, Settings
 from gpudrop.runs.setup.adapting import as_asked, as_recorded
 from gpudrop.runs.setup.splits import Files
-from gpudrop.runs.storage.folder import Run, run_tokenizer
-from gpudrop.runs.storage.models import open_again, open_model, open_tokenizer
-from gpudrop.runs.storage.snapshots import folder_of
-from gpudrop.runs.storage.stored import StoredModel
 
 _BPE_PRESETS = ("laptop", "production")
 

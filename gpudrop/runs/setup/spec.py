@@ -7,14 +7,10 @@ from functools import partial
 
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.backend.base import Backend
+from gpudrop.base.checks import as_level
+from gpudrop.base.errors import InputError
 from gpudrop.dropout.policy import Policy
-from gpudrop.errors import InputError
-from gpudrop.levels import as_level
-from gpudrop.model.architecture import Architecture
-from gpudrop.model.config import PRESETS
-from gpudrop.optim.muon import Muon
-from gpudrop.optim.optimizers import AdamW
-from gpudrop.runs.settings import (
+from gpudrop.flags import (
     DEFAULT_LORA_LR,
     DEFAULT_LR,
     DEFAULT_MOMENTUM,
@@ -22,6 +18,10 @@ from gpudrop.runs.settings import (
     DEFAULT_TUNING_LR,
     Settings,
 )
+from gpudrop.model.architecture import Architecture
+from gpudrop.model.config import PRESETS
+from gpudrop.optim.muon import Muon
+from gpudrop.optim.optimizers import AdamW
 from gpudrop.training.spec import JobSpec
 
 _PRESET_ROWS = {"reference": 16, "bridge": 8, "tiny": 12}  # larger presets take one row at a time

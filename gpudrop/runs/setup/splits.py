@@ -7,6 +7,9 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.folder import Run, read_validation
+from gpudrop.checkpoints.record import Record, Source, Split
 from gpudrop.data import hub
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.files import DataFile, Manual
@@ -18,10 +21,7 @@ from gpudrop.data.repeats import repeated
 from gpudrop.data.revision import may_read_otherwise
 from gpudrop.data.store import Prepared, prepare
 from gpudrop.data.tokenizer import Tokenizer
-from gpudrop.errors import InputError
-from gpudrop.runs.settings import DEFAULT_VAL_FRACTION, DEFAULT_VAL_TOKENS, Settings
-from gpudrop.runs.storage.folder import Run, read_validation
-from gpudrop.runs.storage.record import Record, Source, Split
+from gpudrop.flags import DEFAULT_VAL_FRACTION, DEFAULT_VAL_TOKENS, Settings
 
 _CHANGES_SHOWN = 5
 

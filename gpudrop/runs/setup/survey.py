@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from gpudrop.backend.base import Backend
 from gpudrop.backend.cuda.backend import CudaBackend
-from gpudrop.errors import DeviceError
-from gpudrop.runs.differences import differences
+from gpudrop.base.errors import DeviceError
+from gpudrop.base.records import differences
 from gpudrop.runs.environment import environment
 from gpudrop.selfcheck.check import require_sound_kernels
 from gpudrop.training.spec import JobSpec

@@ -2,15 +2,15 @@
 
 import logging
 
+from gpudrop.base.checks import flag
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.folder import Run, read_validation
+from gpudrop.checkpoints.snapshots import Snapshots
 from gpudrop.data.order import Shuffled
 from gpudrop.data.repeats import overlaps
-from gpudrop.errors import InputError
-from gpudrop.runs.setting_checks import flag
-from gpudrop.runs.settings import DROPOUTS, Settings
+from gpudrop.flags import DROPOUTS, Settings
 from gpudrop.runs.setup.source import ModelSource
 from gpudrop.runs.setup.splits import Files, Splits
-from gpudrop.runs.storage.folder import Run, read_validation
-from gpudrop.runs.storage.snapshots import Snapshots
 
 _LITTLE = 0.5  # of an epoch
 

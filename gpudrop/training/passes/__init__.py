@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from gpudrop import checks
+from gpudrop.base import checks
 from gpudrop.dropout.stream import Dropout
 from gpudrop.model.decoder import Decoder
 from gpudrop.training.passes.decoder import DecoderPasses

@@ -11,8 +11,8 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT64, wide
 from gpudrop.backend.watch import region
+from gpudrop.base.checks import Recompute
 from gpudrop.dropout.stream import Dropout, Mode
-from gpudrop.levels import Recompute
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.replay import ForwardRecord
 from gpudrop.training.passes.eager import Passes, StepResult

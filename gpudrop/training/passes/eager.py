@@ -16,10 +16,10 @@ from gpudrop.backend.arena import Arena
 from gpudrop.backend.dtypes import FLOAT64, wide
 from gpudrop.backend.program import Programs
 from gpudrop.backend.watch import region
+from gpudrop.base.checks import Recompute
+from gpudrop.base.errors import InputError, NonFiniteError
 from gpudrop.dropout.stream import Dropout, Mode
 from gpudrop.dropout.ticket import Ticket
-from gpudrop.errors import InputError, NonFiniteError
-from gpudrop.levels import Recompute
 from gpudrop.model.network import Network
 from gpudrop.model.output import DecoderOutput, Output
 from gpudrop.model.replay import ForwardRecord

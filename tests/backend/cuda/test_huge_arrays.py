@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from gpudrop import rng
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.cuda import dropped_matmul, qkv, reduce, rmsnorm, swiglu
@@ -16,6 +15,7 @@ from gpudrop.backend.dtypes import FLOAT16, FLOAT32
 from gpudrop.backend.ops import CHUNK, QUINTIC, Heads
 from gpudrop.backend.select import select
 from gpudrop.backend.table import TABLE
+from gpudrop.base import rng
 from gpudrop.selfcheck.samples import runs
 from tests import emulator
 from tests.backend.sizes import BY_CUBLAS, SIZES, cases

@@ -2,11 +2,11 @@
 
 from typing import ClassVar
 
-from gpudrop import checks
+from gpudrop.base import checks
+from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.family import Family, activation, every_nth_layer, window_keys, windows
 from gpudrop.formats.hugging_face.keys import typed, unimplemented
 from gpudrop.model.config import DecoderConfig
-from gpudrop.versions import Json
 
 _OTHER_PARTS = (
     "vision_tower.",

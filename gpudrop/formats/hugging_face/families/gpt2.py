@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
+from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.family import Family, activation
 from gpudrop.formats.hugging_face.keys import typed
 from gpudrop.model.config import DecoderConfig
-from gpudrop.versions import Json
 
 _SIZES = {
     "vocab_size": "vocab_size",

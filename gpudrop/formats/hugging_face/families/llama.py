@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
+from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.family import Family
 from gpudrop.model.config import DecoderConfig
-from gpudrop.versions import Json
 
 
 class Llama(Family):

@@ -2,12 +2,12 @@
 
 from typing import ClassVar
 
-from gpudrop import checks
+from gpudrop.base import checks
+from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.family import Family
 from gpudrop.formats.hugging_face.keys import unimplemented
 from gpudrop.formats.hugging_face.rope import rope_table
 from gpudrop.model.config import DecoderConfig
-from gpudrop.versions import Json
 
 
 class Phi3(Family):

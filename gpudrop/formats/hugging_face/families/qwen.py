@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
+from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.family import Family, window_keys, windows
 from gpudrop.formats.hugging_face.keys import typed
 from gpudrop.model.config import DecoderConfig
-from gpudrop.versions import Json
 
 
 class Qwen2(Family):

@@ -2,12 +2,12 @@
 
 from typing import ClassVar
 
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.families.llama import Llama
 from gpudrop.formats.hugging_face.family import every_nth_layer, window_keys, windows
 from gpudrop.formats.hugging_face.keys import typed
 from gpudrop.model.config import DecoderConfig
-from gpudrop.versions import Json
 
 
 class SmolLm3(Llama):

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from gpudrop import checks
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 from gpudrop.formats.hugging_face.folder import ADAPTER_CONFIG, Folder, is_hub_id
 from gpudrop.model.lora import MOST_RANK
 

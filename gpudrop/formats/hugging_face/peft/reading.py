@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.backend.dtypes import HostArray
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 from gpudrop.formats.hugging_face.folder import ADAPTER_WEIGHTS, Folder
 from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.formats.hugging_face.peft.config import AdapterConfig

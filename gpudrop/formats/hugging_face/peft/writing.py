@@ -3,6 +3,7 @@
 import numpy as np
 
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.folder import is_hub_id
 from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.formats.hugging_face.peft.modules import (
@@ -20,7 +21,6 @@ from gpudrop.formats.hugging_face.peft.modules import (
 )
 from gpudrop.model.lora import NEW_ROWS, A, Adapter, B
 from gpudrop.model.tensors import Tensors
-from gpudrop.versions import Json
 
 
 def adapter_config_json(adapter: Adapter, own: Tensors, layout: Layout, base: str) -> Json:

@@ -1,11 +1,13 @@
-"""Reading a stored record of any version. Each migration takes one version's JSON to the next one's."""
+"""Stored records: reading one of any version, naming one by a hash, and telling two apart."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 Json = dict[str, Any]
 Migration = Callable[[Json], Json]
@@ -38,3 +40,25 @@ def decode(stored: object, kind: type[Stored], migrations: Sequence[Migration], 
 def with_defaults(stored: object, defaults: Json) -> object:
     """For a migration. What is not an object is left for the struct to refuse."""
     return defaults | stored if isinstance(stored, dict) else stored
+
+
+def digest(record: object) -> str:
+    """A hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class Difference(NamedTuple):
+    """A fact that one side lacks is None there."""
+
+    name: str
+    first: object
+    second: object
+
+
+def differences(first: Mapping[str, object], second: Mapping[str, object]) -> list[Difference]:
+    pairs = (Difference(name, first.get(name), second.get(name)) for name in {**first, **second})
+    return [pair for pair in pairs if pair.first != pair.second]
+
+
+def then_and_now(found: Iterable[Difference]) -> str:
+    return "; ".join(f"{name} was {then} and is now {now}" for name, then, now in found)

@@ -6,10 +6,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpudrop.errors import InputError
+from gpudrop.base.disk import PARTIAL, encode_json, locked, read_json, sync_file, sync_folder, write_whole
+from gpudrop.base.errors import InputError
 from gpudrop.formats.hugging_face.folder import ADAPTER_CONFIG, CONFIG
-from gpudrop.runs.storage.disk import PARTIAL, encode_json, read_json, sync_file, sync_folder, write_whole
-from gpudrop.runs.storage.lock import locked
 
 _MOVED = "moved.json"
 

@@ -1,13 +1,24 @@
 """What a `MODEL` names: a run, a snapshot, a saved model, or a model or an adapter of Hugging Face's."""
 
+import base64
 import copy
 import os
+import zlib
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from gpudrop.data.tokenizer import ByteTokenizer, NoTokenizer, Tokenizer
-from gpudrop.errors import InputError
+import msgspec
+
+from gpudrop.base.checks import AnyPath
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Strict
+from gpudrop.checkpoints.folder import BEST, SNAPSHOTS, Run, find_run, run_tokenizer
+from gpudrop.checkpoints.snapshots import Snapshots, find_snapshot, folder_of
+from gpudrop.checkpoints.stored import StoredModel
+from gpudrop.data.tokenizer import ByteTokenizer, Conventions, NoTokenizer, Tokenizer
+from gpudrop.data.vocabulary import JsonTokenizer
+from gpudrop.flags import DEFAULT_TUNING_CONTEXT
 from gpudrop.formats.hugging_face.config import read_config
 from gpudrop.formats.hugging_face.folder import (
     ADAPTER_CONFIG,
@@ -29,12 +40,6 @@ from gpudrop.model.files import Base
 from gpudrop.model.lora import NEW_ROWS, A, B
 from gpudrop.model.nf4 import Nf4
 from gpudrop.model.tensors import Tensors
-from gpudrop.runs.setting_checks import AnyPath
-from gpudrop.runs.settings import DEFAULT_TUNING_CONTEXT
-from gpudrop.runs.storage.folder import BEST, SNAPSHOTS, Run, find_run, run_tokenizer
-from gpudrop.runs.storage.saved_tokenizer import unpack
-from gpudrop.runs.storage.snapshots import Snapshots, find_snapshot, folder_of
-from gpudrop.runs.storage.stored import StoredModel
 
 
 class _Saved(StoredModel):
@@ -245,3 +250,26 @@ def open_tokenizer(name: str) -> Tokenizer:
     if not folder.has(TOKENIZER):
         raise InputError(f"{folder} has no {TOKENIZER}")
     return read_tokenizer(folder)
+
+
+class _Packed(Strict, frozen=True):
+    conventions: Conventions
+    source: str | None  # a `tokenizer.json`, which plain bytes do without
+
+
+def pack(tokenizer: Tokenizer) -> str | None:
+    """Compressed, as a header may have 100 MB and the largest vocabularies have a third of that."""
+    if (kind := tokenizer.description.kind) == "none":
+        return None
+    packed = _Packed(tokenizer.conventions, tokenizer.as_json() if kind == "json" else None)
+    return base64.b64encode(zlib.compress(msgspec.json.encode(packed), level=1)).decode()
+
+
+def unpack(text: str, path: Path) -> Tokenizer:
+    try:
+        packed = msgspec.json.decode(zlib.decompress(base64.b64decode(text)), type=_Packed)
+    except (ValueError, zlib.error, msgspec.DecodeError) as error:
+        raise InputError(f"{path} is damaged: its tokenizer cannot be read ({error})") from error
+    if packed.source is None:
+        return ByteTokenizer(packed.conventions)
+    return JsonTokenizer(packed.source, packed.conventions, str(path))

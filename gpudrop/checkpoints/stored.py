@@ -10,13 +10,16 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from gpudrop import checks
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.offload.parts import NO_PART, Offload
+from gpudrop.base import checks
+from gpudrop.base.disk import failing_to
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.folder import Run, read_validation
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.tokenizer import Tokenizer
-from gpudrop.errors import InputError
+from gpudrop.flags import Settings
 from gpudrop.formats.hugging_face.config import family_for
 from gpudrop.formats.hugging_face.families import FAMILIES
 from gpudrop.formats.hugging_face.family import Family
@@ -32,9 +35,6 @@ from gpudrop.model.nf4 import Nf4
 from gpudrop.model.quantized import Quantization
 from gpudrop.model.tensors import Tensors
 from gpudrop.model.weight import Values, Weight, first_values
-from gpudrop.runs.settings import Settings
-from gpudrop.runs.storage.disk import failing_to
-from gpudrop.runs.storage.folder import Run, read_validation
 
 _log = logging.getLogger(__name__)
 

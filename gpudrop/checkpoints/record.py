@@ -5,19 +5,18 @@ from __future__ import annotations
 import msgspec
 from msgspec.structs import asdict, replace
 
+from gpudrop.base.checks import flag
+from gpudrop.base.records import Difference, Strict, differences, digest
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.pace import Place
 from gpudrop.data.packing import Packing
 from gpudrop.data.tokenizer import Description
-from gpudrop.dropout.identity import digest
+from gpudrop.flags import CHANGEABLE, LORA, PATHS, SITES, Settings
 from gpudrop.model.code import Stamp
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.files import Adaptation, Base
-from gpudrop.runs.environment import Environment, drift_between
-from gpudrop.runs.setting_checks import flag
-from gpudrop.runs.settings import CHANGEABLE, LORA, PATHS, SITES, Settings
-from gpudrop.versions import Strict
 
+Environment = dict[str, str]
 Facts = dict[str, str | int | float | bool | None]
 
 FORK = "the fork"
@@ -167,3 +166,9 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
 def _described(adapted: Adaptation) -> str:
     adapter = ", ".join(f"{name} {value}" for name, value in adapted.adapter.record().items())
     return f"{adapter}{' in NF4' * bool(adapted.quantization)} on {adapted.base and adapted.base.identity}"
+
+
+def drift_between(then: Environment, now: Environment) -> list[Difference]:
+    """The differences that may move a bit. gpudrop's version is not one: it is recorded for people to read."""
+    found = [one for one in differences(then, now) if one.name != "gpudrop"]
+    return [one for one in found if None not in one] or found  # another device has other libraries altogether

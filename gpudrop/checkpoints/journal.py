@@ -9,9 +9,9 @@ import msgspec
 from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict, replace
 
-from gpudrop.errors import InputError
-from gpudrop.runs.differences import Difference, differences
-from gpudrop.runs.storage.disk import failing_to, write_whole
+from gpudrop.base.disk import failing_to, write_whole
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Difference, differences
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 

@@ -6,15 +6,15 @@ import re
 import shutil
 from pathlib import Path
 
-from gpudrop.errors import InputError
+from gpudrop.base.checks import AnyPath
+from gpudrop.base.disk import PARTIAL, failing_to, sync_file, sync_folder
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import differences, then_and_now
+from gpudrop.checkpoints.folder import BEST, JOURNAL, RECORD, SNAPSHOTS, Run, find_run
+from gpudrop.checkpoints.journal import Journal, read_journal, validations
+from gpudrop.checkpoints.record import Facts
+from gpudrop.checkpoints.state import damage, recorded_facts, write_snapshot
 from gpudrop.model.architecture import Architecture
-from gpudrop.runs.differences import differences, then_and_now
-from gpudrop.runs.setting_checks import AnyPath
-from gpudrop.runs.storage.disk import PARTIAL, failing_to, sync_file, sync_folder
-from gpudrop.runs.storage.folder import BEST, JOURNAL, RECORD, SNAPSHOTS, Run, find_run
-from gpudrop.runs.storage.journal import Journal, read_journal, validations
-from gpudrop.runs.storage.record import Facts
-from gpudrop.runs.storage.snapshot_files import damage, recorded_facts, write_snapshot
 from gpudrop.training.snapshot import Snapshot
 
 DAMAGED = ".damaged"

@@ -9,17 +9,17 @@ from msgspec import Meta
 
 from gpudrop.backend import dtypes
 from gpudrop.backend.array import Shape
-from gpudrop.errors import SnapshotError
+from gpudrop.base.disk import encode_json, failing_to, read_json, sync_file, write_whole
+from gpudrop.base.errors import SnapshotError
+from gpudrop.base.records import Strict
+from gpudrop.checkpoints.journal import Count
+from gpudrop.checkpoints.record import Facts, Record
 from gpudrop.model import files
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.tensors import TensorFile, Tensors, write_tensors
 from gpudrop.optim.loss_scale import LossScale
 from gpudrop.optim.optimizers import OptimizerState
-from gpudrop.runs.storage.disk import encode_json, failing_to, read_json, sync_file, write_whole
-from gpudrop.runs.storage.journal import Count
-from gpudrop.runs.storage.record import Facts, Record
 from gpudrop.training.snapshot import Snapshot
-from gpudrop.versions import Strict
 
 OPTIMIZER = "optimizer.safetensors"
 STATE = "state.json"

@@ -1,10 +1,17 @@
-"""Checks of single arguments, so that every refusal reads alike."""
+"""Checks of single arguments, so that every refusal reads alike. Nothing heavy is imported."""
 
+import difflib
 import math
-from collections.abc import Collection
+import os
+import re
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
+from typing import Literal
 
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
+
+AnyPath = str | os.PathLike[str]
+Paths = AnyPath | Sequence[AnyPath]
 
 
 def whole(name: str, value: object, *, least: int = 1, most: int | None = None) -> int:
@@ -60,3 +67,51 @@ def switch(name: str, value: object) -> bool:
     if isinstance(value, bool):
         return value
     raise InputError(f"{name} must be true or false, not {value!r}")
+
+
+def flag(name: str) -> str:
+    """How the command line spells a setting."""
+    return "--" + name.replace("_", "-")
+
+
+def check_names(names: Iterable[str], known: Collection[str], kind: str) -> None:
+    if unknown := set(names) - set(known):
+        name = min(unknown)
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+        raise InputError(f"there is no {kind} {name!r}; the nearest is {nearest!r}")
+
+
+def as_paths(data: Paths) -> tuple[str, ...]:
+    """One path or several."""
+    listed = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
+    return tuple(path("the data", item) for item in listed)
+
+
+def path(name: str, value: object) -> str:
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    raise InputError(f"{name} must be the path of a text file, not {value!r}")
+
+
+# A number N lies between the last two: the first N blocks are as under "block", and the others as under "cheap".
+Recompute = Literal["none", "cheap", "block"] | int
+NAMED_LEVELS: tuple[Recompute, ...] = ("none", "cheap", "block")  # each keeps less than the one before
+
+
+def as_level(name: str, given: object) -> Recompute:
+    """A number may be given as text, as a flag's is."""
+    if isinstance(given, Integral | str):
+        text = str(given)
+        if re.fullmatch(r"[0-9]{1,9}", text):
+            return int(text)
+        for level in NAMED_LEVELS:
+            if text == level:
+                return level
+    raise InputError(f"{name} must be one of none, cheap and block, or a number of blocks, not {given!r}")
+
+
+def recomputed_blocks(level: Recompute, blocks: int) -> int:
+    """How many of so many blocks run again in backward."""
+    if isinstance(level, int):
+        return min(level, blocks)
+    return blocks if level == "block" else 0

@@ -8,18 +8,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpudrop.base.checks import AnyPath
+from gpudrop.base.disk import LOCK, PARTIAL, failing_to, locked, sync_folder, write_whole
+from gpudrop.base.errors import InputError
+from gpudrop.base.shell import code_flags, command_line
+from gpudrop.checkpoints.journal import Journal, write_journal
+from gpudrop.checkpoints.migrations import read_record, write_record
+from gpudrop.checkpoints.record import Record, Split
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.text import read_whole
 from gpudrop.data.tokenizer import ByteTokenizer, Conventions, NoTokenizer, Tokenizer
 from gpudrop.data.vocabulary import JsonTokenizer, identity
-from gpudrop.errors import InputError
-from gpudrop.runs.setting_checks import AnyPath
-from gpudrop.runs.shell import code_flags, command_line
-from gpudrop.runs.storage.disk import PARTIAL, failing_to, sync_folder, write_whole
-from gpudrop.runs.storage.journal import Journal, write_journal
-from gpudrop.runs.storage.lock import LOCK, locked
-from gpudrop.runs.storage.record import Record, Split
-from gpudrop.runs.storage.record_file import read_record, write_record
 
 RECORD = "run.json"
 JOURNAL = "metrics.jsonl"

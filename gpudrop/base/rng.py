@@ -7,8 +7,8 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from gpudrop import checks
-from gpudrop.errors import InputError
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 
 GAMMA = 0x9E3779B97F4A7C15
 LAST = 2**64 - 1

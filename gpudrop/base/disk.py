@@ -2,15 +2,17 @@
 
 import errno
 import json
+import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from filelock import FileLock, Timeout
 
-from gpudrop.errors import InputError
+from gpudrop.base.errors import InputError
 
 PARTIAL = ".partial"  # ends the name of whatever is not yet whole, or no longer
 _JSON_BYTES = 2**26
@@ -75,3 +77,26 @@ def read_json(path: Path, kind: type[Value]) -> Value:
         return msgspec.convert(stored, kind)
     except (ValueError, OverflowError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
+
+
+LOCK = "run.lock"
+_NO_LOCKS = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP}
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def locked(folder: Path, refusal: str | None = None) -> Iterator[None]:
+    with ExitStack() as held:
+        with failing_to("lock", folder / LOCK):
+            try:
+                held.enter_context(FileLock(folder / LOCK, timeout=0))
+            except Timeout:
+                raise InputError(
+                    refusal or f"{folder} is in use: another process is training that run"
+                ) from None
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                _log.warning("the drive of %s has no locks, so take care to start no second writer", folder)
+        yield

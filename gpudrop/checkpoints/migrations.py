@@ -5,17 +5,16 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import asdict
 
-from gpudrop import versions
+from gpudrop.base import records
+from gpudrop.base.disk import encode_json, read_json, write_whole
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json, Strict
+from gpudrop.checkpoints.record import Environment, Parent, Record, Resumption, Source, Split
 from gpudrop.data.packing import Packing
 from gpudrop.data.tokenizer import Description
-from gpudrop.errors import InputError
+from gpudrop.flags import LORA, SITES, Settings
 from gpudrop.model.code import Stamp
 from gpudrop.model.files import Adaptation, Base, StoredConfig, config_from_1
-from gpudrop.runs.environment import Environment
-from gpudrop.runs.settings import LORA, SITES, Settings
-from gpudrop.runs.storage.disk import encode_json, read_json, write_whole
-from gpudrop.runs.storage.record import Parent, Record, Resumption, Source, Split
-from gpudrop.versions import Json, Strict
 
 
 class _Settings(Strict, frozen=True):
@@ -115,14 +114,14 @@ def _from_1(record: Json) -> Json:
     )
     first = {"arithmetic": "revision 1"}
     resumes = [
-        one | {"environment": versions.with_defaults(one.get("environment"), first)}
+        one | {"environment": records.with_defaults(one.get("environment"), first)}
         for one in msgspec.convert(record.get("resumes", []), list[Json])
     ]
     return (
         {"base": None}
         | record
         | {
-            "settings": versions.with_defaults(
+            "settings": records.with_defaults(
                 record.get("settings"),
                 unset | dict.fromkeys(SITES, 0.0) | {"optimizer": "adamw", "schedule": "cosine"},
             ),
@@ -133,18 +132,18 @@ def _from_1(record: Json) -> Json:
             "selects_targets": False,
             "reading": 1,
             "packing": Packing.IN_ORDER.value,
-            "environment": versions.with_defaults(record.get("environment"), first),
+            "environment": records.with_defaults(record.get("environment"), first),
             "resumes": resumes,
         }
     )
 
 
 _MIGRATIONS = [_from_1]
-VERSION = versions.newest(_MIGRATIONS)
+VERSION = records.newest(_MIGRATIONS)
 
 
 def read_record(path: Path) -> Record:
-    stored = versions.decode(read_json(path, object), _Record, _MIGRATIONS, path)
+    stored = records.decode(read_json(path, object), _Record, _MIGRATIONS, path)
     try:
         parts: Json = {"settings": Settings(**asdict(stored.settings)), "config": stored.config.config()}
     except InputError as error:

@@ -1,0 +1,1 @@
+"""What every package needs. None of it knows of arrays, models or runs."""

@@ -1,1 +1,0 @@
-"""What a run keeps on disk: its folder, record, journal and snapshots."""
