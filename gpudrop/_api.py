@@ -42,16 +42,15 @@ from gpudrop.inference.sampling import sample
 from gpudrop.model.batch import Batch
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
-from gpudrop.model.layer import Layer
 from gpudrop.model.layers import Embedding, Head, LayerNorm, Linear, RMSNorm
 from gpudrop.model.lora import LoRA
+from gpudrop.model.outline import Layer
 from gpudrop.model.output import Output
-from gpudrop.model.residual import DropoutSite
+from gpudrop.model.sites import DropoutSite
 from gpudrop.model.transformer import Attention, Block, FeedForward, Stack, Transformer
 from gpudrop.model.weight import Weight
-from gpudrop.optim.clipping import clip_grad_norm
 from gpudrop.optim.muon import Muon
-from gpudrop.optim.optimizers import SGD, Adam, AdamW
+from gpudrop.optim.optimizers import SGD, Adam, AdamW, clip_grad_norm
 from gpudrop.optim.schedule import (
     ConstantSchedule,
     CosineSchedule,
@@ -72,12 +71,11 @@ from gpudrop.runs.tensorboard import TensorBoard
 from gpudrop.runs.train import resume, train
 from gpudrop.selfcheck.doctor import Diagnosis, doctor
 from gpudrop.training.fingerprint import fingerprint
-from gpudrop.training.group import Part, Update
-from gpudrop.training.passes import evaluate
-from gpudrop.training.passes.eager import Evaluation, StepResult
+from gpudrop.training.passes import Evaluation, StepResult, evaluate
 from gpudrop.training.snapshot import Snapshot
 from gpudrop.training.spec import Cut
 from gpudrop.training.trainer import Trainer
+from gpudrop.training.updater import Part, Update
 from gpudrop.version import __version__
 
 __all__ = [

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import numpy as np
 
 from gpudrop.backend.dtypes import BFLOAT16, HostArray
-from gpudrop.model import sampling
+from gpudrop.model import decoding
 from profiling.workload import WORKLOADS
 
 VOCABULARY = WORKLOADS["qwen2.5-0.5b"].config.vocab_size
@@ -23,7 +23,7 @@ def by_sorting(logits: HostArray, count: int | None) -> HostArray:
 
 def timed(rows: HostArray, top_k: int) -> tuple[list[int], float]:
     """The token chosen from each row, and the median milliseconds."""
-    sampler, tokens, seconds = sampling.Sampler(1.0, top_k, None, seed=0), [], []
+    sampler, tokens, seconds = decoding.Sampler(1.0, top_k, None, seed=0), [], []
     for logits in rows:
         began = time.perf_counter()
         tokens.append(sampler.choose(logits))
@@ -37,7 +37,7 @@ def lines(vocabulary: int, tokens: int) -> Iterator[str]:
     for name, rows in {"float32": smooth, "bfloat16, with ties": tied}.items():
         for top_k in (50, 1_000):
             chosen, ours = timed(rows, top_k)
-            with patch.object(sampling, "_likeliest", by_sorting):
+            with patch.object(decoding, "_likeliest", by_sorting):
                 expected, theirs = timed(rows, top_k)
             if chosen != expected:
                 raise SystemExit(f"top-k {top_k} chooses {chosen}, but a whole sort {expected}")

@@ -29,7 +29,7 @@ FAULTS = {
         GROUPS + "test_the_optimizer_and_the_schedule_move_once_a_group[cpu]",
     ),
     "not counting": (
-        ("gpudrop/training/group.py", "self.steps += 1", "self.steps = 1"),
+        ("gpudrop/training/updater.py", "self.steps += 1", "self.steps = 1"),
         GROUPS + "test_the_optimizer_and_the_schedule_move_once_a_group[cpu]",
     ),
     "redrawing in backward": (

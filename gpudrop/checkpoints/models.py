@@ -38,7 +38,7 @@ from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.files import Base
 from gpudrop.model.lora import NEW_ROWS, A, B
-from gpudrop.model.nf4 import Nf4
+from gpudrop.model.quantized import Nf4
 from gpudrop.model.tensors import Tensors
 
 

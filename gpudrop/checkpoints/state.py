@@ -17,9 +17,9 @@ from gpudrop.checkpoints.record import Facts, Record
 from gpudrop.model import files
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.tensors import TensorFile, Tensors, write_tensors
-from gpudrop.optim.loss_scale import LossScale
 from gpudrop.optim.optimizers import OptimizerState
 from gpudrop.training.snapshot import Snapshot
+from gpudrop.training.updater import LossScale
 
 OPTIMIZER = "optimizer.safetensors"
 STATE = "state.json"

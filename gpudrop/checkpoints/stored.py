@@ -31,8 +31,7 @@ from gpudrop.model.decoder import Decoder
 from gpudrop.model.files import Base
 from gpudrop.model.lora import NEW_ROWS, Adapter, LoRA
 from gpudrop.model.network import Network
-from gpudrop.model.nf4 import Nf4
-from gpudrop.model.quantized import Quantization
+from gpudrop.model.quantized import Nf4, Quantization
 from gpudrop.model.tensors import Tensors
 from gpudrop.model.weight import Values, Weight, first_values
 

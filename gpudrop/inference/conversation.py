@@ -20,7 +20,7 @@ from gpudrop.inference.fitting import decoder_for, decoding
 from gpudrop.inference.turns import end_of_turn, until
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
-from gpudrop.model.sampling import Sampler
+from gpudrop.model.decoding import Sampler
 
 _FIRST_CAPACITY = 2048  # it doubles as needed, since a cache for the whole context can take gigabytes
 _AT_ONCE = 256  # tokens of a long message, which bounds the scratch memory and the wait for Ctrl-C

@@ -9,8 +9,8 @@ from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.models import open_model, pack
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
-from gpudrop.model.layer import Globs, as_globs
 from gpudrop.model.lora import LoRA
+from gpudrop.model.outline import Globs, as_globs
 
 _log = logging.getLogger(__name__)
 

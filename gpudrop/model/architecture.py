@@ -11,12 +11,11 @@ from gpudrop.base.errors import InputError
 from gpudrop.dropout.policy import Policy
 from gpudrop.model.code import Code, File, Stamp
 from gpudrop.model.config import DecoderConfig
-from gpudrop.model.layer import Layer, Outline, dotted
 from gpudrop.model.layers import Embedding, Head
 from gpudrop.model.lora import Adapter
+from gpudrop.model.outline import Layer, Outline, dotted
 from gpudrop.model.quantized import Quantization, Quantized
-from gpudrop.model.residual import DropoutSite
-from gpudrop.model.sites import Demand, Site, demand_of
+from gpudrop.model.sites import Demand, DropoutSite, Site, demand_of
 from gpudrop.model.transformer import Stack, Transformer
 from gpudrop.model.weight import Weight
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpudrop.autograd.rotation import RopeScaling
 from gpudrop.base import checks
-from gpudrop.model.layer import Outline
+from gpudrop.model.outline import Outline
 from gpudrop.model.sizes import REQUIRED, Sizes
 from gpudrop.model.transformer import Transformer
 

@@ -25,15 +25,13 @@ from gpudrop.dropout.ticket import Ticket
 from gpudrop.model import files
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch
-from gpudrop.model.cache import KVCache
 from gpudrop.model.code import GivenCode, as_code
 from gpudrop.model.config import DecoderConfig
-from gpudrop.model.layer import Globs, as_globs
+from gpudrop.model.decoding import KVCache, Sampler
 from gpudrop.model.lora import LoRA
 from gpudrop.model.network import Draws, Network
-from gpudrop.model.output import DecoderOutput
-from gpudrop.model.replay import ForwardRecord, dropout_of
-from gpudrop.model.sampling import Sampler
+from gpudrop.model.outline import Globs, as_globs
+from gpudrop.model.output import DecoderOutput, ForwardRecord, dropout_of
 from gpudrop.model.tensors import tensors_of
 from gpudrop.model.weight import Values, first_values
 

@@ -1,5 +1,7 @@
 """The layers that hold weights: linear, the norms, the embedding and the head."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -12,15 +14,58 @@ from gpudrop.autograd.embedding import NewRows, lookup
 from gpudrop.autograd.layout import concatenate
 from gpudrop.autograd.losses import head_loss
 from gpudrop.autograd.masks import Draw
-from gpudrop.autograd.norms import Norm, norm
+from gpudrop.autograd.norms import Branch, Norm, drop_add_norm, norm
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.dtypes import DType, wide
 from gpudrop.base import checks
 from gpudrop.base.errors import InputError
-from gpudrop.model.layer import Layer
-from gpudrop.model.residual import DropoutSite, Residual
+from gpudrop.model.outline import Layer
+from gpudrop.model.sites import DropoutSite
 from gpudrop.model.weight import Weight, fuse, joined, matrix_of, stretches, xavier
+
+
+class Residual:
+    """What goes from block to block: a total in float32 or better, and perhaps a branch that has yet to join it."""
+
+    def __init__(self, tokens: Tokens, total: Tensor, branch: Branch | None = None) -> None:
+        alike("the residual stream", total)
+        self._tokens, self.total, self.branch = tokens, astype(total, wide(total.element).name), branch
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.total.shape
+
+    @property
+    def value(self) -> Tensor:
+        """The stream as a plain tensor. It has the bits that a norm would have given it."""
+        if self.branch is not None:
+            self.total, self.branch = self.total + self.branch.whole(), None
+        return self.total
+
+    def add(
+        self, branch: Tensor, dropout: DropoutSite | None = None, *, bias: Weight | None = None
+    ) -> Residual:
+        """The stream plus a branch, after its bias and its dropout."""
+        alike("the residual stream", branch)
+        if branch.shape != self.shape:
+            raise InputError(
+                f"a branch of shape {branch.shape} cannot join a residual stream of {self.shape}"
+            )
+        if bias is not None and (not isinstance(bias, Weight) or bias.shape != self.shape[-1:]):
+            raise InputError(f"a branch's bias must be a gpudrop.Weight({self.shape[-1]}), not {bias!r}")
+        draw = None if dropout is None else dropout.draw(branch, self._tokens)
+        return Residual(self._tokens, self.value, Branch(branch, bias, draw))
+
+    def __add__(self, branch: Tensor) -> Residual:
+        return self.add(branch)
+
+    def normed(self, how: Norm, dtype: DType) -> Tensor:
+        """Any waiting branch joins the total in the same kernel."""
+        if self.branch is None:
+            return norm(self.total, how, dtype)
+        (self.total, normed), self.branch = drop_add_norm(self.total, self.branch, how, dtype), None
+        return normed
 
 
 class Linear(Layer):

@@ -18,9 +18,9 @@ from gpudrop.base import checks
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Strict
 from gpudrop.base.rng import Generator
-from gpudrop.model.layer import Layer, Outline
 from gpudrop.model.layers import Embedding, Head, Linear
-from gpudrop.model.residual import DropoutSite
+from gpudrop.model.outline import Layer, Outline
+from gpudrop.model.sites import DropoutSite
 from gpudrop.model.weight import Weight, fuse, matrix_of
 
 A, B, NEW_ROWS = "lora_a", "lora_b", "new_rows"  # these end the names of what an adapter adds to a weight

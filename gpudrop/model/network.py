@@ -27,7 +27,7 @@ from gpudrop.base.errors import InputError
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch, pack, position_buckets, selection, unpack
 from gpudrop.model.layers import Embedding, Head, Positions
-from gpudrop.model.residual import DropoutSite
+from gpudrop.model.sites import DropoutSite
 from gpudrop.model.weight import Values, give_seats, place
 
 Draws = Sequence[Draw | None]  # for each dropout site, in their order

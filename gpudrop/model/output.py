@@ -1,14 +1,23 @@
 """What a forward returns."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpudrop.autograd.recording import current
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.base import checks
-from gpudrop.base.errors import InputError
-from gpudrop.dropout.ticket import Ticket
-from gpudrop.model.replay import ForwardRecord
+from gpudrop.base.errors import InputError, ReplayError
+from gpudrop.base.records import digest
+from gpudrop.dropout.policy import Policy
+from gpudrop.dropout.stream import Dropout
+from gpudrop.dropout.ticket import Ticket, issue
+from gpudrop.model.architecture import Architecture
+from gpudrop.model.batch import Batch
+from gpudrop.model.network import Network
+from gpudrop.model.sites import Demand
 
 
 @dataclass
@@ -46,3 +55,81 @@ class DecoderOutput(Output):
     def tickets(self) -> tuple[Ticket, ...]:
         """One for each dropout site, in the order of drawing; none if dropout was not active."""
         return () if self.record is None else self.record.tickets()
+
+
+_REFUSALS = {
+    "model": "the tickets come from another model object",
+    "revision": "the weights changed after the tickets were issued",
+    "batch": "the tickets were issued for another batch",
+    "run": "the tickets belong to another run; those from a trainer replay through its `replay`",
+}
+
+
+class ForwardRecord(NamedTuple):
+    architecture: Architecture
+    dtype: str
+    device: str
+    model: int
+    revision: int
+    run: str | None  # a trainer's identity, if one ran the forward
+    batch: Batch
+    policy: Policy
+    start: int
+    update: int
+
+    @classmethod
+    def of(
+        cls, network: Network, batch: Batch, dropout: Dropout, start: int, run: str | None
+    ) -> ForwardRecord:
+        identities = network.dtype.name, network.backend.name, network.serial, network.revision
+        return cls(network.architecture, *identities, run, batch, dropout.policy, start, dropout.update)
+
+    @property
+    def demand(self) -> Demand:
+        return self.architecture.demand(self.policy, self.batch.shape)
+
+    def tickets(self) -> tuple[Ticket, ...]:
+        run = self.run or digest([self.architecture.record(), self.policy.record(), self.dtype, self.device])
+        shared: dict[str, str | int] = {
+            "run": run,
+            "batch": self.batch.identity,
+            "model": self.model,
+            "revision": self.revision,
+        }
+        return tuple(
+            issue(
+                self.policy,
+                site.kind,
+                p,
+                self.update,
+                self.start + offset,
+                shape,
+                layer=site.layer,
+                site=site.name,
+                **shared,
+            )
+            for site, p, shape, offset in filter(None, self.demand.portions)
+        )
+
+
+def dropout_of(tickets: Sequence[Ticket], network: Network, batch: Batch, run: str | None) -> Dropout:
+    """The dropout that repeats a forward. Any tickets but the very ones that it would issue are refused."""
+    network.check(batch)
+    if not isinstance(tickets, Sequence) or not tickets or not all(isinstance(t, Ticket) for t in tickets):
+        raise ReplayError("a replay takes the tickets of a forward with active dropout")
+    for ticket in tickets:
+        ticket.verify()
+    shared = {(site.layer, site.name) for site in network.architecture.sites if site.p is None}
+    p = {t.kind: t.schedule or t.p for t in tickets if (t.layer, t.site) in shared}
+    policy = Policy.of(
+        p.get("residual", 0.0), tickets[0].seed, p.get("attention", 0.0), p.get("embedding", 0.0)
+    )
+    update = next((ticket.update for ticket in tickets if ticket.update is not None), 1)
+    again = Dropout.of(policy, cursor=tickets[0].start, update=update)
+    expected = ForwardRecord.of(network, batch, again, again.cursor, run).tickets()
+    for field, refusal in _REFUSALS.items():
+        if any(getattr(ticket, field) != getattr(ours, field) for ticket in tickets for ours in expected[:1]):
+            raise ReplayError(refusal)
+    if tuple(tickets) != expected:
+        raise ReplayError(f"a replay takes all {len(expected)} tickets of one forward, in their order")
+    return again

@@ -1,7 +1,11 @@
 """A frozen linear weight that is kept in 4 bits, and made whole for each product."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,13 +14,14 @@ from gpudrop.autograd.parameter import Store
 from gpudrop.autograd.tensor import Tensor, as_numbers
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
-from gpudrop.backend.dtypes import FLOAT32, DType, HostArray
-from gpudrop.backend.ops import NF4_BLOCK, NF4_NESTED, NF4_TABLES
+from gpudrop.backend.cpu import threads
+from gpudrop.backend.cpu.dequantize import dequantize, plain_maxima
+from gpudrop.backend.dtypes import FLOAT32, FLOAT64, DType, HostArray
+from gpudrop.backend.ops import NF4_BLOCK, NF4_NESTED, NF4_TABLES, Halves
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Strict
-from gpudrop.model.layer import Outline
 from gpudrop.model.layers import Linear
-from gpudrop.model.nf4 import Nf4
+from gpudrop.model.outline import Outline
 from gpudrop.model.weight import Weight
 
 _BYTE = np.dtype(np.uint8)
@@ -132,3 +137,97 @@ class _Dequantized:
 
 def _aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+# Quantiles of the normal distribution, from QLoRA (Dettmers and others, 2023).
+LEVELS = np.array(
+    [
+        *(-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0),
+        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1),
+    ],
+    FLOAT32,
+)
+_GRID = 2**16 - 1  # steps between -1 and 1, to which bitsandbytes first rounds a maximum on the CPU
+
+
+class Nf4(NamedTuple):
+    """The arrays of `ops.dequantize`, for a matrix `[out, in]` in transformers' order of rows."""
+
+    codes: HostArray
+    maxima: HostArray
+    nested: HostArray | None
+    tables: HostArray
+
+    @classmethod
+    def of(cls, weight: HostArray, halves: Halves) -> Nf4:
+        """From one of our weights, `[in, out]`, with double quantization."""
+        rows = weight.T[halves.stored_rows(weight.shape[1])] if halves.turned else weight.T
+        blocks = _in_blocks(rows.astype(FLOAT32, copy=False).ravel(), NF4_BLOCK)
+        codes, maxima = np.empty((len(blocks), NF4_BLOCK // 2), np.uint8), np.empty(len(blocks), FLOAT32)
+
+        def work(some: slice) -> None:
+            scaled, maxima[some] = _scaled(blocks[some])
+            index = np.zeros(scaled.shape, np.uint8)
+            for bound in _midpoints(LEVELS):  # several times as fast as a search
+                index += (scaled > bound).view(np.uint8)
+            codes[some] = index[:, ::2] << 4 | index[:, 1::2]
+
+        with threads.owning_blas():
+            threads.spread(work, threads.row_pieces(blocks.shape))
+        if not np.isfinite(maxima).all():
+            raise InputError("a weight that is not finite cannot be quantized")
+        offset = maxima.mean(dtype=FLOAT64).astype(FLOAT32)
+        scaled, nested = _scaled(_in_blocks(maxima - offset, NF4_NESTED))
+        on_grid = 2 * np.floor((scaled + 1) / 2 * _GRID + 0.5) / _GRID - 1
+        bytes_ = (
+            np.searchsorted(_midpoints(_nested_levels()), on_grid).astype(np.uint8).ravel()[: len(maxima)]
+        )
+        return cls(
+            codes.ravel()[: -(-weight.size // 2)], bytes_, nested, tables_of(_nested_levels(), LEVELS, offset)
+        )
+
+    def weight(self, shape: Shape, halves: Halves) -> HostArray:
+        """The reverse, in float32."""
+        out = np.empty(shape[::-1], FLOAT32)
+        with threads.owning_blas():
+            dequantize(*self, out, halves)
+        return out.T
+
+    def part(self, first: int, size: int) -> Nf4:
+        """Some elements from the start of a block. Its maxima are floats, as it may begin within a nested block."""
+        maxima = self.maxima if self.nested is None else plain_maxima(self.maxima, self.nested, self.tables)
+        codes = self.codes[first // 2 : -(-(first + size) // 2)]
+        return Nf4(codes, maxima[first // NF4_BLOCK : -(-(first + size) // NF4_BLOCK)], None, self.tables)
+
+
+def tables_of(nested_levels: HostArray, levels: HostArray, offset: float | HostArray) -> HostArray:
+    return np.concatenate([nested_levels, levels, np.ravel(offset)], dtype=FLOAT32)
+
+
+def _in_blocks(flat: HostArray, size: int) -> HostArray:
+    return (np.pad(flat, (0, -len(flat) % size)) if len(flat) % size else flat).reshape(-1, size)
+
+
+def _scaled(blocks: HostArray) -> tuple[HostArray, HostArray]:
+    maxima = np.abs(blocks).max(axis=1)
+    return blocks * (1 / np.maximum(maxima, 1e-38))[:, None], maxima
+
+
+def _midpoints(levels: HostArray) -> HostArray:
+    midpoints: HostArray = (levels[:-1] + levels[1:]) / 2
+    return midpoints
+
+
+@cache
+def _nested_levels() -> HostArray:
+    """0, 1, and with either sign the middles of 1, 2, 4 ... 64 equal parts of each decade from 1e-7 up."""
+    tenth, decades = np.float32(0.1), []
+    for power in range(7):
+        index, step = np.arange(2**power + 1), float((1 - tenth) / 2**power)
+        # The edges are counted from the nearer end, which decides their last bit.
+        edges = np.where(index < len(index) // 2, float(tenth) + step * index, 1 - step * index[::-1])
+        decades.append(np.float32(10.0 ** (power - 6)) * _midpoints(edges.astype(FLOAT32)))
+    positive = np.concatenate(decades)
+    return np.concatenate([-positive[::-1], [0], positive, [1]], dtype=FLOAT32)

@@ -1,18 +1,25 @@
 """A model's dropout sites, and how the words of one forward are dealt among them."""
 
+from __future__ import annotations
+
 import math
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from gpudrop.autograd.masks import Draw
+from gpudrop.autograd.arithmetic import alike
+from gpudrop.autograd.masks import Draw, drop
+from gpudrop.autograd.recompute import once
+from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import HostArray
-from gpudrop.base import rng
+from gpudrop.base import checks, rng
 from gpudrop.base.errors import InputError
-from gpudrop.dropout.policy import Kind, Policy, words_for
+from gpudrop.dropout.policy import RULES, Kind, Policy, words_for
 from gpudrop.dropout.probability import Probability, value_at
+from gpudrop.model.outline import Layer
 
 
 class Site(NamedTuple):
@@ -78,3 +85,55 @@ class Demand:
 
 
 demand_of = lru_cache(maxsize=64)(Demand)
+
+
+class DropoutSite(Layer):
+    """A place for dropout, on `width` elements of each token, at most once in a forward.
+
+    It has the model's probability for its `kind`, unless it is given a `p` of its own. One of the kind "attention" is
+    for `attention`, and its width is the number of heads.
+    """
+
+    cacheable = True
+
+    def __init__(self, width: int, *, p: float | None = None, kind: Kind = "residual") -> None:
+        self.width = checks.whole("the width of a dropout site", width)
+        self.p = None if p is None else checks.real("a dropout site's p", p, least=0, below=1)
+        checks.one_of("a dropout site's kind", kind, RULES)
+        self.kind = kind
+
+    def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
+        draw = self.draw(x, tokens)
+        return x if draw is None else drop(x, draw)
+
+    def draw(self, x: Tensor, tokens: Tokens) -> Draw | None:
+        """Its words in this forward, for a kernel that drops `x` on the way; None if it drops nothing."""
+        alike("a dropout site", x)
+        checks.instance("a dropout site's second argument", tokens, Tokens)
+        if self.kind == "attention":
+            raise InputError(
+                "a dropout site of the kind 'attention' goes to gpudrop.attention, as its `dropout`"
+            )
+        self._check(x.shape, tokens)
+        return self.claim(x.shape, tokens)
+
+    def claim(self, shape: Shape, tokens: Tokens, table: object = None) -> Draw | None:
+        """`draw`, for what is yet to be made. Each `table` may have the same mask, so that their sum is dropped."""
+        if tokens.draws.get(self) is None and (self in tokens.draws or not any(tokens.draws.values())):
+            return None
+        self._check(shape, tokens)
+        once(lambda: self._note(tokens, table))
+        return tokens.draws[self]
+
+    def _check(self, shape: Shape, tokens: Tokens) -> None:
+        if shape != (expected := mask_shape(self.kind, self.width, tokens.shape)):
+            raise InputError(
+                f"a dropout site of width {self.width} takes {expected}, not {shape}; its kind is {self.kind!r}"
+            )
+
+    def _note(self, tokens: Tokens, table: object) -> None:
+        if self not in tokens.draws or (self, table) in tokens.drawn:
+            raise InputError(
+                "a dropout site has one mask in a forward: declare one in `__init__` for each place that needs it"
+            )
+        tokens.drawn.add((self, table))

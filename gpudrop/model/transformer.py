@@ -18,9 +18,9 @@ from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.ops import Halves
 from gpudrop.backend.watch import region
 from gpudrop.base import checks
-from gpudrop.model.layer import Layer
-from gpudrop.model.layers import Embedding, Head, LayerNorm, Linear, Positions, RMSNorm
-from gpudrop.model.residual import DropoutSite, Residual
+from gpudrop.model.layers import Embedding, Head, LayerNorm, Linear, Positions, Residual, RMSNorm
+from gpudrop.model.outline import Layer
+from gpudrop.model.sites import DropoutSite
 from gpudrop.model.sizes import Sizes
 from gpudrop.model.weight import Weight
 

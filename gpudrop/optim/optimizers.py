@@ -12,11 +12,12 @@ import numpy as np
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import FLOAT64, HostArray
+from gpudrop.backend.offload.pieces import in_pieces
 from gpudrop.base import checks
-from gpudrop.base.errors import InputError
+from gpudrop.base.errors import InputError, NonFiniteError
 from gpudrop.base.interrupts import uninterrupted
 from gpudrop.model.tensors import Tensors
-from gpudrop.optim.spans import Parameters, Span, named, spans_of
+from gpudrop.optim.spans import Parameters, Span, named, spans_of, squares_of
 
 
 @dataclass(frozen=True)
@@ -216,3 +217,23 @@ class Adam(AdamW):
         eps: float = 1e-8,
     ) -> None:
         super().__init__(parameters, lr, betas=betas, eps=eps, weight_decay=0.0)
+
+
+def clip_grad_norm(parameters: Parameters, max_norm: float) -> float:
+    """Scale the gradients by `min(1, max_norm / norm)`, and return their norm before that."""
+    max_norm = checks.real("max_norm", max_norm, above=0)
+    spans = spans_of(named(parameters))
+    backend = spans[0].store.backend
+    report = backend.zeros((4,), FLOAT64)
+    ops.clip_factor(
+        squares_of(spans), backend.upload(np.array([1, max_norm], FLOAT64)), report[:3], report[3:]
+    )
+    norm, _, factor, failed = report.read().tolist()
+    if failed:
+        raise NonFiniteError(f"the gradient norm is {norm}; the gradients are as they were")
+    if factor != 1:
+        for span in spans:
+            scale = backend.upload(np.array(factor, span.weights.dtype))
+            for (gradient,) in in_pieces(span.gradient):
+                ops.binary(gradient, scale, gradient, "mul")
+    return float(norm)

@@ -11,7 +11,7 @@ from gpudrop.autograd.parameter import Parameter
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
-from gpudrop.backend.dtypes import INT64, HostArray
+from gpudrop.backend.dtypes import FLOAT64, INT64, HostArray
 from gpudrop.backend.offload.pieces import in_pieces, piece_size
 from gpudrop.backend.ops import CHUNK
 from gpudrop.base.errors import InputError
@@ -187,3 +187,13 @@ class ChunkResults:
     def within(cls, whole: Array, spans: Sequence[Span]) -> "ChunkResults":
         edges = np.cumsum([0] + [span.chunk_count for span in spans]).tolist()
         return cls(whole, [(span, whole[edges[i] : edges[i + 1]]) for i, span in enumerate(spans)])
+
+
+def squares_of(spans: Sequence[Span]) -> Array:
+    """The sum of squares of each chunk of the gradients, which `ops.clip_factor` adds in order."""
+    squares = ChunkResults.of(spans, FLOAT64)
+    for span, share in squares.shares:
+        gradient = span.gradient
+        for piece in span.pieces:
+            ops.sum_squares(gradient[piece.elements], piece.chunks, share[piece.rows])
+    return squares.whole

@@ -15,8 +15,8 @@ from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.dtypes import DType, wide
 from gpudrop.backend.watch import region, setting
 from gpudrop.base.errors import InputError
+from gpudrop.model.layers import Residual
 from gpudrop.model.network import Network
-from gpudrop.model.residual import Residual
 from gpudrop.parallel.links.base import Link
 from gpudrop.training.spec import JobSpec, stack_of
 

@@ -16,10 +16,9 @@ from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode, as_code
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
-from gpudrop.model.layer import Globs, as_globs
 from gpudrop.model.network import Network
-from gpudrop.model.output import DecoderOutput
-from gpudrop.model.replay import dropout_of
+from gpudrop.model.outline import Globs, as_globs
+from gpudrop.model.output import DecoderOutput, dropout_of
 from gpudrop.model.weight import first_values
 from gpudrop.optim.schedule import Schedule
 from gpudrop.parallel.leader import Leader

@@ -22,10 +22,10 @@ from gpudrop.model.weight import Values
 from gpudrop.optim.optimizers import OptimizerState
 from gpudrop.parallel.member import Member
 from gpudrop.parallel.shares import shares
-from gpudrop.training.group import Update
-from gpudrop.training.passes.eager import Evaluation, StepResult
+from gpudrop.training.passes import Evaluation, StepResult
 from gpudrop.training.snapshot import Snapshot
 from gpudrop.training.spec import JobSpec
+from gpudrop.training.updater import Update
 
 if TYPE_CHECKING:
     from gpudrop.parallel.links.world import World

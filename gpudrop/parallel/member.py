@@ -16,14 +16,12 @@ from gpudrop.parallel.pooling import Pool
 from gpudrop.parallel.sharding import Exchange
 from gpudrop.parallel.shares import joined, shares
 from gpudrop.training.fingerprint import digest_of
-from gpudrop.training.group import Update, scheduled
 from gpudrop.training.lanes import lane_starts
-from gpudrop.training.passes.decoder import DecoderPasses
-from gpudrop.training.passes.eager import StepResult
+from gpudrop.training.passes import DecoderPasses, StepResult
 from gpudrop.training.snapshot import Snapshot
 from gpudrop.training.spec import JobSpec
 from gpudrop.training.trainer import Trainer
-from gpudrop.training.updater import Updater
+from gpudrop.training.updater import Update, Updater, scheduled
 
 
 class Member:

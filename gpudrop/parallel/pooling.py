@@ -14,9 +14,9 @@ from gpudrop.optim.spans import Span, by_parameter
 from gpudrop.parallel.links.base import Ranks
 from gpudrop.parallel.sharding import Exchange
 from gpudrop.parallel.shares import Named, joined
-from gpudrop.training.group import Group
 from gpudrop.training.lanes import Lanes, LocalLanes
 from gpudrop.training.spec import JobSpec
+from gpudrop.training.updater import Group
 
 
 class Figures(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 from gpudrop.model.decoder import Decoder
 from gpudrop.optim import schedule
 from gpudrop.training.lanes import lane_count
-from gpudrop.training.passes.eager import Passes
+from gpudrop.training.passes import Passes
 from gpudrop.training.updater import Updater
 
 VERSION = 1

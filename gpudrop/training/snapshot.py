@@ -9,8 +9,8 @@ from gpudrop.base import rng
 from gpudrop.base.errors import SnapshotError
 from gpudrop.dropout.probability import shown
 from gpudrop.model.tensors import Tensors
-from gpudrop.optim.loss_scale import LossScale
 from gpudrop.optim.optimizers import OptimizerState
+from gpudrop.training.updater import LossScale
 
 COMMITTED = "committed"  # the phase with no open group and no gradient
 

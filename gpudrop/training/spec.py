@@ -15,15 +15,15 @@ from gpudrop.dropout.stream import Dropout
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
-from gpudrop.model.layer import Outline
 from gpudrop.model.network import Network
+from gpudrop.model.outline import Outline
 from gpudrop.model.transformer import Stack
 from gpudrop.model.weight import Values, Weight
 from gpudrop.optim.optimizers import Optimizer
 from gpudrop.optim.schedule import Schedule
-from gpudrop.training.group import Part
 from gpudrop.training.lanes import lane_count
 from gpudrop.training.trainer import Trainer
+from gpudrop.training.updater import Part
 
 MakeOptimizer = Callable[[Mapping[str, Parameter]], Optimizer]
 

@@ -22,13 +22,10 @@ from gpudrop.model.output import DecoderOutput
 from gpudrop.model.tensors import Tensors, tensors_of
 from gpudrop.optim.optimizers import Optimizer
 from gpudrop.optim.schedule import Schedule
-from gpudrop.training.group import Group, Part, Update, scheduled
 from gpudrop.training.identity import describe
-from gpudrop.training.passes import passes_for
-from gpudrop.training.passes.eager import Evaluation, Model, Passes, StepResult
+from gpudrop.training.passes import Evaluation, Model, Passes, StepResult, passes_for
 from gpudrop.training.snapshot import COMMITTED, Snapshot
-from gpudrop.training.team import Alone
-from gpudrop.training.updater import Updater
+from gpudrop.training.updater import Alone, Group, Part, Update, Updater, scheduled
 
 _PARTS_LOST = (
     "A part with a larger `every` lost the steps that it had summed before the last update of another part; "

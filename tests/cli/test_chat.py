@@ -23,7 +23,7 @@ from gpudrop.checkpoints.models import open_model
 from gpudrop.data.chat import ChatTemplate
 from gpudrop.inference import conversation
 from gpudrop.inference.turns import until
-from gpudrop.model.sampling import Sampler
+from gpudrop.model.decoding import Sampler
 from tests.data.chats import MOVING
 from tests.formats.tools import TEMPLATE, write_base
 

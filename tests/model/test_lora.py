@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import gpudrop as gd
 from gpudrop.backend.ops import Halves
 from gpudrop.backend.watch import watching
-from gpudrop.model.nf4 import LEVELS, Nf4
+from gpudrop.model.quantized import LEVELS, Nf4
 from tests import emulator
 from tests.formats.families import BATCH, write_family
 from tests.support import EXAMPLES, GROUPED, backward, bits, random_batch, shaken, state

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpudrop as gd
-from gpudrop.model.sampling import Sampler
+from gpudrop.model.decoding import Sampler
 from tests.support import GROUPED, TENSOR_CORE, bits, bridge_model, random_batch
 
 

@@ -12,8 +12,8 @@ from gpudrop.dropout.policy import Policy
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.quantized import Quantization
 from gpudrop.model.weight import first_values
-from gpudrop.optim.loss_scale import LossScale
 from gpudrop.training.spec import JobSpec
+from gpudrop.training.updater import LossScale
 from tests.support import random_batch, shaken, state
 
 # With enough blocks for the first to have left the card before backward needs it, and sizes that align with nothing.

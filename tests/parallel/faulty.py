@@ -16,7 +16,7 @@ from gpudrop.parallel.links.launch import launched
 from gpudrop.parallel.member import Member
 from gpudrop.runs import loop
 from gpudrop.runs.setup import survey as team
-from gpudrop.training.passes.decoder import DecoderPasses
+from gpudrop.training.passes import DecoderPasses
 from gpudrop.training.trainer import Trainer
 
 # The owner and the name of a function, and the call of it at whose end the fault comes.

@@ -9,7 +9,7 @@ import gpudrop as gd
 from gpudrop.backend.ops import Halves
 from gpudrop.formats.hugging_face.families import FAMILIES
 from gpudrop.formats.hugging_face.layout import Layout
-from gpudrop.model.nf4 import Nf4
+from gpudrop.model.quantized import Nf4
 from tests.formats.families import BATCH, write_family
 from tests.formats.tools import edit_weights
 from tests.parallel.tools import write_answers

@@ -12,6 +12,6 @@ def test_another_order_of_ties_ends_the_benchmark(monkeypatch):
     def highest_id_first(logits, count):
         return np.argsort(logits, kind="stable")[::-1][:count]
 
-    monkeypatch.setattr("gpudrop.model.sampling._likeliest", highest_id_first)
+    monkeypatch.setattr("gpudrop.model.decoding._likeliest", highest_id_first)
     with pytest.raises(SystemExit, match="but a whole sort"):
         list(sampling.lines(3_000, 100))

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import gpudrop as gd
-from gpudrop.optim.loss_scale import LossScale
 from gpudrop.runs import environment
 from gpudrop.runs.setup.job import prepare
 from gpudrop.runs.stepper import Stepper
 from gpudrop.training.spec import JobSpec
+from gpudrop.training.updater import LossScale
 from tests.runs.tools import contents, edit_journal, journal
 
 

@@ -9,10 +9,10 @@ from threadpoolctl import threadpool_limits
 
 import gpudrop as gd
 from gpudrop.backend import select
-from gpudrop.optim.loss_scale import LossScale
 from gpudrop.runs import environment, loop
 from gpudrop.runs.setup.job import prepare
 from gpudrop.runs.stepper import Stepper
+from gpudrop.training.updater import LossScale
 from tests.runs import kills, processes
 from tests.runs.tools import (
     BOOK,

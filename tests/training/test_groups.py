@@ -194,7 +194,7 @@ def test_float16_raises_once_the_scale_is_1(device):
 
 
 def test_the_loss_scale_saves_small_gradients_and_grows_after_clean_updates(device, monkeypatch):
-    monkeypatch.setattr("gpudrop.optim.loss_scale.GROWTH_INTERVAL", 2)
+    monkeypatch.setattr("gpudrop.training.updater.GROWTH_INTERVAL", 2)
     model = Linear(device, "float16")
     trainer, scales = plain_descent(model), []
     trainer.step(((3, 0), 1))  # overflows
@@ -231,6 +231,6 @@ def test_a_held_interrupt_keeps_a_slower_part_s_sum_and_a_failure_says_that_it_i
     assert state(disturbed) == state(plain)
 
     disturbed.step(batches[0])
-    monkeypatch.delattr("gpudrop.training.group.Group.rates")
+    monkeypatch.delattr("gpudrop.training.updater.Group.rates")
     with pytest.raises(AttributeError, match="lost the steps that it had summed"):
         disturbed.step(batches[1])

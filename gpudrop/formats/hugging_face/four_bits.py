@@ -13,8 +13,7 @@ from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.keys import typed
 from gpudrop.formats.hugging_face.layout import Layout
-from gpudrop.model.nf4 import LEVELS, Nf4, tables_of
-from gpudrop.model.quantized import Quantization
+from gpudrop.model.quantized import LEVELS, Nf4, Quantization, tables_of
 
 _OURS = "bitsandbytes' nf4"
 STATE = ".quant_state.bitsandbytes__nf4"

@@ -12,7 +12,7 @@ from gpudrop.base.errors import InputError
 from gpudrop.formats.hugging_face.folder import CONFIG, INDEX, WEIGHTS, Folder
 from gpudrop.formats.hugging_face.four_bits import BESIDE, STATE, read_packed
 from gpudrop.formats.hugging_face.layout import Layout
-from gpudrop.model.nf4 import Nf4
+from gpudrop.model.quantized import Nf4
 from gpudrop.model.tensors import TensorFile, Tensors
 
 _LFS_POINTER = b"version https://git-lfs"

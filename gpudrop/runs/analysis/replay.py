@@ -20,7 +20,7 @@ from gpudrop.dropout.ticket import Ticket
 from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
-from gpudrop.model.replay import ForwardRecord
+from gpudrop.model.output import ForwardRecord
 from gpudrop.runs.analysis.observer import Observer, Overflow
 from gpudrop.runs.analysis.passages import Passage, Reader, TokenLoss
 from gpudrop.runs.branching import maker

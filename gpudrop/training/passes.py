@@ -1,8 +1,10 @@
 """Running any model on one batch, with no wait for the device."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,19 +15,20 @@ from gpudrop.autograd.tape import Tape
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.arena import Arena
+from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT64, wide
 from gpudrop.backend.program import Programs
 from gpudrop.backend.watch import region
+from gpudrop.base import checks
 from gpudrop.base.checks import Recompute
 from gpudrop.base.errors import InputError, NonFiniteError
 from gpudrop.dropout.stream import Dropout, Mode
 from gpudrop.dropout.ticket import Ticket
+from gpudrop.model.decoder import Decoder
 from gpudrop.model.network import Network
-from gpudrop.model.output import DecoderOutput, Output
-from gpudrop.model.replay import ForwardRecord
+from gpudrop.model.output import DecoderOutput, ForwardRecord, Output
 from gpudrop.optim.spans import named
-from gpudrop.training.group import Update
-from gpudrop.training.updater import Updater
+from gpudrop.training.updater import Update, Updater
 
 
 class Model(Protocol):
@@ -154,3 +157,104 @@ def _in_snapshots(trained: Mapping[str, Parameter], network: Network | None) -> 
     }
     known = set(held.values())  # a subclass of the decoder may have more
     return held | {name: parameter for name, parameter in trained.items() if parameter not in known}
+
+
+class DecoderPasses(Passes):
+    model: Decoder
+
+    def __init__(self, model: Decoder, dropout: Dropout, *, capture: bool) -> None:
+        super().__init__(model, dropout, capture=capture, network=model.network)
+
+    def begin_step(
+        self, batch: Any, updater: Updater, run: str, recompute: Recompute
+    ) -> Callable[[], StepResult]:
+        """The returned call uploads the inputs and runs `work`, or the graph that was made of it."""
+        network, dropout = self.model.network, self.dropout
+        shape, explicit = network.check(batch).shape, dropout.form == "explicit"
+        demand = network.architecture.demand(dropout.policy, shape)
+        # Within the step, each phase of the lanes would need a whole graph of its own. So they come after it,
+        # but for gradients on the host, which only a program sends ahead.
+        ends_within = any(gradient.on_host for gradient in updater.gradients)
+
+        def work(packed: Array, cursors: Array, weight: Array, count: Array) -> Array:
+            draws = demand.draws(cursors, updater.flag, explicit=explicit)
+            with region("forward"), Tape(recompute=recompute) as tape:
+                tape.recording.backward_follows = True
+                tape.recording.offloads_inputs = "inputs" in network.offload
+                loss = network.forward(network.tokens(packed, shape, draws))[1]
+            updater.accumulate(tape, loss, weight, count)
+            if ends_within:
+                updater.end_step()
+            return loss.data
+
+        with dropout.transaction(run=run) as words:
+            start = words.position
+            record = ForwardRecord.of(network, batch, dropout, start, run) if demand.words else None
+            words.take(demand.words, demand.storable, network.dtype)
+            if not updater.step_is_ours:  # every rank passes over every step's dropout words
+                return lambda: StepResult(Tensor(updater.groups[0].loss_total), batch.count, (), record)
+            with region("data"):
+                inputs = [
+                    network.pack(batch, training=True),
+                    demand.cursors(start, dropout.update),
+                    *updater.step_inputs(batch.count, wide(network.dtype)),
+                ]
+            kind = "step", shape, explicit, recompute, updater.phase if ends_within else None
+            launch = self.programs.prepare(kind, work, inputs, updater.gradients)
+
+        def finish() -> StepResult:
+            loss = launch()
+            if not ends_within:
+                updater.end_step()
+            return StepResult(Tensor(loss), batch.count, (), record)
+
+        return finish
+
+    def _count_in(self, batch: Any, mode: Mode) -> int:
+        if mode == "train":
+            return super()._count_in(batch, mode)
+        network, shape = self.model.network, self.model.network.check(batch).shape
+
+        def work(packed: Array, count: Array) -> None:
+            ops.tally(network.forward(network.tokens(packed, shape))[1].data, count, self._total, self._flag)
+
+        self.programs.prepare(
+            ("evaluation", shape), work, [network.pack(batch), np.array([batch.count], FLOAT64)]
+        )()
+        return int(batch.count)
+
+
+def passes_for(model: Model, dropout: Dropout, *, capture: bool = True) -> Passes:
+    """A subclass of the decoder may keep state in a `forward` of its own, so it is then a model like any other."""
+    if isinstance(model, Decoder) and type(model).forward is Decoder.forward:
+        return DecoderPasses(model, dropout, capture=capture)
+    if isinstance(model, Decoder) and capture:
+        _warn_once(type(model).__name__)
+    return Passes(
+        model, dropout, capture=capture, network=model.network if isinstance(model, Decoder) else None
+    )
+
+
+def evaluate(model: Model, batches: Iterable[Any], *, dropout: Dropout | None = None) -> Evaluation:
+    """The mean loss over every target of some batches: in eval mode, or under the next masks of a `dropout`.
+
+    If it fails, that cursor has not moved.
+    """
+    if dropout is None:
+        return Evaluation.of(*passes_for(model, Dropout(0.0, seed=0)).summed_loss(batches))
+    checks.instance("dropout", dropout, Dropout)
+    cursor = dropout.cursor
+    try:
+        return Evaluation.of(*passes_for(model, dropout, capture=False).summed_loss(batches, "train"))
+    except BaseException:
+        dropout.cursor = cursor
+        raise
+
+
+@cache
+def _warn_once(kind: str) -> None:
+    logging.getLogger(__name__).warning(
+        "%s runs eagerly, and not as a graph, because it has its own forward; Decoder(code=...) makes a graph of "
+        "your own layers",
+        kind,
+    )
