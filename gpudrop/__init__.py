@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from gpudrop.parallel.links.launch import end_the_others_if_failed as _end_the_others_if_failed
+from gpudrop.parallel.launch import end_the_others_if_failed as _end_the_others_if_failed
 
 atexit.register(_end_the_others_if_failed)
 

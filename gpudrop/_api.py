@@ -59,8 +59,8 @@ from gpudrop.optim.schedule import (
     WSDSchedule,
     cosine_schedule,
 )
-from gpudrop.parallel.cut_trainer import CutTrainer
-from gpudrop.parallel.links.launch import lead
+from gpudrop.parallel.launch import lead
+from gpudrop.parallel.leader import CutTrainer
 from gpudrop.runs.analysis.diff import Comparison, diff
 from gpudrop.runs.analysis.replay import Replay, replay
 from gpudrop.runs.analysis.report import report
@@ -69,7 +69,7 @@ from gpudrop.runs.setup.inspection import Inspection, inspect_data
 from gpudrop.runs.setup.plan import Plan, plan
 from gpudrop.runs.tensorboard import TensorBoard
 from gpudrop.runs.train import resume, train
-from gpudrop.selfcheck.doctor import Diagnosis, doctor
+from gpudrop.selfcheck.check import Diagnosis, doctor
 from gpudrop.training.fingerprint import fingerprint
 from gpudrop.training.passes import Evaluation, StepResult, evaluate
 from gpudrop.training.snapshot import Snapshot

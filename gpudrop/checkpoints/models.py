@@ -29,8 +29,7 @@ from gpudrop.formats.hugging_face.folder import (
     is_hub_id,
 )
 from gpudrop.formats.hugging_face.layout import Layout
-from gpudrop.formats.hugging_face.peft.config import read_adapter_config
-from gpudrop.formats.hugging_face.peft.reading import read_adapter
+from gpudrop.formats.hugging_face.peft import read_adapter, read_adapter_config
 from gpudrop.formats.hugging_face.tokenizer import read_tokenizer
 from gpudrop.formats.hugging_face.weights import Checkpoint, weight_files
 from gpudrop.model import files

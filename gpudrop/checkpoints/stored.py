@@ -20,8 +20,7 @@ from gpudrop.checkpoints.folder import Run, read_validation
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.tokenizer import Tokenizer
 from gpudrop.flags import Settings
-from gpudrop.formats.hugging_face.config import family_for
-from gpudrop.formats.hugging_face.families import FAMILIES
+from gpudrop.formats.hugging_face.config import FAMILIES, family_for
 from gpudrop.formats.hugging_face.family import Family
 from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.model.architecture import Architecture

@@ -26,7 +26,7 @@ from gpudrop.cli import (
 )
 from gpudrop.cli.streams import outlasting_the_streams
 from gpudrop.cli.topics import CommandWithTopics
-from gpudrop.parallel.links.launch import launched, lead
+from gpudrop.parallel.launch import launched, lead
 from gpudrop.version import __version__
 
 REFUSED = 2  # the status of a usage error too

@@ -19,7 +19,7 @@ from gpudrop.data.files import Manual
 from gpudrop.data.layouts import Form
 from gpudrop.data.summary import DataSummary
 from gpudrop.flags import cut_blocks
-from gpudrop.parallel.links.launch import launched
+from gpudrop.parallel.launch import launched
 from gpudrop.runs.callback import Callback
 from gpudrop.training.peak import peak_tokens_a_second
 

@@ -16,7 +16,7 @@ from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.progress import Progress, unwatched
 from gpudrop.data.tokenizer import Tokenizer
 from gpudrop.formats.hugging_face.export import write_adapter, write_model
-from gpudrop.formats.hugging_face.peft.writing import adapter_config_json, adapter_notes, adapter_tensors
+from gpudrop.formats.hugging_face.peft import adapter_config_json, adapter_notes, adapter_tensors
 from gpudrop.inference.evaluation import score
 from gpudrop.memory.machine import available_memory
 from gpudrop.model import files

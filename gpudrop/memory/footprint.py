@@ -21,7 +21,7 @@ from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch, selection_sizes
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.network import Network
-from gpudrop.parallel.links.base import DryRanks
+from gpudrop.parallel.links import DryRanks
 from gpudrop.parallel.member import Member
 from gpudrop.parallel.shares import Share, shares
 from gpudrop.training.lanes import lane_starts

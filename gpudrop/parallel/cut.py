@@ -17,7 +17,7 @@ from gpudrop.backend.watch import region, setting
 from gpudrop.base.errors import InputError
 from gpudrop.model.layers import Residual
 from gpudrop.model.network import Network
-from gpudrop.parallel.links.base import Link
+from gpudrop.parallel.links import Link
 from gpudrop.training.spec import JobSpec, stack_of
 
 NEAR, FAR = 0, 1

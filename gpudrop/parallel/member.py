@@ -11,9 +11,8 @@ from gpudrop.model.decoder import Decoder
 from gpudrop.model.network import Network
 from gpudrop.model.output import DecoderOutput
 from gpudrop.parallel.cut import FAR, FarSide, near_side
-from gpudrop.parallel.links.base import Ranks
-from gpudrop.parallel.pooling import Pool
-from gpudrop.parallel.sharding import Exchange
+from gpudrop.parallel.links import Ranks
+from gpudrop.parallel.sharding import Exchange, Pool
 from gpudrop.parallel.shares import joined, shares
 from gpudrop.training.fingerprint import digest_of
 from gpudrop.training.lanes import lane_starts

@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_info
 from gpudrop.backend.base import Backend
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.checkpoints.record import Environment
-from gpudrop.selfcheck.facts import facts
+from gpudrop.selfcheck.check import facts
 from gpudrop.version import __version__
 
 # Raise a backend's revision with any change that moves a bit of a run on it. Stored runs then ask before they go on.

@@ -22,7 +22,7 @@ from gpudrop.runs.setup.splits import located
 from gpudrop.runs.stepper import Stepper
 
 if TYPE_CHECKING:
-    from gpudrop.parallel.links.world import World
+    from gpudrop.parallel.world import World
 
 _READ_OTHERWISE = (
     "the data now reads otherwise (gpudrop has corrected how it reads such files, or they have changed): it"

@@ -24,7 +24,7 @@ from gpudrop.runs.setup.survey import survey
 from gpudrop.training.trainer import Trainer
 
 if TYPE_CHECKING:
-    from gpudrop.parallel.links.world import World
+    from gpudrop.parallel.world import World
 
 _log = logging.getLogger(__name__)
 

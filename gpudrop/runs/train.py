@@ -31,7 +31,7 @@ from gpudrop.checkpoints.record import drift_between
 from gpudrop.checkpoints.snapshots import Snapshots, check_record
 from gpudrop.flags import check_cut
 from gpudrop.model.code import GivenCode
-from gpudrop.parallel.links.launch import launched, lead, world
+from gpudrop.parallel.launch import launched, lead, world
 from gpudrop.runs.callback import Callback
 from gpudrop.runs.loop import Loop, leave_report
 from gpudrop.runs.profile import Profile

@@ -1,27 +1,33 @@
 """Holds a card's kernels to NumPy and to themselves, and remembers which of them passed their latest check."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from gpudrop.backend.base import Backend
-from gpudrop.backend.cuda import compiler
+from gpudrop.backend.cuda import compiler, libraries
 from gpudrop.backend.cuda.backend import CudaBackend
-from gpudrop.backend.dtypes import DType
-from gpudrop.backend.select import select
+from gpudrop.backend.cuda.driver import installed_driver
+from gpudrop.backend.cuda.gpu import cuda_version
+from gpudrop.backend.dtypes import BFLOAT16, FLOATS, DType
+from gpudrop.backend.select import select, why_no_cuda
 from gpudrop.base.errors import DeviceError, OutOfMemoryError
 from gpudrop.data.progress import Progress
 from gpudrop.model.architecture import Architecture
 from gpudrop.selfcheck.case import Case
-from gpudrop.selfcheck.facts import facts
 from gpudrop.selfcheck.suite import (
+    USUAL_HEAD_SIZE,
+    all_cases,
     dropped_adapter_cases,
     dropped_attention_cases,
+    every_head_size,
     muon_cases,
     training_cases,
     varied_cases,
 )
+from gpudrop.version import __version__
 
 
 class Findings(NamedTuple):
@@ -101,3 +107,64 @@ def require_sound_kernels(
             f"the {backend.card.name} fails its self-check, so nothing was trained: {failures[0]}; "
             "`gpudrop doctor --all` shows whether another --dtype passes, and `--device cpu` needs no GPU"
         )
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`facts` describes the driver, the card and the libraries. All is well if there are no `problems`."""
+
+    facts: dict[str, str]
+    passed: tuple[str, ...]  # the names of kernel forms
+    problems: tuple[str, ...]
+
+
+def doctor(*, all_forms: bool = False, progress: Progress | None = None) -> Diagnosis:
+    """Check the kernels of the card's default dtype at head size 64 against NumPy and against a second run.
+
+    `all_forms` checks every dtype and head size. `progress` is called with the cases done and their total.
+    """
+    if reason := why_no_cuda():
+        return Diagnosis(facts(None), (), (reason,))
+    backend = select("cuda")
+    assert isinstance(backend, CudaBackend)
+    if all_forms:
+        dtypes = [dtype for dtype in FLOATS.values() if dtype != BFLOAT16 or backend.card.has_bfloat16]
+        cases = [case for dtype in dtypes for case in all_cases(dtype, every_head_size(dtype))]
+    else:
+        cases = list(all_cases(backend.default_dtype, (USUAL_HEAD_SIZE,)))
+    checker = Checker(backend)
+    passed, failures = checker.check(cases, progress)
+    return Diagnosis(checker.facts, tuple(sorted(passed)), tuple(failures))
+
+
+MISSING = "not found"
+
+
+def facts(backend: CudaBackend | None) -> dict[str, str]:
+    """Without a backend, whatever can still be found out."""
+    driver = installed_driver()
+    if backend is None:
+        release = driver.release if driver else MISSING
+        card = f"{driver.card} (sm_{driver.arch})" if driver else MISSING
+        cublas = _probe(libraries.cublas_path)
+    else:
+        cuda = f"CUDA {cuda_version(backend.gpu.cupy.cuda.runtime.driverGetVersion())}"
+        release = f"{driver.release}, for {cuda}" if driver else f"for {cuda}"
+        card = f"{backend.description} at {backend.gpu.device.pci_bus_id}"
+        number = backend.gpu.cublas.version
+        cublas = f"{number // 10_000}.{number // 100 % 100}.{number % 100}"
+    return {
+        "gpudrop": __version__,
+        "driver": release,
+        "card": card,
+        "CuPy": _probe(lambda: libraries.cupy().__version__),
+        "NVRTC": _probe(lambda: "{}.{}".format(*libraries.nvrtc().getVersion())),
+        "cuBLAS": cublas,
+    }
+
+
+def _probe(describe: Callable[[], str]) -> str:
+    try:
+        return describe()
+    except DeviceError:
+        return MISSING

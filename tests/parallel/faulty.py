@@ -11,8 +11,8 @@ from pathlib import Path
 
 from gpudrop.checkpoints import snapshots
 from gpudrop.cli import main
-from gpudrop.parallel.links import meetings
-from gpudrop.parallel.links.launch import launched
+from gpudrop.parallel import world
+from gpudrop.parallel.launch import launched
 from gpudrop.parallel.member import Member
 from gpudrop.runs import loop
 from gpudrop.runs.setup import survey as team
@@ -69,7 +69,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     loop.report = lambda run: None
     if how == "stall":
-        meetings.PATIENCE = 1
+        world.PATIENCE = 1
         plant(folder, "stall" if me == int(rank) else "raise", where)
     elif me == int(rank):
         plant(folder, how, where)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import gpudrop as gd
 from gpudrop.data import store
-from gpudrop.parallel.links.launch import world
+from gpudrop.parallel.launch import world
 from gpudrop.runs import loop
 from tests import emulator
 

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 import gpudrop as gd
-from gpudrop.parallel.links.launch import launched
+from gpudrop.parallel.launch import launched
 from gpudrop.runs import loop
 from tests.parallel.team import MPIEXEC, python, run
 from tests.parallel.tools import SETTINGS, write_answers

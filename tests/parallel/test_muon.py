@@ -11,7 +11,7 @@ import gpudrop as gd
 from gpudrop.backend.dry import DryBackend
 from gpudrop.memory.footprint import footprint
 from gpudrop.model.architecture import Architecture
-from gpudrop.parallel.links.base import DryRanks
+from gpudrop.parallel.links import DryRanks
 from gpudrop.parallel.member import Member
 from gpudrop.parallel.shares import shares
 from tests.memory.test_footprint import LAPTOP, planned

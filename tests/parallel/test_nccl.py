@@ -3,7 +3,7 @@
 import pytest
 
 import gpudrop as gd
-from gpudrop.parallel.links.time_limit import TimeLimit
+from gpudrop.parallel.links import TimeLimit
 from tests.parallel.team import MPIEXEC, python, run
 
 # Rank 1 sticks in a call of NCCL. Only one rank has a short limit, which says whose wait is on trial.
@@ -22,7 +22,7 @@ TAKEN_LATE = """
 import functools, gpudrop as gd
 from gpudrop.backend.dtypes import FLOAT32
 from gpudrop.backend.select import select
-from gpudrop.parallel.links.launch import world
+from gpudrop.parallel.launch import world
 from gpudrop.runs.setup import survey as team
 
 def all_to_all(ranks):

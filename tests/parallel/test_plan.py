@@ -4,7 +4,7 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.flags import Settings
-from gpudrop.parallel.links.launch import world
+from gpudrop.parallel.launch import world
 from gpudrop.runs.setup.job import prepare
 from gpudrop.runs.stepper import Stepper
 from tests import emulator

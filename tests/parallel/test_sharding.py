@@ -15,8 +15,8 @@ from gpudrop.backend.watch import watching
 from gpudrop.dropout.policy import Policy
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.weight import first_values
+from gpudrop.parallel.launch import world
 from gpudrop.parallel.leader import Leader
-from gpudrop.parallel.links.launch import world
 from gpudrop.parallel.shares import shares
 from gpudrop.training.spec import JobSpec
 from tests.parallel.team import elsewhere, on_ranks

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpudrop as gd
-from gpudrop.formats.hugging_face.families import FAMILIES
+from gpudrop.formats.hugging_face.config import FAMILIES
 from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.model.tensors import Tensors
 from tests.formats.families import BATCH, CONFIGS, RECORDED, recorded, write_family

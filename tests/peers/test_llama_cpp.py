@@ -13,7 +13,7 @@ from gpudrop.backend.ops import IGNORE
 from gpudrop.checkpoints.models import open_model, open_tokenizer
 from gpudrop.data.chat import ChatTemplate
 from gpudrop.formats.gguf.export import GgufModel
-from gpudrop.formats.gguf.splitters import NAMES
+from gpudrop.formats.gguf.tokenizer import NAMES
 from gpudrop.formats.hugging_face.export import write_model
 from gpudrop.runs import loop
 from tests.data.tools import chat, jsonl, write

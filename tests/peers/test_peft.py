@@ -7,7 +7,7 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.backend.ops import Halves
-from gpudrop.formats.hugging_face.families import FAMILIES
+from gpudrop.formats.hugging_face.config import FAMILIES
 from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.model.quantized import Nf4
 from tests.formats.families import BATCH, write_family

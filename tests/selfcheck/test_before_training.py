@@ -6,11 +6,11 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.backend import dtypes
-from gpudrop.backend.cuda import compiler
+from gpudrop.backend.cuda import compiler, libraries
 from gpudrop.backend.cuda.driver import Driver
 from gpudrop.backend.cuda.gpu import Gpu
 from gpudrop.model.architecture import Architecture
-from gpudrop.selfcheck import facts
+from gpudrop.selfcheck import check
 from gpudrop.selfcheck.case import Case
 from gpudrop.selfcheck.check import Checker, require_sound_kernels
 from gpudrop.selfcheck.samples import Samples
@@ -80,11 +80,11 @@ def test_a_pass_is_withdrawn_when_the_kernel_fails_later(new_card, monkeypatch):
 
 CHANGES = {
     "card": lambda patch, backend: patch.setattr(backend, "description", "another card"),
-    "driver": lambda patch, _: patch.setattr(facts, "installed_driver", lambda: Driver("999.1", "card", 86)),
+    "driver": lambda patch, _: patch.setattr(check, "installed_driver", lambda: Driver("999.1", "card", 86)),
     "CuPy": lambda patch, backend: patch.setattr(backend.gpu.cupy, "__version__", "99"),
-    "NVRTC": lambda patch, _: patch.setattr(facts.libraries.nvrtc(), "getVersion", lambda: (99, 0)),
+    "NVRTC": lambda patch, _: patch.setattr(libraries.nvrtc(), "getVersion", lambda: (99, 0)),
     "cuBLAS": lambda patch, backend: patch.setattr(type(backend.gpu.cublas), "version", 990_000),
-    "gpudrop": lambda patch, _: patch.setattr(facts, "__version__", "99"),
+    "gpudrop": lambda patch, _: patch.setattr(check, "__version__", "99"),
     "sources": lambda patch, _: patch.setitem(compiler.sources(), "common/pack.cuh", ""),
 }
 

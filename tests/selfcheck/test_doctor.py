@@ -7,7 +7,7 @@ from gpudrop.backend.cuda import compiler
 from gpudrop.backend.select import select
 from gpudrop.backend.table import TABLE
 from gpudrop.cli import main
-from gpudrop.selfcheck import doctor, suite
+from gpudrop.selfcheck import check, suite
 from gpudrop.selfcheck.check import Checker
 from gpudrop.selfcheck.samples import Samples
 from tests import emulator
@@ -69,7 +69,7 @@ def test_bits_that_change_between_runs_fail_though_both_are_near_numpy(new_card,
 
 
 def test_without_a_gpu_the_libraries_are_still_reported_beside_the_fix(monkeypatch, capsys):
-    monkeypatch.setattr(doctor, "why_no_cuda", lambda: "no NVIDIA driver was found")
+    monkeypatch.setattr(check, "why_no_cuda", lambda: "no NVIDIA driver was found")
     monkeypatch.setenv("PATH", "")
     status, out = command(capsys)
     assert status == 1
@@ -82,7 +82,7 @@ def test_without_a_gpu_the_libraries_are_still_reported_beside_the_fix(monkeypat
 @pytest.mark.parametrize("arch", [pytest.param(75, marks=pytest.mark.thorough), 86])
 def test_checking_all_forms_executes_every_form_that_the_card_can_select(arch, monkeypatch):
     with card(f"sm_{arch}") as backend:
-        monkeypatch.setattr(doctor, "select", lambda _: backend)
+        monkeypatch.setattr(check, "select", lambda _: backend)
         emulator.stats.reset()
         assert gd.doctor(all_forms=True).problems == ()
     symbols = {compiler.build(kernel, arch).compiled.symbol for kernel in launches(arch)}

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json
-from gpudrop.formats.hugging_face import four_bits
-from gpudrop.formats.hugging_face.families import FAMILIES
-from gpudrop.formats.hugging_face.family import Family
+from gpudrop.formats.hugging_face.families import Gemma3, Gpt2, Llama, Mistral, Phi3, Qwen2, Qwen3, SmolLm3
+from gpudrop.formats.hugging_face.family import Family, typed, unimplemented
 from gpudrop.formats.hugging_face.folder import CONFIG, Folder
-from gpudrop.formats.hugging_face.keys import typed, unimplemented
+from gpudrop.formats.hugging_face.weights import FourBits, read_four_bits
 from gpudrop.model.config import DecoderConfig
 
 _MOST_LAYERS = 1024
@@ -29,7 +28,7 @@ class Described(NamedTuple):
     family: Family
     config: DecoderConfig
     within: str
-    four_bits: four_bits.Settings | None
+    four_bits: FourBits | None
     dropouts: dict[str, float]
 
 
@@ -47,7 +46,7 @@ def read_config(folder: Folder) -> Described:
             raise InputError(
                 f"its model_type is {model_type!r}, and gpudrop implements only {', '.join(FAMILIES)}"
             )
-        family, quantized = FAMILIES[model_type], four_bits.read_settings(stored)
+        family, quantized = FAMILIES[model_type], read_four_bits(stored)
         return Described(family, _config(family, stored), within, quantized, _dropouts(stored))
     except KeyError as error:
         raise InputError(f"cannot use {folder}: its {CONFIG} has no {error}") from None
@@ -93,3 +92,8 @@ def _config(family: Family, stored: Json) -> DecoderConfig:
         if (layers := typed(keys, key, int)) > _MOST_LAYERS:
             raise InputError(f"it has {layers:,} layers, and the most is {_MOST_LAYERS:,}")
     return DecoderConfig(**family.options(keys))
+
+
+FAMILIES: dict[str, Family] = {
+    family.model_type: family() for family in (Llama, Mistral, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2)
+}

@@ -20,7 +20,7 @@ from gpudrop.memory.host import host_estimate, snapshot_bytes
 from gpudrop.memory.offloading import hiding
 from gpudrop.memory.traffic import idleness, traffic_bytes
 from gpudrop.model.code import GivenCode, as_code
-from gpudrop.parallel.links.launch import launched
+from gpudrop.parallel.launch import launched
 from gpudrop.runs.setup.config_file import with_config
 from gpudrop.runs.setup.fork import requested
 from gpudrop.runs.setup.sizing import Sizing

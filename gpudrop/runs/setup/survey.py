@@ -12,7 +12,7 @@ from gpudrop.selfcheck.check import require_sound_kernels
 from gpudrop.training.spec import JobSpec
 
 if TYPE_CHECKING:
-    from gpudrop.parallel.links.world import World
+    from gpudrop.parallel.world import World
 
 
 def survey(ranks: "World | None", backend: Backend, spec: JobSpec) -> int | None:

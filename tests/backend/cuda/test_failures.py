@@ -12,9 +12,7 @@ from gpudrop.backend.cuda import compiler, libraries
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.cuda.gpu import Gpu
 from gpudrop.backend.select import select
-from gpudrop.parallel.links.base import DryRanks
-from gpudrop.parallel.links.device_link import DeviceLink
-from gpudrop.parallel.links.time_limit import TimeLimit
+from gpudrop.parallel.links import DeviceLink, DryRanks, TimeLimit
 from tests import emulator
 from tests.emulator.failures import RELEASES
 from tests.runs.tools import BOOK, GROUPED, flags

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from gpudrop.base.errors import InputError
 
 if TYPE_CHECKING:
-    from gpudrop.parallel.links.world import World
+    from gpudrop.parallel.world import World
 
 Result = TypeVar("Result")
 
@@ -85,7 +85,7 @@ def world() -> World | None:
         )
     if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
         raise InputError("this MPI allows no calls from a second thread, which gpudrop needs")
-    from gpudrop.parallel.links.world import World
+    from gpudrop.parallel.world import World
 
     os.environ[_RANK_PID] = str(os.getpid())
     return World(MPI.COMM_WORLD.Dup())

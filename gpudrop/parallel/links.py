@@ -1,16 +1,74 @@
-"""Device buffers between ranks, through NCCL, on a stream of their own so that they travel while kernels run."""
+"""What a trainer needs of the other processes. The dry form lets the planner run one rank by itself."""
 
-from collections.abc import Callable, Iterator
+from __future__ import annotations
+
+import math
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from gpudrop.backend.array import Array
+from gpudrop.backend.base import Backend
 from gpudrop.backend.cuda import libraries
 from gpudrop.backend.cuda.backend import CudaBackend
 from gpudrop.backend.cuda.gpu import address
 from gpudrop.backend.dtypes import FLOAT32
-from gpudrop.base.errors import DeviceError
-from gpudrop.parallel.links.base import Link, Parcels, Ranks
-from gpudrop.parallel.links.time_limit import TimeLimit
+from gpudrop.base.errors import DeviceError, InputError
+
+Value = TypeVar("Value")
+Parcels = Sequence[tuple[Array, int]]  # each with the rank at its other end
+
+
+class Link(ABC):
+    """Carries buffers between ranks. Every rank takes part in every exchange, if only with nothing."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.sent = 0  # bytes
+
+    def start(self, sends: Parcels, receives: Parcels) -> Callable[[], object]:
+        """Begin an exchange. Nothing may touch its buffers until the returned call has been made."""
+        if self.backend.in_dry_run:
+            return lambda: None
+        self.sent += sum(array.nbytes for array, _ in sends)
+        return self._start(sends, receives)
+
+    def exchange(self, sends: Parcels = (), receives: Parcels = ()) -> None:
+        self.start(sends, receives)()
+
+    @abstractmethod
+    def _start(self, sends: Parcels, receives: Parcels) -> Callable[[], object]: ...
+
+
+class Ranks(ABC):
+    rank: int
+    size: int
+
+    @abstractmethod
+    def meet(self, purpose: str, value: Value) -> list[Value]:
+        """Every rank's small `value`, in rank order. All must come for the same `purpose`."""
+
+    @abstractmethod
+    def link(self, backend: Backend) -> Link: ...
+
+
+class DryRanks(Ranks):
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+
+    def meet(self, purpose: str, value: Value) -> list[Value]:
+        return [value]
+
+    def link(self, backend: Backend) -> Link:
+        return _DryLink(backend)
+
+
+class _DryLink(Link):
+    def _start(self, sends: Parcels, receives: Parcels) -> Callable[[], object]:
+        return lambda: None
 
 
 class _Place(NamedTuple):
@@ -93,3 +151,35 @@ def _check_cards(cards: list[_Place]) -> None:
                 else "a process keeps the first card that it uses, so use the GPU only within gpudrop.lead"
             )
             raise DeviceError(f"ranks {first} and {rank} would share the card at {bus} of {machine}; {fix}")
+
+
+_VARIABLE = "GPUDROP_NCCL_TIMEOUT"
+_USUAL_SECONDS = "600"
+
+
+class TimeLimit:
+    """`abort` is called from another thread, and ends the process."""
+
+    def __init__(self, abort: Callable[[DeviceError], object]) -> None:
+        self._abort = abort
+        given = os.environ.get(_VARIABLE) or _USUAL_SECONDS
+        try:
+            self._seconds = float(given)
+        except ValueError:
+            self._seconds = math.nan
+        if not self._seconds > 0:
+            raise InputError(f"{_VARIABLE} must be a number of seconds above 0, not {given!r}")
+
+    @contextmanager
+    def on(self, what: str) -> Iterator[None]:
+        error = DeviceError(
+            f"NCCL took over {self._seconds:g} seconds to {what}; NCCL_DEBUG=INFO shows its routes, "
+            f"NCCL_P2P_DISABLE=1 avoids the direct one between cards, and {_VARIABLE} allows more seconds"
+        )
+        timer = threading.Timer(min(self._seconds, threading.TIMEOUT_MAX), self._abort, [error])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()

@@ -1,1 +1,0 @@
-"""Several processes: MPI for launch and control and for NumPy buffers, and NCCL for device buffers."""
