@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from gpudrop.data.bytelevel import of_bytes
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.packing import Packing, windows_of
-from gpudrop.data.text import python_manual
+from gpudrop.data.read.text import python_manual
+from gpudrop.data.tokenize.tokenizer import of_bytes
 from profiling.memory import markdown
 
 MEGABYTES = (1, 10, 100)  # the first shows what does not depend on the data

@@ -22,7 +22,7 @@ from gpudrop.backend.base import Backend
 from gpudrop.backend.cuda.device import C_TYPES, Kernel
 from gpudrop.backend.cuda.flash_attention import PASSES
 from gpudrop.backend.select import select
-from gpudrop.data.bytelevel import of_bytes
+from gpudrop.data.tokenize.tokenizer import of_bytes
 from profiling.timing import is_emulated
 from profiling.workload import WORKLOADS
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpudrop.data.text import python_manual
+from gpudrop.data.read.text import python_manual
 from profiling.memory import markdown
 
 MEGABYTES = (1, 40, 400)  # the first shows what does not depend on the data

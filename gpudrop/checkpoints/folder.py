@@ -16,9 +16,9 @@ from gpudrop.checkpoints.journal import Journal, write_journal
 from gpudrop.checkpoints.migrations import read_record, write_record
 from gpudrop.checkpoints.record import Record, Split
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.text import read_whole
-from gpudrop.data.tokenizer import ByteTokenizer, Conventions, NoTokenizer, Tokenizer
-from gpudrop.data.vocabulary import JsonTokenizer, identity
+from gpudrop.data.read.text import read_whole
+from gpudrop.data.tokenize.tokenizer import ByteTokenizer, Conventions, NoTokenizer, Tokenizer
+from gpudrop.data.tokenize.vocabulary import JsonTokenizer, identity
 
 RECORD = "run.json"
 JOURNAL = "metrics.jsonl"

@@ -11,7 +11,7 @@ from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json, Strict
 from gpudrop.checkpoints.record import Environment, Parent, Record, Resumption, Source, Split
 from gpudrop.data.packing import Packing
-from gpudrop.data.tokenizer import Description
+from gpudrop.data.tokenize.tokenizer import Description
 from gpudrop.flags import LORA, SITES, Settings
 from gpudrop.model.code import Stamp
 from gpudrop.model.files import Adaptation, Base, StoredConfig, config_from_1

@@ -16,8 +16,8 @@ from gpudrop.base.records import Strict
 from gpudrop.checkpoints.folder import BEST, SNAPSHOTS, Run, find_run, run_tokenizer
 from gpudrop.checkpoints.snapshots import Snapshots, find_snapshot, folder_of
 from gpudrop.checkpoints.stored import StoredModel
-from gpudrop.data.tokenizer import ByteTokenizer, Conventions, NoTokenizer, Tokenizer
-from gpudrop.data.vocabulary import JsonTokenizer
+from gpudrop.data.tokenize.tokenizer import ByteTokenizer, Conventions, NoTokenizer, Tokenizer
+from gpudrop.data.tokenize.vocabulary import JsonTokenizer
 from gpudrop.flags import DEFAULT_TUNING_CONTEXT
 from gpudrop.formats.hugging_face.config import read_config
 from gpudrop.formats.hugging_face.folder import (

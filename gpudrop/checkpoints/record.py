@@ -8,9 +8,9 @@ from msgspec.structs import asdict, replace
 from gpudrop.base.checks import flag
 from gpudrop.base.records import Difference, Strict, differences, digest
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.pace import Place
+from gpudrop.data.order import Place
 from gpudrop.data.packing import Packing
-from gpudrop.data.tokenizer import Description
+from gpudrop.data.tokenize.tokenizer import Description
 from gpudrop.flags import CHANGEABLE, LORA, PATHS, SITES, Settings
 from gpudrop.model.code import Stamp
 from gpudrop.model.config import DecoderConfig

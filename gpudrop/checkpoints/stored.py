@@ -18,7 +18,7 @@ from gpudrop.base.disk import failing_to
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.folder import Run, read_validation
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.flags import Settings
 from gpudrop.formats.hugging_face.config import FAMILIES, family_for
 from gpudrop.formats.hugging_face.family import Family

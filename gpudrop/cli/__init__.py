@@ -9,23 +9,9 @@ from typing import Annotated
 import typer
 
 from gpudrop.base.errors import GpudropError
-from gpudrop.cli import (
-    chat,
-    data,
-    diff,
-    doctor,
-    evaluate,
-    export,
-    plan,
-    replay,
-    report,
-    resume,
-    sample,
-    terminal,
-    train,
-)
-from gpudrop.cli.streams import outlasting_the_streams
-from gpudrop.cli.topics import CommandWithTopics
+from gpudrop.cli import models, planning, runs, terminal, training
+from gpudrop.cli.options import Command, CommandWithTopics
+from gpudrop.cli.terminal import outlasting_the_streams
 from gpudrop.parallel.launch import launched, lead
 from gpudrop.version import __version__
 
@@ -41,24 +27,27 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-COMMANDS = {
-    "train": train,
-    "resume": resume,
-    "plan": plan,
-    "data": data,
-    "eval": evaluate,
-    "sample": sample,
-    "chat": chat,
-    "replay": replay,
-    "diff": diff,
-    "export": export,
-    "report": report,
-    "doctor": doctor,
+# Each with the example that ends its help.
+COMMANDS: dict[str, tuple[Command, str]] = {
+    "train": (training.train, "gpudrop train book.txt --out runs/book --steps 2000"),
+    "resume": (training.resume, "gpudrop resume runs/book"),
+    "plan": (planning.plan, "gpudrop plan --model laptop --tokens-per-update 32768 --memory 2GB"),
+    "data": (planning.data, "gpudrop data chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "eval": (models.evaluate, "gpudrop eval runs/book other.txt --json"),
+    "sample": (models.sample, 'gpudrop sample runs/book --prompt "Once upon" --temperature 0.8'),
+    "chat": (
+        models.chat,
+        'gpudrop chat HuggingFaceTB/SmolLM2-135M-Instruct --system "Answer in one sentence."',
+    ),
+    "replay": (runs.replay, "gpudrop replay runs/book --step 1200"),
+    "diff": (runs.diff, "gpudrop diff runs/book runs/book-again"),
+    "export": (models.export, "gpudrop export runs/book book.gguf --quantize q8_0"),
+    "report": (runs.report, "gpudrop report runs/book runs/book-dropout --out both.png"),
+    "doctor": (planning.doctor, "gpudrop doctor --all"),
 }
-for name, module in COMMANDS.items():
-    summary = module.command.__doc__ and module.command.__doc__.splitlines()[0]  # or it would be cut short
-    example = f"\b\nExample:\n  {module.EXAMPLE}"
-    app.command(name, cls=CommandWithTopics, short_help=summary, epilog=example)(module.command)
+for name, (command, example) in COMMANDS.items():
+    summary = (command.__doc__ or "").partition("\n")[0]  # or it would be cut short
+    app.command(name, cls=CommandWithTopics, short_help=summary, epilog=f"\b\nExample:\n  {example}")(command)
 
 
 def _show_version(asked: bool) -> None:

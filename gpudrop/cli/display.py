@@ -13,10 +13,10 @@ from gpudrop.checkpoints.journal import Metrics, read_journal, tokens_of, valida
 from gpudrop.checkpoints.record import Record
 from gpudrop.checkpoints.snapshots import Snapshots
 from gpudrop.cli import terminal
-from gpudrop.cli.data import summary_lines
-from gpudrop.cli.meter import Meter, ReadingMeter
-from gpudrop.data.files import Manual
-from gpudrop.data.layouts import Form
+from gpudrop.cli.planning import summary_lines
+from gpudrop.cli.terminal import Meter, ReadingMeter
+from gpudrop.data.read.files import Manual
+from gpudrop.data.read.records import Form
 from gpudrop.data.summary import DataSummary
 from gpudrop.flags import cut_blocks
 from gpudrop.parallel.launch import launched

@@ -3,10 +3,11 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated, Any, get_args
 
 import msgspec
 import typer
+from typer.core import TyperCommand
 
 from gpudrop.base.checks import flag
 from gpudrop.base.errors import InputError
@@ -124,3 +125,16 @@ def _flags(
                         ),
                     ],
                 )
+
+
+class CommandWithTopics(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        topics: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                topics.setdefault(getattr(parameter, "rich_help_panel", None) or usual, []).append(record)
+        for topic, records in topics.items():
+            if records:
+                with formatter.section(topic):
+                    formatter.write_dl(records)

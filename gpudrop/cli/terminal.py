@@ -1,10 +1,12 @@
 """Results go to standard output and the rest to standard error, as plain text that cannot drive a terminal."""
 
 import logging
+import os
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TextIO
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, Self, TextIO, cast
 
 from gpudrop.base.errors import GpudropError
 
@@ -89,3 +91,114 @@ def _write(file: TextIO, text: str) -> None:
     encoding = file.encoding or "utf-8"
     file.write(text.translate(_CONTROLS).encode(encoding, "backslashreplace").decode(encoding))
     file.flush()
+
+
+_PLAIN_LINES = 10
+_BAR_WIDTH = 60
+_SLOW_MEGABYTES = 4  # less data is read before a bar could be seen
+
+
+class Meter:
+    """It shows nothing before `start`, so that a refusal stands alone."""
+
+    def __init__(self, unit: str) -> None:
+        from rich.console import Console
+        from rich.live import Live
+
+        self._unit = unit
+        self._live = Live(console=Console(stderr=True), transient=True, redirect_stdout=False)
+        self._total = self._before = self._lines = 0
+        self._began = time.perf_counter()
+
+    @property
+    def started(self) -> bool:
+        return self._total > 0
+
+    def start(self, total: int, before: int = 0) -> None:
+        """`before` of the `total` were done already."""
+        self._total, self._before, self._began = total, before, time.perf_counter()
+        self._lines = before * _PLAIN_LINES // max(total, 1)
+        if self._live.console.is_interactive:
+            self._live.start()
+
+    def show(self, done: int, figures: str = "") -> None:
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.text import Text
+
+        elapsed = time.perf_counter() - self._began
+        left = _duration(elapsed / (done - self._before) * (self._total - done))
+        place = f"{self._unit} {done:,}/{self._total:,}  {left} left"
+        if self._live.is_started:
+            self._live.update(Group(Text(place), Text(figures), ProgressBar(self._total, done, _BAR_WIDTH)))
+        elif (due := done * _PLAIN_LINES // self._total) > self._lines:
+            self._lines = due
+            note(f"{place}  {figures}".rstrip())
+
+    def stop(self) -> None:
+        self._live.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+
+class ReadingMeter(Meter):
+    def __init__(self) -> None:
+        super().__init__("Reading MB")
+
+    def show_bytes(self, done: int, total: int) -> None:
+        if total >> 20 < _SLOW_MEGABYTES:
+            return
+        if not done:
+            self.start(total >> 20)
+        elif done >> 20:
+            self.show(done >> 20)
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+@contextmanager
+def outlasting_the_streams() -> Iterator[None]:
+    """Within it no write to standard error fails, whoever makes it, and a lost write changes no exit status."""
+    with ExitStack() as stack:
+        nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+        # A stream that was closed at the start is None.
+        out, err = sys.stdout or nowhere, sys.stderr or nowhere
+        for stream in (out, err):
+            stack.callback(_drop_unwritten, stream, nowhere)
+        with redirect_stdout(out), redirect_stderr(cast(TextIO, _Lossy(err))):
+            yield
+
+
+class _Lossy:
+    """It tries every write, since a full disk may have room again."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _drop_unwritten(stream: TextIO, nowhere: TextIO) -> None:
+    """Python tries it again at exit, and makes the status 120 if that fails."""
+    try:
+        stream.flush()
+    except OSError:
+        os.dup2(nowhere.fileno(), stream.fileno())

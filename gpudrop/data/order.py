@@ -1,18 +1,20 @@
 """Which windows of a corpus go into which batch: shuffled for training, and in order for evaluation."""
 
+from __future__ import annotations
+
 import copy
 import itertools
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
 
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.base.records import Strict
 from gpudrop.base.rng import Generator, Purpose
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.pace import Pace, Place
 from gpudrop.data.packing import Packing, windows_of
 from gpudrop.model.batch import Batch
 
@@ -46,7 +48,7 @@ class Shuffled:
         self._pile_starts = [0, *itertools.accumulate(sizes)]
         self._pile = lru_cache(maxsize=2)(self._shuffle_pile)
 
-    def starting(self, place: Place) -> "Shuffled":
+    def starting(self, place: Place) -> Shuffled:
         """The same order, for a run that takes it up at this place."""
         later = copy.copy(self)
         later.pace = replace(self.pace, start=place)
@@ -91,3 +93,53 @@ def in_order(corpus: Corpus, *, rows: int, context: int) -> Iterator[Batch]:
         yield corpus.batch(
             windows.places(range(windows.count)[first : first + rows], min(rows, windows.count))
         )
+
+
+class Place(Strict, frozen=True):
+    """After so many `updates` and `microbatches`, the next row is this `window` of this `epoch`, both from 0."""
+
+    updates: int = 0
+    microbatches: int = 0
+    epoch: int = 0
+    window: int = 0
+
+
+@dataclass(frozen=True)
+class Pace:
+    """An epoch of so many `windows` goes in microbatches of `rows`, and those in updates of `every`.
+
+    The last of each in an epoch may be short. A branch's `start` may lie anywhere in an epoch.
+    """
+
+    windows: int
+    rows: int
+    every: int
+    start: Place = field(default_factory=Place)
+
+    def microbatches(self, first_window: int = 0) -> int:
+        """Those of an epoch, from one of its windows on."""
+        return -(-(self.windows - first_window) // self.rows)
+
+    def updates(self, first_window: int = 0) -> int:
+        return -(-self.microbatches(first_window) // self.every)
+
+    def after(self, step: int) -> Place:
+        start = self.start
+        first, epoch, window, done = start.microbatches, start.epoch, start.window, step - start.updates
+        if done >= (rest := self.updates(window)):
+            epochs, done = divmod(done - rest, self.updates())
+            first += self.microbatches(window) + epochs * self.microbatches()
+            epoch, window = epoch + 1 + epochs, 0
+        return Place(step, first + done * self.every, epoch, window + done * self.every * self.rows)
+
+    def last_update_of(self, epochs: int) -> int:
+        start = self.start
+        return start.updates + self.updates(start.window) + (epochs - start.epoch - 1) * self.updates()
+
+    def rows_of(self, microbatch: int) -> tuple[int, range]:
+        """Its epoch, and its places in that epoch's order."""
+        epoch, window, done = self.start.epoch, self.start.window, microbatch - self.start.microbatches
+        if done >= (rest := self.microbatches(window)):
+            epochs, done = divmod(done - rest, self.microbatches())
+            epoch, window = epoch + 1 + epochs, 0
+        return epoch, range(window, self.windows)[done * self.rows : (done + 1) * self.rows]

@@ -10,8 +10,7 @@ from enum import StrEnum
 import numpy as np
 
 from gpudrop.backend.dtypes import INT64, HostArray
-from gpudrop.data.corpus import PADDING, Corpus
-from gpudrop.data.mapped import release
+from gpudrop.data.corpus import PADDING, Corpus, release
 
 DOCUMENTS_AT_ONCE = 2**16  # best fit looks no further, which bounds its memory
 

@@ -1,9 +1,9 @@
 """The revision of the rules by which files become tokens. A run records the one that it began under."""
 
-from gpudrop.data import paths
-from gpudrop.data.files import DataFile
-from gpudrop.data.records import Completion
-from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.data.read import formats
+from gpudrop.data.read.files import DataFile
+from gpudrop.data.read.records import Completion
+from gpudrop.data.tokenize.tokenizer import Tokenizer
 
 # Raise it with any change to the tokens of a file that was read before, and say below which files that can touch.
 READING = 2
@@ -18,8 +18,8 @@ def may_read_otherwise(file: DataFile, tokenizer: Tokenizer, since: int) -> bool
         return False
     tokens = [text for text in (tokenizer.opening_text, *tokenizer.stop_texts) if text]
     if not file.has_records:
-        return paths.suffix(file.path) not in paths.TOKENS and next(file.text()).startswith(tuple(tokens))
-    if paths.suffix(file.path) not in (*paths.JSON, *paths.COLUMNAR) or ".txt" in file.path.suffixes:
+        return formats.suffix(file.path) not in formats.TOKENS and next(file.text()).startswith(tuple(tokens))
+    if formats.suffix(file.path) not in (*formats.JSON, *formats.COLUMNAR) or ".txt" in file.path.suffixes:
         return True
     return any(
         not isinstance(record, str | Completion) or any(token in "".join(record) for token in tokens)

@@ -20,16 +20,13 @@ import platformdirs
 from gpudrop.backend.dtypes import INT64, DType, HostArray
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import digest
-from gpudrop.data.chat import ChatTemplate
-from gpudrop.data.corpus import Corpus
-from gpudrop.data.encoding import Encoder
-from gpudrop.data.files import DataFile
-from gpudrop.data.layouts import Form
-from gpudrop.data.mapped import PIECE, pieces
-from gpudrop.data.progress import Progress, through, unwatched
+from gpudrop.data.corpus import PIECE, Corpus, pieces
+from gpudrop.data.read.files import DataFile, Progress, through, unwatched
+from gpudrop.data.read.records import Form
 from gpudrop.data.revision import READING
-from gpudrop.data.tally import Tally, no_targets, warn
-from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.data.tokenize.documents import Encoder, Tally, no_targets, warn
+from gpudrop.data.tokenize.template import ChatTemplate
+from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.version import __version__
 
 _MANIFEST = "manifest.json"

@@ -13,8 +13,9 @@ from gpudrop.base.errors import InputError
 from gpudrop.base.interrupts import uninterrupted
 from gpudrop.base.shell import code_flags, command_line
 from gpudrop.checkpoints.models import open_model
-from gpudrop.data.chat import ChatTemplate
-from gpudrop.data.tokenizer import Tokenizer, check_characters
+from gpudrop.data.read.text import check_characters
+from gpudrop.data.tokenize.template import ChatTemplate
+from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.flags import DEFAULT_ANSWER_TOKENS
 from gpudrop.inference.fitting import decoder_for, decoding
 from gpudrop.inference.turns import end_of_turn, until

@@ -11,10 +11,10 @@ from gpudrop.base import checks
 from gpudrop.base.checks import AnyPath, Paths, as_paths
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.models import open_model
-from gpudrop.data.finding import VALIDATION, Finder
-from gpudrop.data.layouts import Fields
 from gpudrop.data.order import in_order
-from gpudrop.data.progress import Progress, unwatched
+from gpudrop.data.read.files import Progress, unwatched
+from gpudrop.data.read.finding import VALIDATION, Finder
+from gpudrop.data.read.records import Fields
 from gpudrop.data.store import prepare
 from gpudrop.inference.fitting import decoder_for, evaluating
 from gpudrop.model.batch import Batch

@@ -13,8 +13,8 @@ from gpudrop.base.errors import GpudropError, InputError
 from gpudrop.checkpoints.destination import Destination
 from gpudrop.checkpoints.models import open_model
 from gpudrop.checkpoints.stored import StoredModel
-from gpudrop.data.progress import Progress, unwatched
-from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.data.read.files import Progress, unwatched
+from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.formats.hugging_face.export import write_adapter, write_model
 from gpudrop.formats.hugging_face.peft import adapter_config_json, adapter_notes, adapter_tensors
 from gpudrop.inference.evaluation import score

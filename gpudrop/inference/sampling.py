@@ -11,8 +11,8 @@ from gpudrop.base import checks
 from gpudrop.base.checks import AnyPath
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.models import open_model
-from gpudrop.data.chat import ChatTemplate
-from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.data.tokenize.template import ChatTemplate
+from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.flags import DEFAULT_SAMPLE_TOKENS
 from gpudrop.inference.fitting import decoder_for, decoding
 from gpudrop.inference.turns import end_of_turn, until

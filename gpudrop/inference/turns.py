@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from gpudrop.data.chat import ChatError, ChatTemplate
-from gpudrop.data.templates.marks import STAND_IN
-from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.data.chat.sandbox import STAND_IN
+from gpudrop.data.tokenize.template import ChatError, ChatTemplate
+from gpudrop.data.tokenize.tokenizer import Tokenizer
 
 _TAG = re.compile(r"\s*(<[^<>\s]{1,40}>)")
 

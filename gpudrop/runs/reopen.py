@@ -13,7 +13,7 @@ from gpudrop.checkpoints.folder import Run
 from gpudrop.checkpoints.record import READ_ANEW, drift_between
 from gpudrop.checkpoints.snapshots import Snapshots, check_record, check_same
 from gpudrop.checkpoints.state import read_snapshot
-from gpudrop.data.progress import Progress, unwatched
+from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.flags import Settings
 from gpudrop.model.code import GivenCode
 from gpudrop.runs.branching import inherited

@@ -14,7 +14,7 @@ from gpudrop.backend.cuda.gpu import cuda_version
 from gpudrop.backend.dtypes import BFLOAT16, FLOATS, DType
 from gpudrop.backend.select import select, why_no_cuda
 from gpudrop.base.errors import DeviceError, OutOfMemoryError
-from gpudrop.data.progress import Progress
+from gpudrop.data.read.files import Progress
 from gpudrop.model.architecture import Architecture
 from gpudrop.selfcheck.case import Case
 from gpudrop.selfcheck.suite import (

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import gpudrop as gd
 from gpudrop.checkpoints.models import open_model
-from gpudrop.data.chat import ChatTemplate
+from gpudrop.data.tokenize.template import ChatTemplate
 from gpudrop.inference import conversation
 from gpudrop.inference.turns import until
 from gpudrop.model.decoding import Sampler

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import gpudrop as gd
-from gpudrop.data.paths import expand
+from gpudrop.data.read.finding import expand
 from gpudrop.runs.setup.config_file import with_config
 from tests.data.tools import chat, jsonl, write
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import gpudrop as gd
-from gpudrop.data.chat import ChatTemplate
 from gpudrop.data.order import Shuffled, in_order
 from gpudrop.data.packing import Packing, windows_of
-from gpudrop.data.tokenizer import END, Conventions
-from gpudrop.data.vocabulary import JsonTokenizer
+from gpudrop.data.tokenize.template import ChatTemplate
+from gpudrop.data.tokenize.tokenizer import END, Conventions
+from gpudrop.data.tokenize.vocabulary import JsonTokenizer
 from tests.data.tools import chat, documents, jsonl, prepared, sentencepiece, write
 from tests.support import backward, gradients
 

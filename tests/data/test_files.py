@@ -11,10 +11,9 @@ import pyarrow.parquet
 import pytest
 
 import gpudrop as gd
-from gpudrop.data import jsonl as scanning
-from gpudrop.data import text, tokenfiles
-from gpudrop.data.paths import expand
-from gpudrop.data.tokenizer import END, ByteTokenizer, Conventions, NoTokenizer
+from gpudrop.data.read import formats, text
+from gpudrop.data.read.finding import expand
+from gpudrop.data.tokenize.tokenizer import END, ByteTokenizer, Conventions, NoTokenizer
 from tests.data.tools import chat, documents, jsonl, prepared, write
 
 TEXTS = ["Café, 日本語", "one\u2028record\x85still", "two\nlines 🙂"]
@@ -109,7 +108,7 @@ def test_records_of_no_use_are_refused_with_the_cause(tmp_path, content, message
 def test_a_record_beyond_the_limit_is_refused_without_reading_on(tmp_path):
     pieces = iter(['\n{"text": "', *["x" * 2**20] * 100])
     with pytest.raises(gd.InputError, match="line 2: the record is longer than 16,777,216 characters"):
-        list(scanning.json_values(tmp_path, pieces))
+        list(formats.json_values(tmp_path, pieces))
     assert len(list(pieces)) > 80
 
 
@@ -174,7 +173,7 @@ def llm_c(magic, version, ids):
 
 
 def test_token_files_keep_their_ids_through_the_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenfiles, "_PIECE", 3)
+    monkeypatch.setattr(formats, "_PIECE", 3)
     short, long = np.array([5, 65_535, 0, 9], "<u2"), np.array([65_535, 65_536, 70_000, 1], "<u4")
     np.save(tmp_path / "wide.npy", long.astype(">i8"))
     np.save(tmp_path / "rows.npy", long.reshape(2, 2))
@@ -189,7 +188,7 @@ def test_token_files_keep_their_ids_through_the_store(tmp_path, monkeypatch):
 
 
 def test_an_end_token_ends_a_document_of_a_token_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenfiles, "_PIECE", 3)
+    monkeypatch.setattr(formats, "_PIECE", 3)
     path = write(tmp_path / "ids.bin", np.array([97, 98, 256, 99, 256, 100], "<u2").tobytes())
     corpus = prepared(path, tokenizer=ByteTokenizer(Conventions(specials={"eos_token": END}))).corpus
     assert documents(corpus) == [f"ab{END}", f"c{END}", "d"]

@@ -12,8 +12,8 @@ import pyarrow.parquet
 import pytest
 
 import gpudrop as gd
-from gpudrop.data.text import zstd
-from gpudrop.data.tokenizer import END
+from gpudrop.data.read.text import zstd
+from gpudrop.data.tokenize.tokenizer import END
 from tests.data.tools import chat, documents, jsonl, prepared, write
 
 PAIRS = [("Où, ça?", 'Là; "ici".'), ("2 + 2", "Four\nor so €")]

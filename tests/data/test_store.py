@@ -5,8 +5,8 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.data import store
-from gpudrop.data.files import DataFile
-from gpudrop.data.tokenizer import ByteTokenizer
+from gpudrop.data.read.files import DataFile
+from gpudrop.data.tokenize.tokenizer import ByteTokenizer
 from tests.data.tools import documents, jsonl, prepared, write
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.checkpoints.models import open_tokenizer
-from gpudrop.data import chat as running
-from gpudrop.data.chat import ChatTemplate
+from gpudrop.data.tokenize import template as running
+from gpudrop.data.tokenize.template import ChatTemplate
 from tests.data.chats import STYLES, random_chats, targets
 from tests.data.tools import chat, documents, jsonl, prepared, write, write_tokenizer
 from tests.formats.tools import write_base

@@ -4,9 +4,9 @@ import gzip
 import pytest
 
 import gpudrop as gd
-from gpudrop.data import text
-from gpudrop.data.text import read_text
-from gpudrop.data.tokenizer import ByteTokenizer
+from gpudrop.data.read import text
+from gpudrop.data.read.text import read_text
+from gpudrop.data.tokenize.tokenizer import ByteTokenizer
 
 CLEAN = "Café, 日本語\n\n🙂 and\u2028more\nno last newline"
 MARKS = {

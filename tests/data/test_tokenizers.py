@@ -2,11 +2,11 @@ import pytest
 import tokenizers
 
 import gpudrop as gd
-from gpudrop.data import choosing, cutting
-from gpudrop.data.files import DataFile
-from gpudrop.data.progress import unwatched
-from gpudrop.data.tokenizer import END, ByteTokenizer, Conventions
-from gpudrop.data.vocabulary import JsonTokenizer
+from gpudrop.data.read.files import DataFile, unwatched
+from gpudrop.data.tokenize import tokenizer as tokenizing
+from gpudrop.data.tokenize import vocabulary
+from gpudrop.data.tokenize.tokenizer import END, ByteTokenizer, Conventions
+from gpudrop.data.tokenize.vocabulary import JsonTokenizer
 from tests.data.tools import PROSE, jsonl, prepared, sentencepiece, write
 
 
@@ -16,7 +16,7 @@ def prose(tmp_path):
 
 
 def bpe(path, size=300):
-    return choosing.train_bpe([DataFile(path)], size, unwatched)
+    return vocabulary.train_bpe([DataFile(path)], size, unwatched)
 
 
 def test_a_trained_bpe_is_the_same_each_time_and_spells_any_text(prose):
@@ -31,9 +31,9 @@ def test_a_trained_bpe_is_the_same_each_time_and_spells_any_text(prose):
 
 
 def test_a_bpe_is_trained_on_a_bounded_sample_from_all_of_the_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(choosing, "SAMPLE_CHARACTERS", 2**16)
+    monkeypatch.setattr(vocabulary, "SAMPLE_CHARACTERS", 2**16)
     samples = []
-    monkeypatch.setattr(choosing.bytelevel, "trained", lambda texts, *_: samples.extend(texts) or "{}")
+    monkeypatch.setattr(vocabulary, "trained", lambda texts, *_: samples.extend(texts) or "{}")
     with pytest.raises(gd.InputError, match=r"is not a tokenizer\.json"):
         bpe(write(tmp_path / "long.txt", "early " * 2**16 + "late " * 2**16))
     assert sum(map(len, samples)) <= 2**16
@@ -43,16 +43,16 @@ def test_a_bpe_is_trained_on_a_bounded_sample_from_all_of_the_data(tmp_path, mon
 @pytest.mark.parametrize("kind", ["bpe", "sentencepiece"])
 def test_a_text_encoded_in_pieces_has_the_ids_of_the_whole(prose, monkeypatch, kind):
     source = bpe(prose).as_json() if kind == "bpe" else sentencepiece().to_str()
-    monkeypatch.setattr(cutting, "PIECE_CHARACTERS", 50)
+    monkeypatch.setattr(tokenizing, "PIECE_CHARACTERS", 50)
     found = prepared(prose, tokenizer=JsonTokenizer(source, Conventions()))
     assert found.corpus.tokens.tolist() == tokenizers.Tokenizer.from_str(source).encode(PROSE).ids
 
 
 def test_a_text_with_no_place_to_cut_is_still_cut_and_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(cutting, "PIECE_CHARACTERS", 50)
+    monkeypatch.setattr(tokenizing, "PIECE_CHARACTERS", 50)
     text, tokenizer = "日本語the" * 99, JsonTokenizer(sentencepiece().to_str(), Conventions())
-    assert max(len(piece.text) for piece in cutting.cut([text])) == 50
-    assert list(cutting.cut(text)) == list(cutting.cut([text]))
+    assert max(len(piece.text) for piece in tokenizing.cut([text])) == 50
+    assert list(tokenizing.cut(text)) == list(tokenizing.cut([text]))
     ids = prepared(write(tmp_path / "dense.txt", text), tokenizer=tokenizer).corpus.tokens
     assert "".join(tokenizer.decode(ids.tolist())) == f"<s> {text}"
 

@@ -4,12 +4,11 @@ import json
 
 import numpy as np
 
-from gpudrop.data.bytelevel import of_bytes
-from gpudrop.data.choosing import suited
-from gpudrop.data.finding import Finder
-from gpudrop.data.layouts import Fields
+from gpudrop.data.read.finding import Finder
+from gpudrop.data.read.records import Fields
 from gpudrop.data.store import prepare
-from gpudrop.data.tokenizer import ByteTokenizer
+from gpudrop.data.tokenize.tokenizer import ByteTokenizer, of_bytes
+from gpudrop.data.tokenize.vocabulary import suited
 
 WORDS = ["the", "café", "naïve", "of", "日本語", "1234", "🙂", "ship,", "sails.\n", "\n\n", "  and", "it's"]
 PROSE = " ".join(np.random.default_rng(0).choice(WORDS, 600))

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 import gpudrop as gd
 from gpudrop.checkpoints.models import open_model
-from gpudrop.data.tokenizer import ByteTokenizer, NoTokenizer
+from gpudrop.data.tokenize.tokenizer import ByteTokenizer, NoTokenizer
 from gpudrop.formats.gguf import export
 from tests.formats import vocabularies
 from tests.formats.families import write_family

@@ -8,8 +8,8 @@ from safetensors.numpy import load_file, save_file
 import gpudrop as gd
 from gpudrop.autograd.rotation import RopeScaling
 from gpudrop.backend.dtypes import FLOAT32
-from gpudrop.data.tokenizer import Conventions
-from gpudrop.data.vocabulary import JsonTokenizer
+from gpudrop.data.tokenize.tokenizer import Conventions
+from gpudrop.data.tokenize.vocabulary import JsonTokenizer
 from gpudrop.formats.hugging_face.export import write_model
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.tensors import Tensors

@@ -5,9 +5,8 @@ import json
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
-from gpudrop.data.bytelevel import BYTES
-from gpudrop.data.tokenizer import Conventions
-from gpudrop.data.vocabulary import JsonTokenizer
+from gpudrop.data.tokenize.tokenizer import BYTES, Conventions
+from gpudrop.data.tokenize.vocabulary import JsonTokenizer
 
 TEXT = (
     "'Tis 2024, and it's 1234567 o'clock; be'st thou HE'LL say 'tis so?\n\n\n  The café's naïve McDonald (yes!) ran/\n/"

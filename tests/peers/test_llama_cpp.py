@@ -11,7 +11,7 @@ import gpudrop as gd
 from gpudrop.backend import dtypes
 from gpudrop.backend.ops import IGNORE
 from gpudrop.checkpoints.models import open_model, open_tokenizer
-from gpudrop.data.chat import ChatTemplate
+from gpudrop.data.tokenize.template import ChatTemplate
 from gpudrop.formats.gguf.export import GgufModel
 from gpudrop.formats.gguf.tokenizer import NAMES
 from gpudrop.formats.hugging_face.export import write_model

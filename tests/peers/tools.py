@@ -9,7 +9,7 @@ import numpy as np
 
 import gpudrop as gd
 from gpudrop.checkpoints.models import open_model
-from gpudrop.data.chat import ChatTemplate
+from gpudrop.data.tokenize.template import ChatTemplate
 
 TEXT = " The café's 123 ships,\n\n  日本語 🙂 ."
 MESSAGES = [{"role": "user", "content": "Hi é"}]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 import gpudrop as gd
-from gpudrop.data.pace import Pace
+from gpudrop.data.order import Pace
 from gpudrop.flags import Settings
 from tests.data.tools import chat, jsonl, write
 from tests.runs.test_report import drawn

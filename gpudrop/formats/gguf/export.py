@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Kind
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import FLOAT32, DType, HostArray
 from gpudrop.base.errors import InputError
-from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.formats.gguf.architectures import add_config, architecture_for, config_tensors
 from gpudrop.formats.gguf.tokenizer import add_tokenizer
 from gpudrop.formats.hugging_face.layout import Layout

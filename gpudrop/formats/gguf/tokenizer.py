@@ -10,8 +10,7 @@ from tokenizers import Tokenizer as Library
 
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json
-from gpudrop.data.bytelevel import WORDS
-from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.data.tokenize.tokenizer import WORDS, Tokenizer
 
 _RAW_BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
 _NO_TEXT = "ÿ"  # a byte-level vocabulary's 0xFF, which is in no UTF-8

@@ -11,7 +11,7 @@ from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import DType, HostArray
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json
-from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.formats.hugging_face.config import config_json, family_for
 from gpudrop.formats.hugging_face.folder import (
     ADAPTER_CONFIG,

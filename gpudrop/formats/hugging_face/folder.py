@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from gpudrop.base.errors import InputError
-from gpudrop.data.hub import fetching
-from gpudrop.data.text import read_whole
+from gpudrop.data.read.hub import fetching
+from gpudrop.data.read.text import read_whole
 
 CONFIG = "config.json"
 GENERATION = "generation_config.json"

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from gpudrop.data.text import read_whole
-from gpudrop.data.tokenizer import Conventions, Tokenizer
-from gpudrop.data.vocabulary import JsonTokenizer
+from gpudrop.data.read.text import read_whole
+from gpudrop.data.tokenize.tokenizer import Conventions, Tokenizer
+from gpudrop.data.tokenize.vocabulary import JsonTokenizer
 from gpudrop.formats.hugging_face.folder import (
     CONFIG,
     GENERATION,

@@ -14,7 +14,7 @@ from gpudrop.base.records import Difference, then_and_now
 from gpudrop.checkpoints.folder import JOURNAL, Run, open_run
 from gpudrop.checkpoints.journal import Journal, Metrics, disagreements, read_journal
 from gpudrop.checkpoints.snapshots import Snapshots, check_record
-from gpudrop.data.progress import Progress, unwatched
+from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.dropout.stream import Dropout
 from gpudrop.dropout.ticket import Ticket
 from gpudrop.model.batch import Batch

@@ -10,8 +10,8 @@ from gpudrop.base import checks
 from gpudrop.base.checks import AnyPath, check_names
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.snapshots import folder_of
-from gpudrop.data import hub
-from gpudrop.data.text import BlankError, read_whole
+from gpudrop.data.read import hub
+from gpudrop.data.read.text import BlankError, read_whole
 from gpudrop.flags import RIVALS, Settings, check_setting
 from gpudrop.model.config import PRESETS
 from gpudrop.model.sizes import FIELDS

@@ -16,10 +16,9 @@ from gpudrop.checkpoints.journal import Journal, read_journal
 from gpudrop.checkpoints.record import Parent, Split
 from gpudrop.checkpoints.snapshots import Snapshots, check_record, find_snapshot
 from gpudrop.checkpoints.state import read_snapshot, seal
-from gpudrop.data.choosing import suited
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.order import Shuffled
-from gpudrop.data.pace import Pace, Place
+from gpudrop.data.order import Pace, Place, Shuffled
+from gpudrop.data.tokenize.vocabulary import suited
 from gpudrop.flags import LORA, OF_THE_WEIGHTS, RIVALS, Settings
 from gpudrop.runs.setup.config_file import NOT_SETTINGS
 from gpudrop.runs.setup.splits import Files, Splits, changes_of, is_there, located

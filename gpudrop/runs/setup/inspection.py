@@ -12,9 +12,8 @@ from gpudrop.backend.dry import DryBackend
 from gpudrop.base import checks
 from gpudrop.base.checks import AnyPath, Paths
 from gpudrop.data.order import Shuffled
-from gpudrop.data.preview import Preview, previews
-from gpudrop.data.progress import Progress, unwatched
-from gpudrop.data.summary import DataSummary, summarize
+from gpudrop.data.read.files import Progress, unwatched
+from gpudrop.data.summary import DataSummary, Preview, previews, summarize
 from gpudrop.flags import DEFAULT_PREVIEWS
 from gpudrop.model.code import as_code
 from gpudrop.runs.setup.config_file import with_config

@@ -15,7 +15,7 @@ from gpudrop.checkpoints.migrations import VERSION
 from gpudrop.checkpoints.record import Record, Split
 from gpudrop.data.order import Shuffled
 from gpudrop.data.packing import packing_for
-from gpudrop.data.progress import Progress, unwatched
+from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.data.revision import READING
 from gpudrop.data.summary import DataSummary, summarize
 from gpudrop.flags import (

@@ -11,10 +11,10 @@ from gpudrop.checkpoints.folder import Run, run_tokenizer
 from gpudrop.checkpoints.models import open_again, open_model, open_tokenizer
 from gpudrop.checkpoints.snapshots import folder_of
 from gpudrop.checkpoints.stored import StoredModel
-from gpudrop.data.choosing import for_ids, suited, train_bpe
-from gpudrop.data.layouts import Form
-from gpudrop.data.progress import Progress, unwatched
-from gpudrop.data.tokenizer import NoTokenizer, Tokenizer
+from gpudrop.data.read.files import Progress, unwatched
+from gpudrop.data.read.records import Form
+from gpudrop.data.tokenize.tokenizer import NoTokenizer, Tokenizer
+from gpudrop.data.tokenize.vocabulary import for_ids, suited, train_bpe
 from gpudrop.flags import DEFAULT_BPE_SIZE, Settings
 from gpudrop.formats.hugging_face.folder import is_hub_id
 from gpudrop.model import sizes

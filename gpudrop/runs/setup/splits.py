@@ -10,17 +10,14 @@ from typing import NamedTuple
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.folder import Run, read_validation
 from gpudrop.checkpoints.record import Record, Source, Split
-from gpudrop.data import hub
-from gpudrop.data.corpus import Corpus
-from gpudrop.data.files import DataFile, Manual
-from gpudrop.data.finding import VALIDATION, Finder
-from gpudrop.data.layouts import Fields
-from gpudrop.data.paths import may_exist
-from gpudrop.data.progress import Progress
-from gpudrop.data.repeats import repeated
+from gpudrop.data.corpus import Corpus, repeated
+from gpudrop.data.read import hub
+from gpudrop.data.read.files import DataFile, Manual, Progress
+from gpudrop.data.read.finding import VALIDATION, Finder, may_exist
+from gpudrop.data.read.records import Fields
 from gpudrop.data.revision import may_read_otherwise
 from gpudrop.data.store import Prepared, prepare
-from gpudrop.data.tokenizer import Tokenizer
+from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.flags import DEFAULT_VAL_FRACTION, DEFAULT_VAL_TOKENS, Settings
 
 _CHANGES_SHOWN = 5

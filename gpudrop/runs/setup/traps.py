@@ -6,8 +6,8 @@ from gpudrop.base.checks import flag
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.folder import Run, read_validation
 from gpudrop.checkpoints.snapshots import Snapshots
+from gpudrop.data.corpus import overlaps
 from gpudrop.data.order import Shuffled
-from gpudrop.data.repeats import overlaps
 from gpudrop.flags import DROPOUTS, Settings
 from gpudrop.runs.setup.source import ModelSource
 from gpudrop.runs.setup.splits import Files, Splits

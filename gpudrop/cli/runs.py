@@ -1,0 +1,166 @@
+"""`gpudrop replay`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import gpudrop as gd
+from gpudrop.cli import terminal
+from gpudrop.cli.options import Code, Data, MoreData, Run, moved_data
+from gpudrop.flags import DEFAULT_DIFF_SECONDS
+
+MISMATCH = 1
+
+
+def replay(
+    run: Run,
+    step: Annotated[int, typer.Option(help="The update to look at.")],
+    more: MoreData = None,
+    data: Data = None,
+    code: Code = None,
+    device: Annotated[str | None, typer.Option(help="auto, cuda or cpu. By default the run's.")] = None,
+) -> None:
+    """Compute an update again, check it against the journal, and show what went into it."""
+    with terminal.Meter("Update") as meter:
+        replay = gd.replay(
+            run,
+            step,
+            data=moved_data(data, more),
+            code=code,
+            device=device,
+            progress=lambda done, total: meter.show(done) if done else meter.start(total),
+        )
+    for section in (_batch, _worst_tokens, _gradient_norms, _tickets, _verdict):
+        if lines := list(section(replay)):
+            terminal.result("\n".join(lines) + "\n" * (section is not _verdict))
+    if replay.mismatch:
+        raise typer.Exit(MISMATCH)
+
+
+def _batch(replay: "gd.Replay") -> Iterator[str]:
+    yield "Batch (microbatch.row, file:line, text)"
+    yield from terminal.columns(
+        (f"{piece.microbatch}.{piece.row}", f"{piece.source}:{piece.line}", repr(piece.text))
+        for piece in replay.passages
+    )
+
+
+def _worst_tokens(replay: "gd.Replay") -> Iterator[str]:
+    if replay.worst_tokens:
+        yield "Worst tokens (loss, file:line, token, the text before it)"
+        yield from terminal.columns(
+            (f"{token.loss:.4f}", f"{token.source}:{token.line}", repr(token.text), repr(token.before))
+            for token in replay.worst_tokens
+        )
+
+
+def _gradient_norms(replay: "gd.Replay") -> Iterator[str]:
+    yield "Gradient norms, before clipping"
+    yield from terminal.columns((name, f"{norm:.4g}") for name, norm in replay.gradient_norms.items())
+
+
+def _tickets(replay: "gd.Replay") -> Iterator[str]:
+    issued = [(number, ticket) for number, tickets in enumerate(replay.tickets, 1) for ticket in tickets]
+    if not issued:
+        yield "Dropout tickets: none, as dropout is off"
+        return
+    first = issued[0][1]
+    yield f"Dropout tickets (seed {first.seed}, key {first.key:#018x})"
+    yield from terminal.columns(
+        (
+            f"microbatch {number}",
+            "" if t.layer is None else f"block {t.layer}",
+            f"{t.site}",
+            f"p {t.p:g}",
+            f"shape {t.shape}",
+            f"words {t.start:,} to {t.end - 1:,}",
+        )
+        for number, t in issued
+    )
+
+
+def _verdict(replay: "gd.Replay") -> Iterator[str]:
+    if (metrics := replay.metrics) is None:
+        yield f"Update {replay.step:,} fails on values that are NaN or infinite."
+    else:
+        yield (
+            f"Update {replay.step:,}: loss {terminal.figure(metrics.loss)}, gradient norm "
+            f"{terminal.figure(metrics.grad_norm)}, rate {metrics.lr:.2e}, fingerprint {metrics.fingerprint}"
+            + ", skipped"
+            * metrics.skipped
+        )
+    if overflow := replay.overflow:
+        yield (
+            f"The first non-finite value is in `{overflow.output}` of the op {overflow.op}: "
+            f"{', '.join([f'microbatch {overflow.microbatch}', *overflow.place])}."
+        )
+        if overflow.inherited:
+            yield f"The weights were not finite before it began, so replay update {replay.step - 1:,} too."
+    checked = replay.step - (not replay.journalled)
+    if mismatch := replay.mismatch:
+        yield f"Update {mismatch.step:,} does not match the journal:"
+        yield from terminal.columns([("", "journal", "replay"), *mismatch.differences])
+    elif checked > replay.start + 1:
+        yield f"Updates {replay.start + 1:,} to {checked:,} match the journal."
+    elif checked > replay.start:
+        yield f"Update {checked:,} matches the journal."
+    if not replay.journalled:
+        yield f"The journal has no line for update {replay.step:,}."
+
+
+DIFFERENT = 1
+
+
+def diff(
+    first: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")],
+    second: Annotated[Path, typer.Argument(metavar="OTHER", help="The folder of another.")],
+    max_seconds: Annotated[
+        float, typer.Option(help="The most to spend on each run's updates, to find the first tensor.")
+    ] = DEFAULT_DIFF_SECONDS,
+    code: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE.py", help="The runs' code: one file for both, or one for each."),
+    ] = None,
+) -> None:
+    """Show how two runs differ, and where they part. Exit with 0 if they are the same, and 1 if not."""
+    comparison = gd.diff(first, second, max_seconds=max_seconds, code=code or ())
+    terminal.result("\n".join(_diff_lines(comparison, first, second)))
+    if not comparison.same:
+        raise typer.Exit(DIFFERENT)
+
+
+def _diff_lines(comparison: "gd.Comparison", first: Path, second: Path) -> Iterator[str]:
+    heading = ("", first, second)
+    for title, found in (("Settings", comparison.settings), ("Circumstances", comparison.circumstances)):
+        if found:
+            yield f"{title} that differ:"
+            yield from terminal.columns([heading, *found])
+    if comparison.fork is not None:
+        yield f"The runs fork after update {comparison.fork:,}."
+    fewer, more = sorted(comparison.updates)
+    if comparison.step is not None:
+        yield f"The runs part at update {comparison.step:,}:"
+        yield from terminal.columns([heading, *comparison.figures])
+    elif fewer < more:
+        longer = first if comparison.updates[0] == more else second
+        yield f"The runs agree through update {fewer:,}, and {longer} goes on to update {more:,}."
+    else:
+        yield f"The runs {'are the same' if comparison.same else 'agree'} through their last update, {more:,}."
+    if tensor := comparison.tensor:
+        yield (
+            f"The first tensor that differs is {tensor.name}: {tensor.differing:,} of {tensor.size:,} "
+            f"elements, by up to {tensor.largest:.3g}."
+        )
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="The folders of runs.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(help="A PNG, SVG or PDF file. By default report.png: in the run, or here for several."),
+    ] = None,
+) -> None:
+    """Draw the loss, validation loss, gradient norm, rate and speed of some runs as one picture."""
+    terminal.result(str(gd.report(*runs, out=out)))

@@ -1,0 +1,122 @@
+"""`gpudrop train`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import gpudrop as gd
+from gpudrop.cli import terminal
+from gpudrop.cli.options import (
+    Code,
+    Config,
+    Data,
+    From,
+    MoreData,
+    Run,
+    StopAfter,
+    moved_data,
+    with_changes,
+    with_settings,
+)
+
+
+@with_settings
+def train(
+    data: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="DATA",
+            help="Files, folders, globs or hf://datasets/owner/name: text, JSONL, CSV, Parquet or token ids.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A new or empty folder for the run. By default a fresh one in runs/.")
+    ] = None,
+    from_run: From = None,
+    config: Config = None,
+    code: Code = None,
+    stop_after: StopAfter = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="End with the time of an update, by op and by block.")
+    ] = False,
+    **settings: Any,
+) -> None:
+    """Train a decoder on your data, from the start, from a model's weights or from where a run got to.
+
+    With no data it trains on the manual that comes with Python, and ends with a sample.
+    """
+    from gpudrop.cli.display import Display
+    from gpudrop.runs.profile import Profile
+    from gpudrop.runs.setup.config_file import with_config
+
+    given = with_config(config, code=code, from_run=from_run, **settings)
+    display = Display(given.get("device", None if "from_run" in given else "auto"), given.get("code"))
+    tables: list[str] = []
+    profiling = [Profile(tables.append)] if profile or given.get("profile") else []
+    run = display.follow(
+        lambda: gd.train(
+            data or (),
+            out=out,
+            from_run=from_run,
+            config=config,
+            stop_after=stop_after,
+            callbacks=[display, *profiling],
+            code=code,
+            profile=False,  # its tables would come before the summary
+            **settings,
+        )
+    )
+    used = run.record.settings
+    with suppress(terminal.OutputError):
+        for table in tables:
+            terminal.result(f"\n{table}")
+        if not used.data and display.finished:
+            terminal.result("\nA sample of what it learned:\n")
+            terminal.stream(
+                gd.sample(
+                    run,
+                    temperature=0.7,
+                    seed=used.seed,
+                    device=used.device,
+                    dtype=used.dtype,
+                    code=given.get("code"),
+                )
+            )
+
+
+@with_changes
+def resume(
+    run: Run,
+    more: MoreData = None,
+    data: Data = None,
+    code: Code = None,
+    stop_after: StopAfter = None,
+    allow_drift: Annotated[
+        bool,
+        typer.Option(
+            "--allow-drift",
+            help="Go on though the device, a library or the reading of the data is not the same.",
+        ),
+    ] = False,
+    **settings: Any,
+) -> None:
+    """Go on with a run from its newest whole snapshot, to the bits that it would have had unbroken.
+
+    A setting that is not given stays as the run has it.
+    """
+    from gpudrop.cli.display import Display
+
+    display = Display(settings["device"], code)
+    display.follow(
+        lambda: gd.resume(
+            run,
+            data=moved_data(data, more),
+            code=code,
+            stop_after=stop_after,
+            allow_drift=allow_drift,
+            callbacks=[display],
+            **settings,
+        )
+    )

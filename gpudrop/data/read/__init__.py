@@ -1,0 +1,1 @@
+"""From the names that a person gives to the text, records and token ids that the files hold."""

@@ -1,0 +1,121 @@
+"""The files of a data set, and reading each."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from gpudrop.base.errors import InputError
+from gpudrop.data.read import formats
+from gpudrop.data.read.formats import Header, columnar_rows, json_values, table_rows
+from gpudrop.data.read.records import Content, Form, Layout, content
+from gpudrop.data.read.text import Seen, python_manual, read_text, reading, unseen
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A table has a `header`. A file from the Hub has an `address` there, and its `path` is in the client's cache."""
+
+    path: Path
+    layout: Layout = field(default=Layout(Form.TEXT))
+    encoding: str | None = None
+    header: Header | None = None
+    address: str | None = None
+
+    @property
+    def form(self) -> Form:
+        return self.layout.form
+
+    @property
+    def has_records(self) -> bool:
+        return self.form not in (Form.TEXT, Form.TOKENS)
+
+    @property
+    def has_answers(self) -> bool:
+        return self.has_records and self.form != Form.DOCUMENTS
+
+    @property
+    def location(self) -> str:
+        """A name for it from any working folder."""
+        return self.address or str(self.path.absolute())
+
+    def __str__(self) -> str:
+        return self.address or str(self.path)
+
+    def size(self) -> int:
+        with reading(self.path):
+            return self.path.stat().st_size
+
+    def digest(self) -> str:
+        with reading(self.path), self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def text(self, seen: Seen = unseen) -> Iterator[str]:
+        return read_text(self.path, seen, self.encoding)
+
+    def records(self, seen: Seen = unseen) -> Iterator[tuple[int, Content]]:
+        """Each with its line, or in Parquet and Arrow its row."""
+        for line, record in self.values(self.layout.fields.__contains__, seen):
+            try:
+                found = content(record, self.layout)
+            except InputError as error:
+                raise self.refusal(line, error) from None
+            yield line, found
+
+    def values(self, wanted: Callable[[str], bool], seen: Seen = unseen) -> Iterator[tuple[int, object]]:
+        """The records as they are stored. Fields that are not `wanted` may be left out."""
+        if self._is_columnar:
+            return columnar_rows(self.path, wanted, seen)
+        if self.header is not None:
+            return table_rows(self.path, self.text(seen), self.header)
+        return json_values(self.path, self.text(seen))
+
+    def place(self, line: int) -> str:
+        return f"{'row' if self._is_columnar else 'line'} {line}"
+
+    def refusal(self, line: int, cause: object) -> InputError:
+        return InputError(f"{self}, {self.place(line)}: {cause}")
+
+    @property
+    def _is_columnar(self) -> bool:
+        return formats.suffix(self.path) in formats.COLUMNAR
+
+
+@dataclass(frozen=True)
+class Manual(DataFile):
+    """The data when there is none."""
+
+    path: Path = Path("the manual that comes with Python")
+
+    def size(self) -> int:
+        return sum(map(len, python_manual()))
+
+    def digest(self) -> str:
+        return hashlib.sha256("".join(python_manual()).encode()).hexdigest()
+
+    def text(self, seen: Seen = unseen) -> Iterator[str]:
+        return python_manual()
+
+
+Progress = Callable[[int, int], None]  # is told the work done and its total, and 0 at the start of each pass
+
+
+def unwatched(done: int, total: int) -> None:
+    """The progress that nobody follows."""
+
+
+def through(files: Sequence[DataFile], progress: Progress) -> Iterator[tuple[DataFile, Seen]]:
+    """Each file, with what its reader reports to."""
+    *firsts, total = itertools.accumulate((file.size() for file in files), initial=0)
+
+    def seen(first: int, done: int) -> None:
+        if done:
+            progress(first + done, total)
+
+    progress(0, total)
+    for file, first in zip(files, firsts, strict=True):
+        yield file, partial(seen, first)

@@ -1,0 +1,348 @@
+"""The values of a JSONL file or of a JSON array, one at a time, each with the line on which it begins."""
+
+import csv
+import itertools
+import json
+import math
+import re
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from gpudrop.backend.dtypes import DType, HostArray
+from gpudrop.base.errors import InputError
+from gpudrop.data.read.text import Seen, reading
+
+MOST_CHARACTERS = 2**24  # of a record
+MOST_DEPTH = 64
+
+_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
+_DECODER = json.JSONDecoder()
+
+
+def json_values(path: Path, text: Iterator[str]) -> Iterator[tuple[int, object]]:
+    scanner = _Scanner(path, text)
+    while scanner.peek():
+        if not scanner.take("["):
+            yield scanner.value()
+            continue
+        while not scanner.take("]"):
+            yield scanner.value()
+            if not scanner.take(",") and scanner.peek() != "]":
+                raise scanner.refusal("the array needs a comma or its closing bracket here")
+
+
+class _Scanner:
+    """It holds little more than one record, however long the file or its lines."""
+
+    def __init__(self, path: Path, pieces: Iterator[str]) -> None:
+        self._path, self._pieces = path, pieces
+        self._text, self._at, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not a space, or none at the end."""
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self._move_to(space.end() if space else self._at)
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def value(self) -> tuple[int, object]:
+        self.peek()
+        value, end = self._decode()
+        if end - self._at > MOST_CHARACTERS:
+            raise self._too_long()
+        if is_too_deep(value):
+            raise self._too_deep()
+        line = self._line
+        self._move_to(end)
+        return line, value
+
+    def refusal(self, cause: str) -> InputError:
+        return InputError(f"{self._path}, line {self._line}: {cause}")
+
+    def _decode(self) -> tuple[object, int]:
+        while True:
+            try:
+                return _DECODER.raw_decode(self._text, self._at)
+            except RecursionError:
+                raise self._too_deep() from None
+            except json.JSONDecodeError as error:
+                # No token spans two lines, so an error with a line's end after it is not for want of text.
+                if self._text.find("\n", error.pos) < 0:
+                    if len(self._text) - self._at > MOST_CHARACTERS:
+                        if error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16:
+                            raise self._too_long() from None
+                    elif self._read_more():
+                        continue
+                raise self._broken(error) from None
+            except ValueError:
+                raise self.refusal("the record holds a number with thousands of digits") from None
+
+    def _read_more(self) -> bool:
+        """Several times what is held, so that a long record is parsed only a few times over."""
+        held = self._text[self._at :]
+        pieces, size = [], len(held)
+        for piece in self._pieces:
+            pieces.append(piece)
+            if (size := size + len(piece)) > min(4 * len(held), MOST_CHARACTERS):
+                break
+        if pieces:
+            self._text, self._at = "".join([held, *pieces]), 0
+        return bool(pieces)
+
+    def _move_to(self, place: int) -> None:
+        self._line += self._text.count("\n", self._at, place)
+        self._at = place
+
+    def _broken(self, error: json.JSONDecodeError) -> InputError:
+        later = self._text.count("\n", self._at, error.pos)
+        near = self._text[max(self._at, error.pos - 20) : error.pos + 20]
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        where = f" on line {self._line + later}" if later else ""
+        return self.refusal(f"this is not valid JSON ({cause}{where}, near {near!r})")
+
+    def _too_long(self) -> InputError:
+        return self.refusal(f"the record is longer than {MOST_CHARACTERS:,} characters; split it")
+
+    def _too_deep(self) -> InputError:
+        return self.refusal(f"the record is nested more than {MOST_DEPTH} deep")
+
+
+def is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MOST_DEPTH):
+        inside = (
+            one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
+        )
+        level = [child for children in inside for child in children if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
+
+
+TEXT = (".txt", ".text", ".md", ".rst")
+JSON = (".jsonl", ".ndjson", ".json")
+TABLES = (".csv", ".tsv")
+COLUMNAR = (".parquet", ".arrow")
+TOKENS = (".bin", ".npy")
+DATA = (*TEXT, *JSON, ".parquet", *TOKENS)  # what a folder gives, besides tables of records
+
+
+def suffix(path: Path) -> str:
+    """The one that tells the format. A `.gz` or `.zst` may follow it, and so may the `.txt` that Notepad adds."""
+    name = Path(path.name.lower().removesuffix(".gz").removesuffix(".zst"))
+    inner = Path(name.stem).suffix
+    return inner if name.suffix == ".txt" and inner in (*JSON, *TABLES) else name.suffix
+
+
+_DELIMITERS = ",;\t|"
+_HEADER_LINES = 10  # a sheet's title, or Excel's `sep=`, may come first
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows each delimiter, as a person types it. Otherwise a cell's spaces are its own."""
+        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
+
+
+def find_header(path: Path, text: Iterable[str], suits: Callable[[list[str]], bool]) -> Header | None:
+    """The first row whose names are those of a layout, under any usual delimiter. Only titles may stand above it."""
+    first = list(itertools.islice(_lines(path, text), _HEADER_LINES))
+    for delimiter in ("\t" if suffix(path) == ".tsv" else ",") + _DELIMITERS:
+        with suppress(InputError):
+            for line, cells in _rows(path, first, delimiter):
+                if suits(cells):
+                    return Header(line, delimiter, cells)
+                if sum(map(_is_filled, cells)) > 1:
+                    break
+    return None
+
+
+def table_rows(path: Path, text: Iterable[str], header: Header) -> Iterator[tuple[int, object]]:
+    """Empty rows are passed over, and so is the header where it comes again, as in files that were joined."""
+    names, heading = header.names, _stripped(header.names)
+    rows = _rows(path, _lines(path, text), header.delimiter, spaced=header.is_spaced)
+    for line, cells in rows:
+        if line > header.line and any(map(_is_filled, cells)) and _stripped(cells) != heading:
+            if any(map(_is_filled, cells[len(names) :])):
+                raise InputError(
+                    f"{path}, line {line}: the row has {len(cells):,} cells and the header has {len(names):,}; "
+                    f"put quotes round a cell that holds {header.delimiter!r}"
+                )
+            yield line, dict(zip(names, cells, strict=False))
+
+
+def _rows(
+    path: Path, lines: Iterable[str], delimiter: str, *, spaced: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))  # there is one for the whole process
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line}: the row is not valid ({error}); "
+            "a cell that begins with a quote must end with one, and double those inside it"
+        ) from None
+
+
+def _lines(path: Path, text: Iterable[str]) -> Iterator[str]:
+    held, count = "", 0
+    for piece in text:
+        *whole, held = (held + piece).split("\n")
+        yield from (line.removeprefix("\ufeff") + "\n" for line in whole)  # joined files keep their marks
+        count += len(whole)
+        if len(held) > MOST_CHARACTERS:
+            raise InputError(
+                f"{path}, line {count + 1}: it is longer than {MOST_CHARACTERS:,} characters; split it"
+            )
+    if held:
+        yield held
+
+
+def _stripped(cells: list[str]) -> list[str]:
+    return [cell.strip() for cell in cells]
+
+
+def _is_filled(cell: str) -> bool:
+    return bool(cell.strip())
+
+
+_ROWS = 256
+
+
+def columnar_rows(path: Path, wanted: Callable[[str], bool], seen: Seen) -> Iterator[tuple[int, object]]:
+    """Only the `wanted` columns are read. A file with none of them gives all its own, for a refusal to name."""
+    kind, batches = ("Arrow", _arrow) if path.suffix.lower() == ".arrow" else ("Parquet", _parquet)
+    try:
+        import pyarrow
+    except ImportError:
+        raise InputError(
+            f"{path} is {kind}, which needs pyarrow; from gpudrop's folder run `pip install '.[parquet]'`"
+        ) from None
+    try:
+        with path.open("rb") as file:
+            rows = (row for batch in batches(file, wanted, seen) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield number, {name: _without_gaps(value) for name, value in row.items()}
+    except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:
+        raise InputError(f"cannot read {path} as {kind}: {error}") from error
+
+
+def _parquet(file: BinaryIO, wanted: Callable[[str], bool], seen: Seen) -> Iterator[Any]:
+    from pyarrow.parquet import ParquetFile
+
+    size, done = Path(file.name).stat().st_size, 0
+    table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    columns = list(filter(wanted, table.schema_arrow.names))
+    for batch in table.iter_batches(_ROWS, columns=columns or None, use_threads=False):
+        yield batch
+        done += len(batch)
+        seen(size * done // table.metadata.num_rows)
+
+
+def _arrow(file: BinaryIO, wanted: Callable[[str], bool], seen: Seen) -> Iterator[Any]:
+    """`datasets` writes Arrow's stream format. Its file format is such a stream after 8 bytes of its own."""
+    from pyarrow.ipc import open_stream
+
+    if not file.read(8).startswith(b"ARROW1"):
+        file.seek(0)
+    stream = open_stream(file)
+    columns = list(filter(wanted, stream.schema.names)) or stream.schema.names
+    for batch in stream:
+        yield from (batch.select(columns).slice(first, _ROWS) for first in range(0, len(batch), _ROWS))
+        seen(file.tell())
+
+
+def _without_gaps(value: object) -> object:
+    """A column gives each object the fields of all, so one call would get nulls for the arguments of the others."""
+    if isinstance(value, dict):
+        return {name: _without_gaps(one) for name, one in value.items() if one is not None}
+    return list(map(_without_gaps, value)) if isinstance(value, list) else value
+
+
+_PIECE = 2**19
+_LLMC_HEADER = 1024
+_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
+_OTHER_FORMATS = (b"PK\x03\x04", b"\x1f\x8b\x08", b"\x93NUMPY")  # torch.save or zip, gzip, and .npy
+
+
+class _Layout(NamedTuple):
+    dtype: DType
+    ids: int
+    ids_a_row: int
+
+
+def read_ids(path: Path, vocab_size: int, seen: Seen) -> Iterator[tuple[HostArray, bool]]:
+    """The ids in pieces, each with whether it begins a row. Only a two-dimensional `.npy` has more than one."""
+    with reading(path), path.open("rb") as file:
+        size = path.stat().st_size
+        dtype, count, row = _npy(path, file) if path.suffix.lower() == ".npy" else _bin(path, file, size)
+        if size - file.tell() != count * dtype.itemsize:
+            raise InputError(f"{path} is damaged: its length is not that of {count:,} ids of {dtype.name}")
+        if not count:
+            raise InputError(f"{path} is empty: it holds no tokens")
+        done = 0
+        while done < count:
+            ids = np.frombuffer(file.read(min(_PIECE, row - done % row) * dtype.itemsize), dtype)
+            if (wrong := np.flatnonzero((ids < 0) | (ids >= vocab_size))).size:
+                raise InputError(
+                    f"{path}, token {done + wrong[0] + 1:,}: the id is {ids[wrong[0]]}, but the ids are 0 to "
+                    f"{vocab_size - 1:,}; use the tokenizer that made the file"
+                )
+            yield ids, done % row == 0
+            done += len(ids)
+            seen(file.tell())
+
+
+def _bin(path: Path, file: BinaryIO, size: int) -> _Layout:
+    head = file.read(_LLMC_HEADER)
+    magic, version, count = struct.unpack_from("<3i", head.ljust(12))
+    if (magic, version) in _LLMC_DTYPES:
+        return _Layout(np.dtype(_LLMC_DTYPES[magic, version]), count, count)
+    if magic in {known for known, _ in _LLMC_DTYPES}:
+        raise InputError(f"{path} is an llm.c token file of version {version}, which gpudrop does not know")
+    if head.startswith(_OTHER_FORMATS):
+        raise InputError(f"{path} is an archive or a .npy under another name, not a file of bare token ids")
+    halves = np.frombuffer(head, "<u2", len(head) // 2)
+    if len(halves) >= 32 and halves[1::2].max() < 4 <= halves[::2].max():  # every other id is all but zero
+        raise InputError(
+            f"{path} seems to hold ids of 32 bits or more, and a bare .bin has 16; save it as .npy"
+        )
+    file.seek(0)
+    return _Layout(np.dtype("<u2"), size // 2, size // 2)
+
+
+def _npy(path: Path, file: BinaryIO) -> _Layout:
+    npy = np.lib.format
+    try:
+        read_header = (
+            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        )
+        shape, by_column, dtype = read_header(file)
+    except (ValueError, SyntaxError, TokenError) as error:
+        raise InputError(f"{path} is not a .npy file: {error}") from None
+    if dtype.kind not in "iu" or len(shape) not in (1, 2) or by_column:
+        raise InputError(
+            f"{path} holds {dtype.name} of shape {shape}{' in Fortran order' * by_column}; "
+            "token ids are whole numbers, in one row or several"
+        )
+    return _Layout(dtype, math.prod(shape), math.prod(shape) if shape[-1] == 1 else shape[-1])

@@ -1,0 +1,318 @@
+"""Which fields of a file's records hold what. Its first record settles that for all."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from gpudrop.base import checks
+from gpudrop.base.errors import InputError
+from gpudrop.data.chat.messages import REASONING, Chat, Message
+from gpudrop.data.read.formats import MOST_CHARACTERS, is_too_deep
+from gpudrop.data.read.text import check_characters
+
+# The usual names of each part, in the order in which they are looked for.
+_CHATS = ("messages", "conversations", "conversation")
+_INSTRUCTIONS = ("instruction", "question", "query", "problem")
+_PROMPTS = ("prompt", *_INSTRUCTIONS, "input")
+_ANSWERS = ("completion", "output", "response", "answer", "solution")
+_BESIDE_A_CHAT = ("tools",)
+_BESIDE_AN_INSTRUCTION = ("system", "system_prompt", "history", "input", "context", "tools")
+_USUAL = {"text", *_CHATS, *_PROMPTS, *_ANSWERS, *_BESIDE_AN_INSTRUCTION}
+
+
+class Form(StrEnum):
+    """What a file holds. All but the first two are records."""
+
+    TEXT = "text"
+    TOKENS = "tokens"
+    DOCUMENTS = "documents"
+    COMPLETIONS = "completions"  # the answer goes straight on from its prompt
+    INSTRUCTIONS = "instructions"  # the prompt is a user's turn
+    PAIRS = "pairs"  # instructions if the tokenizer has a chat template, and else completions
+    CHATS = "chats"
+
+
+_MAY_BE_MEANT = {
+    Form.INSTRUCTIONS: ((*_PROMPTS, *_ANSWERS), "choose with --prompt-field and --completion-field"),
+    Form.CHATS: (("system",), "make it the first message"),
+}
+
+
+class Fields(NamedTuple):
+    """Those that a person names."""
+
+    text: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+
+    def may_use(self, name: str) -> bool:
+        return _folded(name) in _USUAL or _folded(name) in (_folded(one) for one in self if one)
+
+
+class Layout(NamedTuple):
+    """Every record has the `needed` fields. `optional` gives this file's spelling of each that it may have besides."""
+
+    form: Form
+    needed: tuple[str, ...] = ()
+    optional: dict[str, str] = {}  # noqa: RUF012
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (*self.needed, *self.optional.values())
+
+    def __str__(self) -> str:
+        return f"{self.form} in {' and '.join(map(repr, self.needed))}" if self.needed else str(self.form)
+
+
+def layout_of(names: Collection[str], asked: Fields) -> Layout:
+    """A name may have capitals, and spaces round it."""
+    spelt = {_folded(name): name for name in names} | {name: name for name in names}
+
+    def find(usual: Collection[str], named: str | None = None) -> str | None:
+        if named is None:
+            return next((spelt[name] for name in usual if name in spelt), None)
+        if (found := spelt.get(named) or spelt.get(_folded(named))) is None:
+            raise missing(named, names)
+        return found
+
+    def layout(form: Form, *needed: str, beside: Collection[str] = ()) -> Layout:
+        optional = {name: spelt.get(name, name) for name in beside}
+        return Layout(form, needed, {name: one for name, one in optional.items() if one not in needed})
+
+    text, chat = find(["text"], asked.text), find(_CHATS)
+    prompt, answer = find(_PROMPTS, asked.prompt), find(_ANSWERS, asked.completion)
+    if not (asked.prompt or asked.completion):
+        # Sets of chats and of completions often have a `text` as well. It wins over the other layouts.
+        if text and (asked.text or ("messages" not in spelt and "completion" not in spelt)):
+            return layout(Form.DOCUMENTS, text)
+        if chat and _folded(chat) == "messages":
+            return layout(Form.CHATS, chat, beside=_BESIDE_A_CHAT)
+        if chat and "completion" not in spelt:
+            return layout(Form.CHATS, chat, beside=("system", *_BESIDE_A_CHAT))
+    if prompt is None or answer is None:
+        raise _unknown(names, prompt, answer)
+    if (_folded(prompt), _folded(answer)) == ("prompt", "completion"):
+        return layout(Form.COMPLETIONS, prompt, answer, beside=_BESIDE_A_CHAT)
+    if _folded(prompt) in _INSTRUCTIONS or (_folded(prompt) in _PROMPTS and _folded(answer) in _ANSWERS):
+        # An Alpaca set whose first record has only an `input` has instructions further on.
+        beside = _BESIDE_AN_INSTRUCTION + ("instruction",) * (_folded(prompt) == "input")
+        return layout(Form.INSTRUCTIONS, prompt, answer, beside=beside)
+    return layout(Form.PAIRS, prompt, answer)
+
+
+def has_layout(names: Collection[str], asked: Fields) -> bool:
+    try:
+        layout_of(names, asked)
+    except InputError:
+        return False
+    return True
+
+
+def passed_over(names: Collection[str], layout: Layout) -> str | None:
+    """A hint, if a layout that was found unasked leaves out a field that may have been meant."""
+    others = [name for name in names if name not in layout.fields]
+    if layout.form == Form.DOCUMENTS and has_layout(others, Fields()):
+        first, *rest = layout_of(others, Fields()).needed
+        fix = (
+            f"give --prompt-field {first!r} --completion-field {rest[0]!r}" if rest else "take that field out"
+        )
+        return f"is read by its field 'text', all of which is learned; to learn only the answers, {fix}"
+    meant, fix = _MAY_BE_MEANT.get(layout.form, ((), ""))
+    unused = next((name for name in others if _folded(name) in meant), None)
+    return unused and f"is read as {layout}, and its field {unused!r} is not used; {fix}"
+
+
+def missing(name: str, names: Collection[str]) -> InputError:
+    return InputError(f"the field {name!r} is missing ({_listed(names)})")
+
+
+def _listed(names: Collection[str]) -> str:
+    return f"it has {', '.join(repr(name[:40]) for name in list(names)[:12]) or 'no fields'}"
+
+
+def _unknown(names: Collection[str], prompt: str | None, answer: str | None) -> InputError:
+    if prompt or answer:
+        part = "completion" if prompt else "prompt"
+        return InputError(
+            f"{missing(part, names)}; name it with --{part}-field, or a field of plain text with --text-field"
+        )
+    return InputError(
+        f"the record has no 'text', 'prompt' and 'completion', or 'messages' ({_listed(names)}); name its fields "
+        "with --prompt-field and --completion-field, or one of plain text with --text-field"
+    )
+
+
+def _folded(name: str) -> str:
+    return name.strip().lower()
+
+
+MOST_MESSAGES = 1024
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
+    ("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"
+)
+_SWITCHES = (
+    "weight",
+    "train",
+    "training",
+    "loss",
+)  # 0 or false in any of these keeps a message from being learned
+_KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
+
+
+class Completion(NamedTuple):
+    prompt: str
+    completion: str
+
+    def as_chat(self) -> Chat:
+        return Chat([_said("user", self.prompt), _said("assistant", self.completion)], answers=(1,))
+
+
+Content = str | Completion | Chat
+
+
+def content(record: object, layout: Layout) -> Content:
+    fields = as_object(record, "a record")
+    if layout.form == Form.DOCUMENTS:
+        return _text(fields, *layout.needed)
+    beside = {name: fields[spelt] for name, spelt in layout.optional.items() if fields.get(spelt)}
+    if layout.form == Form.CHATS:
+        return _chat([], _list(fields, *layout.needed), beside)
+    prompt, answer = layout.needed
+    if isinstance(fields.get(prompt), list) or all(
+        _holds_messages(fields.get(name)) for name in layout.needed
+    ):
+        is_text = isinstance(fields.get(answer), str) and not _holds_messages(fields[answer])
+        turns = [_said("assistant", _text(fields, answer))] if is_text else _list(fields, answer)
+        return _chat(_list(fields, prompt), turns, beside)
+    pair = Completion(_text(fields, prompt), _text(fields, answer))
+    if layout.form != Form.INSTRUCTIONS:
+        return pair
+    parts = [_text(beside, name) if name in beside else "" for name in ("instruction", "input", "context")]
+    asked = _said("user", "\n\n".join(filter(str.strip, [parts[0], pair.prompt, *parts[1:]])))
+    return _chat([], [*_history(beside), asked, _said("assistant", pair.completion)], beside)
+
+
+def as_object(value: object, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{name} must be an object with named fields, not {_kind(value)}")
+    return value
+
+
+def _chat(prompt: list[Any], turns: list[Any], beside: Mapping[str, Any]) -> Chat:
+    """No message of the `prompt` is learned."""
+    if (count := len(prompt) + len(turns)) > MOST_MESSAGES:
+        raise InputError(f"the record has {count:,} messages, and the most is {MOST_MESSAGES:,}")
+    messages = [_message(message, number) for number, message in enumerate([*prompt, *turns], 1)]
+    system = [_said("system", _text(beside, name)) for name in ("system", "system_prompt") if name in beside]
+    if all(message["role"] != "system" for message in messages[:1]):
+        messages = [*system[:1], *messages]
+    answers = [n for n in range(len(messages) - len(turns), len(messages)) if _is_learned(messages[n])]
+
+    notes = []
+    if any(messages[n].get("weight", 1) not in (1, "1") for n in answers):
+        notes.append("have a weight that is neither 0 nor 1, which counts as 1")
+    tools = _unpacked(beside.get("tools", []))
+    tools = list(map(_unpacked, tools)) if isinstance(tools, list) else [tools]
+    if not all(isinstance(tool, dict) for tool in tools):
+        notes.append("have `tools` that are not a list of objects, and are left out")
+        tools = []
+    return Chat(messages, tools or None, tuple(answers), tuple(notes))
+
+
+def _holds_messages(cell: object) -> bool:
+    listed = _unpacked(cell)
+    return isinstance(listed, list) and any(isinstance(one, dict) and "role" in one for one in listed)
+
+
+def _is_learned(message: Message) -> bool:
+    return message["role"] == "assistant" and all(message.get(name) not in (0, "0") for name in _SWITCHES)
+
+
+def _message(message: object, number: int) -> Message:
+    """In the form that templates take. A field that is null is left out, as in transformers."""
+    try:
+        given = as_object(_unpacked(message), "it")
+        given = _from_sharegpt(given) if "from" in given and "role" not in given else given
+        fields = {name: value for name, value in given.items() if value is not None}
+        # A role that is misspelt would keep an answer from being learned, and nobody would know.
+        role = _text(given, "role")[:40].strip().lower()
+        fields["role"] = checks.one_of("the role", "tool" if role == "function" else role, _ROLES)
+        if calls := _calls(fields):
+            fields["tool_calls"] = calls
+        if reasons := [fields[name] for name in REASONING if isinstance(fields.get(name), str)]:
+            fields = fields | {
+                "reasoning_content": reasons[0],
+                "thinking": fields.get("thinking", reasons[0]),
+            }
+        if isinstance(parts := fields.get("content"), list):
+            fields["content"] = "".join(_text(as_object(part, "a part"), "text") for part in parts)
+        elif "content" in fields or not (calls or reasons):
+            _text(given, "content")
+        return fields
+    except InputError as error:
+        raise InputError(f"in message {number}, {error}") from None
+
+
+def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
+    speaker, value = _text(turn, "from").strip().lower(), _text(turn, "value")
+    rest = {name: one for name, one in turn.items() if name not in ("from", "value")}
+    said = {"function_call" if speaker == "function_call" else "content": value}
+    return rest | said | {"role": _SHAREGPT_ROLES.get(speaker, speaker)}
+
+
+def _calls(message: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """`function_call` is the older way to make one."""
+    if message.get("tool_calls"):
+        return [as_object(_unpacked(call), "a call") for call in _list(message, "tool_calls")]
+    called = _unpacked(message.get("function_call") or [])
+    functions = called if isinstance(called, list) else [called]
+    return [{"type": "function", "function": as_object(one, "a call")} for one in functions]
+
+
+def _history(beside: Mapping[str, Any]) -> Iterator[Message]:
+    for pair in _list(beside, "history") if "history" in beside else ():
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise InputError("the field 'history' must be a list of pairs, each a question and its answer")
+        yield from map(_said, ("user", "assistant"), pair)
+
+
+def _said(role: str, text: str) -> Message:
+    return {"role": role, "content": text}
+
+
+def _unpacked(value: object) -> object:
+    """A table's cell, or a column of mixed shapes, holds a list or an object as JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return value if is_too_deep(parsed := json.loads(value)) else parsed
+    return value
+
+
+def _text(fields: Mapping[str, Any], name: str) -> str:
+    text = _of_kind(str, name, _field(fields, name))
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(f"the field {name!r} is longer than {MOST_CHARACTERS:,} characters; split it")
+    return check_characters(text)
+
+
+def _list(fields: Mapping[str, Any], name: str) -> list[Any]:
+    return list(_of_kind(list, name, _unpacked(_field(fields, name))))
+
+
+def _field(fields: Mapping[str, Any], name: str) -> object:
+    if name not in fields:
+        raise missing(name, fields)
+    return fields[name]
+
+
+def _of_kind(kind: type, name: str, value: object) -> Any:
+    if not isinstance(value, kind):
+        raise InputError(f"the field {name!r} must be {_KINDS[kind]}, not {_kind(value)}")
+    return value
+
+
+def _kind(value: object) -> str:
+    return "a number" if type(value) in (int, float) else _KINDS.get(type(value), type(value).__name__)

@@ -1,0 +1,1 @@
+"""Tokenizers, and how each kind of file becomes token ids and targets."""

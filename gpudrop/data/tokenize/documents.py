@@ -1,0 +1,270 @@
+"""Telling a person which of their records are not trained on as they stand."""
+
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple, cast
+
+import msgspec
+import numpy as np
+
+from gpudrop.backend.dtypes import HostArray
+from gpudrop.base.errors import InputError
+from gpudrop.data.chat.messages import Chat, Rendered
+from gpudrop.data.read.files import DataFile
+from gpudrop.data.read.formats import read_ids
+from gpudrop.data.read.records import Completion, Form
+from gpudrop.data.read.text import Seen, unseen
+from gpudrop.data.tokenize.template import ChatError, ChatTemplate
+from gpudrop.data.tokenize.tokenizer import Piece, Tokenizer, batched, cut
+
+_log = logging.getLogger(__name__)
+
+
+class Tally(msgspec.Struct):
+    """Of a file's `records`, those that were `cut` to the context, and those left out as `empty` of targets."""
+
+    records: int = 0
+    cut: int = 0
+    empty: int = 0
+    targets_cut: int = 0
+    lengths: dict[int, int] = {}  # how many examples have each, before any cut
+    notes: dict[str, tuple[int, int]] = {}  # how many records each is about, and the line of the first
+
+    def note(self, note: str, line: int) -> None:
+        count, first = self.notes.get(note, (0, line))
+        self.notes[note] = count + 1, first
+
+
+def warn(files: Sequence[DataFile], tallies: Sequence[Tally], context: int) -> None:
+    """One warning of each kind, however many files there are."""
+    counted = list(zip(files, tallies, strict=True))
+    if cut := [(file, tally.cut, tally.records) for file, tally in counted if tally.cut]:
+        _log.warning("%s were cut to the context of %s tokens", _share(cut), f"{context:,}")
+    if empty := [(file, tally.empty, tally.records) for file, tally in counted if tally.empty]:
+        within = f" in their first {context:,} tokens" * any(file.has_answers for file, _, _ in empty)
+        _log.warning("%s had no targets%s, and are left out", _share(empty), within)
+    noted, places = defaultdict(list), dict[str, str]()
+    for file, tally in counted:
+        for note, (count, line) in tally.notes.items():
+            noted[note].append((file, count, tally.records))
+            places.setdefault(note, file.place(line))
+    for note, counts in noted.items():
+        _log.warning("%s %s (first at %s)", _share(counts), note, places[note])
+
+
+def no_targets(files: Sequence[DataFile], tallies: Sequence[Tally], context: int) -> InputError:
+    name = files[0] if len(files) == 1 else "the data"
+    if not any(file.has_answers for file in files):
+        return InputError(f"{name} has no targets: every text in it is empty")
+    if any(tally.targets_cut for tally in tallies):
+        return InputError(
+            f"{name} has no targets: no answer begins in the first {context:,} tokens of its record; "
+            "give a larger --context"
+        )
+    notes = "".join(
+        f"; records {note}" for note in dict.fromkeys(n for tally in tallies for n in tally.notes)
+    )
+    return InputError(
+        f"{name} has no targets: no completion, and no message of the 'assistant' that is to be learned, begins in "
+        f"the first {context:,} tokens of its record{notes}"
+    )
+
+
+def _share(counts: list[tuple[DataFile, int, int]]) -> str:
+    files, some, records = zip(*counts, strict=True)
+    where = files[0] if len(files) == 1 else f"{len(files):,} files, such as {files[0]},"
+    return f"{sum(some):,} of {sum(records):,} records in {where}"
+
+
+_BARE = "have an empty answer, which teaches the model to stop at once"
+
+
+class Chunk(NamedTuple):
+    """Ids that begin a document on `line`, or with None go on with one. By default all are `learned`."""
+
+    ids: HostArray
+    line: int | None = None
+    learned: HostArray | None = None
+
+
+class _Part(NamedTuple):
+    piece: Piece
+    line: int
+    ends_record: bool
+
+
+class Encoder:
+    """Encodes one file, and keeps its `tally`."""
+
+    def __init__(self, file: DataFile, tokenizer: Tokenizer, template: ChatTemplate, context: int) -> None:
+        self._file, self._tokenizer, self._template, self._context = file, tokenizer, template, context
+        self._opening = np.array(tokenizer.opening, np.uint32)
+        self._ending = np.array([] if tokenizer.end is None else [tokenizer.end], np.uint32)
+        self.tally = Tally()
+
+    def chunks(self, seen: Seen) -> Iterator[Chunk]:
+        if self._file.form == Form.TOKENS:
+            return self._token_file(seen)
+        if self._file.has_answers:
+            return self._examples(seen)
+        return self._texts(self._parts(seen))
+
+    def _token_file(self, seen: Seen) -> Iterator[Chunk]:
+        """A document begins after each end token."""
+        end, ended = self._tokenizer.end, False
+        for ids, begins_row in read_ids(self._file.path, self._tokenizer.vocab_size, seen):
+            ended |= begins_row
+            for part in np.split(ids, np.flatnonzero(ids[:-1] == end) + 1):
+                yield Chunk(part, 1 if ended else None)
+                ended = bool(part[-1] == end)
+
+    def _parts(self, seen: Seen) -> Iterator[_Part]:
+        if not self._file.has_records:
+            yield from (_Part(self._unopened(piece), 1, False) for piece in cut(self._file.text(seen)))
+            return
+        for line, text in self._file.records(seen):
+            pieces = list(map(self._unopened, cut([self._unended(str(text))])))
+            self.tally.records += 1
+            self.tally.empty += not pieces
+            yield from (_Part(piece, line, piece is pieces[-1]) for piece in pieces)
+
+    def _unopened(self, piece: Piece) -> Piece:
+        """Without a first token of its own, as every document is given one."""
+        return piece if piece.continues else Piece(piece.text.removeprefix(self._tokenizer.opening_text))
+
+    def _unended(self, text: str) -> str:
+        """Without an end token of its own, as every record is given one."""
+        end, stripped = self._tokenizer.end_text, text.rstrip()
+        return stripped.removesuffix(end) if end and stripped.endswith(end) else text
+
+    def _texts(self, parts: Iterable[_Part]) -> Iterator[Chunk]:
+        """A document begins at its first token, as some tokenizers make none of spaces."""
+        begun = False
+        for batch in batched(parts, lambda part: len(part.piece.text) + 64, BATCH_CHARACTERS):
+            for part, ids in zip(batch, self._tokenizer.encode_pieces([p.piece for p in batch]), strict=True):
+                begun &= part.piece.continues
+                if len(ids):
+                    yield Chunk(ids) if begun else Chunk(np.append(self._opening, ids), part.line)
+                    begun = True
+                if part.ends_record and begun:
+                    yield Chunk(self._ending)
+                self.tally.empty += part.ends_record and not begun
+
+    def _examples(self, seen: Seen) -> Iterator[Chunk]:
+        tally = self.tally
+        for example in Examples(self._tokenizer, self._template, self._context).of(self._file, seen):
+            kept, beyond = example.kept(self._context), int(example.learned[self._context :].sum())
+            tally.records += 1
+            tally.empty += not kept
+            tally.cut += bool(kept and beyond)
+            tally.targets_cut += beyond
+            if length := len(example.ids):
+                tally.lengths[length] = tally.lengths.get(length, 0) + 1
+            is_bare = kept and example.learned.sum() == 1 and example.ids[kept - 1] in self._tokenizer.stops
+            for note in (*example.notes, *[_BARE] * bool(is_bare)):
+                tally.note(note, example.line)
+            if kept:
+                yield Chunk(example.ids[:kept], example.line, example.learned[:kept])
+
+
+BATCH_CHARACTERS = 2**18
+_SPLIT_OTHERWISE = (
+    "have a prompt that ends in a space, which is trained as part of the next token but is a token of its own "
+    "when sampling; move the space to the start of the completion"
+)
+
+
+class Example(NamedTuple):
+    """The `ids` go as far as the last answer, and each `ends` at a place in the `text`. Nothing is cut yet."""
+
+    line: int
+    text: str
+    ids: HostArray
+    ends: HostArray
+    learned: HostArray
+    notes: tuple[str, ...]
+
+    def kept(self, context: int) -> int:
+        """How many of the ids are trained on: those up to the last target that a row can hold."""
+        targets = np.flatnonzero(self.learned[:context])
+        return int(targets[-1]) + 1 if targets.size else 0
+
+
+class Examples:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, context: int) -> None:
+        self._tokenizer, self._template, self._context = tokenizer, template, context
+
+    def of(self, file: DataFile, seen: Seen = unseen) -> Iterator[Example]:
+        """A completion begins as any document does, and a chat as its template has it."""
+        records = file.records(seen)
+        if file.form == Form.PAIRS and self._tokenizer.conventions.template is not None:
+            records = ((line, one.as_chat() if isinstance(one, Completion) else one) for line, one in records)
+        for kind, some in itertools.groupby(records, lambda record: type(record[1])):
+            if kind is Chat:
+                yield from self._encoded(
+                    self._chats(file, cast(Iterable[tuple[int, Chat]], some)), opened=False
+                )
+            else:
+                joined = ((line, self._joined(cast(Completion, record))) for line, record in some)
+                yield from self._encoded(joined, opened=True)
+
+    def _chats(self, file: DataFile, chats: Iterable[tuple[int, Chat]]) -> Iterator[tuple[int, Rendered]]:
+        try:
+            yield from self._template.with_answers(chats, self._reach)
+        except ChatError as error:
+            raise file.refusal(error.line, error) from None
+
+    def _joined(self, record: Completion) -> Rendered:
+        prompt, completion = record
+        if completion.rstrip().endswith(self._tokenizer.stop_texts):
+            completion = completion.rstrip()
+        text = (prompt + completion).removeprefix(self._tokenizer.opening_text)
+        return Rendered(text[: self._reach], [(max(len(text) - len(completion), 0), len(text))])
+
+    def _encoded(self, records: Iterable[tuple[int, Rendered]], *, opened: bool) -> Iterator[Example]:
+        """Each is encoded whole, and a token is learned if it ends in an answer."""
+        for batch in batched(records, lambda record: len(record[1].text) + 64, BATCH_CHARACTERS):
+            texts = [text[: answers[-1][1]] if answers else "" for _, (text, answers, _) in batch]
+            encoded = self._tokenizer.encode_with_ends(texts)
+            for (line, (text, answers, notes)), (ids, ends) in zip(batch, encoded, strict=True):
+                learned = np.zeros(len(ids), bool)
+                for start, end in answers:
+                    learned |= (start < ends) & (ends <= end)
+                    if opened and text[start - 1 : start].isspace() and start not in ends:
+                        notes = (*notes, _SPLIT_OTHERWISE)
+                example = Example(line, text, ids, ends, learned, notes)
+                example = self._ended(example, answers[-1][1]) if answers else example
+                example = self._opened(example) if opened else example
+                example.learned[:1] = False  # nothing comes before it
+                yield example
+
+    def _ended(self, example: Example, end: int) -> Example:
+        """With an end token where the last answer ends, unless that has one."""
+        text, token = example.text[:end], self._tokenizer.end
+        last = example.ids[example.learned & (example.ends >= len(text.rstrip()))]
+        if token is None or not set(last.tolist()).isdisjoint(self._tokenizer.stops):
+            return example
+        text += self._tokenizer.end_text
+        return example._replace(
+            text=text,
+            ids=np.append(example.ids, token),
+            ends=np.append(example.ends, len(text)),
+            learned=np.append(example.learned, True),
+        )
+
+    def _opened(self, example: Example) -> Example:
+        opening, text = np.array(self._tokenizer.opening, np.uint32), self._tokenizer.opening_text
+        return example._replace(
+            text=text + example.text,
+            ids=np.append(opening, example.ids),
+            ends=np.append(np.zeros(len(opening), int), example.ends) + len(text),
+            learned=np.append(np.zeros(len(opening), bool), example.learned),
+        )
+
+    @cached_property
+    def _reach(self) -> int:
+        """More characters than a row can hold, so that the rest of a long record need not be encoded."""
+        return (self._context + 1) * max(int(self._tokenizer.byte_counts.max()), 128)

@@ -1,0 +1,142 @@
+"""Chats as text, by a tokenizer's template. It runs in processes of its own, which have limits, one for each core."""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import IO, Self, cast
+
+from gpudrop.base.errors import InputError
+from gpudrop.data.chat.messages import (
+    DONE,
+    NEXT,
+    OUT_OF_TIME,
+    Chat,
+    Message,
+    Rendered,
+    Source,
+    Task,
+    TemplateError,
+)
+from gpudrop.data.tokenize.tokenizer import Tokenizer, batched
+
+# For a tokenizer that has no template of its own.
+PLAIN = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+_TASK_CHARACTERS = 2**18
+_MOST_PROCESSES = 16  # more would only wait for the one that reads the file
+
+
+class ChatError(InputError):
+    """The template failed on the chat of this `line`."""
+
+    line = 0
+
+
+class ChatTemplate:
+    """Its processes start as they are needed, and end when its `with` block does."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        conventions, self._name = tokenizer.conventions, tokenizer.template_name
+        self._source = Source(conventions.template or PLAIN, conventions.specials, tokenizer.stop_texts)
+        self._workers: list[_Worker] = []
+
+    def render(self, messages: Sequence[Message], *, for_answer: bool = False) -> str:
+        """`for_answer` adds what comes before the assistant's next words."""
+        with self:
+            worker = self._worker(0).given([0], Task([Chat(list(messages))], for_answer=for_answer))
+            return worker.results()[0][1].text
+
+    def with_answers(self, chats: Iterable[tuple[int, Chat]], reach: int) -> Iterator[tuple[int, Rendered]]:
+        """Chats come and go with their lines. No more than `reach` characters of each are given."""
+        busy: deque[_Worker] = deque()
+        cores = min(_cores(), _MOST_PROCESSES)
+        for number, batch in enumerate(batched(chats, _size, _TASK_CHARACTERS)):
+            # The first batch goes alone, so that a template that is out of bounds is so in one process only.
+            done = busy.popleft().results() if len(busy) == cores or number == 1 else []
+            lines, some = zip(*batch, strict=True)
+            busy.append(self._worker(max(number - 1, 0) % cores).given(lines, Task(list(some), reach)))
+            yield from done
+        while busy:
+            yield from busy.popleft().results()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._workers:
+            self._workers.pop().end()
+
+    def _worker(self, number: int) -> "_Worker":
+        if number == len(self._workers):
+            self._workers.append(_Worker(self._source, self._name))
+        return self._workers[number]
+
+
+class _Worker:
+    """`multiprocessing` would either fork a process that holds a GPU, or run the user's script again."""
+
+    def __init__(self, source: Source, name: str) -> None:
+        self._name, self._lines = name, cast(Sequence[int], ())
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "gpudrop.data.chat.worker"],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the caller to handle
+            )
+        except OSError as error:
+            raise InputError(f"cannot start a process for {name}: {error.strerror}") from error
+        self._requests, self._replies = (
+            cast(IO[bytes], self._process.stdin),
+            cast(IO[bytes], self._process.stdout),
+        )
+        self._send(source)
+
+    def given(self, lines: Sequence[int], task: Task) -> Self:
+        self._lines = lines
+        self._send(task)
+        return self
+
+    def results(self) -> list[tuple[int, Rendered]]:
+        done = 0
+        while (sign := self._replies.read(1)) == NEXT:
+            done += 1
+        results = pickle.load(self._replies) if sign == DONE else self._why_it_ended()
+        if isinstance(results, TemplateError):
+            error = ChatError(f"{self._name} {results}")
+            error.line = self._lines[min(done, len(self._lines) - 1)]
+            raise error
+        return list(zip(self._lines, results, strict=True))
+
+    def end(self) -> None:
+        with suppress(OSError), self._process:
+            self._process.kill()
+
+    def _send(self, request: Source | Task) -> None:
+        with suppress(OSError):  # `results` tells why the process has ended
+            pickle.dump(request, self._requests)
+            self._requests.flush()
+
+    def _why_it_ended(self) -> TemplateError:
+        self.end()
+        if (status := self._process.returncode) == OUT_OF_TIME:
+            return TemplateError("takes too long over one chat, and may loop for ever")
+        return TemplateError(f"ended the process that ran it, with status {status}")
+
+
+def _size(record: tuple[int, Chat]) -> int:
+    """Even a short chat is some work."""
+    return 2**11 + sum(len(message.get("content", "")) for message in record[1].messages)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

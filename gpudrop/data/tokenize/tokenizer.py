@@ -1,0 +1,295 @@
+"""Text to token ids and back: what every tokenizer does, and the two that need no vocabulary."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn, TypeVar
+
+import msgspec
+import numpy as np
+
+from gpudrop.backend.dtypes import HostArray
+from gpudrop.base.errors import InputError
+from gpudrop.base.records import Strict
+from gpudrop.data.read.text import check_characters
+
+END = "<|endoftext|>"  # the end token of our own tokenizers
+
+
+class Conventions(Strict, frozen=True, kw_only=True, omit_defaults=True):
+    """`specials` gives tokens' texts by role, such as `eos_token`. `stops` are more ids that end an answer."""
+
+    specials: dict[str, str] = msgspec.field(default_factory=dict)
+    stops: tuple[int, ...] = ()
+    template: str | None = None
+
+
+class Description(Strict, frozen=True, kw_only=True, omit_defaults=True):
+    """All that there is to a tokenizer, but for the `tokenizer.json` whose hash is `identity`."""
+
+    kind: Literal["bytes", "json", "none"]
+    identity: str | None = None
+    conventions: Conventions | None = None
+
+
+class Piece(NamedTuple):
+    """Some of a document's text. One that `continues` gets nothing that a tokenizer adds to the start of a text."""
+
+    text: str
+    continues: bool = False
+
+
+class Tokenizer(ABC):
+    vocab_size: int
+    conventions: Conventions
+    opening: tuple[int, ...] = ()  # the ids that begin every document
+    template_name = "the chat template"
+
+    @property
+    @abstractmethod
+    def description(self) -> Description: ...
+
+    @abstractmethod
+    def encode_pieces(self, pieces: Sequence[Piece]) -> list[HostArray]: ...
+
+    @abstractmethod
+    def encode_with_ends(self, texts: Sequence[str]) -> list[tuple[HostArray, HostArray]]:
+        """Each text's ids, and for each id the place in the text at which its last character ends."""
+
+    @abstractmethod
+    def spelling(self, token: int) -> bytes:
+        """A token's text in the middle of a document, which may be part of a character."""
+
+    @abstractmethod
+    def special(self, role: str) -> int | None: ...
+
+    @abstractmethod
+    def as_json(self) -> str | None:
+        """The same tokenizer as a `tokenizer.json`."""
+
+    @abstractmethod
+    def following(self, conventions: Conventions) -> Tokenizer:
+        """This tokenizer under other conventions. A special token that it lacks gets a new id."""
+
+    @cached_property
+    def end(self) -> int | None:
+        return self.special("eos_token")
+
+    @cached_property
+    def stops(self) -> tuple[int, ...]:
+        """The ids that end a sample."""
+        return tuple(sorted({*self.conventions.stops, *([] if self.end is None else [self.end])}))
+
+    @cached_property
+    def opening_text(self) -> str:
+        return "".join(self.decode(self.opening))
+
+    @cached_property
+    def end_text(self) -> str:
+        return "".join(self.decode([] if self.end is None else [self.end]))
+
+    @cached_property
+    def stop_texts(self) -> tuple[str, ...]:
+        texts = ("".join(self.decode([stop])) for stop in self.stops if 0 <= stop < self.vocab_size)
+        return tuple(filter(str.strip, texts))
+
+    def encode(self, text: str) -> HostArray:
+        check_characters(text)
+        return self.encode_pieces([Piece(text)])[0]
+
+    def decode(self, ids: Iterable[int], broken: str = "replace") -> Iterator[str]:
+        """The text as the ids arrive. A character waits for its last byte.
+
+        `broken` names the codec's handler for bytes that make none. By default they become U+FFFD.
+        """
+        return codecs.iterdecode(map(self.spelling, ids), "utf-8", errors=broken)
+
+    @cached_property
+    def byte_counts(self) -> HostArray:
+        """By id, the bytes of text that a token stands for. An end token stands for none."""
+        counts = np.array([len(self.spelling(token)) for token in range(self.vocab_size)])
+        counts[[stop for stop in self.stops if 0 <= stop < self.vocab_size]] = 0
+        return counts
+
+    @cached_property
+    def line_counts(self) -> HostArray:
+        """By id, the lines that a token ends."""
+        return np.array([self.spelling(token).count(b"\n") for token in range(self.vocab_size)])
+
+
+class ByteTokenizer(Tokenizer):
+    """Each byte of the UTF-8 text is a token. The end token, if there is one, is 256."""
+
+    def __init__(self, conventions: Conventions | None = None) -> None:
+        self.conventions = conventions or Conventions()
+        self.vocab_size = 256 + (self.end is not None)
+
+    @property
+    def description(self) -> Description:
+        return Description(kind="bytes", conventions=self.conventions if self.end else None)
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> list[HostArray]:
+        return [self._encode(piece.text) for piece in pieces]
+
+    def encode_with_ends(self, texts: Sequence[str]) -> list[tuple[HostArray, HostArray]]:
+        def ends(ids: HostArray) -> HostArray:
+            begins_a_character = ids & 0xC0 != 0x80
+            return np.cumsum(np.where(ids > 0xFF, len(END), begins_a_character))
+
+        return [(ids, ends(ids)) for ids in map(self._encode, texts)]
+
+    def spelling(self, token: int) -> bytes:
+        return END.encode() if token > 0xFF else bytes([token])
+
+    def special(self, role: str) -> int | None:
+        return 256 if role in self.conventions.specials else None
+
+    def as_json(self) -> str:
+        return of_bytes([END] if self.end else [])
+
+    def following(self, conventions: Conventions) -> Tokenizer:
+        return ByteTokenizer(conventions)
+
+    def _encode(self, text: str) -> HostArray:
+        if self.end is None:
+            return np.frombuffer(text.encode(), np.uint8)
+        # No UTF-8 holds the byte 0xFF, so it can stand in for the end token.
+        ids = np.frombuffer(text.encode().replace(END.encode(), b"\xff"), np.uint8).astype(np.uint16)
+        ids[ids == 0xFF] = self.end
+        return ids
+
+
+class NoTokenizer(Tokenizer):
+    """For a model that knows only ids. They are shown as numbers."""
+
+    def __init__(self, vocab_size: int, owner: str = "the model") -> None:
+        self.vocab_size, self.conventions, self._owner = vocab_size, Conventions(), owner
+
+    @property
+    def description(self) -> Description:
+        return Description(kind="none")
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> list[HostArray]:
+        self._refuse()
+
+    def encode_with_ends(self, texts: Sequence[str]) -> list[tuple[HostArray, HostArray]]:
+        self._refuse()
+
+    def spelling(self, token: int) -> bytes:
+        return b" %d" % token
+
+    def special(self, role: str) -> None:
+        return None
+
+    def as_json(self) -> None:
+        return None
+
+    def following(self, conventions: Conventions) -> Tokenizer:
+        self._refuse()
+
+    @cached_property
+    def byte_counts(self) -> HostArray:
+        return np.zeros(self.vocab_size, int)
+
+    def _refuse(self) -> NoReturn:
+        raise InputError(
+            f"{self._owner} has no tokenizer for its {self.vocab_size:,} ids, so it cannot read text; "
+            "fine-tune it with the --tokenizer that made them, or use gpudrop.load and give it token ids"
+        )
+
+
+PIECE_CHARACTERS = 2**14
+# The last place before a lone space, or failing that after a lone line end, or before a special token.
+_PLACES = [re.compile(rf".*{place}", re.DOTALL) for place in (r"[^\s>](?= [^\s<])", r"\S\n(?=\S)", r".(?=<)")]
+
+
+def cut(text: Iterable[str]) -> Iterator[Piece]:
+    """The places depend on the text alone, and not on the parts in which it comes."""
+    held, continues = "", False
+    for part in text:
+        held, at = held + part, 0
+        while len(held) - at > PIECE_CHARACTERS:
+            end = at + PIECE_CHARACTERS
+            found = (place.match(held, at, end) for place in _PLACES)
+            end = next((match.end() for match in found if match), end)
+            yield Piece(held[at:end], continues)
+            at, continues = end, True
+        held = held[at:]
+    if held:
+        yield Piece(held, continues)
+
+
+Item = TypeVar("Item")
+
+
+def batched(items: Iterable[Item], size: Callable[[Item], int], enough: int) -> Iterator[list[Item]]:
+    """A batch ends with the item that makes their sizes `enough`."""
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        if (total := total + size(item)) >= enough:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+if TYPE_CHECKING:
+    import tokenizers
+
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = sorted(set(range(0x100)) - set(_PRINTABLE))
+BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): byte for n, byte in enumerate(_OTHERS)}
+
+# Words with their marks, single digits, signs and spaces. llama.cpp has this very pattern, and can be given no other.
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Training is quadratic in the length of a word, so it takes long ones in parts.
+_SHORT_WORDS = WORDS.replace("+", "{1,32}").replace("*", "{0,32}")
+
+
+def of_bytes(specials: list[str]) -> str:
+    """The `tokenizer.json` in which each byte's id is its value."""
+    tokenizer = _byte_level(BYTES)
+    tokenizer.add_special_tokens(specials)
+    return tokenizer.to_str()
+
+
+def trained(texts: Iterable[str], size: int, specials: list[str]) -> str:
+    """The `tokenizer.json` of a BPE with up to `size` ids. A short text gives fewer."""
+    from tokenizers.trainers import BpeTrainer
+
+    tokenizer = _byte_level({})
+    trainer = BpeTrainer(
+        vocab_size=size,
+        min_frequency=2,
+        special_tokens=specials,
+        initial_alphabet=[*BYTES],
+        show_progress=False,
+    )
+    tokenizer.pre_tokenizer = _splitter(_SHORT_WORDS)
+    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.pre_tokenizer = _splitter(WORDS)
+    return tokenizer.to_str()
+
+
+def _byte_level(vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+    import tokenizers
+    from tokenizers import decoders, models
+
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = _splitter(WORDS), decoders.ByteLevel()
+    return tokenizer
+
+
+def _splitter(words: str) -> tokenizers.pre_tokenizers.PreTokenizer:
+    from tokenizers import Regex
+    from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
+
+    return Sequence([Split(Regex(words), "isolated"), ByteLevel(add_prefix_space=False, use_regex=False)])

@@ -1,0 +1,204 @@
+"""Any `tokenizer.json`, through the `tokenizers` library."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from gpudrop.backend.dtypes import HostArray
+from gpudrop.base.errors import InputError
+from gpudrop.data.chat.messages import Chat
+from gpudrop.data.read.files import DataFile, Progress, through
+from gpudrop.data.read.formats import read_ids
+from gpudrop.data.read.records import Completion, Form
+from gpudrop.data.read.text import read_whole
+from gpudrop.data.tokenize.template import PLAIN
+from gpudrop.data.tokenize.tokenizer import (
+    BYTES,
+    END,
+    Conventions,
+    Description,
+    NoTokenizer,
+    Piece,
+    Tokenizer,
+    cut,
+    trained,
+)
+
+MOST_IDS = 2**24
+_USUAL_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>", "[SEP]")
+_RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_LEAD = "\n"  # put before a piece and then taken off, so that the piece does not count as the start of a text
+
+
+class JsonTokenizer(Tokenizer):
+    """Truncation, padding and BPE dropout that the file may hold are turned off."""
+
+    def __init__(
+        self,
+        source: str,
+        conventions: Conventions,
+        name: str = "the tokenizer",
+        template_file: Path | None = None,
+    ) -> None:
+        import tokenizers
+
+        self._name, self._template_file = name, template_file
+        self.template_name += f" in {template_file}" if template_file else f" of {name}"
+        with self._failing("is not a tokenizer.json"):
+            self._library = library = tokenizers.Tokenizer.from_str(source)
+        dropout = getattr(library.model, "dropout", None)
+        unwanted = library.truncation or library.padding or dropout
+        library.no_truncation()
+        library.no_padding()
+        if dropout:
+            library.model.dropout = None
+        new = [text for text in conventions.specials.values() if library.token_to_id(text) is None]
+        library.add_special_tokens(new)
+        self._added = {number: token.content for number, token in library.get_added_tokens_decoder().items()}
+        usual = [{"eos_token": text} for text in _USUAL_ENDS if text in self._added.values()]
+        self.conventions = replace(conventions, specials=(usual[0] if usual else {}) | conventions.specials)
+        self.vocab_size = max(library.get_vocab().values(), default=-1) + 1
+        if not 0 < self.vocab_size <= MOST_IDS:
+            raise InputError(f"{name} has {self.vocab_size:,} ids, and gpudrop takes 1 to {MOST_IDS:,}")
+        # A source that needs no change is kept as it is, so that its hash outlasts the library's way of writing it.
+        self._source: str = library.to_str() if unwanted or new else source
+        self._byte_level = "ByteLevel" in f"{library.pre_tokenizer} {library.decoder}"
+
+        plain = (n for n in range(self.vocab_size) if n not in self._added and library.decode([n]).strip())
+        self._anchor = next(plain, 0)  # any token that is text by itself
+
+        # The post-processor is asked once what it puts first, and then dropped, as it also moves offsets.
+        with self._failing("cannot encode text"):
+            probe = library.encode(library.decode([self._anchor]))
+        self.opening = tuple(probe.ids[:1]) if probe.special_tokens_mask[:1] == [1] else ()
+        library.post_processor = None
+
+    @classmethod
+    def read(cls, path: Path, conventions: Conventions, template_file: Path | None = None) -> JsonTokenizer:
+        return cls(read_whole(path), conventions, str(path), template_file)
+
+    @property
+    def description(self) -> Description:
+        return Description(kind="json", identity=identity(self._source), conventions=self.conventions)
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> list[HostArray]:
+        encoded = self._ids([_LEAD + piece.text if piece.continues else piece.text for piece in pieces])
+        lead = self._ids([_LEAD])[0] if any(piece.continues for piece in pieces) else []
+        for index, (piece, ids) in enumerate(zip(pieces, encoded, strict=True)):
+            if piece.continues:
+                encoded[index] = ids[len(lead) :] if ids[: len(lead)] == lead else self._ids([piece.text])[0]
+        return [np.array(ids, np.uint32) for ids in encoded]
+
+    def encode_with_ends(self, texts: Sequence[str]) -> list[tuple[HostArray, HostArray]]:
+        with self._failing("cannot encode the text"):
+            encodings = self._library.encode_batch(texts)
+        return [
+            (np.array(one.ids, np.uint32), np.array([end for _, end in one.offsets], int))
+            for one in encodings
+        ]
+
+    def spelling(self, token: int) -> bytes:
+        if token in self._added:
+            return str(self._added[token]).encode()
+        name = self._library.id_to_token(token) or ""
+        if self._byte_level and all(character in BYTES for character in name):
+            return bytes(BYTES[character] for character in name)
+        if raw := _RAW_BYTE.fullmatch(name):
+            return bytes.fromhex(raw[1])
+        # Only after another token does a decoder show whether this one begins with a space.
+        alone, both = (self._library.decode(ids) for ids in ([self._anchor], [self._anchor, token]))
+        return str(both[len(alone) :]).encode()
+
+    def special(self, role: str) -> int | None:
+        text = self.conventions.specials.get(role)
+        return None if text is None else self._library.token_to_id(text)
+
+    def as_json(self) -> str:
+        return self._source
+
+    def following(self, conventions: Conventions) -> Tokenizer:
+        return JsonTokenizer(self._source, conventions, self._name, self._template_file)
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        with self._failing("cannot encode the text"):
+            return [encoding.ids for encoding in self._library.encode_batch_fast(texts)]
+
+    @contextmanager
+    def _failing(self, failure: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            # The library raises plain `Exception`, and for some damaged files a panic, which is not even that.
+            if type(error) is not Exception and type(error).__name__ != "PanicException":
+                raise
+            raise InputError(f"{self._name} {failure}: {error}") from None
+
+
+def identity(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()[:32]
+
+
+SAMPLE_CHARACTERS = 2**24
+
+
+def suited(tokenizer: Tokenizer, files: Sequence[DataFile]) -> Tokenizer:
+    """Records need an end token, and chats a template."""
+    needed = tokenizer.conventions
+    if tokenizer.end is None and any(file.has_records for file in files):
+        needed = replace(needed, specials=needed.specials | {"eos_token": END})
+    if needed.template is None and any(map(_has_chats, files)):
+        needed = replace(needed, template=PLAIN)
+    return tokenizer if needed == tokenizer.conventions else tokenizer.following(needed)
+
+
+def train_bpe(files: Sequence[DataFile], size: int, progress: Progress) -> Tokenizer:
+    sample = _even_sample(piece.text for text in _texts(files, progress) for piece in cut(text))
+    texts = (part for text in sample for part in text.split(END))
+    return JsonTokenizer(trained(texts, size, [END]), Conventions())
+
+
+def for_ids(files: Sequence[DataFile], least: int, progress: Progress) -> Tokenizer:
+    """No tokenizer, but a vocabulary that holds every id of some token files."""
+    pieces = (
+        ids for file, seen in through(files, progress) for ids, _ in read_ids(file.path, MOST_IDS, seen)
+    )
+    return NoTokenizer(max(least, max(int(ids.max()) + 1 for ids in pieces)))
+
+
+def _has_chats(file: DataFile) -> bool:
+    """A prompt may be a list of messages."""
+    return file.has_answers and isinstance(next(file.records())[1], Chat)
+
+
+def _texts(files: Sequence[DataFile], progress: Progress) -> Iterator[Iterable[str]]:
+    for file, seen in through(files, progress):
+        if file.form == Form.TOKENS:
+            raise InputError(f"{file.path} is already tokens; give --tokenizer the one that made it")
+        if not file.has_records:
+            yield file.text(seen)
+            continue
+        for _, record in file.records(seen):
+            if isinstance(record, str | Completion):
+                yield [record] if isinstance(record, str) else record
+            else:
+                yield (f"{message['role']}:\n{message.get('content', '')}\n" for message in record.messages)
+
+
+def _even_sample(texts: Iterable[str]) -> list[str]:
+    """Every text, or every second, or every fourth: as many as fit, in one pass."""
+    kept, size, stride = [], 0, 1
+    for index, text in enumerate(texts):
+        if index % stride == 0:
+            kept.append(text)
+            size += len(text)
+        if size > SAMPLE_CHARACTERS:
+            kept, stride = kept[::2], stride * 2
+            size = sum(map(len, kept))
+    return kept
