@@ -6,7 +6,7 @@ a stack, as a rank's may, leaves zeros in the other slots.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +55,7 @@ class Muon(AdamW):
                 raise InputError(f"Muon needs the whole of {name!r}, and was given a part")
         super().__init__(parameters, lr, betas=betas, eps=eps, weight_decay=weight_decay, no_decay=no_decay)
         # Where each parameter's checksums begin among those of its span.
-        self._chunks = {name: (span, row) for span in self.spans for name, row in span.first_chunks().items()}
+        self._chunks = {name: (span, row) for span in self.spans for name, row in span.first_chunks.items()}
         self._stacks = [self._stack(shape, slots) for shape, slots in _stacks_of(self._seats, parameters)]
 
     def launch(
@@ -65,11 +65,11 @@ class Muon(AdamW):
         flag: Array | None = None,
         sums: Mapping[Span, Array] | None = None,
     ) -> None:
-        rest = (
-            {span: self._sums_from(next(iter(span.members)), span, sums) for span in self._buffers}
-            if sums
-            else None
-        )
+        rest: dict[Span, Array] = {}  # the shares of the sums that AdamW writes
+        if sums:
+            for part in self._buffers:
+                span, row = self._chunks[next(iter(part.members))]
+                rest[part] = sums[span][row : row + part.chunk_count]
         super().launch(settings[:-_OWN_SETTINGS], verdict, flag, rest)
         gradients = {span: span.gradient for span in self.spans}
         for stack in self._stacks:
@@ -79,19 +79,14 @@ class Muon(AdamW):
         return super().settings() | {"adamw": sorted(self._adamw)}
 
     def _elementwise_spans(self) -> list[Span]:
-        rest = {name: one for name, one in self.parameters.items() if name not in self._seats}
-        return [
-            part
-            for span in self.spans
-            for part in spans_of(_among(span.members, rest.keys()), self._no_decay)
-        ]
+        parts = []
+        for span in self.spans:
+            rest = {name: one for name, one in span.members.items() if name not in self._seats}
+            parts += spans_of(rest, self._no_decay)
+        return parts
 
     def _step_settings(self, lr: float) -> list[float]:
         return [*super()._step_settings(lr), lr, lr * self.weight_decay, self.momentum, 1 - self.momentum]
-
-    def _sums_from(self, name: str, part: Span, sums: Mapping[Span, Array]) -> Array:
-        span, row = self._chunks[name]
-        return sums[span][row : row + part.chunk_count]
 
     def _stack(self, shape: Shape, slots: Mapping[int, str]) -> "_Stack":
         runs: list[list[int]] = []
@@ -156,10 +151,9 @@ class _Stack(NamedTuple):
         ops.orthogonalize(direction, update, _STEPS)
         scale = _ADAMW_RMS * math.sqrt(max(self.shape[1:]))
         for slots, span, elements, places, _ in self.runs:
-            narrow, its_sums = span.narrow and span.narrow[elements], sums[span] if sums else None
-            ops.muon_step(
-                span.weights[elements], update[slots], places, settings, scale, narrow, flag, its_sums
-            )
+            narrow = span.narrow and span.narrow[elements]
+            share = sums[span] if sums else None
+            ops.muon_step(span.weights[elements], update[slots], places, settings, scale, narrow, flag, share)
 
 
 def _stacks_of(
@@ -174,7 +168,3 @@ def _stacks_of(
         shape = (min(height, seat.among - first), *seat.shape)
         stacks.setdefault((parameters[name].store, first, shape), {})[seat.number - first] = name
     return ((shape, slots) for (_, _, shape), slots in stacks.items())
-
-
-def _among(parameters: Mapping[str, Parameter], names: Set[str]) -> dict[str, Parameter]:
-    return {name: one for name, one in parameters.items() if name in names}

@@ -1,4 +1,4 @@
-"""SGD, Adam and AdamW. A step has the same bits on both backends."""
+"""SGD, Adam and AdamW, and clipping the gradients before they step. Each has the same bits on both backends."""
 
 import math
 from abc import ABC, abstractmethod
@@ -31,11 +31,12 @@ class OptimizerState:
 
 
 def names_among(keyword: str, given: Iterable[str], parameters: Mapping[str, object]) -> frozenset[str]:
-    names = frozenset([given] if isinstance(given, str) else given)
-    if unknown := names - parameters.keys():
-        raise InputError(
-            f"{keyword} takes names of these parameters, and {min(map(repr, unknown))} is not one"
-        )
+    if isinstance(given, str):
+        given = [given]
+    names = frozenset(given)
+    unknown = sorted(map(repr, names - parameters.keys()))
+    if unknown:
+        raise InputError(f"{keyword} takes names of these parameters, and {unknown[0]} is not one")
     return names
 
 
@@ -54,9 +55,8 @@ class Optimizer(ABC):
         self._no_decay = names_among("no_decay", no_decay, self.parameters)
         self.betas = betas
         self.steps = 0
-        self._powers = (1.0,) * len(
-            betas
-        )  # running products: `pow` rounds differently from one libm to another
+        # Running products, since `pow` rounds differently from one libm to another.
+        self._powers = (1.0,) * len(betas)
         self.spans = spans_of(self.parameters, self._no_decay)
         self.backend = self.spans[0].store.backend
         self._buffers = {
@@ -99,7 +99,8 @@ class Optimizer(ABC):
             flat, narrow = (span.weights, span.gradient, *buffers), span.narrow
             for piece in span.pieces:
                 arrays = *piece.of(*flat), piece.chunks, settings, narrow and narrow[piece.elements]
-                type(self)._op(*arrays, verdict, flag, sums[span][piece.rows] if sums else None)
+                share = sums[span][piece.rows] if sums else None
+                type(self)._op(*arrays, verdict, flag, share)
 
     def advance(self) -> None:
         """Count a launched step that was not skipped."""
@@ -131,7 +132,9 @@ class Optimizer(ABC):
                 self.write(kind, name, values)
         for name in self._SETTINGS:
             value = state.settings[name]
-            setattr(self, name, tuple(value) if isinstance(value, list) else value)
+            if isinstance(value, list):
+                value = tuple(value)
+            setattr(self, name, value)
         self.steps, self._powers = state.steps, tuple(state.powers)
 
     def read(self, kind: str, name: str) -> HostArray:
@@ -225,9 +228,8 @@ def clip_grad_norm(parameters: Parameters, max_norm: float) -> float:
     spans = spans_of(named(parameters))
     backend = spans[0].store.backend
     report = backend.zeros((4,), FLOAT64)
-    ops.clip_factor(
-        squares_of(spans), backend.upload(np.array([1, max_norm], FLOAT64)), report[:3], report[3:]
-    )
+    limits = backend.upload(np.array([1, max_norm], FLOAT64))
+    ops.clip_factor(squares_of(spans), limits, report[:3], report[3:])
     norm, _, factor, failed = report.read().tolist()
     if failed:
         raise NonFiniteError(f"the gradient norm is {norm}; the gradients are as they were")

@@ -27,17 +27,21 @@ class WarmupSchedule(ABC):
 
     def __call__(self, step: int) -> float:
         if checks.whole("step", step, least=0) <= self.warmup:
-            return self.peak * (step / self.warmup) if self.warmup else float(self.peak)
-        return float(
-            self._rate(1 if step >= self.total else (step - self.warmup) / (self.total - self.warmup))
-        )
+            if not self.warmup:
+                return float(self.peak)
+            return self.peak * (step / self.warmup)
+        if step >= self.total:
+            return float(self._rate(1))
+        return float(self._rate((step - self.warmup) / (self.total - self.warmup)))
 
     @abstractmethod
     def _rate(self, progress: float) -> float:
         """At this share of the way from `warmup` to `total`."""
 
     def _falling(self, left: float) -> float:
-        return self.peak if left >= 1 else self.floor + (self.peak - self.floor) * left
+        if left >= 1:
+            return self.peak
+        return self.floor + (self.peak - self.floor) * left
 
 
 class CosineSchedule(WarmupSchedule):
@@ -99,11 +103,13 @@ class ScalingSchedule:
         return getattr(self.factor, "total", None)
 
 
-def rate_at(step: int, schedule: Schedule | None, own: float) -> float:
+def rate_at(update: int, schedule: Schedule | None, own: float) -> float:
     """Of an optimizer whose `own` rate is that."""
     if schedule is None:
         return own
-    return own * schedule(step) if isinstance(schedule, ScalingSchedule) else schedule(step)
+    if isinstance(schedule, ScalingSchedule):
+        return own * schedule(update)
+    return schedule(update)
 
 
 def record(schedule: Schedule | None) -> object:

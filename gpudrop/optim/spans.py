@@ -69,45 +69,41 @@ class Span:
         first, *_ = members.values()
         self.members, self.store = members, first.store
         self.part = range(first.offset, max(member.reach for member in members.values()))  # of the store
-        self.chunk_count = sum(-(-member.size // CHUNK) for member in members.values())
-        chunks, cuts = self.store.backend.empty((self.chunk_count, 3), INT64), self._cuts()
+        places = chunk_places(members.values())
+        self.first_chunks = {name: place.start for name, place in zip(members, places, strict=True)}
+        self.chunk_count = places[-1].stop
+        chunks = self.store.backend.empty((self.chunk_count, 3), INT64)
         self.pieces = [
-            Piece(slice(start, stop), rows := slice(row, end), chunks[rows])
-            for (start, row), (stop, end) in itertools.pairwise(cuts)
+            Piece(slice(start, stop), slice(row, end), chunks[row:end])
+            for (start, row), (stop, end) in itertools.pairwise(self._cuts())
         ]
         if self.store.backend.holds_values:
-            table = np.array(
-                [
-                    (
-                        member.offset - first.offset + start,
-                        min(CHUNK, member.size - start),
-                        name not in no_decay,
-                    )
-                    for name, member in members.items()
-                    for start in range(0, member.size, CHUNK)
-                ],
-                INT64,
-            ).reshape(-1, 3)
-            for piece in self.pieces:
-                table[piece.rows, 0] -= piece.elements.start
-            chunks.write(table)
+            chunks.write(self._chunk_table(no_decay))
+
+    def _chunk_table(self, no_decay: Set[str]) -> HostArray:
+        """For each chunk: where it starts in its piece, its size, and whether it decays."""
+        rows = [
+            (member.offset - self.part.start + start, min(CHUNK, member.size - start), name not in no_decay)
+            for name, member in self.members.items()
+            for start in range(0, member.size, CHUNK)
+        ]
+        table = np.array(rows, INT64).reshape(-1, 3)
+        for piece in self.pieces:
+            table[piece.rows, 0] -= piece.elements.start
+        return table
 
     def _cuts(self) -> list[tuple[int, int]]:
         """The element and the chunk at which each piece begins, and those at which the last one ends."""
-        cuts, most, row = [(0, 0)], piece_size(len(self.part)), 0
-        step = -(-most // CHUNK) * CHUNK
-        for member in self.members.values() if self.is_offloaded else ():
-            for start in range(0, member.size, step):
-                at = member.offset - self.part.start + start
-                if at + min(step, member.size - start) - cuts[-1][0] > most and at > cuts[-1][0]:
-                    cuts.append((at, row + start // CHUNK))
-            row += -(-member.size // CHUNK)
+        cuts = [(0, 0)]
+        if self.is_offloaded:
+            most = piece_size(len(self.part))
+            stride = -(-most // CHUNK) * CHUNK
+            for name, member in self.members.items():
+                for start in range(0, member.size, stride):
+                    at = member.offset - self.part.start + start
+                    if at + min(stride, member.size - start) - cuts[-1][0] > most and at > cuts[-1][0]:
+                        cuts.append((at, self.first_chunks[name] + start // CHUNK))
         return [*cuts, (len(self.part), self.chunk_count)]
-
-    def first_chunks(self) -> dict[str, int]:
-        """The number of each member's first chunk."""
-        counts = (-(-member.size // CHUNK) for member in self.members.values())
-        return dict(zip(self.members, itertools.accumulate(counts, initial=0), strict=False))
 
     @property
     def is_offloaded(self) -> bool:
@@ -165,11 +161,16 @@ def chunk_count(spans: Sequence[Span]) -> int:
     return sum(span.chunk_count for span in spans)
 
 
+def chunk_places(parameters: Iterable[Parameter]) -> list[slice]:
+    """Where each lies in an array with one value a chunk."""
+    edges = itertools.accumulate((-(-parameter.size // CHUNK) for parameter in parameters), initial=0)
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+
+
 def by_parameter(spans: Iterable[Span], results: HostArray) -> dict[str, HostArray]:
     """One value a chunk for some spans, cut up by name."""
-    counts = {name: -(-member.size // CHUNK) for span in spans for name, member in span.members.items()}
-    ends = itertools.accumulate(counts.values())
-    return {name: results[end - count : end] for (name, count), end in zip(counts.items(), ends, strict=True)}
+    members = {name: member for span in spans for name, member in span.members.items()}
+    return {name: results[place] for name, place in zip(members, chunk_places(members.values()), strict=True)}
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from gpudrop.parallel.links import Link, Parcels, Ranks
 from gpudrop.parallel.shares import Named, joined
 from gpudrop.training.lanes import Lanes, LocalLanes
 from gpudrop.training.spec import JobSpec
-from gpudrop.training.updater import Group
+from gpudrop.training.updater import Group, Team
 
 
 class Exchange:
@@ -45,24 +45,24 @@ class Exchange:
         self._total = own.buffer("gradients")  # of this rank's share of the lanes so far
         self._sent = self._added = 0  # lanes
 
-    def is_ours(self, steps: int) -> bool:
-        return (bisect_right(self._starts, steps) - 1) % self._size == self._rank
+    def is_ours(self, done: int) -> bool:
+        return (bisect_right(self._starts, done) - 1) % self._size == self._rank
 
-    def phase(self, steps: int) -> None:
-        """`end_step` launches nothing."""
+    def phase(self, done: int) -> None:
+        """`end_microbatch` launches nothing."""
 
-    def end_step(self, steps: int) -> None:
-        """A lane leaves after its last step, which a graph cannot do."""
+    def end_microbatch(self, done: int) -> None:
+        """A lane leaves after its last microbatch, which a graph cannot do."""
 
-    def after_step(self, steps: int) -> None:
-        if steps in self._starts[:: self._size]:
-            self._send_round(steps)
+    def after_microbatch(self, done: int) -> None:
+        if done in self._starts[:: self._size]:
+            self._send_round(done)
 
-    def has_earlier(self, steps: int) -> bool:
+    def has_earlier(self, done: int) -> bool:
         return True
 
-    def total(self, steps: int) -> None:
-        self._send_round(steps)
+    def total(self, done: int) -> None:
+        self._send_round(done)
         with region("exchange"):
             self._add_round()
             self._own.add_gradient(self._total)
@@ -83,9 +83,9 @@ class Exchange:
         self._store.round(range(weights.size))
 
     @region("exchange")
-    def _send_round(self, steps: int) -> None:
+    def _send_round(self, done: int) -> None:
         """The first few ranks may each have a lane in their gradient, which they send off and zero."""
-        lanes, sends, gradient = bisect_right(self._starts, steps - 1) - self._sent, [], self._store.gradient
+        lanes, sends, gradient = bisect_right(self._starts, done - 1) - self._sent, [], self._store.gradient
         if not lanes:
             return
         self._add_round()
@@ -127,13 +127,13 @@ class Exchange:
 class Figures(NamedTuple):
     """What one rank knows of a group."""
 
-    losses: HostArray  # for each step, and zero where another rank has it
+    losses: HostArray  # for each microbatch, and zero where another rank has it
     squares: Named  # for each chunk of the gradient that it owns
     rates: list[float]
 
 
-class Pool:
-    """The `Team` of one rank. With an `exchange` all ranks hold the whole model; with none it is cut."""
+class Pool(Team):
+    """The team of one rank. With an `exchange` all ranks hold the whole model; with none it is cut."""
 
     def __init__(self, ranks: Ranks, spec: JobSpec, backend: Backend, exchange: Exchange | None) -> None:
         self._ranks, self._exchange, self._sizes = ranks, exchange, spec.groups()
@@ -147,9 +147,9 @@ class Pool:
     def lanes(self, spans: Sequence[Span], starts: Sequence[int]) -> Lanes:
         return self._exchange or LocalLanes(spans, starts)
 
-    def note_step(self, group: Group) -> None:
+    def note_microbatch(self, group: Group) -> None:
         group.loss_total.backend.copy(
-            group.loss_total, self._losses[group.every][group.steps : group.steps + 1]
+            group.loss_total, self._losses[group.every][group.microbatches : group.microbatches + 1]
         )
         group.loss_total.clear()
 
@@ -158,7 +158,7 @@ class Pool:
             [self._figures(group, its) for group, its in zip(groups, rates, strict=True)],
             flag.read().any(),
         )
-        counted = " and ".join(f"{group.steps} of {group.every}" for group in groups)
+        counted = " and ".join(f"{group.microbatches} of {group.every}" for group in groups)
         said = self._ranks.meet(f"an update after step {counted}", ours)
         flag.write(np.array([any(raised for _, raised in said)], FLOAT64))
         return [
@@ -174,7 +174,7 @@ class Pool:
 
     def _figures(self, group: Group, rates: list[float]) -> Figures:
         squares = by_parameter(group.spans, group.squares().read()) if group.spans else {}
-        return Figures(self._losses[group.every][: group.steps].read(), squares, rates)
+        return Figures(self._losses[group.every][: group.microbatches].read(), squares, rates)
 
     def _pool(self, group: Group, figures: Sequence[Figures]) -> float:
         losses = np.sum([one.losses for one in figures], axis=0)

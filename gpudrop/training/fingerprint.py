@@ -7,7 +7,7 @@ from gpudrop.autograd.parameter import Parameter
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import UINT64, HostArray
-from gpudrop.optim.spans import ChunkResults, Parameters, Span, named, spans_of
+from gpudrop.optim.spans import ChunkResults, Parameters, Span, chunk_places, named, spans_of
 
 
 def fingerprint(parameters: Parameters) -> str:
@@ -31,10 +31,8 @@ class Checksums:
         """The spans of `sums` cover the `parameters`, in any order."""
         self._whole = sums.whole
         self.shares: Mapping[Span, Array] = dict(sums.shares)
-        places, start = {}, 0
-        for member in (member for span in self.shares for member in span.members.values()):
-            places[member] = slice(start, start + -(-member.size // ops.CHUNK))
-            start = places[member].stop
+        members = [member for span in self.shares for member in span.members.values()]
+        places = dict(zip(members, chunk_places(members), strict=True))
         self._in_order = {name: places[parameter] for name, parameter in parameters.items()}
         self._current: set[Span] = set()
         self._revisions = self._present_revisions()
@@ -45,7 +43,8 @@ class Checksums:
 
     def by_name(self) -> Mapping[str, HostArray]:
         self.forget()
-        if stale := [span for span in self.shares if span not in self._current]:
+        stale = [span for span in self.shares if span not in self._current]
+        if stale:
             for span in stale:
                 for piece in span.pieces:
                     ops.fingerprint(span.weights[piece.elements], piece.chunks, self.shares[span][piece.rows])

@@ -1,6 +1,6 @@
 """The order in which a group's gradients are summed, which is also one that several processes can share.
 
-The steps are cut into lanes. A lane accumulates in place from zero, and the lanes are added in order.
+The microbatches are cut into lanes. A lane accumulates in place from zero, and the lanes are added in order.
 """
 
 from collections.abc import Hashable, Sequence
@@ -12,33 +12,35 @@ DEFAULT_LANES = 8
 
 
 def lane_count(every: int, lanes: int | None) -> int:
-    return min(every, DEFAULT_LANES if lanes is None else lanes)
+    if lanes is None:
+        lanes = DEFAULT_LANES
+    return min(every, lanes)
 
 
 def lane_starts(every: int, lanes: int) -> list[int]:
-    """The steps that come before each lane."""
+    """How many microbatches come before each lane."""
     return [every * lane // lanes for lane in range(lanes)]
 
 
 class Lanes(Protocol):
-    """Each method is told the group's `steps` so far."""
+    """Each method is told how many of the group's microbatches are `done`."""
 
-    def is_ours(self, steps: int) -> bool:
-        """Whether this process computes the next step."""
+    def is_ours(self, done: int) -> bool:
+        """Whether this process computes the next microbatch."""
 
-    def phase(self, steps: int) -> Hashable:
-        """All that decides the launches of `end_step`."""
+    def phase(self, done: int) -> Hashable:
+        """All that decides the launches of `end_microbatch`."""
 
-    def end_step(self, steps: int) -> None:
-        """The end of the next step's work."""
+    def end_microbatch(self, done: int) -> None:
+        """The end of the next microbatch's work."""
 
-    def after_step(self, steps: int) -> None:
+    def after_microbatch(self, done: int) -> None:
         """Outside any graph."""
 
-    def has_earlier(self, steps: int) -> bool:
+    def has_earlier(self, done: int) -> bool:
         """Whether `total` has anything to do."""
 
-    def total(self, steps: int) -> None:
+    def total(self, done: int) -> None:
         """Leave the sum of all the lanes in the gradient."""
 
     def abandon(self) -> None: ...
@@ -51,26 +53,28 @@ class LocalLanes:
         self._ends = starts[1:]
         self._sums = [(span, span.buffer("gradients")) for span in spans if self._ends]
 
-    def is_ours(self, steps: int) -> bool:
+    def is_ours(self, done: int) -> bool:
         return True
 
-    def phase(self, steps: int) -> Hashable:
-        return self.has_earlier(steps) if steps + 1 in self._ends else None
+    def phase(self, done: int) -> Hashable:
+        return self.has_earlier(done) if done + 1 in self._ends else None
 
-    def end_step(self, steps: int) -> None:
-        for span, earlier in self._sums if steps + 1 in self._ends else ():
-            fold(span.gradient, earlier, add=self.has_earlier(steps))
-            span.zero_gradient()
+    def end_microbatch(self, done: int) -> None:
+        if done + 1 in self._ends:
+            for span, earlier in self._sums:
+                fold(span.gradient, earlier, add=self.has_earlier(done))
+                span.zero_gradient()
 
-    def after_step(self, steps: int) -> None:
-        """`end_step` has done it all."""
+    def after_microbatch(self, done: int) -> None:
+        """`end_microbatch` has done it all."""
 
-    def has_earlier(self, steps: int) -> bool:
-        return any(end <= steps for end in self._ends)
+    def has_earlier(self, done: int) -> bool:
+        return any(end <= done for end in self._ends)
 
-    def total(self, steps: int) -> None:
-        for span, earlier in self._sums if self.has_earlier(steps) else ():
-            span.add_gradient(earlier)
+    def total(self, done: int) -> None:
+        if self.has_earlier(done):
+            for span, earlier in self._sums:
+                span.add_gradient(earlier)
 
     def abandon(self) -> None:
         """The first lane overwrites the sum."""

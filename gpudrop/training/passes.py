@@ -1,4 +1,6 @@
-"""Running any model on one batch, with no wait for the device."""
+"""Running a model on one batch, with no wait for the device: any model eagerly, and a decoder as a graph."""
+
+from __future__ import annotations
 
 import logging
 import math
@@ -51,16 +53,20 @@ class StepResult:
     @property
     def update(self) -> Update | None:
         """The update that this step made; None inside a group."""
-        return self.updates[0] if self.updates else None
+        return next(iter(self.updates), None)
 
     @property
     def grad_norm(self) -> float | None:
-        return self.updates[0].grad_norm if self.updates else None
+        if self.update is None:
+            return None
+        return self.update.grad_norm
 
     @property
     def tickets(self) -> tuple[Ticket, ...]:
         """A decoder's dropout tickets for this step."""
-        return () if self._record is None else self._record.tickets()
+        if self._record is None:
+            return ()
+        return self._record.tickets()
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Evaluation:
     targets: int
 
     @classmethod
-    def of(cls, summed_loss: float, targets: int) -> "Evaluation":
+    def of(cls, summed_loss: float, targets: int) -> Evaluation:
         if not targets:
             raise InputError("there are no targets to evaluate")
         if not math.isfinite(summed_loss):
@@ -83,24 +89,53 @@ class Evaluation:
         return math.exp(self.loss) if self.loss < 709 else math.inf
 
 
+def evaluate(model: Model, batches: Iterable[Any], *, dropout: Dropout | None = None) -> Evaluation:
+    """The mean loss over every target of some batches: in eval mode, or under the next masks of a `dropout`.
+
+    If it fails, that cursor has not moved.
+    """
+    if dropout is None:
+        return Evaluation.of(*passes_for(model, Dropout(0.0, seed=0)).summed_loss(batches))
+    checks.instance("dropout", dropout, Dropout)
+    cursor = dropout.cursor
+    try:
+        return Evaluation.of(*passes_for(model, dropout, capture=False).summed_loss(batches, "train"))
+    except BaseException:
+        dropout.cursor = cursor
+        raise
+
+
+def passes_for(model: Model, dropout: Dropout, *, capture: bool = True) -> Passes:
+    """A subclass of the decoder may keep state in a `forward` of its own, so it is then a model like any other."""
+    if isinstance(model, Decoder):
+        if type(model).forward is Decoder.forward:
+            return DecoderPasses(model, dropout, capture=capture)
+        if capture:
+            _warn_once(type(model).__name__)
+    return Passes(model, dropout, capture=capture)
+
+
 class Passes:
     """Eager, since what a model of the user's does may depend on more than shapes."""
 
-    def __init__(
-        self, model: Model, dropout: Dropout, *, capture: bool, network: Network | None = None
-    ) -> None:
+    def __init__(self, model: Model, dropout: Dropout, *, capture: bool) -> None:
         if not (callable(getattr(model, "parameters", None)) and callable(getattr(model, "forward", None))):
             raise InputError("a model needs parameters() and forward(batch, *, mode, dropout)")
         self.model, self.dropout = model, dropout
         given = model.parameters()
-        self.parameters = named(given) if given or network is None else {}
-        self.weights = _in_snapshots(self.parameters, network)
-        self.backend = next(iter(self.weights.values())).backend
-        self.programs = Programs(network.arena() if network else Arena(self.backend), capture=capture)
-        evaluation = self.backend.reserve((2,), FLOAT64)
-        self._evaluation, self._total, self._flag = evaluation, evaluation[:1], evaluation[1:]
+        if isinstance(model, Decoder):
+            self.parameters = named(given) if given else {}  # all of it may be frozen
+            self.weights = _in_snapshots(self.parameters, model.network)
+            self.backend, arena = model.network.backend, model.network.arena()
+        else:
+            self.parameters = self.weights = named(given)
+            self.backend = next(iter(self.weights.values())).backend
+            arena = Arena(self.backend)
+        self.programs = Programs(arena, capture=capture)
+        self._evaluation = self.backend.reserve((2,), FLOAT64)
+        self._total, self._flag = self._evaluation[:1], self._evaluation[1:]
 
-    def begin_step(
+    def begin_microbatch(
         self, batch: Any, updater: Updater, run: str, recompute: Recompute
     ) -> Callable[[], StepResult]:
         """Do all that can be refused, and take the dropout words. The returned call changes the gradients."""
@@ -116,9 +151,9 @@ class Passes:
 
         def finish() -> StepResult:
             if output.count:  # the mean of no targets may well be NaN
-                inputs = updater.step_inputs(output.count, loss.element)
+                inputs = updater.microbatch_inputs(output.count, loss.element)
                 updater.accumulate(tape, loss, *map(self.backend.upload, inputs))
-            updater.end_step()
+            updater.end_microbatch()
             ops.binary(updater.flag, flag, updater.flag, "add")
             record = output.record if isinstance(output, DecoderOutput) else None
             return StepResult(loss.detach(), output.count, (), record)
@@ -145,34 +180,24 @@ class Passes:
         if isinstance(result, Output):
             return result
         count = getattr(result, "count", 1)
-        return Output(getattr(result, "loss", result), 1 if callable(count) else count)  # as a tuple's is
-
-
-def _in_snapshots(trained: Mapping[str, Parameter], network: Network | None) -> Mapping[str, Parameter]:
-    """The frozen weights too, unless they are the base of an adapter."""
-    if network is None or not network.architecture.frozen:
-        return trained
-    held: dict[str, Parameter] = {
-        name: network.weights[name] for name in network.architecture.changing if name in network.weights
-    }
-    known = set(held.values())  # a subclass of the decoder may have more
-    return held | {name: parameter for name, parameter in trained.items() if parameter not in known}
+        if callable(count):  # as a tuple's is
+            count = 1
+        return Output(getattr(result, "loss", result), count)
 
 
 class DecoderPasses(Passes):
+    """A decoder's layers depend on shapes alone, so they run in the arena, as a graph."""
+
     model: Decoder
 
-    def __init__(self, model: Decoder, dropout: Dropout, *, capture: bool) -> None:
-        super().__init__(model, dropout, capture=capture, network=model.network)
-
-    def begin_step(
+    def begin_microbatch(
         self, batch: Any, updater: Updater, run: str, recompute: Recompute
     ) -> Callable[[], StepResult]:
         """The returned call uploads the inputs and runs `work`, or the graph that was made of it."""
         network, dropout = self.model.network, self.dropout
         shape, explicit = network.check(batch).shape, dropout.form == "explicit"
         demand = network.architecture.demand(dropout.policy, shape)
-        # Within the step, each phase of the lanes would need a whole graph of its own. So they come after it,
+        # Within `work`, each phase of the lanes would need a whole graph of its own. So they come after it,
         # but for gradients on the host, which only a program sends ahead.
         ends_within = any(gradient.on_host for gradient in updater.gradients)
 
@@ -184,20 +209,20 @@ class DecoderPasses(Passes):
                 loss = network.forward(network.tokens(packed, shape, draws))[1]
             updater.accumulate(tape, loss, weight, count)
             if ends_within:
-                updater.end_step()
+                updater.end_microbatch()
             return loss.data
 
         with dropout.transaction(run=run) as words:
             start = words.position
             record = ForwardRecord.of(network, batch, dropout, start, run) if demand.words else None
             words.take(demand.words, demand.storable, network.dtype)
-            if not updater.step_is_ours:  # every rank passes over every step's dropout words
+            if not updater.microbatch_is_ours:  # every rank passes over every microbatch's dropout words
                 return lambda: StepResult(Tensor(updater.groups[0].loss_total), batch.count, (), record)
             with region("data"):
                 inputs = [
                     network.pack(batch, training=True),
                     demand.cursors(start, dropout.update),
-                    *updater.step_inputs(batch.count, wide(network.dtype)),
+                    *updater.microbatch_inputs(batch.count, wide(network.dtype)),
                 ]
             kind = "step", shape, explicit, recompute, updater.phase if ends_within else None
             launch = self.programs.prepare(kind, work, inputs, updater.gradients)
@@ -205,7 +230,7 @@ class DecoderPasses(Passes):
         def finish() -> StepResult:
             loss = launch()
             if not ends_within:
-                updater.end_step()
+                updater.end_microbatch()
             return StepResult(Tensor(loss), batch.count, (), record)
 
         return finish
@@ -218,37 +243,20 @@ class DecoderPasses(Passes):
         def work(packed: Array, count: Array) -> None:
             ops.tally(network.forward(network.tokens(packed, shape))[1].data, count, self._total, self._flag)
 
-        self.programs.prepare(
-            ("evaluation", shape), work, [network.pack(batch), np.array([batch.count], FLOAT64)]
-        )()
+        inputs = [network.pack(batch), np.array([batch.count], FLOAT64)]
+        self.programs.prepare(("evaluation", shape), work, inputs)()
         return int(batch.count)
 
 
-def passes_for(model: Model, dropout: Dropout, *, capture: bool = True) -> Passes:
-    """A subclass of the decoder may keep state in a `forward` of its own, so it is then a model like any other."""
-    if isinstance(model, Decoder) and type(model).forward is Decoder.forward:
-        return DecoderPasses(model, dropout, capture=capture)
-    if isinstance(model, Decoder) and capture:
-        _warn_once(type(model).__name__)
-    return Passes(
-        model, dropout, capture=capture, network=model.network if isinstance(model, Decoder) else None
-    )
-
-
-def evaluate(model: Model, batches: Iterable[Any], *, dropout: Dropout | None = None) -> Evaluation:
-    """The mean loss over every target of some batches: in eval mode, or under the next masks of a `dropout`.
-
-    If it fails, that cursor has not moved.
-    """
-    if dropout is None:
-        return Evaluation.of(*passes_for(model, Dropout(0.0, seed=0)).summed_loss(batches))
-    checks.instance("dropout", dropout, Dropout)
-    cursor = dropout.cursor
-    try:
-        return Evaluation.of(*passes_for(model, dropout, capture=False).summed_loss(batches, "train"))
-    except BaseException:
-        dropout.cursor = cursor
-        raise
+def _in_snapshots(trained: dict[str, Parameter], network: Network) -> dict[str, Parameter]:
+    """The frozen weights too, unless they are the base of an adapter."""
+    if not network.architecture.frozen:
+        return trained
+    held: dict[str, Parameter] = {
+        name: network.weights[name] for name in network.architecture.changing if name in network.weights
+    }
+    known = set(held.values())  # a subclass of the decoder may have more
+    return held | {name: parameter for name, parameter in trained.items() if parameter not in known}
 
 
 @cache

@@ -46,7 +46,9 @@ def flops_a_token(config: DecoderConfig, length: int) -> int:
 
 
 def peak_flops(card: str) -> float | None:
-    return _PEAKS[card] * 1e12 if card in _PEAKS else None
+    if card not in _PEAKS:
+        return None
+    return _PEAKS[card] * 1e12
 
 
 def peak_tokens_a_second(device: str, dtype: str | None, config: DecoderConfig, length: int) -> float | None:

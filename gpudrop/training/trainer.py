@@ -1,4 +1,4 @@
-"""The trainer: it counts steps into groups, and turns each group into one update or into nothing at all."""
+"""The trainer: it counts microbatches into groups, and turns each group into one update or into nothing at all."""
 
 import copy
 import dataclasses
@@ -25,7 +25,7 @@ from gpudrop.optim.schedule import Schedule
 from gpudrop.training.identity import describe
 from gpudrop.training.passes import Evaluation, Model, Passes, StepResult, passes_for
 from gpudrop.training.snapshot import COMMITTED, Snapshot
-from gpudrop.training.updater import Alone, Group, Part, Update, Updater, scheduled
+from gpudrop.training.updater import Group, Part, Team, Update, Updater, scheduled
 
 _PARTS_LOST = (
     "A part with a larger `every` lost the steps that it had summed before the last update of another part; "
@@ -66,14 +66,12 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
             checks.instance("dropout", dropout, Dropout)
         recompute = as_level("recompute", recompute)
         passes = passes_for(model, dropout or Dropout(0.0, seed=0), capture=capture)
-        updater = Updater(
-            passes.parameters,
-            _parts(passes, optimizer, schedule),
-            checks.whole("every", every),
-            None if lanes is None else checks.whole("lanes", lanes),
-            None if clip is None else checks.real("clip", clip, least=0) or None,
-            Alone(),
-        )
+        parts, every = _parts(passes, optimizer, schedule), checks.whole("every", every)
+        if lanes is not None:
+            lanes = checks.whole("lanes", lanes)
+        if clip is not None:
+            clip = checks.real("clip", clip, least=0)
+        updater = Updater(passes.parameters, parts, every, lanes, clip or None, Team())
         self._assemble(passes, updater, recompute, run, data)
 
     def _assemble(
@@ -88,7 +86,7 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
         self.last_update: Update | None = None
         self._start_cursor = self.dropout.cursor
         self.committed = self._progress()
-        self._under_way = False  # whether a step has begun to change gradients or counts
+        self._under_way = False  # whether a microbatch has begun to change gradients or counts
 
     @property
     def model(self) -> Model:
@@ -117,14 +115,16 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
         with self._all_or_nothing():
             with region("microbatch"):
                 self.dropout.update = self.updates + 1
-                finish = self.passes.begin_step(batch, self.updater, self.run, self._recompute)
+                finish = self.passes.begin_microbatch(batch, self.updater, self.run, self._recompute)
                 self._under_way = True
                 self.updater.claim_gradients()
                 result = finish()
             self.batches += 1
             self.targets += result.count
-            full = self.updater.count_step(result.count)
-            return dataclasses.replace(result, updates=self._close(full)) if full else result
+            full = self.updater.count_microbatch(result.count)
+            if full:
+                return dataclasses.replace(result, updates=self._close(full))
+            return result
 
     def close_group(self) -> bool:
         """Make a shorter update from the steps that are pending. Return False if there are none."""
@@ -133,10 +133,12 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
     def epoch(self, batches: Iterable[Any]) -> list[Update]:
         """Step through the batches; those left over at the end make a shorter update."""
         updates: list[Update] = []
-        for first in (rest := iter(batches)):
+        rest = iter(batches)
+        for first in rest:
             with marked("update"):
                 for batch in itertools.chain([first], rest):
-                    if closed := self.step(batch).updates:
+                    closed = self.step(batch).updates
+                    if closed:
                         break
                 updates += closed or self.close_pending()
         return [*updates, *self.close_pending()]
@@ -256,7 +258,9 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
 
     def close_pending(self) -> tuple[Update, ...]:
         with self._all_or_nothing():
-            return self._close(self.updater.pending) if self.updater.pending else ()
+            if not self.updater.pending:
+                return ()
+            return self._close(self.updater.pending)
 
     def _close(self, groups: Sequence[Group]) -> tuple[Update, ...]:
         self._under_way = True
@@ -276,9 +280,10 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
         try:
             yield
         except BaseException as error:
-            # The cursor shows an interrupt that came between taking a step's words and marking it under way.
+            # The cursor shows an interrupt between taking a microbatch's words and marking it under way.
             if self._under_way or self.dropout.cursor not in (cursor, self.committed.cursor):
-                if any(group.steps > self.batches - self.committed.batches for group in self.updater.groups):
+                uncommitted = self.batches - self.committed.batches
+                if any(group.microbatches > uncommitted for group in self.updater.groups):
                     error.add_note(_PARTS_LOST)
                 with uninterrupted():
                     self._rewind()
@@ -297,8 +302,9 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
 def _parts(
     passes: Passes, given: Optimizer | Part | Sequence[Optimizer | Part], schedule: Schedule | None
 ) -> list[Part]:
-    listed = list(given) if isinstance(given, Sequence) else [given]
-    parts = [item if isinstance(item, Part) else Part(item) for item in listed]
+    if not isinstance(given, Sequence):
+        given = [given]
+    parts = [item if isinstance(item, Part) else Part(item) for item in given]
     if not parts:
         raise InputError("a trainer needs at least one optimizer")
     known = set(map(id, passes.parameters.values()))

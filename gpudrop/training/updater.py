@@ -1,11 +1,15 @@
-"""A group of steps on its way to one update, for the optimizers that share an `every`."""
+"""Summing microbatches into groups, and closing each with an update.
+
+This is the one place where the trainer waits for the device, and where weights change.
+"""
+
+from __future__ import annotations
 
 import logging
 import math
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
@@ -25,8 +29,8 @@ from gpudrop.training.fingerprint import Checksums
 from gpudrop.training.lanes import Lanes, LocalLanes, lane_count, lane_starts
 
 STATS = 4  # a group's float64 stats on the device: its summed loss, then the verdict of `ops.clip_factor`
-
-_log = logging.getLogger(__name__)
+GROWTH_INTERVAL = 2000  # updates with no overflow, after which the loss scale doubles
+_LARGEST_SCALE = 2.0**24
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ def scheduled(parts: Sequence[Part], schedule: Schedule | None) -> list[Part]:
     """Those with no schedule of their own take the trainer's."""
     rates = dict.fromkeys(part.optimizer.lr for part in parts if part.schedule is None)
     if len(rates) > 1 and schedule is not None and not isinstance(schedule, ScalingSchedule):
-        _log.warning(
+        logging.getLogger(__name__).warning(
             "the schedule gives every optimizer the same rate, in place of their own (%s); to scale those, "
             "give gpudrop.ScalingSchedule one whose peak is 1",
             ", ".join(f"{rate:g}" for rate in rates),
@@ -75,122 +79,6 @@ class Update:
     every: int
 
 
-class Group:
-    """`spans` are those of the `parts`, in parameter order. A rank may have none, and then only counts the steps."""
-
-    def __init__(
-        self, parts: Sequence[Part], spans: Sequence[Span], every: int, lanes: Lanes, stats: Array
-    ) -> None:
-        self.parts, self.spans, self.every, self.lanes = parts, spans, every, lanes
-        self.loss_total, self.verdict = stats[:1], stats[1:]
-        self.updates = 0
-        self.steps = self.count = 0  # of the open group
-
-    def count_step(self, targets: int) -> None:
-        self.steps += 1
-        self.count += targets
-        self.lanes.after_step(self.steps)
-
-    def rates(self) -> list[float]:
-        return [rate_at(self.updates + 1, part.schedule, part.optimizer.lr) for part in self.parts]
-
-    def squares(self) -> Array:
-        """Add up the lanes, and give the sum of squares of each chunk of the gradient."""
-        self.lanes.total(self.steps)
-        return squares_of(self.spans)
-
-    def launch(self, settings: Iterator[Array], flag: Array, sums: Mapping[Span, Array]) -> None:
-        """Takes one of the `settings` for each part."""
-        for part, prepared in zip(self.parts, settings, strict=False):
-            if self.count:
-                part.optimizer.launch(prepared, self.verdict, flag, sums)
-            part.optimizer.zero_grad()
-
-    def close(self, stats: Sequence[float], rate: float, *, overflowed: bool) -> Update:
-        loss_total, norm, _, _ = stats
-        skipped = overflowed or not self.count
-        if not skipped:
-            for part in self.parts:
-                part.optimizer.advance()
-        self.updates += 1
-        update = Update(
-            self.updates, loss_total / max(self.count, 1), norm, rate, self.count, skipped, self.every
-        )
-        self.steps = self.count = 0
-        self.loss_total.clear()
-        return update
-
-    def abandon(self) -> None:
-        for part in self.parts:
-            part.optimizer.zero_grad()
-        self.lanes.abandon()
-        self.loss_total.clear()
-        self.steps = self.count = 0
-
-
-class Team(Protocol):
-    @property
-    def everies(self) -> Collection[int]:
-        """Each gets a group, even if this process has no part in it."""
-
-    def lanes(self, spans: Sequence[Span], starts: Sequence[int]) -> Lanes: ...
-
-    def note_step(self, group: Group) -> None:
-        """Before the group counts a step."""
-
-    def agree(self, groups: Sequence[Group], rates: Sequence[list[float]], flag: Array) -> list[float]:
-        """Before an update, bring the groups' losses and the flag together. Return each group's first rate."""
-
-    def squares(self, group: Group) -> Array:
-        """Of each chunk of the group's whole gradient. This is part of the update's graph."""
-
-    def share_weights(self) -> None:
-        """After this process has changed those that it trains."""
-
-
-class Alone:
-    everies = ()
-
-    def lanes(self, spans: Sequence[Span], starts: Sequence[int]) -> Lanes:
-        return LocalLanes(spans, starts)
-
-    def note_step(self, group: Group) -> None:
-        """The group's own sum of losses is the whole."""
-
-    def agree(self, groups: Sequence[Group], rates: Sequence[list[float]], flag: Array) -> list[float]:
-        return [its[0] for its in rates]
-
-    def squares(self, group: Group) -> Array:
-        return group.squares()
-
-    def share_weights(self) -> None:
-        """Nobody else computes with them."""
-
-
-GROWTH_INTERVAL = 2000
-_LARGEST = 2.0**24
-
-
-@dataclass(frozen=True)
-class LossScale:
-    """Always a power of two, so that scaling and unscaling round nothing."""
-
-    value: float
-    clean_updates: int = 0  # since the value last changed
-
-    @classmethod
-    def initial(cls, *, summed: bool) -> "LossScale":
-        """A summed loss has gradients that are larger by the count of targets, commonly several hundred."""
-        return cls(2.0**6 if summed else 2.0**15)
-
-    def after(self, *, overflowed: bool) -> "LossScale":
-        if overflowed:
-            return LossScale(self.value / 2)
-        if self.clean_updates + 1 == GROWTH_INTERVAL:
-            return LossScale(min(self.value * 2, _LARGEST))
-        return LossScale(self.value, self.clean_updates + 1)
-
-
 class Updater:
     """Parts with the same `every` form one group, and clip together."""
 
@@ -206,12 +94,13 @@ class Updater:
         """Those of the `parameters` that no part has stay as they are."""
         self.parameters, self.lanes, self.team = parameters, lanes, team
         trained = [parameter for part in parts for parameter in part.optimizer.parameters.values()]
-        if len(owned := set(trained)) < len(trained):
+        owned = set(trained)
+        if len(owned) < len(trained):
             raise InputError("two optimizers share a parameter; each must have its own")
         self._idle = spans_of({name: one for name, one in parameters.items() if one not in owned})
         self._stores = list(dict.fromkeys(parameter.store for parameter in parameters.values()))
         self.gradients = [store.gradient for store in self._stores]
-        by_every: dict[int, list[Part]] = {steps: [] for steps in team.everies}
+        by_every: dict[int, list[Part]] = {length: [] for length in team.everies}
         for part in parts:
             by_every.setdefault(part.every or every, []).append(part)
         # One download holds all that the host needs: the non-finite flag, each group's stats, then the checksums.
@@ -224,13 +113,13 @@ class Updater:
         self._group_stats = [slice(1 + STATS * i, 1 + STATS * (i + 1)) for i in range(len(by_every))]
         order = {parameter: index for index, parameter in enumerate(parameters.values())}
         self.groups: list[Group] = []
-        for (steps, members), place in zip(by_every.items(), self._group_stats, strict=True):
+        for (length, members), place in zip(by_every.items(), self._group_stats, strict=True):
             theirs = [span for part in members for span in part.optimizer.spans]
             theirs.sort(key=lambda span: order[next(iter(span.members.values()))])
-            summing = team.lanes(theirs, lane_starts(steps, lane_count(steps, lanes)))
-            self.groups.append(Group(members, theirs, steps, summing, self._stats[place]))
+            summing = team.lanes(theirs, lane_starts(length, lane_count(length, lanes)))
+            self.groups.append(Group(members, theirs, length, summing, self._stats[place]))
         self.clip = clip
-        self.summed = max(by_every) > 1  # whether steps add up their targets' losses, and not their means
+        self.summed = max(by_every) > 1  # whether microbatches add up their targets' losses, not their means
         # By the store, since a float32 gain of a float16 model gets its gradient through float16 activations.
         half = any(store.narrow is not None and store.narrow.dtype == FLOAT16 for store in self._stores)
         self.loss_scale = LossScale.initial(summed=self.summed) if half else None
@@ -240,50 +129,60 @@ class Updater:
 
     @property
     def pending(self) -> list[Group]:
-        return [group for group in self.groups if group.steps]
+        return [group for group in self.groups if group.microbatches]
 
     def loss_weight(self, count: int) -> float:
         """What a mean loss over `count` targets is multiplied by on its way in, and the update divides out."""
-        return (max(count, 1) if self.summed else 1) * (self.loss_scale.value if self.loss_scale else 1)
+        weight = 1.0
+        if self.summed:
+            weight *= max(count, 1)
+        if self.loss_scale is not None:
+            weight *= self.loss_scale.value
+        return weight
 
     def claim_gradients(self) -> None:
-        """Before a step's backward: drop what others left in the gradients, and keep them out while a group is open."""
+        """Before a backward: drop what others left in the gradients, and keep them out while a group is open."""
         if any(store.has_stray_gradients for store in self._stores):
             self.abandon()
         me = weakref.ref(self)
+
+        def in_open_group() -> bool:
+            updater = me()
+            return updater is not None and bool(updater.pending)
+
         for store in self._stores:
             store.has_stray_gradients = False
-            store.in_open_group = lambda: (updater := me()) is not None and bool(updater.pending)
+            store.in_open_group = in_open_group
 
-    def step_inputs(self, count: int, dtype: DType) -> list[HostArray]:
+    def microbatch_inputs(self, count: int, dtype: DType) -> list[HostArray]:
         """What `accumulate` needs on the device, for a loss of `dtype` over `count` targets."""
         return [np.array(self.loss_weight(count), dtype), np.array([count], FLOAT64)]
 
     def accumulate(self, tape: Tape, loss: Tensor, weight: Array, count: Array) -> None:
-        """Run a step's backward into the gradients, and add its loss to each group's."""
+        """Run a microbatch's backward into the gradients, and add its loss to each group's."""
         tape.backward(loss, Tensor(weight.reshape(*loss.shape)))
         for group in self.groups:
             ops.tally(loss.data, count, group.loss_total, self.flag)
 
     @property
-    def step_is_ours(self) -> bool:
-        return all(group.lanes.is_ours(group.steps) for group in self.groups)
+    def microbatch_is_ours(self) -> bool:
+        return all(group.lanes.is_ours(group.microbatches) for group in self.groups)
 
     @property
     def phase(self) -> Hashable:
-        """All that decides the launches of `end_step`."""
-        return tuple(group.lanes.phase(group.steps) for group in self.groups)
+        """All that decides the launches of `end_microbatch`."""
+        return tuple(group.lanes.phase(group.microbatches) for group in self.groups)
 
-    def end_step(self) -> None:
+    def end_microbatch(self) -> None:
         for group in self.groups:
-            group.lanes.end_step(group.steps)
+            group.lanes.end_microbatch(group.microbatches)
 
-    def count_step(self, targets: int) -> list[Group]:
+    def count_microbatch(self, targets: int) -> list[Group]:
         """Return the groups that are now full."""
         for group in self.groups:
-            self.team.note_step(group)
-            group.count_step(targets)
-        return [group for group in self.groups if group.steps == group.every]
+            self.team.note_microbatch(group)
+            group.count_microbatch(targets)
+        return [group for group in self.groups if group.microbatches == group.every]
 
     def close(self, groups: Sequence[Group], programs: Programs) -> tuple[Update, ...]:
         """All of these groups update, or none: the kernels skip by themselves when the flag is raised."""
@@ -293,31 +192,30 @@ class Updater:
             np.array([self.loss_weight(group.count), self.clip or math.inf], FLOAT64) for group in groups
         ]
         for group, its_rates in zip(groups, rates, strict=True):
-            inputs += [
-                part.optimizer.prepare(rate) for part, rate in zip(group.parts, its_rates, strict=True)
-            ]
+            for part, rate in zip(group.parts, its_rates, strict=True):
+                inputs.append(part.optimizer.prepare(rate))
 
         def work(*arrays: Array) -> None:
             self.torn = False  # a graph of this work may have failed to start
             given = iter(arrays)
             for group in groups:
-                ops.clip_factor(self.team.squares(group), limits := next(given), group.verdict, self.flag)
-                if (listener := watch.listener.get()) and limits.backend.computing:
+                limits = next(given)
+                ops.clip_factor(self.team.squares(group), limits, group.verdict, self.flag)
+                listener = watch.listener.get()
+                if listener and limits.backend.computing:
                     listener.gradients_summed(limits)
             self.torn = self.flag.backend.computing
             for group in groups:
                 group.launch(given, self.flag, self.checksums.shares)
             self._clear_idle()
 
-        kind = (
-            "update",
-            *((group.every, group.lanes.has_earlier(group.steps), group.count > 0) for group in groups),
-        )
+        def before_graph() -> None:
+            self.torn = True
+
+        cases = [(one.every, one.lanes.has_earlier(one.microbatches), one.count > 0) for one in groups]
         moving = [span for group in groups if group.count for span in group.spans]
         self.checksums.forget(moving)
-        programs.prepare(
-            kind, work, inputs, self.gradients, before_graph=lambda: setattr(self, "torn", True)
-        )()
+        programs.prepare(("update", *cases), work, inputs, self.gradients, before_graph=before_graph)()
         self.before_waiting()
         download = self._stats.read()
         stats = download[: self._sums_start].tolist()
@@ -358,3 +256,103 @@ class Updater:
         if self.loss_scale is not None and not self.pending:
             self.loss_scale = self.loss_scale.after(overflowed=self._overflowed)
             self._overflowed = False
+
+
+class Group:
+    """Microbatches on their way to one update, for the `parts` that share an `every`.
+
+    `spans` are those of the parts, in parameter order. A rank may have none, and then only counts.
+    """
+
+    def __init__(
+        self, parts: Sequence[Part], spans: Sequence[Span], every: int, lanes: Lanes, stats: Array
+    ) -> None:
+        self.parts, self.spans, self.every, self.lanes = parts, spans, every, lanes
+        self.loss_total, self.verdict = stats[:1], stats[1:]
+        self.updates = 0
+        self.microbatches = self.count = 0  # of the open group
+
+    def count_microbatch(self, targets: int) -> None:
+        self.microbatches += 1
+        self.count += targets
+        self.lanes.after_microbatch(self.microbatches)
+
+    def rates(self) -> list[float]:
+        return [rate_at(self.updates + 1, part.schedule, part.optimizer.lr) for part in self.parts]
+
+    def squares(self) -> Array:
+        """Add up the lanes, and give the sum of squares of each chunk of the gradient."""
+        self.lanes.total(self.microbatches)
+        return squares_of(self.spans)
+
+    def launch(self, settings: Iterator[Array], flag: Array, sums: Mapping[Span, Array]) -> None:
+        """Takes one of the `settings` for each part."""
+        for part, prepared in zip(self.parts, settings, strict=False):
+            if self.count:
+                part.optimizer.launch(prepared, self.verdict, flag, sums)
+            part.optimizer.zero_grad()
+
+    def close(self, stats: Sequence[float], rate: float, *, overflowed: bool) -> Update:
+        loss_total, norm, _, _ = stats
+        skipped = overflowed or not self.count
+        if not skipped:
+            for part in self.parts:
+                part.optimizer.advance()
+        self.updates += 1
+        loss = loss_total / max(self.count, 1)
+        update = Update(self.updates, loss, norm, rate, self.count, skipped, self.every)
+        self.microbatches = self.count = 0
+        self.loss_total.clear()
+        return update
+
+    def abandon(self) -> None:
+        for part in self.parts:
+            part.optimizer.zero_grad()
+        self.lanes.abandon()
+        self.loss_total.clear()
+        self.microbatches = self.count = 0
+
+
+class Team:
+    """What an updater asks of the other processes that share its model. These are the answers when there are none."""
+
+    everies: Collection[int] = ()  # each gets a group, even if this process has no part in it
+
+    def lanes(self, spans: Sequence[Span], starts: Sequence[int]) -> Lanes:
+        return LocalLanes(spans, starts)
+
+    def note_microbatch(self, group: Group) -> None:
+        """Before the group counts one."""
+
+    def agree(self, groups: Sequence[Group], rates: Sequence[list[float]], flag: Array) -> list[float]:
+        """Before an update, bring the groups' losses and the flag together. Return each group's first rate."""
+        return [its[0] for its in rates]
+
+    def squares(self, group: Group) -> Array:
+        """Of each chunk of the group's whole gradient. This is part of the update's graph."""
+        return group.squares()
+
+    def share_weights(self) -> None:
+        """After this process has changed those that it trains."""
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """Keeps float16 gradients between underflow and overflow. It is a power of two, and so rounds nothing."""
+
+    value: float
+    clean_updates: int = 0  # since the value last changed
+
+    @classmethod
+    def initial(cls, *, summed: bool) -> LossScale:
+        """A summed loss has gradients that are larger by the count of targets, commonly several hundred."""
+        if summed:
+            return cls(2.0**6)
+        return cls(2.0**15)
+
+    def after(self, *, overflowed: bool) -> LossScale:
+        if overflowed:
+            return LossScale(self.value / 2)
+        if self.clean_updates + 1 == GROWTH_INTERVAL:
+            return LossScale(min(self.value * 2, _LARGEST_SCALE))
+        return LossScale(self.value, self.clean_updates + 1)

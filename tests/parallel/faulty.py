@@ -22,7 +22,7 @@ from gpudrop.training.trainer import Trainer
 # The owner and the name of a function, and the call of it at whose end the fault comes.
 PLACES = {
     "start": (Member, "__init__", 1),
-    "step": (DecoderPasses, "begin_step", 9),
+    "step": (DecoderPasses, "begin_microbatch", 9),
     "gathering": (Trainer, "state", 3),
     "writing": (snapshots, "write_snapshot", 3),
 }

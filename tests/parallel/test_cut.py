@@ -59,8 +59,8 @@ def updates_after_each_step(far):
 
 def loses_its_count(far):
     group = far.trainer.updater.groups[0]
-    count = group.count_step
-    group.count_step = lambda targets: (count(targets), setattr(group, "steps", 1))
+    count = group.count_microbatch
+    group.count_microbatch = lambda targets: (count(targets), setattr(group, "microbatches", 1))
 
 
 def never_applies_every(far):
