@@ -2,14 +2,14 @@
 
 import itertools
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpudrop.base import disk
 from gpudrop.base.checks import AnyPath
-from gpudrop.base.disk import LOCK, PARTIAL, failing_to, locked, sync_folder, write_whole
+from gpudrop.base.disk import failing_to, write_whole
 from gpudrop.base.errors import InputError
 from gpudrop.base.shell import code_flags, command_line
 from gpudrop.checkpoints.journal import Journal, write_journal
@@ -27,16 +27,7 @@ TOKENIZER = "tokenizer.json"
 BEST = "@best"
 SNAPSHOTS = "snapshots"
 REPORT = "report.png"
-_BEFORE_THE_RECORD = {
-    LOCK,
-    JOURNAL,
-    JOURNAL + PARTIAL,
-    VALIDATION,
-    VALIDATION + PARTIAL,
-    TOKENIZER,
-    TOKENIZER + PARTIAL,
-    RECORD + PARTIAL,
-}
+_BEFORE_THE_RECORD = {disk.LOCK, JOURNAL, VALIDATION, TOKENIZER}
 
 
 @dataclass(frozen=True)
@@ -60,9 +51,12 @@ class Run:
 def check_unused(folder: Path, code: object = None) -> None:
     """A folder is free if it is empty, or holds only what a `train` left that died before it had a record."""
     with failing_to("use", folder):
-        names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
-        free = not names or (LOCK in names and names <= _BEFORE_THE_RECORD)
-        if not free or folder.is_file():
+        names = set()
+        if folder.is_dir():
+            names = set(os.listdir(folder))
+        whole = {name for name in names if not name.endswith(disk.PARTIAL)}
+        is_free = not names or (disk.LOCK in names and whole <= _BEFORE_THE_RECORD)
+        if not is_free or folder.is_file():
             refusal = f"{folder} is already in use; give --out a new or empty folder"
             with suppress(InputError):  # it holds no run that could go on
                 refusal += f", or go on with `{open_run(folder).command('resume', code=code)}`"
@@ -74,10 +68,11 @@ def claimed(folder: Path | None, model: str) -> Iterator[Path]:
     """A free folder, locked. With none given, the first of `runs/<model>-1`, `-2` and so on."""
     with failing_to("write", folder or Path("runs")):
         folder = folder or _fresh_folder(model)
-        folder.mkdir(parents=True, exist_ok=True)
-        sync_folder(folder.parent)
-    with locked(folder):
+        disk.make_folder(folder)
+    with disk.locked(folder):
         check_unused(folder)  # another process may have come and gone since the first look
+        with failing_to("write", folder):
+            disk.sync(folder)  # the lock's file is what shows that the other files are ours
         yield folder
 
 
@@ -100,10 +95,10 @@ def recorded(folder: Path, record: Record) -> Run:
 
 def discard_run(folder: Path) -> None:
     """Take back a run that made no update, so that the folder can be used again."""
-    shutil.rmtree(folder / SNAPSHOTS, ignore_errors=True)
     with suppress(OSError):
-        for name in (JOURNAL, RECORD, VALIDATION, TOKENIZER):
-            (folder / name).unlink(missing_ok=True)
+        # In this order, what is left at any moment is a run that can be resumed, or a free folder.
+        for name in (SNAPSHOTS, RECORD, JOURNAL, VALIDATION, TOKENIZER):
+            disk.remove(folder / name)
 
 
 def find_run(folder: Path) -> Run | None:
@@ -142,7 +137,8 @@ def run_tokenizer(run: Run) -> Tokenizer:
     if described.kind == "bytes":
         return ByteTokenizer(described.conventions)
     source = read_whole(path)
-    if (found := identity(source)) != described.identity:
+    found = identity(source)
+    if found != described.identity:
         raise InputError(
             f"the tokenizer has changed: {path} had the hash {described.identity}, and now {found}"
         )
@@ -151,7 +147,7 @@ def run_tokenizer(run: Run) -> Tokenizer:
 
 def _fresh_folder(model: str) -> Path:
     name = Path(model).name.partition("@")[0].strip(".") or "model"
-    Path("runs").mkdir(exist_ok=True)
+    disk.make_folder(Path("runs"))
     numbers = itertools.count(1)
     while True:
         folder = Path("runs", f"{name}-{next(numbers)}")

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict, replace
 
-from gpudrop.base.disk import failing_to, write_whole
+from gpudrop.base import disk
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Difference, differences
 
@@ -44,12 +44,15 @@ _decode = msgspec.json.Decoder(Metrics).decode
 
 
 def read_journal(path: Path, *, through: int | None = None) -> Journal:
-    """A last line that a crash cut short is left out, and whatever follows update `through` is never parsed."""
-    with failing_to("read", path):
-        raw = path.read_bytes() if path.is_file() else b""
-    lines = (
-        raw.decode(json.detect_encoding(raw), "replace").replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    )
+    """Whatever follows update `through` is never parsed. Without one, a tail that a crash tore is left out."""
+    with disk.failing_to("read", path):
+        if not path.is_file():
+            return {}
+        raw = path.read_bytes()
+    text = raw.decode(json.detect_encoding(raw), "replace")
+    if through is None:
+        text = text.partition("\0")[0]  # a power cut can leave zeros in place of what was not synced
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     journal: Journal = {}
     last = 0
     for number, line in enumerate(lines, 1):
@@ -60,7 +63,7 @@ def read_journal(path: Path, *, through: int | None = None) -> Journal:
         try:
             metrics = _decode(line)
         except (msgspec.DecodeError, RecursionError) as error:
-            if number == len(lines):
+            if number == len(lines):  # it was cut short
                 break
             raise InputError(f"{path}, line {number}: {error}; mend that line or remove it") from error
         if metrics.step <= last:
@@ -74,22 +77,22 @@ def read_journal(path: Path, *, through: int | None = None) -> Journal:
 
 
 def write_journal(path: Path, lines: Iterable[Metrics]) -> None:
-    write_whole(path, msgspec.json.Encoder().encode_lines(lines))
+    disk.write_whole(path, msgspec.json.Encoder().encode_lines(lines))
 
 
 def append_line(path: Path, metrics: Metrics) -> None:
-    """The line is handed to the system at once, so a reader or a killed process never waits on a buffer."""
-    with failing_to("write", path), path.open("ab") as file:
-        file.write(msgspec.json.encode(metrics) + b"\n")
+    """The line lasts through a power cut once the next snapshot does."""
+    disk.append(path, msgspec.json.encode(metrics) + b"\n")
 
 
 def disagreements(first: Metrics, second: Metrics) -> list[Difference]:
     """How two accounts of an update differ, apart from its time and a validation that only one of them made."""
-    return [
-        found
-        for found in differences(asdict(first), asdict(second))
-        if found.name != "seconds" and not (found.name.startswith("val_") and {None, UNSET} & {*found[1:]})
-    ]
+    kept = []
+    for found in differences(asdict(first), asdict(second)):
+        is_lone_validation = found.name.startswith("val_") and {None, UNSET} & set(found[1:])
+        if found.name != "seconds" and not is_lone_validation:
+            kept.append(found)
+    return kept
 
 
 def validations(journal: Journal, first: int = 0) -> dict[int, float]:
@@ -105,10 +108,13 @@ def validations(journal: Journal, first: int = 0) -> dict[int, float]:
 
 def tokens_of(before: Metrics, after: Metrics) -> int:
     """Those that an update took, given the one before it. Of plain text, all but a document's first are targets."""
-    return after.tokens - before.tokens if after.inputs is UNSET else after.inputs
+    if after.inputs is UNSET:
+        return after.tokens - before.tokens
+    return after.inputs
 
 
 def speed(before: Metrics, after: Metrics) -> float | None:
     """The tokens a second of an update, given the one before it."""
-    follows = after.step == before.step + 1 and after.seconds > 0
-    return tokens_of(before, after) / after.seconds if follows else None
+    if after.step != before.step + 1 or after.seconds <= 0:
+        return None
+    return tokens_of(before, after) / after.seconds

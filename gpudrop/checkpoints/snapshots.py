@@ -3,11 +3,12 @@
 import logging
 import os
 import re
-import shutil
+from contextlib import suppress
 from pathlib import Path
 
+from gpudrop.base import disk
 from gpudrop.base.checks import AnyPath
-from gpudrop.base.disk import PARTIAL, failing_to, sync_file, sync_folder
+from gpudrop.base.disk import failing_to
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import differences, then_and_now
 from gpudrop.checkpoints.folder import BEST, JOURNAL, RECORD, SNAPSHOTS, Run, find_run
@@ -35,22 +36,22 @@ class Snapshots:
 
     def steps(self) -> list[int]:
         with failing_to("read", self._folder):
-            names = (
-                [path.name for path in self._folder.iterdir() if path.is_dir()]
-                if self._folder.is_dir()
-                else []
-            )
+            if not self._folder.is_dir():
+                return []
+            names = [path.name for path in self._folder.iterdir() if path.is_dir()]
         return sorted(int(name) for name in names if _NAME.fullmatch(name))
 
     def newest(self, through: int | None = None) -> int | None:
         """The last whole snapshot, up to update `through`. Each damaged one on the way gets a warning."""
         for step in reversed(self.steps()):
-            if through is None or step <= through:
-                if (cause := damage(self.path(step))) is None:
-                    return step
-                if step not in self.steps():  # the run is training, and has a newer one by now
-                    return self.newest(through)
-                _log.warning("the snapshot %s is damaged, and will not be used: %s", self.path(step), cause)
+            if through is not None and step > through:
+                continue
+            cause = damage(self.path(step))
+            if cause is None:
+                return step
+            if step not in self.steps():  # the run is training, and has a newer one by now
+                return self.newest(through)
+            _log.warning("the snapshot %s is damaged, and will not be used: %s", self.path(step), cause)
         return None
 
     def best(self, journal: Journal) -> int | None:
@@ -64,39 +65,37 @@ class Snapshots:
             journal = read_journal(self._run.folder / JOURNAL, through=step)
         except InputError:  # a model is of use without its journal
             return None
-        if (best := self.best(journal)) is None:
+        best, losses = self.best(journal), validations(journal)
+        if best is None:
             return None
-        losses = validations(journal)
-        if (last := losses[max(losses)]) < losses[best] + _CLEARLY:
+        last = max(losses)
+        if losses[last] < losses[best] + _CLEARLY:
             return None
+        when = f"after update {best:,}" if best else "before update 1"
         return (
-            f"the validation loss was {losses[best]:.4f} {f'after update {best:,}' if best else 'before update 1'}, "
-            f"and {last:.4f} after update {max(losses):,}; {self._run.folder}{BEST} names the better model"
+            f"the validation loss was {losses[best]:.4f} {when}, and {losses[last]:.4f} after update {last:,}; "
+            f"{self._run.folder}{BEST} names the better model"
         )
 
     def save(self, step: int, snapshot: Snapshot, model: Architecture) -> None:
-        partial = self._folder / f"saving{PARTIAL}"
         with failing_to("write", self.path(step)):
-            self._sweep()
-            try:
-                write_snapshot(partial, snapshot, model, self._run.record)
-                sync_file(self._run.folder / JOURNAL)  # no snapshot may outlast the lines that lead to it
-                sync_folder(self._run.folder)
-                partial.rename(self.path(step))
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-            sync_folder(self._folder)
+            disk.sync(self._run.folder / JOURNAL)  # no snapshot may outlast the lines that lead to it
+            disk.make_folder(self._folder)
+            disk.sweep(self._folder)
+            with disk.whole_folder(self.path(step)) as folder:
+                write_snapshot(folder, snapshot, model, self._run.record)
 
     def prune(self, journal: Journal) -> None:
         """Keep the last few, the best, and a branch's first, which nothing but its parent could make again."""
         steps, record = self.steps(), self._run.record
-        fork = None if record.parent is None else record.start.updates
-        kept = {*steps[-record.settings.keep :], self.best(journal), fork}
+        kept = {*steps[-record.settings.keep :], self.best(journal)}
+        if record.parent is not None:
+            kept.add(record.start.updates)
         with failing_to("remove an old snapshot from", self._folder):
             try:
                 for step in set(steps) - kept:
-                    self.path(step).rename(self.path(step).with_suffix(PARTIAL))
-                self._sweep()
+                    disk.remove(self.path(step))
+                disk.sweep(self._folder)
             except PermissionError as error:  # Windows, while something reads it; the next save tries again
                 _log.warning("an old snapshot in %s stays for now: %s", self._folder, error.strerror)
 
@@ -104,19 +103,15 @@ class Snapshots:
         """Make way past the last whole snapshot. The damaged ones are kept, as their weights may be sound."""
         for step in self.steps():
             if after is None or step > after:
-                aside = self.path(step).with_suffix(DAMAGED)
                 with failing_to("set aside", self.path(step)):
-                    shutil.rmtree(aside, ignore_errors=True)
-                    self.path(step).rename(aside)
-
-    def _sweep(self) -> None:
-        for leftover in self._folder.glob(f"*{PARTIAL}"):
-            shutil.rmtree(leftover)
+                    disk.set_aside(self.path(step), self.path(step).with_suffix(DAMAGED))
 
 
 def folder_of(name: AnyPath) -> Path:
     """The run's, if the name is `RUN@best` and not that of a folder."""
-    return Path(name if os.path.isdir(name) else os.fspath(name).removesuffix(BEST))
+    if os.path.isdir(name):
+        return Path(name)
+    return Path(os.fspath(name).removesuffix(BEST))
 
 
 def find_snapshot(name: AnyPath) -> tuple[Run, int] | None:
@@ -124,19 +119,19 @@ def find_snapshot(name: AnyPath) -> tuple[Run, int] | None:
     folder = folder_of(name)
     if not os.path.isdir(folder):
         return None
-    if (run := find_run(folder)) is not None:
-        if folder == Path(name):
-            return run, _newest(run)
+    run, is_best = find_run(folder), folder != Path(name)
+    if run is not None and not is_best:
+        return run, _newest(run)
+    if run is not None:
         step = _best(run)
     else:
-        real = folder.resolve()
-        if folder != Path(name) or real.parent.name != SNAPSHOTS or not _NAME.fullmatch(real.name):
+        run = _run_above(folder)
+        if run is None or is_best:
             return None
-        as_named = folder.parent.parent if folder.parts[-2:] == real.parts[-2:] else real.parent.parent
-        if (run := find_run(as_named)) is None:
-            return None
-        step = int(real.name)
-    if cause := damage(path := Snapshots(run).path(step)):
+        step = int(folder.resolve().name)
+    path = Snapshots(run).path(step)
+    cause = damage(path)
+    if cause is not None:
         raise InputError(f"the snapshot {path} is damaged: {cause}")
     return run, step
 
@@ -155,19 +150,39 @@ def check_same(run: Run, then: Facts, now: Facts) -> None:
         )
 
 
+def _run_above(folder: Path) -> Run | None:
+    """The run that a folder is a snapshot of, under the name that the user gave it if that leads there."""
+    real = folder.resolve()
+    if real.parent.name != SNAPSHOTS or not _NAME.fullmatch(real.name):
+        return None
+    if folder.parts[-2:] == real.parts[-2:]:
+        return find_run(folder.parent.parent)
+    return find_run(real.parent.parent)
+
+
 def _newest(run: Run) -> int:
-    snapshots, steps = Snapshots(run), run.record.settings.steps or 0
-    if (step := snapshots.newest()) is None:
+    snapshots = Snapshots(run)
+    step, steps = snapshots.newest(), run.record.settings.steps or 0
+    if step is None:
         raise InputError(f"{run.folder} has no whole snapshot; `{run.command('resume')}` trains it anew")
     if step < steps:
         _log.warning("%s is not finished: this is its model after update %d of %d", run.folder, step, steps)
-    if worse := snapshots.worse_than_best(step):
+    worse = snapshots.worse_than_best(step)
+    if worse is not None:
         _log.warning("%s", worse)
     return step
 
 
 def _best(run: Run) -> int:
-    if (step := Snapshots(run).best(read_journal(run.folder / JOURNAL))) is None:
+    snapshots, path = Snapshots(run), run.folder / JOURNAL
+    last = max(snapshots.steps(), default=0)
+    journal = read_journal(path, through=last)
+    with suppress(
+        InputError
+    ):  # the next line may have the loss from before it, and a power cut may have torn it
+        journal = read_journal(path, through=last + 1)
+    step = snapshots.best(journal)
+    if step is None:
         raise InputError(
             f"no snapshot of {run.folder} has a validation loss; leave {BEST} out to take the newest"
         )

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from gpudrop.backend import dtypes
 from gpudrop.backend.array import Shape
-from gpudrop.base.disk import encode_json, failing_to, read_json, sync_file, write_whole
+from gpudrop.base.disk import encode_json, failing_to, read_json
 from gpudrop.base.errors import SnapshotError
 from gpudrop.base.records import Strict
 from gpudrop.checkpoints.journal import Count
@@ -62,10 +62,10 @@ class _State(_Progress, frozen=True, kw_only=True):
 
 
 def write_snapshot(folder: Path, snapshot: Snapshot, model: Architecture, record: Record) -> None:
-    """Each tensor goes from the device to the disk before the next is read."""
+    """Each tensor goes from the device to the disk before the next is read. The caller makes the folder last."""
     dtype = dtypes.wide(dtypes.parse(record.settings.dtype))
-    files.save(
-        folder,
+    files.write(
+        folder / files.FILE,
         model,
         Tensors.of(snapshot.parameters),
         dtype,
@@ -80,7 +80,6 @@ def write_snapshot(folder: Path, snapshot: Snapshot, model: Architecture, record
     shapes = {key: buffer.shapes[name] for key, (buffer, name) in homes.items()}
     with failing_to("write", folder / OPTIMIZER):
         write_tensors(folder / OPTIMIZER, Tensors(shapes, lambda key: getitem(*homes[key])), dtype)
-        sync_file(folder / OPTIMIZER)
     scale = snapshot.loss_scale
     state = _State(
         **_progress(snapshot),
@@ -88,8 +87,8 @@ def write_snapshot(folder: Path, snapshot: Snapshot, model: Architecture, record
         loss_scale=None if scale is None else _LossScale(scale.value, scale.clean_updates),
         record=record.fixed(),
     )
-    write_whole(folder / STATE, encode_json(state))
-    write_whole(folder / CHECKSUMS, b"".join(_checksum_line(folder, name) for name in _CHECKED))
+    (folder / STATE).write_bytes(encode_json(state))
+    (folder / CHECKSUMS).write_bytes(b"".join(_checksum_line(folder, name) for name in _CHECKED))
 
 
 def damage(folder: Path) -> str | None:

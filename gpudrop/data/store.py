@@ -1,10 +1,8 @@
 """Data is encoded once, into files in the user's cache that are named for all that made them, and then mapped."""
 
-import atexit
-import logging
+import hashlib
 import os
 import shutil
-import tempfile
 import time
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -15,9 +13,9 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
-import platformdirs
 
 from gpudrop.backend.dtypes import INT64, DType, HostArray
+from gpudrop.base import disk
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import digest
 from gpudrop.data.corpus import PIECE, Corpus, pieces
@@ -30,20 +28,18 @@ from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.version import __version__
 
 _MANIFEST = "manifest.json"
-_PARTIAL = ".partial"
 # A store goes when such a file of it is so many days old: its writer was killed, or nobody uses it.
-_STALE_DAYS = {f"*{_PARTIAL}/tokens": 1, f"*/{_MANIFEST}": 30}
-
-_log = logging.getLogger(__name__)
+_STALE_DAYS = {f"*{disk.PARTIAL}/tokens": 1, f"*/{_MANIFEST}": 30}
 
 
 class Extent(msgspec.Struct):
-    """One file's tokens, from `first` up to `end`, and their hash."""
+    """One file's tokens, from `first` up to `end`, their hash, and that of its documents' lines."""
 
     first: int
     end: int
     tally: Tally
     identity: str = ""
+    lines: str = ""
 
 
 @dataclass(frozen=True)
@@ -107,12 +103,12 @@ def prepare(
     ]
     columns = {"tokens": np.min_scalar_type(tokenizer.vocab_size - 1), "starts": INT64, "lines": INT64}
     layout = _Layout(
-        _cache() / digest([sources, made_by]), columns | {"learned": np.dtype(bool)} if examples else columns
+        disk.writable_cache(home()) / digest([sources, made_by]),
+        columns | {"learned": np.dtype(bool)} if examples else columns,
     )
     if (prepared := _open(layout, files)) is None:
         try:
-            extents = _write(layout, files, tokenizer, context, progress)
-            prepared = Prepared(*layout.mapped(), files, extents)
+            prepared = _write(layout, files, tokenizer, context, progress)
         except OSError as error:
             raise InputError(
                 f"cannot write the tokens to {layout.folder}: {error.strerror or error}; "
@@ -125,19 +121,7 @@ def prepare(
 
 
 def home() -> Path:
-    return Path(platformdirs.user_cache_dir("gpudrop")) / "tokens"
-
-
-def _cache() -> Path:
-    folder = home()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        _log.warning("the tokens will not be kept, as %s cannot be written: %s", folder, error.strerror)
-        folder = Path(tempfile.mkdtemp(prefix="gpudrop-"))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
+    return disk.user_cache("tokens")
 
 
 def _open(layout: _Layout, files: Sequence[DataFile]) -> Prepared | None:
@@ -147,32 +131,39 @@ def _open(layout: _Layout, files: Sequence[DataFile]) -> Prepared | None:
         corpus, lines = layout.mapped()
         if len(extents) != len(files) or extents[-1].end != len(corpus) or len(lines) != len(corpus.starts):
             return None
-        if all(corpus.identity_of(extent.first, extent.end) == extent.identity for extent in extents):
+        if all(_hashes(corpus, lines, extent) == (extent.identity, extent.lines) for extent in extents):
             return Prepared(corpus, lines, files, extents)
     return None
 
 
 def _write(
     layout: _Layout, files: Sequence[DataFile], tokenizer: Tokenizer, context: int, progress: Progress
-) -> list[Extent]:
+) -> Prepared:
     """The store gets its name when it is whole, so processes that make the same one need no lock."""
     _sweep(layout.folder.parent)
-    partial = layout._replace(folder=Path(tempfile.mkdtemp(_PARTIAL, dir=layout.folder.parent)))
     try:
-        extents = _write_columns(partial, files, tokenizer, context, progress)
-        if not extents[-1].end:
-            raise no_targets(files, [extent.tally for extent in extents], context)
-        _write_manifest(partial, extents)
-        if layout.folder.exists() and _open(layout, files) is None:
-            shutil.rmtree(layout.folder)
-        try:
-            partial.folder.rename(layout.folder)
-        except OSError:
-            if _open(layout, files) is None:  # or else another process got there first
-                raise
-    finally:
-        shutil.rmtree(partial.folder, ignore_errors=True)
-    return extents
+        with disk.whole_folder(layout.folder, lasting=False, mode=0o700) as folder:
+            partial = layout._replace(folder=folder)
+            extents = _write_columns(partial, files, tokenizer, context, progress)
+            if not extents[-1].end:
+                raise no_targets(files, [extent.tally for extent in extents], context)
+            _write_manifest(partial, extents)
+            if layout.folder.exists() and _open(layout, files) is None:
+                shutil.rmtree(layout.folder)
+    except OSError:
+        theirs = _open(layout, files)  # another process may have got there first
+        if theirs is None:
+            raise
+        return theirs
+    return Prepared(*layout.mapped(), files, extents)
+
+
+def _hashes(corpus: Corpus, lines: HostArray, extent: Extent) -> tuple[str, str]:
+    first, end = np.searchsorted(corpus.starts, [extent.first, extent.end])
+    hashed = hashlib.sha256()
+    for piece in pieces(lines[first:end]):
+        hashed.update(piece.data)
+    return corpus.identity_of(extent.first, extent.end), hashed.hexdigest()[:32]
 
 
 def _sweep(cache: Path) -> None:
@@ -187,9 +178,9 @@ def _sweep(cache: Path) -> None:
 
 def _write_manifest(layout: _Layout, extents: list[Extent]) -> None:
     """The mapping ends with this call, as Windows renames nothing that is mapped."""
-    corpus, _ = layout.mapped()
+    corpus, lines = layout.mapped()
     for extent in extents:
-        extent.identity = corpus.identity_of(extent.first, extent.end)
+        extent.identity, extent.lines = _hashes(corpus, lines, extent)
     (layout.folder / _MANIFEST).write_bytes(msgspec.json.encode(extents))
 
 

@@ -10,7 +10,7 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 
 from gpudrop.backend.dtypes import DType
-from gpudrop.base import records
+from gpudrop.base import disk, records
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json, Strict
 from gpudrop.model.architecture import Architecture
@@ -141,12 +141,7 @@ def save(
     base: Base | None = None,
     tokenizer: str | None = None,
 ) -> None:
-    """The file appears whole or not at all. The `tokenizer` is packed, and means nothing here."""
-    partial = folder / f"{FILE}.partial"
-    header = _Header(
-        records.newest(_MIGRATIONS), StoredConfig.of(model.config), model.stamp, Adaptation.of(model, base)
-    )
-    metadata = {_KEY: json.dumps(msgspec.to_builtins(header), separators=(",", ":"))}
+    """The file appears whole or not at all, and lasts. Of two saves at once, the later one stays."""
     if base is not None and os.path.realpath(base.address) == os.path.realpath(folder):
         raise InputError(
             f"{folder} holds this adapter's base, which this would replace; save to another folder"
@@ -156,16 +151,29 @@ def save(
             raise InputError(
                 f"{folder} holds another program's model, which this would replace; save to another folder"
             )
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            write_tensors(partial, weights, dtype, metadata | ({_TOKENIZER: tokenizer} if tokenizer else {}))
-            with partial.open("rb+") as written:
-                os.fsync(written.fileno())
-            partial.replace(folder / FILE)
-        finally:
-            partial.unlink(missing_ok=True)
+        disk.make_folder(folder)
+        with disk.taking_turns(folder / FILE), disk.whole_file(folder / FILE) as partial:
+            write(partial, model, weights, dtype, base, tokenizer)
     except OSError as error:
         raise InputError(f"cannot save the model in {folder}: {error}") from error
+
+
+def write(
+    path: Path,
+    model: Architecture,
+    weights: Tensors,
+    dtype: DType,
+    base: Base | None = None,
+    tokenizer: str | None = None,
+) -> None:
+    """The `tokenizer` is packed, and means nothing here."""
+    header = _Header(
+        records.newest(_MIGRATIONS), StoredConfig.of(model.config), model.stamp, Adaptation.of(model, base)
+    )
+    metadata = {_KEY: json.dumps(msgspec.to_builtins(header), separators=(",", ":"))}
+    if tokenizer:
+        metadata[_TOKENIZER] = tokenizer
+    write_tensors(path, weights, dtype, metadata)
 
 
 def holds_saved_model(folder: Path) -> bool:

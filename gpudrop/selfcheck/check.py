@@ -13,7 +13,8 @@ from gpudrop.backend.cuda.driver import installed_driver
 from gpudrop.backend.cuda.gpu import cuda_version
 from gpudrop.backend.dtypes import BFLOAT16, FLOATS, DType
 from gpudrop.backend.select import select, why_no_cuda
-from gpudrop.base.errors import DeviceError, OutOfMemoryError
+from gpudrop.base import disk
+from gpudrop.base.errors import DeviceError, InputError, OutOfMemoryError
 from gpudrop.data.read.files import Progress
 from gpudrop.model.architecture import Architecture
 from gpudrop.selfcheck.case import Case
@@ -58,13 +59,13 @@ class Checker:
                 failed.update(kernels)
                 failures.append(f"{', '.join(kernels)} failed on {failure}")
                 for kernel in kernels:
-                    self._mark(kernel).unlink(missing_ok=True)
+                    disk.remove(self._mark(kernel))  # no power cut may bring an earlier pass back
         if progress:
             progress(len(cases), len(cases))
-        with contextlib.suppress(OSError):  # a pass that is not kept is only earned again
+        with contextlib.suppress(OSError, InputError):  # a pass that is not kept is only earned again
             self._folder.mkdir(parents=True, exist_ok=True)
             for kernel in tried - failed:
-                self._mark(kernel).touch()
+                disk.append(self._mark(kernel), b"")
         return Findings(tried - failed, failures)
 
     def _failure(self, case: Case) -> str | None:

@@ -16,8 +16,8 @@ from safetensors.numpy import load_file, save_file
 
 import gpudrop as gd
 from gpudrop import cli
+from gpudrop.checkpoints import export
 from gpudrop.checkpoints.models import open_model
-from gpudrop.inference import exporting
 from gpudrop.runs import loop
 from tests.data.tools import PROSE, chat, jsonl, write
 from tests.formats.tools import write_random
@@ -109,9 +109,19 @@ def test_one_killed_while_it_validates_is_whole_and_can_be_redone_unless_it_was_
     assert mine.read_text() == "mine"
 
 
-def test_what_the_first_release_left_when_killed_blocks_no_retry(made):
-    write(Path("out/tmpx1_9abcd.partial/model.safetensors"), "torn")
-    assert contents(gd.export(made / "full", "out")) == contents(gd.export(made / "full", "clean"))
+@pytest.mark.parametrize("mine", ["tokenizer.json", "notes.txt"])
+def test_a_retry_leaves_what_was_put_in_the_folder_meanwhile(made, mine):
+    Path("out/export.partial").mkdir(parents=True)
+    write(Path("out", mine), "mine")
+    with pytest.raises(gd.InputError, match="already in use"):
+        gd.export(made / "full", "out")
+    assert {*os.listdir("out")} == {mine, "export.partial"}
+    assert Path("out", mine).read_text() == "mine"
+
+
+def test_the_current_folder_can_take_an_export_if_it_is_empty(made):
+    gd.export(made / "full", ".")
+    assert gd.load(".", device="cpu").parameters()
 
 
 @pytest.mark.parametrize("name", ["out", "out.gguf"])
@@ -128,14 +138,14 @@ def test_a_second_export_is_refused_during_the_first_and_after_it(made, name):
 
 
 def test_a_failure_between_two_files_leaves_none(made, monkeypatch):
-    calls, replace = itertools.count(), Path.replace
+    calls, rename = itertools.count(), Path.rename
 
     def fail(path, target):
         if next(calls) == 3:
             raise OSError("the drive has gone")
-        return replace(path, target)
+        return rename(path, target)
 
-    monkeypatch.setattr(Path, "replace", fail)
+    monkeypatch.setattr(Path, "rename", fail)
     with pytest.raises(gd.InputError, match="cannot export to out: the drive has gone"):
         gd.export(made / "full", "out")
     assert os.listdir() == []
@@ -162,8 +172,8 @@ def test_on_a_gpu_too_it_is_the_loss_of_the_file_and_not_of_what_was_meant(made,
     def write_zeros(folder, config, weights, *rest):
         write_model(folder, config, weights.map(lambda _, values: 0 * values), *rest)
 
-    write_model = exporting.write_model
-    monkeypatch.setattr(exporting, "write_model", write_zeros)
+    write_model = export.write_model
+    monkeypatch.setattr(export, "write_model", write_zeros)
     written, own = losses(made / "lora", "out", device)
     assert own == pytest.approx(column(made / "lora", "val_loss")[-1], abs=1e-4)
     assert written == pytest.approx(math.log(open_model("out").config.vocab_size), abs=1e-4)

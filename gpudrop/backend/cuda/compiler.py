@@ -3,21 +3,17 @@
 CuPy's own route is not used: it forces flush-to-zero, and its cache ignores the contents of headers.
 """
 
-import atexit
 import hashlib
-import os
 import re
-import shutil
-import tempfile
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import platformdirs
 
 from gpudrop.backend.cuda import libraries
 from gpudrop.backend.cuda.device import Kernel
+from gpudrop.base import disk
 from gpudrop.base.errors import DeviceError
 
 # Without contraction the PTX says just what the GPU computes, so bits can match NumPy's and each other's.
@@ -54,15 +50,7 @@ def sources() -> dict[str, str]:
 
 @cache
 def cache_folder() -> Path:
-    """The user's cache, or a folder for this process alone if that cannot be written."""
-    folder = Path(platformdirs.user_cache_dir("gpudrop")) / "kernels"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        folder = Path(tempfile.mkdtemp(prefix="gpudrop-"))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
+    return disk.writable_cache(disk.user_cache("kernels"))
 
 
 def target(arch: int) -> int | None:
@@ -137,17 +125,13 @@ def _parameters(ptx: str, symbol: str) -> tuple[str, ...]:
 
 def _publish(path: Path, content: bytes) -> None:
     """Other processes see the whole file or none of it."""
-    handle, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
     try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(content)
-        os.replace(partial, path)
+        with disk.whole_file(path, lasting=False) as partial:
+            partial.write_bytes(content)
     except PermissionError:
         # Windows replaces no file that is open, as it is when another process has just compiled the same kernel.
         if path.suffix == ".cubin" and path.read_bytes() != content:
             raise
-    finally:
-        Path(partial).unlink(missing_ok=True)
 
 
 def digest(*parts: object) -> str:

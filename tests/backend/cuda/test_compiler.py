@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 import pytest
 
 import gpudrop as gd
@@ -124,7 +125,7 @@ def test_kernels_load_from_a_cache_whose_path_is_not_ascii(tmp_path, monkeypatch
 
 def test_a_cache_that_cannot_be_made_gives_way_to_a_temporary_folder(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    monkeypatch.setattr(compiler.platformdirs, "user_cache_dir", lambda _: tmp_path / "file")
+    monkeypatch.setattr(platformdirs, "user_cache_dir", lambda _: tmp_path / "file")
     assert compiler.cache_folder.__wrapped__().is_dir()
 
 

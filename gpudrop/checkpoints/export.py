@@ -1,0 +1,150 @@
+"""Writing an export: it overwrites nothing, appears only when whole, and a killed one blocks no retry."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from gpudrop.backend import dtypes
+from gpudrop.base import checks, disk
+from gpudrop.base.checks import AnyPath
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.models import open_model
+from gpudrop.checkpoints.stored import StoredModel
+from gpudrop.formats.hugging_face.export import write_adapter, write_model
+from gpudrop.formats.hugging_face.folder import ADAPTER_CONFIG, CONFIG
+from gpudrop.formats.hugging_face.peft import adapter_config_json, adapter_notes, adapter_tensors
+from gpudrop.model import files
+from gpudrop.model.lora import Adapter
+from gpudrop.model.tensors import Tensors
+
+_log = logging.getLogger(__name__)
+
+
+class Export:
+    """A `stored` model on its way to a `target`. All that can be refused without writing is refused at once."""
+
+    def __init__(
+        self, model: AnyPath, target: Path, dtype: str, format: str | None, quantize: str | None
+    ) -> None:
+        self.target, self._dtype, self._quantize = target, dtypes.parse(dtype), quantize
+        self._format = _format(target, format, quantize)
+        self.stored = open_model(model)
+        _check_exportable(self.stored, Path(model), self._format)
+        self._config = replace(self.stored.config, context=self.stored.full_context)
+        self._is_folder = self._format != "gguf"
+        if self._is_folder:
+            self._staging = disk.Staging(target, "export")
+        else:
+            self._staging = disk.Staging(target.parent, target.name)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it neither rounds, quantizes nor merges."""
+        merges = self.stored.adapter is not None and self._format != "peft"
+        return self._dtype.itemsize > 2 and self._quantize is None and not merges
+
+    @contextmanager
+    def written(self) -> Iterator[None]:
+        """The export is whole inside the block, but until that ends it counts as unfinished and can be redone."""
+        is_new = self._is_folder and not os.path.lexists(self.target)
+        try:
+            if not self._staging.is_unfinished:
+                self._check_unused()
+            with self._staging.held(f"{self.target} is in use: another process is exporting to it"):
+                self._write(self._staging.folder)
+                self._publish()
+                yield
+        except OSError as error:
+            raise InputError(f"cannot export to {self.target}: {error}") from error
+        finally:
+            if is_new:
+                with suppress(OSError):
+                    self.target.rmdir()  # if nothing came of it
+
+    def read_back(self) -> tuple[Tensors, Adapter | None]:
+        """The weights that were written, and the adapter that they are, if they are one."""
+        if self._format == "gguf":
+            return self._gguf.read(self.target), None
+        opened = open_model(self.target)
+        return opened.weights(), opened.adapter
+
+    def _write(self, folder: Path) -> None:
+        stored = self.stored
+        if self._format == "gguf":
+            from gpudrop.formats.gguf.export import GgufModel  # the library is slow to import
+
+            self._gguf = GgufModel(
+                self._config, stored.tokenizer(), self._dtype, self._quantize, stored.family
+            )
+            self._gguf.write(folder / self.target.name, stored.merged())
+        elif self._format == "peft":
+            self._write_adapter(folder)
+        else:
+            write_model(folder, self._config, stored.merged(), stored.tokenizer(), self._dtype, stored.family)
+
+    def _write_adapter(self, folder: Path) -> None:
+        stored = self.stored
+        assert stored.adapter is not None
+        own, layout, base = stored.weights(), stored.base.layout(self._config), stored.base.address
+        keys = adapter_config_json(stored.adapter, own, layout, base)
+        tensors = adapter_tensors(stored.adapter, own, layout)
+        notes = adapter_notes(quantized=stored.quantization is not None)
+        write_adapter(folder, keys, tensors, notes, self._config, stored.tokenizer(), self._dtype)
+        if files.holds_saved_model(Path(base)):
+            _log.warning(
+                "PEFT cannot read the base, %s, which gpudrop saved; export that too, and give it to PEFT",
+                base,
+            )
+
+    def _publish(self) -> None:
+        """A retry may find files in place, and takes them for its own only if they have the same bytes."""
+        ours = {self._staging.work.name, *os.listdir(self._staging.folder)}
+        if self._is_folder and set(os.listdir(self.target)) - ours:
+            raise self._in_use()
+        try:
+            self._staging.publish(last=(CONFIG, ADAPTER_CONFIG))  # a config is what makes a folder a model
+        except FileExistsError:
+            raise self._in_use() from None
+
+    def _check_unused(self) -> None:
+        is_empty_folder = self._is_folder and self.target.is_dir() and not os.listdir(self.target)
+        if self.target.exists() and not is_empty_folder:
+            raise self._in_use()
+
+    def _in_use(self) -> InputError:
+        place = "a new or empty folder" if self._is_folder else "a new name"
+        return InputError(f"{self.target} is already in use; export to {place}")
+
+
+def _format(target: Path, asked: str | None, quantize: str | None) -> str:
+    is_named_gguf = target.suffix.lower() == ".gguf"
+    if asked is not None:
+        format = checks.one_of("--format", asked, ["transformers", "peft", "gguf"])
+    elif is_named_gguf:
+        format = "gguf"
+    else:
+        format = "transformers"
+    if quantize not in (None, "q8_0", "q4_0"):
+        raise InputError(
+            f"--quantize must be q8_0 or q4_0, not {quantize!r}; llama-quantize makes the others from an export"
+        )
+    if quantize is not None and format != "gguf":
+        refusal = f"--quantize is for GGUF, and {target} would be a folder for {format}"
+        if is_named_gguf:
+            raise InputError(f"{refusal}; leave that or --format out")
+        raise InputError(f"{refusal}; name a .gguf file, with no --format")
+    return format
+
+
+def _check_exportable(stored: StoredModel, name: Path, format: str) -> None:
+    if stored.code is not None:
+        reader = "llama.cpp" if format == "gguf" else "transformers"
+        raise InputError(
+            f"{name} was built by {stored.code.name}, which {reader} does not have; "
+            "its weights are in a snapshot's model.safetensors, and gpudrop.load takes it with `code=`"
+        )
+    if format == "peft" and stored.adapter is None:
+        raise InputError(f"{name} has no adapter; --format peft is for a model that was trained with --lora")
