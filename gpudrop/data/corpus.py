@@ -1,4 +1,7 @@
-"""Documents as one run of token ids, and the rows that are cut from it."""
+"""Documents as one run of token ids, and the rows that are cut from it.
+
+A corpus may be mapped from files larger than memory, so every pass over one goes in `pieces` and releases its pages.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,13 @@ from gpudrop.base.errors import InputError
 from gpudrop.model.batch import Batch
 
 PADDING = -1
+
+_AT_ONCE = 2**12  # documents, in the search for repeats
+_PROBES = 7
+_PASSAGE = 256  # tokens, so many that they do not recur by chance
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+PIECE = 2**18  # tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +57,10 @@ class Corpus:
 
     def serialized(self) -> bytes:
         """What `load` reads."""
-        learned = {} if self.learned is None else {"learned": self.learned}
-        return save({"tokens": self.tokens, "starts": self.starts, **learned})
+        columns = {"tokens": self.tokens, "starts": self.starts}
+        if self.learned is not None:
+            columns["learned"] = self.learned
+        return save(columns)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -74,9 +86,10 @@ class Corpus:
         within = self.starts[slice(*np.searchsorted(self.starts, [first, end]))]
         for starts in itertools.chain(pieces(within), [np.array([end])]):
             hashed.update((starts - first).astype("<i8").data)
-        for column in (self.tokens, *([] if self.learned is None else [self.learned])):
-            for piece in pieces(column[first:end]):
-                hashed.update(piece.data)
+        for column in (self.tokens, self.learned):
+            if column is not None:
+                for piece in pieces(column[first:end]):
+                    hashed.update(piece.data)
         return hashed.hexdigest()[:32]
 
     def document(self, position: int) -> int:
@@ -90,9 +103,11 @@ class Corpus:
     def split(self, at: int) -> tuple[Corpus, Corpus]:
         """The tokens before `at`, and the rest. An example is never split, but goes with the rest."""
         start = int(self.starts[self.document(at)])
-        if self.learned is not None and not self.learned[start]:
-            at = start
-        before, after = (None, None) if self.learned is None else np.split(self.learned, [at])
+        before = after = None
+        if self.learned is not None:
+            if not self.learned[start]:
+                at = start
+            before, after = np.split(self.learned, [at])
         return (
             Corpus(self.tokens[:at], self.starts[: np.searchsorted(self.starts, at)], before),
             Corpus(self.tokens[at:], np.append(0, self.starts[self.document(at) + 1 :] - at), after),
@@ -101,7 +116,8 @@ class Corpus:
     def batch(self, places: HostArray) -> Batch:
         """The tokens at some places, which may be `PADDING`, or may go on round the end."""
         real = places != PADDING
-        (inputs, documents), (following, of_following) = self._at(places), self._at(places + 1)
+        inputs, documents = self._at(places)
+        following, of_following = self._at(places + 1)
         predicted = real & (documents == of_following)
         if self.learned is not None:
             predicted &= self.learned[(places + 1) % len(self)]
@@ -120,10 +136,20 @@ class Corpus:
         return self.tokens[positions].astype(INT32), documents
 
 
-_AT_ONCE = 2**12
-_PROBES = 7
-_PASSAGE = 256  # tokens, so many that they do not recur by chance
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+def pieces(array: HostArray) -> Iterator[HostArray]:
+    """The array in order, a piece at a time, without the pages that were read piling up in this process."""
+    for first in range(0, len(array), PIECE):
+        yield array[first : first + PIECE]
+        release(array)
+
+
+def release(array: HostArray) -> None:
+    """Hand the pages of a mapped array back. Windows does so by itself."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        owner.madvise(mmap.MADV_DONTNEED)
 
 
 def repeated(some: Corpus, others: Corpus) -> int:
@@ -166,26 +192,9 @@ def _looks(corpus: Corpus, bounds: HostArray) -> HostArray:
 
 
 def _hash(corpus: Corpus, first: int, end: int) -> bytes:
-    hashed, tokens = hashlib.sha256(), corpus.tokens[first:end]
-    for piece in pieces(tokens) if len(tokens) > _AT_ONCE else [tokens]:
+    if end - first <= _AT_ONCE:  # too short to be worth releasing
+        return hashlib.sha256(corpus.tokens[first:end].data).digest()
+    hashed = hashlib.sha256()
+    for piece in pieces(corpus.tokens[first:end]):
         hashed.update(piece.data)
     return hashed.digest()
-
-
-PIECE = 2**18
-
-
-def pieces(array: HostArray) -> Iterator[HostArray]:
-    """The array in order, a piece at a time, without the pages that were read piling up in this process."""
-    for first in range(0, len(array), PIECE):
-        yield array[first : first + PIECE]
-        release(array)
-
-
-def release(array: HostArray) -> None:
-    """Hand the pages of a mapped array back. Windows does so by itself."""
-    owner: object = array
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        owner.madvise(mmap.MADV_DONTNEED)

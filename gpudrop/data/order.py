@@ -71,7 +71,8 @@ class Shuffled:
         return self.pace.after(step - 1).epoch + 1
 
     def _places(self, index: int) -> HostArray:
-        (epoch, places), (rows, context) = self.pace.rows_of(index), self.shape
+        epoch, places = self.pace.rows_of(index)
+        rows, context = self.shape
         packing = Generator.for_purpose(self._seed, Purpose.PACKING, cursor=epoch)
         shift = int(packing.words(1)[0]) % context
         return self.windows.places([self._window(epoch, place) for place in places], rows, shift)
@@ -90,9 +91,8 @@ def in_order(corpus: Corpus, *, rows: int, context: int) -> Iterator[Batch]:
     """Every target once, from the first to the last, in batches of one shape."""
     windows = windows_of(corpus, context)
     for first in range(0, windows.count, rows):
-        yield corpus.batch(
-            windows.places(range(windows.count)[first : first + rows], min(rows, windows.count))
-        )
+        some = range(windows.count)[first : first + rows]
+        yield corpus.batch(windows.places(some, min(rows, windows.count)))
 
 
 class Place(Strict, frozen=True):
@@ -125,8 +125,9 @@ class Pace:
 
     def after(self, step: int) -> Place:
         start = self.start
-        first, epoch, window, done = start.microbatches, start.epoch, start.window, step - start.updates
-        if done >= (rest := self.updates(window)):
+        first, epoch, window = start.microbatches, start.epoch, start.window
+        done, rest = step - start.updates, self.updates(window)
+        if done >= rest:
             epochs, done = divmod(done - rest, self.updates())
             first += self.microbatches(window) + epochs * self.microbatches()
             epoch, window = epoch + 1 + epochs, 0
@@ -138,8 +139,9 @@ class Pace:
 
     def rows_of(self, microbatch: int) -> tuple[int, range]:
         """Its epoch, and its places in that epoch's order."""
-        epoch, window, done = self.start.epoch, self.start.window, microbatch - self.start.microbatches
-        if done >= (rest := self.microbatches(window)):
+        epoch, window = self.start.epoch, self.start.window
+        done, rest = microbatch - self.start.microbatches, self.microbatches(window)
+        if done >= rest:
             epochs, done = divmod(done - rest, self.microbatches())
             epoch, window = epoch + 1 + epochs, 0
         return epoch, range(window, self.windows)[done * self.rows : (done + 1) * self.rows]

@@ -128,8 +128,10 @@ def _best_fit(lengths: HostArray, context: int) -> HostArray:
     rooms: list[int] = []  # those that some window has, in order
     order = np.argsort(-lengths, kind="stable")
     for part, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        if (at := bisect_left(rooms, length)) == len(rooms):
-            window, room, opened = opened, context, opened + 1
+        at = bisect_left(rooms, length)
+        if at == len(rooms):
+            window, room = opened, context
+            opened += 1
         else:
             room = rooms[at]
             window = with_room[room].pop()

@@ -1,4 +1,4 @@
-"""What some data comes to, in figures."""
+"""What some data comes to: its figures, and its first records as the model will see them."""
 
 import itertools
 from collections import Counter
@@ -37,44 +37,6 @@ class DataSummary(msgspec.Struct, frozen=True, kw_only=True):
     padding: float
 
 
-def summarize(whole: Prepared, validation: Corpus | None, windows: Windows) -> DataSummary:
-    """The `windows` are those of the part that is trained on."""
-    tallies = [extent.tally for extent in whole.extents]
-    lengths = _lengths(whole)
-    plain = (whole.documents(n) for n, file in enumerate(whole.files) if not file.has_records)
-    return DataSummary(
-        layouts=dict(Counter(str(file.layout) for file in whole.files)),
-        records=sum(tally.records for tally in tallies) + sum(map(len, plain)),
-        tokens=len(whole.corpus),
-        targets=whole.corpus.targets,
-        lengths={name: _quantile(lengths, share) for name, share in _QUANTILES.items()},
-        context=windows.context,
-        records_cut=sum(tally.cut for tally in tallies),
-        targets_cut=sum(tally.targets_cut for tally in tallies),
-        records_left_out=sum(tally.empty for tally in tallies),
-        validation_tokens=0 if validation is None else len(validation),
-        rows=windows.count,
-        padding=windows.padding,
-    )
-
-
-def _lengths(whole: Prepared) -> Counter[int]:
-    """How many documents have each. Examples count as they were before the context cut them."""
-    lengths: Counter[int] = Counter()
-    for index, (file, extent) in enumerate(zip(whole.files, whole.extents, strict=True)):
-        lengths.update(extent.tally.lengths)
-        documents = range(0) if file.has_answers else whole.documents(index)
-        for first in documents[::PIECE]:
-            lengths.update(np.diff(whole.corpus.bounds(first, min(PIECE, documents.stop - first))).tolist())
-    return lengths
-
-
-def _quantile(counts: Counter[int], share: float) -> int:
-    values = sorted(counts)
-    so_far = np.cumsum([counts[value] for value in values])
-    return values[int(np.searchsorted(so_far, share * so_far[-1]))]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Preview:
     """A record's `text`, and the `spans` of it that are learned. It `is_cut` if it has more than a row holds."""
@@ -90,6 +52,27 @@ class Preview:
         return [self.text[start:end] for start, end in self.spans]
 
 
+def summarize(whole: Prepared, validation: Corpus | None, windows: Windows) -> DataSummary:
+    """The `windows` are those of the part that is trained on."""
+    tallies = [extent.tally for extent in whole.extents]
+    lengths = _lengths(whole)
+    plain = (whole.documents(n) for n, file in enumerate(whole.files) if not file.has_records)
+    return DataSummary(
+        layouts=dict(Counter(str(file.layout) for file in whole.files)),
+        records=sum(tally.records for tally in tallies) + sum(map(len, plain)),
+        tokens=len(whole.corpus),
+        targets=whole.corpus.targets,
+        lengths={name: _quantile(lengths, share) for name, share in _QUANTILES.items()},
+        context=windows.context,
+        records_cut=sum(tally.cut for tally in tallies),
+        targets_cut=sum(tally.targets_cut for tally in tallies),
+        records_left_out=sum(tally.empty for tally in tallies),
+        validation_tokens=len(validation or ()),
+        rows=windows.count,
+        padding=windows.padding,
+    )
+
+
 def previews(whole: Prepared, tokenizer: Tokenizer, context: int, count: int) -> list[Preview]:
     shown: list[Preview] = []
     for index, file in enumerate(whole.files):
@@ -101,6 +84,25 @@ def previews(whole: Prepared, tokenizer: Tokenizer, context: int, count: int) ->
                 found = (_of_document(whole, one, tokenizer, context) for one in whole.documents(index))
             shown += itertools.islice(found, count - len(shown))
     return shown
+
+
+def _lengths(whole: Prepared) -> Counter[int]:
+    """How many documents have each. Examples count as they were before the context cut them."""
+    lengths: Counter[int] = Counter()
+    for index, (file, extent) in enumerate(zip(whole.files, whole.extents, strict=True)):
+        lengths.update(extent.tally.lengths)
+        if file.has_answers:
+            continue
+        documents = whole.documents(index)
+        for first in documents[::PIECE]:
+            lengths.update(np.diff(whole.corpus.bounds(first, min(PIECE, documents.stop - first))).tolist())
+    return lengths
+
+
+def _quantile(counts: Counter[int], share: float) -> int:
+    values = sorted(counts)
+    so_far = np.cumsum([counts[value] for value in values])
+    return values[int(np.searchsorted(so_far, share * so_far[-1]))]
 
 
 def _of_example(source: str, example: Example, context: int) -> Preview:

@@ -33,7 +33,7 @@ def test_a_trained_bpe_is_the_same_each_time_and_spells_any_text(prose):
 def test_a_bpe_is_trained_on_a_bounded_sample_from_all_of_the_data(tmp_path, monkeypatch):
     monkeypatch.setattr(vocabulary, "SAMPLE_CHARACTERS", 2**16)
     samples = []
-    monkeypatch.setattr(vocabulary, "trained", lambda texts, *_: samples.extend(texts) or "{}")
+    monkeypatch.setattr(vocabulary, "trained_json", lambda texts, *_: samples.extend(texts) or "{}")
     with pytest.raises(gd.InputError, match=r"is not a tokenizer\.json"):
         bpe(write(tmp_path / "long.txt", "early " * 2**16 + "late " * 2**16))
     assert sum(map(len, samples)) <= 2**16
@@ -51,8 +51,8 @@ def test_a_text_encoded_in_pieces_has_the_ids_of_the_whole(prose, monkeypatch, k
 def test_a_text_with_no_place_to_cut_is_still_cut_and_loses_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(tokenizing, "PIECE_CHARACTERS", 50)
     text, tokenizer = "日本語the" * 99, JsonTokenizer(sentencepiece().to_str(), Conventions())
-    assert max(len(piece.text) for piece in tokenizing.cut([text])) == 50
-    assert list(tokenizing.cut(text)) == list(tokenizing.cut([text]))
+    assert max(len(piece.text) for piece in tokenizing.split_text([text])) == 50
+    assert list(tokenizing.split_text(text)) == list(tokenizing.split_text([text]))
     ids = prepared(write(tmp_path / "dense.txt", text), tokenizer=tokenizer).corpus.tokens
     assert "".join(tokenizer.decode(ids.tolist())) == f"<s> {text}"
 

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 Message = Mapping[str, Any]
 Span = tuple[int, int]
 
-REASONING = (
-    "reasoning_content",
-    "thinking",
-    "reasoning",
-)  # its names, of which the first that is there counts
+# Its names, of which the first that is there counts.
+REASONING = ("reasoning_content", "thinking", "reasoning")
 NEXT, DONE = b".", b"!"  # the process has done a chat; its results follow
+
+if sys.platform == "win32":
+    OUT_OF_TIME = 1  # the status of a process that the clock ended
+else:
+    OUT_OF_TIME = -signal.SIGPROF
 
 
 class Chat(NamedTuple):
@@ -55,9 +57,3 @@ class TemplateError(Exception):
 
 class LimitError(TemplateError):
     """No other chat should be tried on a template that does this."""
-
-
-if sys.platform == "win32":
-    OUT_OF_TIME = 1  # the status of a process that the clock ended
-else:
-    OUT_OF_TIME = -signal.SIGPROF

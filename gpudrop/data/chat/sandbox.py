@@ -1,4 +1,7 @@
-"""A template in Jinja's sandbox, with the names and filters that transformers gives it."""
+"""A template in Jinja's sandbox, with the names and filters that transformers gives it.
+
+It is a stranger's program, so the system also holds its process to a time and a size.
+"""
 
 import faulthandler
 import json
@@ -22,17 +25,25 @@ from gpudrop.data.chat.messages import Chat, LimitError, Message, Source, Templa
 
 TODAY = datetime(2025, 1, 1)  # the real date would change a run's tokens
 
+STAND_IN = "8160724315049276"  # for a whole message
+
+# Each is for one rendering, and grows with the chat.
+SECONDS, SECONDS_A_MESSAGE = 1.0, 0.005
+CHARACTERS, CHARACTERS_A_CHARACTER = 2**20, 8
+BYTES, BYTES_A_CHARACTER = 2**27, 64
+
 
 class Sandbox:
     def __init__(self, source: Source) -> None:
-        self.source, self._most_characters = source, CHARACTERS
+        self.source = source
+        self._most_characters = CHARACTERS
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
         )
         environment.intercepted_binops = frozenset({"*", "**"})  # or Jinja would work them out as it compiles
         environment.filters["tojson"] = _to_json
         names = {"raise_exception": _refuse, "strftime_now": _Clock(name="strftime_now"), "documents": None}
-        start_the_clock(0)
+        _start_the_clock(0)
         try:
             tree = environment.parse(source.text)
             self._names = {name.name for name in tree.find_all(nodes.Name)}
@@ -57,15 +68,18 @@ class Sandbox:
         """
         given = {"tools": chat.tools, "add_generation_prompt": for_answer, _Generation.BOUNDS: bounds}
         pieces, length = [], 0
-        start_the_clock(len(chat.messages))
+        _start_the_clock(len(chat.messages))
         try:
             for piece in self._template.generate(given, messages=chat.messages):
-                if (length := length + len(piece)) > self._most_characters:
+                length += len(piece)
+                if length > self._most_characters:
                     raise LimitError(f"writes more than {self._most_characters:,} characters")
                 pieces.append(piece)
         except Exception as error:
             raise _failure("failed", error) from None
-        return [*pieces, self._missing_header] if for_answer else pieces
+        if for_answer:
+            pieces.append(self._missing_header)
+        return pieces
 
     def render(self, chat: Chat, *, for_answer: bool = False) -> str:
         return "".join(self.pieces(chat, for_answer=for_answer))
@@ -84,6 +98,33 @@ class Sandbox:
             return ""
         header = between[shared(closing, between) :]
         return header if header.strip() else ""  # a lone space belongs to the answer's first word
+
+
+@contextmanager
+def limited(characters: int) -> Iterator[None]:
+    """The process may grow by what chats of so many characters can need. Only Linux keeps to such a limit."""
+    with ExitStack() as lifting:
+        lifting.callback(_stop_the_clock)
+        if sys.platform == "linux":
+            import resource
+
+            before = resource.getrlimit(resource.RLIMIT_AS)
+            held = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
+            wanted = held + BYTES + BYTES_A_CHARACTER * characters
+            if before[0] == resource.RLIM_INFINITY or wanted < before[0]:
+                resource.setrlimit(resource.RLIMIT_AS, (wanted, before[1]))
+                lifting.callback(resource.setrlimit, resource.RLIMIT_AS, before)
+        try:
+            yield
+        except MemoryError:
+            raise LimitError(f"takes more than {BYTES >> 20} MB of memory") from None
+
+
+def shared(part: str, whole: str) -> int:
+    """The length of the beginning that two texts have in common."""
+    if whole.startswith(part):
+        return len(part)
+    return bisect_left(range(1, len(part) + 1), True, key=lambda size: not whole.startswith(part[:size]))
 
 
 class _Generation(jinja2.ext.Extension):
@@ -112,11 +153,9 @@ class _Clock(jinja2.Undefined):
 
 def _failure(what: str, error: Exception) -> Exception:
     """A template is a program, and can fail as any can."""
-    return (
-        error
-        if isinstance(error, LimitError | MemoryError)
-        else TemplateError(f"{what}: {str(error)[:1000]}")
-    )
+    if isinstance(error, LimitError | MemoryError):
+        return error
+    return TemplateError(f"{what}: {str(error)[:1000]}")
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
@@ -127,23 +166,7 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-STAND_IN = "8160724315049276"  # for a whole message
-
-
-def shared(part: str, whole: str) -> int:
-    """The length of the beginning that two texts have in common."""
-    if whole.startswith(part):
-        return len(part)
-    return bisect_left(range(1, len(part) + 1), True, key=lambda size: not whole.startswith(part[:size]))
-
-
-# Each is for one rendering, and grows with the chat.
-SECONDS, SECONDS_A_MESSAGE = 1.0, 0.005
-CHARACTERS, CHARACTERS_A_CHARACTER = 2**20, 8
-BYTES, BYTES_A_CHARACTER = 2**27, 64
-
-
-def start_the_clock(messages: int) -> None:
+def _start_the_clock(messages: int) -> None:
     """Anew for each rendering. It ends the process from outside the interpreter, which may be stuck in one long sum."""
     seconds = SECONDS + SECONDS_A_MESSAGE * messages
     if sys.platform == "win32":
@@ -157,23 +180,3 @@ def _stop_the_clock() -> None:
         faulthandler.cancel_dump_traceback_later()
     else:
         signal.setitimer(signal.ITIMER_PROF, 0)
-
-
-@contextmanager
-def limited(characters: int) -> Iterator[None]:
-    """The process may grow by what chats of so many characters can need. Only Linux keeps to such a limit."""
-    with ExitStack() as lifting:
-        lifting.callback(_stop_the_clock)
-        if sys.platform == "linux":
-            import resource
-
-            before = resource.getrlimit(resource.RLIMIT_AS)
-            held = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
-            wanted = held + BYTES + BYTES_A_CHARACTER * characters
-            if before[0] == resource.RLIM_INFINITY or wanted < before[0]:
-                resource.setrlimit(resource.RLIMIT_AS, (wanted, before[1]))
-                lifting.callback(resource.setrlimit, resource.RLIMIT_AS, before)
-        try:
-            yield
-        except MemoryError:
-            raise LimitError(f"takes more than {BYTES >> 20} MB of memory") from None

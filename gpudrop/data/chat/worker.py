@@ -22,6 +22,8 @@ from gpudrop.data.chat.messages import (
 from gpudrop.data.chat.sandbox import Sandbox, limited
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_NOT_FOUND = "have an answer that is not learned, as it cannot be told where the chat template writes it"
+_QUOTED = "give a call's `arguments` as a string, which the chat template quotes; make them an object"
 
 
 def serve(requests: BinaryIO, replies: BinaryIO) -> None:
@@ -29,7 +31,8 @@ def serve(requests: BinaryIO, replies: BinaryIO) -> None:
 
     The results come together, since the caller is busy meanwhile and a full pipe would stop the work.
     """
-    source, sandbox = pickle.load(requests), None
+    source = pickle.load(requests)
+    sandbox = None
     while True:
         task: Task = pickle.load(requests)
         sizes = [len(str(chat)) for chat in task.chats]
@@ -50,18 +53,23 @@ def _results(sandbox: Sandbox, task: Task, sizes: list[int], replies: BinaryIO) 
         if task.reach is None:
             result = Rendered(sandbox.render(chat, for_answer=task.for_answer), [])
         else:
-            result = rendered(sandbox, chat, task.reach)
-        if half := _SURROGATE.search(result.text):  # a JSON escape can bring one into any field
+            result = _with_answers(sandbox, chat, task.reach)
+        half = _SURROGATE.search(result.text)
+        if half:  # a JSON escape can bring one into any field
             raise TemplateError(f"writes {half[0]!r}, which is not a character")
         yield result
         replies.write(NEXT)
         replies.flush()
 
 
-def rendered(sandbox: Sandbox, chat: Chat, reach: int) -> Rendered:
-    """No more than `reach` characters are given, and no answer is looked for beyond them."""
+def _with_answers(sandbox: Sandbox, chat: Chat, reach: int) -> Rendered:
+    """A chat as text to train on, with notes on whatever went otherwise than its author may think.
+
+    No more than `reach` characters are given, and no answer is looked for beyond them.
+    """
     chat, text = _accepted(sandbox, chat)
-    if (bare := list(_without_doubled_tokens(sandbox, chat.messages, text))) != chat.messages:
+    bare = list(_without_doubled_tokens(sandbox, chat.messages, text))
+    if bare != chat.messages:
         chat = chat._replace(messages=bare)
         text = sandbox.render(chat)
 
@@ -69,17 +77,14 @@ def rendered(sandbox: Sandbox, chat: Chat, reach: int) -> Rendered:
     notes = [*chat.notes, *(f"have {part.what} that the chat template drops" for part in answers.dropped)]
     spans: list[Span] = []
     for index in chat.answers:
-        if (found := answers.spans(index)) is None:
-            notes.append(
-                "have an answer that is not learned, as it cannot be told where the chat template writes it"
-            )
+        found = answers.spans(index)
+        if found is None:
+            notes.append(_NOT_FOUND)
         spans += found or []
         if spans and spans[-1][1] > reach:
             break
     if any(_quotes_arguments(message, text) for message in chat.messages):
-        notes.append(
-            "give a call's `arguments` as a string, which the chat template quotes; make them an object"
-        )
+        notes.append(_QUOTED)
     return Rendered(text[:reach], sorted(set(spans)), tuple(dict.fromkeys(notes)))
 
 
@@ -104,7 +109,9 @@ def _without_doubled_tokens(sandbox: Sandbox, messages: list[Message], text: str
                 content = content.removesuffix(stop)
         if first and message is messages[0] and given.startswith(first) and first in text.partition(given)[0]:
             content = content.removeprefix(first)
-        yield message if content == given else {**message, "content": content}
+        if content != given:
+            message = {**message, "content": content}
+        yield message
 
 
 def _quotes_arguments(message: Message, text: str) -> bool:

@@ -1,4 +1,4 @@
-"""The files of a data set, and reading each."""
+"""One file of a data set and its contents, and the progress through several."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from gpudrop.data.read import formats
 from gpudrop.data.read.formats import Header, columnar_rows, json_values, table_rows
 from gpudrop.data.read.records import Content, Form, Layout, content
 from gpudrop.data.read.text import Seen, python_manual, read_text, reading, unseen
+
+Progress = Callable[[int, int], None]  # is told the work done and its total, and 0 at the start of each pass
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,6 @@ class Manual(DataFile):
 
     def text(self, seen: Seen = unseen) -> Iterator[str]:
         return python_manual()
-
-
-Progress = Callable[[int, int], None]  # is told the work done and its total, and 0 at the start of each pass
 
 
 def unwatched(done: int, total: int) -> None:

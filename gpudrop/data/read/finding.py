@@ -1,4 +1,7 @@
-"""From the names that a person gives to files of a known layout. Its name and its first record tell what a file is."""
+"""From the files, folders, globs and addresses that a person names to files of a known layout.
+
+They come in the same order on every system. Its name and its first record tell what a file is.
+"""
 
 import glob
 import itertools
@@ -36,6 +39,11 @@ _NO_COLUMNS = (
 _LIKE_JSON = (
     "is read as one plain text, though it begins as JSON; for it to be records, end its name in .jsonl"
 )
+
+_RUN = {"run.json", "metrics.jsonl"}  # a folder with these is one of our own runs, and not data
+# `save_to_disk` of the library datasets leaves the first for each split, and the second above them.
+_SAVED = {"state.json", "dataset_info.json"}
+_SAVED_SPLITS = "dataset_dict.json"
 
 _log = logging.getLogger(__name__)
 
@@ -83,30 +91,39 @@ class Finder:
         if suffix in formats.TOKENS:
             return replace(file, layout=Layout(Form.TOKENS))
         if suffix in formats.TABLES:
-            if (header := self._header(file.path)) is None:
+            header = self._header(file.path)
+            if header is None:
                 hints.setdefault(_NO_COLUMNS, file)
                 return file
             file = replace(file, header=header)
         elif suffix not in (*formats.JSON, *formats.COLUMNAR):
-            if (misnamed := self._misnamed(file, hints)) is None:
+            misnamed = self._misnamed(file, hints)
+            if misnamed is None:
                 return file
             file = misnamed
         return replace(file, layout=self._layout(file, hints))
 
     def _layout(self, file: DataFile, hints: dict[str, DataFile]) -> Layout:
-        if (first := next(file.values(self.fields.may_use), None)) is None:
+        first = next(file.values(self.fields.may_use), None)
+        if first is None:
             raise InputError(f"{file} is empty: it holds no records")
         line, record = first
         try:
-            names = file.header.names if file.header else list(as_object(record, "a record"))
-            layout = layout_of(
-                names, self.fields if self.insist or has_layout(names, self.fields) else Fields()
-            )
-            if twice := [name for name in layout.fields if names.count(name) > 1]:
-                raise InputError(f"two columns are named {twice[0]!r}; rename one")
+            if file.header:
+                line, names = file.header.line, file.header.names
+            else:
+                names = list(as_object(record, "a record"))
+            if self.insist or has_layout(names, self.fields):
+                layout = layout_of(names, self.fields)
+            else:
+                layout = layout_of(names, Fields())
+            for name in layout.fields:
+                if names.count(name) > 1:
+                    raise InputError(f"two columns are named {name!r}; rename one")
         except InputError as error:
-            raise file.refusal(file.header.line if file.header else line, error) from None
-        if not any(self.fields) and (hint := passed_over(names, layout)):
+            raise file.refusal(line, error) from None
+        hint = passed_over(names, layout)
+        if hint and not any(self.fields):
             hints.setdefault(hint, file)
         return layout
 
@@ -120,7 +137,9 @@ class Finder:
             if first is not None:
                 hints.setdefault(_LIKE_JSON, file)
         header = find_header(file.path, [beginning.partition("\n")[0]], self._suits)
-        return replace(file, header=header) if header and header.delimiter == "\t" else None
+        if header and header.delimiter == "\t":
+            return replace(file, header=header)
+        return None
 
     def _is_table(self, path: Path) -> bool:
         """One that cannot be read is kept, to be refused with the cause."""
@@ -134,6 +153,126 @@ class Finder:
     def _suits(self, names: Collection[str]) -> bool:
         """The usual fields count even if others are named, so that a misspelt one is refused."""
         return has_layout(names, self.fields) or has_layout(names, Fields())
+
+
+def may_exist(name: str) -> bool:
+    return os.path.exists(name) or _as_glob(name) is not None
+
+
+def expand(
+    names: Iterable[str], splits: Sequence[str] = (), is_table: Callable[[Path], bool] = bool
+) -> list[Path]:
+    """A folder gives a CSV or TSV file only if it `is_table`, and of a saved data set the first of these `splits`."""
+    return [path for name in names for path in _paths(name, splits, is_table)]
+
+
+def _paths(name: str, splits: Sequence[str], is_table: Callable[[Path], bool]) -> list[Path]:
+    path = Path(name)
+    if os.path.isdir(name):
+        return _chosen(path, _in_folder(path, splits, is_table))
+    found = _as_glob(name)
+    if found:
+        root, pattern = found
+        matches = (root / match for match in glob.glob(pattern, root_dir=root, recursive=True))
+        return _chosen(path, (match for match in matches if os.path.isfile(match)))
+    with reading(path):
+        if not stat.S_ISREG(os.stat(name).st_mode):
+            raise InputError(
+                f"{path} is not an ordinary file, and data is read more than once; save it first"
+            )
+    return [path]
+
+
+def _as_glob(name: str) -> tuple[Path, str] | None:
+    """A folder and a pattern within it. What exists stands for itself, whatever marks its name has."""
+    if os.path.lexists(name):
+        return None
+    root = next(filter(os.path.isdir, Path(name).parents), None)
+    if root is None:
+        return None
+    pattern = str(Path(name).relative_to(root))
+    if not any(mark in pattern for mark in "*?["):
+        return None
+    return root, pattern
+
+
+def _chosen(name: Path, found: Iterable[Path]) -> list[Path]:
+    files = sorted((path for path in found if not _is_blank(path)), key=lambda path: path.parts)
+    if not files:
+        raise InputError(
+            f"there is no data in {name}: a folder gives its {', '.join(formats.DATA)} files and its tables, "
+            "and a glob such as 'src/**/*.py' any that it matches"
+        )
+    return files
+
+
+def _is_blank(path: Path) -> bool:
+    """A file that is bad in any other way is refused when its turn comes."""
+    with suppress(InputError):
+        try:
+            return not any(piece.strip() for piece in read_text(path))
+        except BlankError:
+            return True
+    return False
+
+
+def _in_folder(folder: Path, splits: Sequence[str], is_table: Callable[[Path], bool]) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
+
+    def is_data(path: Path) -> bool:
+        if formats.suffix(path) in formats.DATA or path.suffix.lower() in formats.TEXT:
+            return True
+        return formats.suffix(path) in formats.TABLES and is_table(path)
+
+    others = []
+    walked = set()  # links can lead to a folder twice, or round in a circle
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in walked or set(names) >= _RUN:
+            folders.clear()
+            continue
+        walked.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        if _SAVED_SPLITS in names:
+            folders[:] = _one_split(parent, folders, splits)
+        elif set(names) >= _SAVED:
+            yield from _saved(Path(parent))
+        else:
+            for path in (Path(parent, name) for name in names if not name.startswith(".")):
+                if os.path.isfile(path) and is_data(path):
+                    yield path
+                else:
+                    others.append(path)
+    if others:
+        hint = "files of other kinds in %s are left out: %d, such as %s"
+        _log.warning(hint, folder, len(others), min(others))
+
+
+def _one_split(parent: str, folders: list[str], splits: Sequence[str]) -> list[str]:
+    chosen = next(([split] for split in splits if split in folders), folders)
+    others = ", ".join(folder for folder in folders if folder not in chosen)
+    if others:
+        hint = "of the splits in %s, %s is read and the others are left out: %s"
+        _log.warning(hint, parent, *chosen, others)
+    return chosen
+
+
+def _saved(folder: Path) -> list[Path]:
+    """The folder may hold other Arrow files too, which the library has cached there."""
+    try:
+        listed = msgspec.json.decode(read_whole(folder / "state.json"), type=_State).files
+    except msgspec.DecodeError as error:
+        raise InputError(f"cannot read {folder / 'state.json'}: {error}") from None
+    return [folder / Path(file.filename).name for file in listed]
+
+
+class _SavedFile(msgspec.Struct):
+    filename: str
+
+
+class _State(msgspec.Struct):
+    files: list[_SavedFile] = msgspec.field(name="_data_files")
 
 
 def _check_readable(path: Path) -> None:
@@ -166,131 +305,3 @@ def _first_object(file: DataFile) -> tuple[dict[str, object] | None, bool]:
     except InputError:
         return first, False
     return first, True
-
-
-_RUN = {"run.json", "metrics.jsonl"}  # a folder with these is one of our own runs, and not data
-_SAVED = {
-    "state.json",
-    "dataset_info.json",
-}  # `save_to_disk` of the library datasets leaves these for each split,
-_SAVED_SPLITS = "dataset_dict.json"  # and this above them
-
-
-def may_exist(name: str) -> bool:
-    return os.path.exists(name) or _as_glob(name) is not None
-
-
-def expand(
-    names: Iterable[str], splits: Sequence[str] = (), is_table: Callable[[Path], bool] = bool
-) -> list[Path]:
-    """A folder gives a CSV or TSV file only if it `is_table`, and of a saved data set the first of these `splits`."""
-    return [path for name in names for path in _files(name, splits, is_table)]
-
-
-def _files(name: str, splits: Sequence[str], is_table: Callable[[Path], bool]) -> list[Path]:
-    path = Path(name)
-    if os.path.isdir(name):
-        return _chosen(path, _in_folder(path, splits, is_table))
-    if found := _as_glob(name):
-        root, pattern = found
-        matches = (root / match for match in glob.glob(pattern, root_dir=root, recursive=True))
-        return _chosen(path, (match for match in matches if os.path.isfile(match)))
-    with reading(path):
-        if not stat.S_ISREG(os.stat(name).st_mode):
-            raise InputError(
-                f"{path} is not an ordinary file, and data is read more than once; save it first"
-            )
-    return [path]
-
-
-def _as_glob(name: str) -> tuple[Path, str] | None:
-    """A folder and a pattern within it. What exists stands for itself, whatever marks its name has."""
-    if os.path.lexists(name):
-        return None
-    root = next(filter(os.path.isdir, Path(name).parents), None)
-    pattern = str(Path(name).relative_to(root)) if root else ""
-    return (root, pattern) if root and any(mark in pattern for mark in "*?[") else None
-
-
-def _chosen(name: Path, found: Iterable[Path]) -> list[Path]:
-    files = sorted((path for path in found if not _is_blank(path)), key=lambda path: path.parts)
-    if not files:
-        raise InputError(
-            f"there is no data in {name}: a folder gives its {', '.join(formats.DATA)} files and its tables, "
-            "and a glob such as 'src/**/*.py' any that it matches"
-        )
-    return files
-
-
-def _in_folder(folder: Path, splits: Sequence[str], is_table: Callable[[Path], bool]) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
-
-    def is_data(path: Path) -> bool:
-        return (
-            formats.suffix(path) in formats.DATA
-            or path.suffix.lower() in formats.TEXT
-            or (formats.suffix(path) in formats.TABLES and is_table(path))
-        )
-
-    others, walked = [], set()  # links can lead to a folder twice, or round in a circle
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in walked or set(names) >= _RUN:
-            folders.clear()
-            continue
-        walked.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        if _SAVED_SPLITS in names:
-            folders[:] = _one_split(parent, folders, splits)
-            continue
-        if set(names) >= _SAVED:
-            yield from _saved(Path(parent))
-            continue
-        for path in (Path(parent, name) for name in names if not name.startswith(".")):
-            if os.path.isfile(path) and is_data(path):
-                yield path
-            else:
-                others.append(path)
-    if others:
-        _log.warning(
-            "files of other kinds in %s are left out: %d, such as %s", folder, len(others), min(others)
-        )
-
-
-def _one_split(parent: str, folders: list[str], splits: Sequence[str]) -> list[str]:
-    chosen = next(([split] for split in splits if split in folders), folders)
-    if others := [folder for folder in folders if folder not in chosen]:
-        _log.warning(
-            "of the splits in %s, %s is read and the others are left out: %s",
-            parent,
-            *chosen,
-            ", ".join(others),
-        )
-    return chosen
-
-
-def _saved(folder: Path) -> list[Path]:
-    """The folder may hold other Arrow files too, which the library has cached there."""
-    try:
-        listed = msgspec.json.decode(read_whole(folder / "state.json"), type=_State).files
-    except msgspec.DecodeError as error:
-        raise InputError(f"cannot read {folder / 'state.json'}: {error}") from None
-    return [folder / Path(file.filename).name for file in listed]
-
-
-class _SavedFile(msgspec.Struct):
-    filename: str
-
-
-class _State(msgspec.Struct):
-    files: list[_SavedFile] = msgspec.field(name="_data_files")
-
-
-def _is_blank(path: Path) -> bool:
-    """A file that is bad in any other way is refused when its turn comes."""
-    with suppress(InputError):
-        try:
-            return not any(piece.strip() for piece in read_text(path))
-        except BlankError:
-            return True
-    return False

@@ -1,4 +1,7 @@
-"""The values of a JSONL file or of a JSON array, one at a time, each with the line on which it begins."""
+"""The kinds of data file, and a reader for each: JSON, CSV and TSV, Parquet and Arrow, and token ids.
+
+Each reader holds little at a time. One of records gives each with the line on which it begins, or with its row.
+"""
 
 import csv
 import itertools
@@ -18,6 +21,13 @@ from gpudrop.backend.dtypes import DType, HostArray
 from gpudrop.base.errors import InputError
 from gpudrop.data.read.text import Seen, reading
 
+TEXT = (".txt", ".text", ".md", ".rst")
+JSON = (".jsonl", ".ndjson", ".json")
+TABLES = (".csv", ".tsv")
+COLUMNAR = (".parquet", ".arrow")
+TOKENS = (".bin", ".npy")
+DATA = (*TEXT, *JSON, ".parquet", *TOKENS)  # what a folder gives, besides tables of records
+
 MOST_CHARACTERS = 2**24  # of a record
 MOST_DEPTH = 64
 
@@ -25,7 +35,29 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-or
 _DECODER = json.JSONDecoder()
 
 
+_DELIMITERS = ",;\t|"
+_HEADER_LINES = 10  # a sheet's title, or Excel's `sep=`, may come first
+
+
+_ROWS = 256  # of Parquet or Arrow, at a time
+
+_PIECE = 2**19  # token ids, at a time
+_LLMC_HEADER = 1024
+_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
+_OTHER_FORMATS = (b"PK\x03\x04", b"\x1f\x8b\x08", b"\x93NUMPY")  # torch.save or zip, gzip, and .npy
+
+
+def suffix(path: Path) -> str:
+    """The one that tells the format. A `.gz` or `.zst` may follow it, and so may the `.txt` that Notepad adds."""
+    name = Path(path.name.lower().removesuffix(".gz").removesuffix(".zst"))
+    inner = Path(name.stem).suffix
+    if name.suffix == ".txt" and inner in (*JSON, *TABLES):
+        return inner
+    return name.suffix
+
+
 def json_values(path: Path, text: Iterator[str]) -> Iterator[tuple[int, object]]:
+    """Those of a JSONL file, or of a JSON array."""
     scanner = _Scanner(path, text)
     while scanner.peek():
         if not scanner.take("["):
@@ -37,18 +69,32 @@ def json_values(path: Path, text: Iterator[str]) -> Iterator[tuple[int, object]]
                 raise scanner.refusal("the array needs a comma or its closing bracket here")
 
 
+def is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MOST_DEPTH):
+        inside = (
+            one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
+        )
+        level = [child for children in inside for child in children if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
+
+
 class _Scanner:
     """It holds little more than one record, however long the file or its lines."""
 
     def __init__(self, path: Path, pieces: Iterator[str]) -> None:
         self._path, self._pieces = path, pieces
-        self._text, self._at, self._line = "", 0, 1
+        self._text = ""
+        self._at, self._line = 0, 1
 
     def peek(self) -> str:
         """The next character that is not a space, or none at the end."""
         while True:
             space = _SPACE.match(self._text, self._at)
-            self._move_to(space.end() if space else self._at)
+            if space:
+                self._move_to(space.end())
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
@@ -95,7 +141,8 @@ class _Scanner:
         pieces, size = [], len(held)
         for piece in self._pieces:
             pieces.append(piece)
-            if (size := size + len(piece)) > min(4 * len(held), MOST_CHARACTERS):
+            size += len(piece)
+            if size > min(4 * len(held), MOST_CHARACTERS):
                 break
         if pieces:
             self._text, self._at = "".join([held, *pieces]), 0
@@ -109,45 +156,15 @@ class _Scanner:
         later = self._text.count("\n", self._at, error.pos)
         near = self._text[max(self._at, error.pos - 20) : error.pos + 20]
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        where = f" on line {self._line + later}" if later else ""
-        return self.refusal(f"this is not valid JSON ({cause}{where}, near {near!r})")
+        if later:
+            cause += f" on line {self._line + later}"
+        return self.refusal(f"this is not valid JSON ({cause}, near {near!r})")
 
     def _too_long(self) -> InputError:
         return self.refusal(f"the record is longer than {MOST_CHARACTERS:,} characters; split it")
 
     def _too_deep(self) -> InputError:
         return self.refusal(f"the record is nested more than {MOST_DEPTH} deep")
-
-
-def is_too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(MOST_DEPTH):
-        inside = (
-            one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
-        )
-        level = [child for children in inside for child in children if isinstance(child, dict | list)]
-        if not level:
-            return False
-    return True
-
-
-TEXT = (".txt", ".text", ".md", ".rst")
-JSON = (".jsonl", ".ndjson", ".json")
-TABLES = (".csv", ".tsv")
-COLUMNAR = (".parquet", ".arrow")
-TOKENS = (".bin", ".npy")
-DATA = (*TEXT, *JSON, ".parquet", *TOKENS)  # what a folder gives, besides tables of records
-
-
-def suffix(path: Path) -> str:
-    """The one that tells the format. A `.gz` or `.zst` may follow it, and so may the `.txt` that Notepad adds."""
-    name = Path(path.name.lower().removesuffix(".gz").removesuffix(".zst"))
-    inner = Path(name.stem).suffix
-    return inner if name.suffix == ".txt" and inner in (*JSON, *TABLES) else name.suffix
-
-
-_DELIMITERS = ",;\t|"
-_HEADER_LINES = 10  # a sheet's title, or Excel's `sep=`, may come first
 
 
 class Header(NamedTuple):
@@ -166,21 +183,22 @@ def find_header(path: Path, text: Iterable[str], suits: Callable[[list[str]], bo
     first = list(itertools.islice(_lines(path, text), _HEADER_LINES))
     for delimiter in ("\t" if suffix(path) == ".tsv" else ",") + _DELIMITERS:
         with suppress(InputError):
-            for line, cells in _rows(path, first, delimiter):
+            for line, cells in _split_rows(path, first, delimiter):
                 if suits(cells):
                     return Header(line, delimiter, cells)
-                if sum(map(_is_filled, cells)) > 1:
+                if sum(bool(cell.strip()) for cell in cells) > 1:
                     break
     return None
 
 
 def table_rows(path: Path, text: Iterable[str], header: Header) -> Iterator[tuple[int, object]]:
     """Empty rows are passed over, and so is the header where it comes again, as in files that were joined."""
-    names, heading = header.names, _stripped(header.names)
-    rows = _rows(path, _lines(path, text), header.delimiter, spaced=header.is_spaced)
-    for line, cells in rows:
-        if line > header.line and any(map(_is_filled, cells)) and _stripped(cells) != heading:
-            if any(map(_is_filled, cells[len(names) :])):
+    names = header.names
+    heading = [name.strip() for name in names]
+    for line, cells in _split_rows(path, _lines(path, text), header.delimiter, spaced=header.is_spaced):
+        stripped = [cell.strip() for cell in cells]
+        if line > header.line and any(stripped) and stripped != heading:
+            if any(stripped[len(names) :]):
                 raise InputError(
                     f"{path}, line {line}: the row has {len(cells):,} cells and the header has {len(names):,}; "
                     f"put quotes round a cell that holds {header.delimiter!r}"
@@ -188,11 +206,12 @@ def table_rows(path: Path, text: Iterable[str], header: Header) -> Iterator[tupl
             yield line, dict(zip(names, cells, strict=False))
 
 
-def _rows(
+def _split_rows(
     path: Path, lines: Iterable[str], delimiter: str, *, spaced: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))  # there is one for the whole process
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), 1
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    line = 1
     try:
         for cells in reader:
             yield line, cells
@@ -218,20 +237,11 @@ def _lines(path: Path, text: Iterable[str]) -> Iterator[str]:
         yield held
 
 
-def _stripped(cells: list[str]) -> list[str]:
-    return [cell.strip() for cell in cells]
-
-
-def _is_filled(cell: str) -> bool:
-    return bool(cell.strip())
-
-
-_ROWS = 256
-
-
 def columnar_rows(path: Path, wanted: Callable[[str], bool], seen: Seen) -> Iterator[tuple[int, object]]:
     """Only the `wanted` columns are read. A file with none of them gives all its own, for a refusal to name."""
-    kind, batches = ("Arrow", _arrow) if path.suffix.lower() == ".arrow" else ("Parquet", _parquet)
+    kind, batches = "Parquet", _parquet
+    if path.suffix.lower() == ".arrow":
+        kind, batches = "Arrow", _arrow
     try:
         import pyarrow
     except ImportError:
@@ -276,26 +286,22 @@ def _without_gaps(value: object) -> object:
     """A column gives each object the fields of all, so one call would get nulls for the arguments of the others."""
     if isinstance(value, dict):
         return {name: _without_gaps(one) for name, one in value.items() if one is not None}
-    return list(map(_without_gaps, value)) if isinstance(value, list) else value
-
-
-_PIECE = 2**19
-_LLMC_HEADER = 1024
-_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
-_OTHER_FORMATS = (b"PK\x03\x04", b"\x1f\x8b\x08", b"\x93NUMPY")  # torch.save or zip, gzip, and .npy
-
-
-class _Layout(NamedTuple):
-    dtype: DType
-    ids: int
-    ids_a_row: int
+    if isinstance(value, list):
+        return list(map(_without_gaps, value))
+    return value
 
 
 def read_ids(path: Path, vocab_size: int, seen: Seen) -> Iterator[tuple[HostArray, bool]]:
-    """The ids in pieces, each with whether it begins a row. Only a two-dimensional `.npy` has more than one."""
+    """The ids in pieces, each with whether it begins a row. Only a two-dimensional `.npy` has more than one.
+
+    A `.bin` is nanoGPT's, of bare ids, or llm.c's, with its header.
+    """
     with reading(path), path.open("rb") as file:
         size = path.stat().st_size
-        dtype, count, row = _npy(path, file) if path.suffix.lower() == ".npy" else _bin(path, file, size)
+        if path.suffix.lower() == ".npy":
+            dtype, count, row = _npy(path, file)
+        else:
+            dtype, count, row = _bin(path, file, size)
         if size - file.tell() != count * dtype.itemsize:
             raise InputError(f"{path} is damaged: its length is not that of {count:,} ids of {dtype.name}")
         if not count:
@@ -303,7 +309,8 @@ def read_ids(path: Path, vocab_size: int, seen: Seen) -> Iterator[tuple[HostArra
         done = 0
         while done < count:
             ids = np.frombuffer(file.read(min(_PIECE, row - done % row) * dtype.itemsize), dtype)
-            if (wrong := np.flatnonzero((ids < 0) | (ids >= vocab_size))).size:
+            wrong = np.flatnonzero((ids < 0) | (ids >= vocab_size))
+            if wrong.size:
                 raise InputError(
                     f"{path}, token {done + wrong[0] + 1:,}: the id is {ids[wrong[0]]}, but the ids are 0 to "
                     f"{vocab_size - 1:,}; use the tokenizer that made the file"
@@ -313,11 +320,12 @@ def read_ids(path: Path, vocab_size: int, seen: Seen) -> Iterator[tuple[HostArra
             seen(file.tell())
 
 
-def _bin(path: Path, file: BinaryIO, size: int) -> _Layout:
+def _bin(path: Path, file: BinaryIO, size: int) -> tuple[DType, int, int]:
+    """The type of the ids, their count, and how many are in a row."""
     head = file.read(_LLMC_HEADER)
     magic, version, count = struct.unpack_from("<3i", head.ljust(12))
     if (magic, version) in _LLMC_DTYPES:
-        return _Layout(np.dtype(_LLMC_DTYPES[magic, version]), count, count)
+        return np.dtype(_LLMC_DTYPES[magic, version]), count, count
     if magic in {known for known, _ in _LLMC_DTYPES}:
         raise InputError(f"{path} is an llm.c token file of version {version}, which gpudrop does not know")
     if head.startswith(_OTHER_FORMATS):
@@ -328,21 +336,24 @@ def _bin(path: Path, file: BinaryIO, size: int) -> _Layout:
             f"{path} seems to hold ids of 32 bits or more, and a bare .bin has 16; save it as .npy"
         )
     file.seek(0)
-    return _Layout(np.dtype("<u2"), size // 2, size // 2)
+    return np.dtype("<u2"), size // 2, size // 2
 
 
-def _npy(path: Path, file: BinaryIO) -> _Layout:
+def _npy(path: Path, file: BinaryIO) -> tuple[DType, int, int]:
     npy = np.lib.format
     try:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        )
-        shape, by_column, dtype = read_header(file)
+        if npy.read_magic(file) == (1, 0):
+            shape, by_column, dtype = npy.read_array_header_1_0(file)
+        else:
+            shape, by_column, dtype = npy.read_array_header_2_0(file)
     except (ValueError, SyntaxError, TokenError) as error:
         raise InputError(f"{path} is not a .npy file: {error}") from None
     if dtype.kind not in "iu" or len(shape) not in (1, 2) or by_column:
-        raise InputError(
-            f"{path} holds {dtype.name} of shape {shape}{' in Fortran order' * by_column}; "
-            "token ids are whole numbers, in one row or several"
-        )
-    return _Layout(dtype, math.prod(shape), math.prod(shape) if shape[-1] == 1 else shape[-1])
+        held = f"{dtype.name} of shape {shape}"
+        if by_column:
+            held += " in Fortran order"
+        raise InputError(f"{path} holds {held}; token ids are whole numbers, in one row or several")
+    count = math.prod(shape)
+    if shape[-1] == 1:  # a column is one run of ids
+        return dtype, count, count
+    return dtype, count, shape[-1]

@@ -67,26 +67,28 @@ def fetching(repository: str, failure: str) -> Iterator[None]:
 
 
 def _parts(address: str) -> re.Match[str]:
-    if (match := _ADDRESS.fullmatch(address.replace("\\", "/"))) is None:
+    match = _ADDRESS.fullmatch(address.replace("\\", "/"))
+    if match is None:
         raise InputError(f"name a data set as hf://datasets/owner/name[@revision][/path], not {address}")
     return match
 
 
 def _chosen(names: list[str], path: str, splits: Sequence[str], address: str) -> list[str]:
-    if matched := [name for name in names if name == path or fnmatchcase(name, path)]:
+    matched = [name for name in names if name == path or fnmatchcase(name, path)]
+    if matched:
         return matched
     inside = [name for name in names if _is_data(name) and PurePosixPath(name).is_relative_to(path)]
     if not inside:
         raise InputError(f"there is no data in {address}")
-    by_split = (
-        [n for n in inside if split in re.split("[^a-z]", n.removeprefix(path).lower())] for split in splits
-    )
-    chosen = next(filter(None, by_split), inside)
-    if others := sorted({*inside} - {*chosen}):
-        _log.warning(
-            "files of other splits in %s are left out: %d, such as %s", address, len(others), others[0]
-        )
-    return chosen
+    for split in splits:
+        chosen = [name for name in inside if split in re.split("[^a-z]", name.removeprefix(path).lower())]
+        if chosen:
+            others = sorted({*inside} - {*chosen})
+            if others:
+                hint = "files of other splits in %s are left out: %d, such as %s"
+                _log.warning(hint, address, len(others), others[0])
+            return chosen
+    return inside
 
 
 def _is_data(name: str) -> bool:
@@ -99,8 +101,8 @@ def _remedy(repository: str, error: BaseException) -> str:
     from huggingface_hub import constants, errors
 
     for one in (error, error.__cause__):
-        response = one.response if isinstance(one, errors.HfHubHTTPError) else None
-        if isinstance(one, errors.GatedRepoError) or getattr(response, "status_code", None) == 403:
+        forbidden = isinstance(one, errors.HfHubHTTPError) and getattr(one.response, "status_code", 0) == 403
+        if forbidden or isinstance(one, errors.GatedRepoError):
             return (
                 f"access is refused. If it is gated, accept its licence at {constants.ENDPOINT}/{repository} "
                 "and run `hf auth login`, or set HF_TOKEN, with a token that may read gated repositories"

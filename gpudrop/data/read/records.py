@@ -1,4 +1,8 @@
-"""Which fields of a file's records hold what. Its first record settles that for all."""
+"""What a record holds: a text, a prompt and its completion, or a chat.
+
+`layout_of` tells from the names of a record's fields which of them hold what, and `content` reads a record by that.
+A file's first record settles the layout for all.
+"""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -21,6 +25,16 @@ _BESIDE_A_CHAT = ("tools",)
 _BESIDE_AN_INSTRUCTION = ("system", "system_prompt", "history", "input", "context", "tools")
 _USUAL = {"text", *_CHATS, *_PROMPTS, *_ANSWERS, *_BESIDE_AN_INSTRUCTION}
 
+MOST_MESSAGES = 1024
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
+    ("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"
+)
+# 0 or false in any of these keeps a message from being learned.
+_SWITCHES = ("weight", "train", "training", "loss")
+_KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
+_KINDS |= dict.fromkeys((int, float), "a number")
+
 
 class Form(StrEnum):
     """What a file holds. All but the first two are records."""
@@ -32,12 +46,6 @@ class Form(StrEnum):
     INSTRUCTIONS = "instructions"  # the prompt is a user's turn
     PAIRS = "pairs"  # instructions if the tokenizer has a chat template, and else completions
     CHATS = "chats"
-
-
-_MAY_BE_MEANT = {
-    Form.INSTRUCTIONS: ((*_PROMPTS, *_ANSWERS), "choose with --prompt-field and --completion-field"),
-    Form.CHATS: (("system",), "make it the first message"),
-}
 
 
 class Fields(NamedTuple):
@@ -66,6 +74,17 @@ class Layout(NamedTuple):
         return f"{self.form} in {' and '.join(map(repr, self.needed))}" if self.needed else str(self.form)
 
 
+class Completion(NamedTuple):
+    prompt: str
+    completion: str
+
+    def as_chat(self) -> Chat:
+        return Chat([_said("user", self.prompt), _said("assistant", self.completion)], answers=(1,))
+
+
+Content = str | Completion | Chat
+
+
 def layout_of(names: Collection[str], asked: Fields) -> Layout:
     """A name may have capitals, and spaces round it."""
     spelt = {_folded(name): name for name in names} | {name: name for name in names}
@@ -73,8 +92,9 @@ def layout_of(names: Collection[str], asked: Fields) -> Layout:
     def find(usual: Collection[str], named: str | None = None) -> str | None:
         if named is None:
             return next((spelt[name] for name in usual if name in spelt), None)
-        if (found := spelt.get(named) or spelt.get(_folded(named))) is None:
-            raise missing(named, names)
+        found = spelt.get(named) or spelt.get(_folded(named))
+        if found is None:
+            raise _missing(named, names)
         return found
 
     def layout(form: Form, *needed: str, beside: Collection[str] = ()) -> Layout:
@@ -97,7 +117,9 @@ def layout_of(names: Collection[str], asked: Fields) -> Layout:
         return layout(Form.COMPLETIONS, prompt, answer, beside=_BESIDE_A_CHAT)
     if _folded(prompt) in _INSTRUCTIONS or (_folded(prompt) in _PROMPTS and _folded(answer) in _ANSWERS):
         # An Alpaca set whose first record has only an `input` has instructions further on.
-        beside = _BESIDE_AN_INSTRUCTION + ("instruction",) * (_folded(prompt) == "input")
+        beside = list(_BESIDE_AN_INSTRUCTION)
+        if _folded(prompt) == "input":
+            beside.append("instruction")
         return layout(Form.INSTRUCTIONS, prompt, answer, beside=beside)
     return layout(Form.PAIRS, prompt, answer)
 
@@ -115,28 +137,24 @@ def passed_over(names: Collection[str], layout: Layout) -> str | None:
     others = [name for name in names if name not in layout.fields]
     if layout.form == Form.DOCUMENTS and has_layout(others, Fields()):
         first, *rest = layout_of(others, Fields()).needed
-        fix = (
-            f"give --prompt-field {first!r} --completion-field {rest[0]!r}" if rest else "take that field out"
-        )
+        fix = "take that field out"
+        if rest:
+            fix = f"give --prompt-field {first!r} --completion-field {rest[0]!r}"
         return f"is read by its field 'text', all of which is learned; to learn only the answers, {fix}"
-    meant, fix = _MAY_BE_MEANT.get(layout.form, ((), ""))
-    unused = next((name for name in others if _folded(name) in meant), None)
-    return unused and f"is read as {layout}, and its field {unused!r} is not used; {fix}"
-
-
-def missing(name: str, names: Collection[str]) -> InputError:
-    return InputError(f"the field {name!r} is missing ({_listed(names)})")
-
-
-def _listed(names: Collection[str]) -> str:
-    return f"it has {', '.join(repr(name[:40]) for name in list(names)[:12]) or 'no fields'}"
+    for name in others:
+        unused = f"is read as {layout}, and its field {name!r} is not used"
+        if layout.form == Form.INSTRUCTIONS and _folded(name) in (*_PROMPTS, *_ANSWERS):
+            return f"{unused}; choose with --prompt-field and --completion-field"
+        if layout.form == Form.CHATS and _folded(name) == "system":
+            return f"{unused}; make it the first message"
+    return None
 
 
 def _unknown(names: Collection[str], prompt: str | None, answer: str | None) -> InputError:
     if prompt or answer:
         part = "completion" if prompt else "prompt"
         return InputError(
-            f"{missing(part, names)}; name it with --{part}-field, or a field of plain text with --text-field"
+            f"{_missing(part, names)}; name it with --{part}-field, or a field of plain text with --text-field"
         )
     return InputError(
         f"the record has no 'text', 'prompt' and 'completion', or 'messages' ({_listed(names)}); name its fields "
@@ -144,33 +162,16 @@ def _unknown(names: Collection[str], prompt: str | None, answer: str | None) -> 
     )
 
 
+def _missing(name: str, names: Collection[str]) -> InputError:
+    return InputError(f"the field {name!r} is missing ({_listed(names)})")
+
+
+def _listed(names: Collection[str]) -> str:
+    return f"it has {', '.join(repr(name[:40]) for name in list(names)[:12]) or 'no fields'}"
+
+
 def _folded(name: str) -> str:
     return name.strip().lower()
-
-
-MOST_MESSAGES = 1024
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-_SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
-    ("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"
-)
-_SWITCHES = (
-    "weight",
-    "train",
-    "training",
-    "loss",
-)  # 0 or false in any of these keeps a message from being learned
-_KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
-
-
-class Completion(NamedTuple):
-    prompt: str
-    completion: str
-
-    def as_chat(self) -> Chat:
-        return Chat([_said("user", self.prompt), _said("assistant", self.completion)], answers=(1,))
-
-
-Content = str | Completion | Chat
 
 
 def content(record: object, layout: Layout) -> Content:
@@ -181,17 +182,19 @@ def content(record: object, layout: Layout) -> Content:
     if layout.form == Form.CHATS:
         return _chat([], _list(fields, *layout.needed), beside)
     prompt, answer = layout.needed
-    if isinstance(fields.get(prompt), list) or all(
-        _holds_messages(fields.get(name)) for name in layout.needed
-    ):
-        is_text = isinstance(fields.get(answer), str) and not _holds_messages(fields[answer])
-        turns = [_said("assistant", _text(fields, answer))] if is_text else _list(fields, answer)
+    both_are_messages = _holds_messages(fields.get(prompt)) and _holds_messages(fields.get(answer))
+    if isinstance(fields.get(prompt), list) or both_are_messages:
+        if isinstance(fields.get(answer), str) and not _holds_messages(fields[answer]):
+            turns = [_said("assistant", _text(fields, answer))]
+        else:
+            turns = _list(fields, answer)
         return _chat(_list(fields, prompt), turns, beside)
     pair = Completion(_text(fields, prompt), _text(fields, answer))
     if layout.form != Form.INSTRUCTIONS:
         return pair
-    parts = [_text(beside, name) if name in beside else "" for name in ("instruction", "input", "context")]
-    asked = _said("user", "\n\n".join(filter(str.strip, [parts[0], pair.prompt, *parts[1:]])))
+    given = {name: _text(beside, name) for name in ("instruction", "input", "context") if name in beside}
+    parts = [given.pop("instruction", ""), pair.prompt, *given.values()]
+    asked = _said("user", "\n\n".join(filter(str.strip, parts)))
     return _chat([], [*_history(beside), asked, _said("assistant", pair.completion)], beside)
 
 
@@ -203,7 +206,8 @@ def as_object(value: object, name: str) -> dict[str, Any]:
 
 def _chat(prompt: list[Any], turns: list[Any], beside: Mapping[str, Any]) -> Chat:
     """No message of the `prompt` is learned."""
-    if (count := len(prompt) + len(turns)) > MOST_MESSAGES:
+    count = len(prompt) + len(turns)
+    if count > MOST_MESSAGES:
         raise InputError(f"the record has {count:,} messages, and the most is {MOST_MESSAGES:,}")
     messages = [_message(message, number) for number, message in enumerate([*prompt, *turns], 1)]
     system = [_said("system", _text(beside, name)) for name in ("system", "system_prompt") if name in beside]
@@ -214,8 +218,7 @@ def _chat(prompt: list[Any], turns: list[Any], beside: Mapping[str, Any]) -> Cha
     notes = []
     if any(messages[n].get("weight", 1) not in (1, "1") for n in answers):
         notes.append("have a weight that is neither 0 nor 1, which counts as 1")
-    tools = _unpacked(beside.get("tools", []))
-    tools = list(map(_unpacked, tools)) if isinstance(tools, list) else [tools]
+    tools = list(map(_unpacked, _one_or_more(beside.get("tools", []))))
     if not all(isinstance(tool, dict) for tool in tools):
         notes.append("have `tools` that are not a list of objects, and are left out")
         tools = []
@@ -235,20 +238,23 @@ def _message(message: object, number: int) -> Message:
     """In the form that templates take. A field that is null is left out, as in transformers."""
     try:
         given = as_object(_unpacked(message), "it")
-        given = _from_sharegpt(given) if "from" in given and "role" not in given else given
+        if "from" in given and "role" not in given:
+            given = _from_sharegpt(given)
         fields = {name: value for name, value in given.items() if value is not None}
         # A role that is misspelt would keep an answer from being learned, and nobody would know.
         role = _text(given, "role")[:40].strip().lower()
-        fields["role"] = checks.one_of("the role", "tool" if role == "function" else role, _ROLES)
-        if calls := _calls(fields):
+        if role == "function":
+            role = "tool"
+        fields["role"] = checks.one_of("the role", role, _ROLES)
+        calls = _calls(fields)
+        if calls:
             fields["tool_calls"] = calls
-        if reasons := [fields[name] for name in REASONING if isinstance(fields.get(name), str)]:
-            fields = fields | {
-                "reasoning_content": reasons[0],
-                "thinking": fields.get("thinking", reasons[0]),
-            }
-        if isinstance(parts := fields.get("content"), list):
-            fields["content"] = "".join(_text(as_object(part, "a part"), "text") for part in parts)
+        reasons = [fields[name] for name in REASONING if isinstance(fields.get(name), str)]
+        if reasons:
+            fields["reasoning_content"] = reasons[0]
+            fields.setdefault("thinking", reasons[0])
+        if isinstance(fields.get("content"), list):
+            fields["content"] = "".join(_text(as_object(one, "a part"), "text") for one in fields["content"])
         elif "content" in fields or not (calls or reasons):
             _text(given, "content")
         return fields
@@ -267,13 +273,14 @@ def _calls(message: Mapping[str, Any]) -> list[dict[str, Any]]:
     """`function_call` is the older way to make one."""
     if message.get("tool_calls"):
         return [as_object(_unpacked(call), "a call") for call in _list(message, "tool_calls")]
-    called = _unpacked(message.get("function_call") or [])
-    functions = called if isinstance(called, list) else [called]
+    functions = _one_or_more(message.get("function_call") or [])
     return [{"type": "function", "function": as_object(one, "a call")} for one in functions]
 
 
 def _history(beside: Mapping[str, Any]) -> Iterator[Message]:
-    for pair in _list(beside, "history") if "history" in beside else ():
+    if "history" not in beside:
+        return
+    for pair in _list(beside, "history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise InputError("the field 'history' must be a list of pairs, each a question and its answer")
         yield from map(_said, ("user", "assistant"), pair)
@@ -287,8 +294,17 @@ def _unpacked(value: object) -> object:
     """A table's cell, or a column of mixed shapes, holds a list or an object as JSON text."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
-            return value if is_too_deep(parsed := json.loads(value)) else parsed
+            parsed = json.loads(value)
+            if not is_too_deep(parsed):
+                return parsed
     return value
+
+
+def _one_or_more(value: object) -> list[Any]:
+    value = _unpacked(value)
+    if isinstance(value, list):
+        return value
+    return [value]
 
 
 def _text(fields: Mapping[str, Any], name: str) -> str:
@@ -304,7 +320,7 @@ def _list(fields: Mapping[str, Any], name: str) -> list[Any]:
 
 def _field(fields: Mapping[str, Any], name: str) -> object:
     if name not in fields:
-        raise missing(name, fields)
+        raise _missing(name, fields)
     return fields[name]
 
 
@@ -315,4 +331,4 @@ def _of_kind(kind: type, name: str, value: object) -> Any:
 
 
 def _kind(value: object) -> str:
-    return "a number" if type(value) in (int, float) else _KINDS.get(type(value), type(value).__name__)
+    return _KINDS.get(type(value), type(value).__name__)

@@ -22,7 +22,6 @@ PIECE_BYTES = 2**20
 _MOST_WHOLE = 2**27
 _GZIP = b"\x1f\x8b"
 _ZSTANDARD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # the second as pzstd begins
-_OR_NAME_IT = ", or for data give its --encoding, such as cp1252"
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "UTF-32-LE",
@@ -31,6 +30,10 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "UTF-16-BE",
     codecs.BOM_UTF8: "UTF-8",
 }
+
+
+class BlankError(InputError):
+    """A file holds nothing but spaces."""
 
 
 def unseen(done: int) -> None:
@@ -49,24 +52,21 @@ def read_text(path: Path, seen: Seen = unseen, encoding: str | None = None) -> I
         raise BlankError(f"{path} is empty: it holds no text")
 
 
-def check_encoding(encoding: str | None) -> None:
-    try:
-        "a".encode(encoding or "utf-8")
-    except (LookupError, ValueError):
-        raise InputError(f"--encoding must name a text encoding, such as cp1252, not {encoding!r}") from None
-
-
 def read_whole(path: Path, most: int = _MOST_WHOLE) -> str:
     """The text of a file of settings, which may have up to `most` characters."""
     text = ""
     for piece in read_text(path):
-        if len(text := text + piece) > most:
+        text += piece
+        if len(text) > most:
             raise InputError(f"{path} is longer than {most:,} characters")
     return text
 
 
-class BlankError(InputError):
-    """A file holds nothing but spaces."""
+def python_manual() -> Iterator[str]:
+    """The help topics that Python ships, about 450 KB of English and code."""
+    from pydoc_data.topics import topics  # slow to import, and seldom wanted
+
+    return (f"{topics[name]}\n" for name in sorted(topics))
 
 
 @contextmanager
@@ -80,24 +80,34 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
-def python_manual() -> Iterator[str]:
-    """The help topics that Python ships, about 450 KB of English and code."""
-    from pydoc_data.topics import topics  # slow to import, and seldom wanted
+def check_encoding(encoding: str | None) -> None:
+    try:
+        "a".encode(encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise InputError(f"--encoding must name a text encoding, such as cp1252, not {encoding!r}") from None
 
-    return (f"{topics[name]}\n" for name in sorted(topics))
+
+def check_characters(text: str) -> str:
+    """Half of a surrogate pair can come from a JSON escape or from a command line."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text holds {text[error.start]!r}, which is not a character") from None
+    return text
 
 
 def _unpacked(file: io.BufferedReader) -> io.BufferedIOBase:
     if file.peek(4).startswith(_ZSTANDARD):
         return zstd.ZstdFile(file)
-    return gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
+    if file.peek(2).startswith(_GZIP):
+        return gzip.GzipFile(fileobj=file)
+    return file
 
 
 def _decode(path: Path, file: io.BufferedIOBase, given: str | None) -> Iterator[str]:
     raw = file.read(PIECE_BYTES)
-    mark, encoding = next(
-        (item for item in _MARKS.items() if raw.startswith(item[0])), (b"", given or "UTF-8")
-    )
+    mark = next(filter(raw.startswith, _MARKS), b"")
+    encoding = _MARKS.get(mark, given or "UTF-8")
     characters = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     raw, line = raw.removeprefix(mark), 1
@@ -105,12 +115,14 @@ def _decode(path: Path, file: io.BufferedIOBase, given: str | None) -> Iterator[
         try:
             piece = newlines.decode(characters.decode(raw, final=not raw), final=not raw)
         except UnicodeDecodeError as error:
-            line += newlines.decode(
-                error.object[: error.start].decode(encoding, "replace"), final=True
-            ).count("\n")
+            before = error.object[: error.start].decode(encoding, "replace")
+            line += newlines.decode(before, final=True).count("\n")
+            advice = "save the file as UTF-8 text"
+            if not mark:
+                advice += ", or for data give its --encoding, such as cp1252"
             raise InputError(
                 f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {encoding} "
-                f"({error.reason}); save the file as UTF-8 text{_OR_NAME_IT * (not mark)}"
+                f"({error.reason}); {advice}"
             ) from None
         except UnicodeError as error:
             raise InputError(f"{path} is not valid {encoding}: {error}") from None
@@ -123,13 +135,5 @@ def _decode(path: Path, file: io.BufferedIOBase, given: str | None) -> Iterator[
         yield piece
         if not raw:
             return
-        raw, line = file.read(PIECE_BYTES), line + piece.count("\n")
-
-
-def check_characters(text: str) -> str:
-    """Half of a surrogate pair can come from a JSON escape or from a command line."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"the text holds {text[error.start]!r}, which is not a character") from None
-    return text
+        line += piece.count("\n")
+        raw = file.read(PIECE_BYTES)

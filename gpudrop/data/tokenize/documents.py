@@ -1,4 +1,7 @@
-"""Telling a person which of their records are not trained on as they stand."""
+"""From a file to documents of token ids: where each begins and ends, and which of its tokens are learned.
+
+A `Tally` counts the records that are not trained on as they stand, so that a person can be told.
+"""
 
 import itertools
 import logging
@@ -17,69 +20,18 @@ from gpudrop.data.read.files import DataFile
 from gpudrop.data.read.formats import read_ids
 from gpudrop.data.read.records import Completion, Form
 from gpudrop.data.read.text import Seen, unseen
-from gpudrop.data.tokenize.template import ChatError, ChatTemplate
-from gpudrop.data.tokenize.tokenizer import Piece, Tokenizer, batched, cut
-
-_log = logging.getLogger(__name__)
-
-
-class Tally(msgspec.Struct):
-    """Of a file's `records`, those that were `cut` to the context, and those left out as `empty` of targets."""
-
-    records: int = 0
-    cut: int = 0
-    empty: int = 0
-    targets_cut: int = 0
-    lengths: dict[int, int] = {}  # how many examples have each, before any cut
-    notes: dict[str, tuple[int, int]] = {}  # how many records each is about, and the line of the first
-
-    def note(self, note: str, line: int) -> None:
-        count, first = self.notes.get(note, (0, line))
-        self.notes[note] = count + 1, first
-
-
-def warn(files: Sequence[DataFile], tallies: Sequence[Tally], context: int) -> None:
-    """One warning of each kind, however many files there are."""
-    counted = list(zip(files, tallies, strict=True))
-    if cut := [(file, tally.cut, tally.records) for file, tally in counted if tally.cut]:
-        _log.warning("%s were cut to the context of %s tokens", _share(cut), f"{context:,}")
-    if empty := [(file, tally.empty, tally.records) for file, tally in counted if tally.empty]:
-        within = f" in their first {context:,} tokens" * any(file.has_answers for file, _, _ in empty)
-        _log.warning("%s had no targets%s, and are left out", _share(empty), within)
-    noted, places = defaultdict(list), dict[str, str]()
-    for file, tally in counted:
-        for note, (count, line) in tally.notes.items():
-            noted[note].append((file, count, tally.records))
-            places.setdefault(note, file.place(line))
-    for note, counts in noted.items():
-        _log.warning("%s %s (first at %s)", _share(counts), note, places[note])
-
-
-def no_targets(files: Sequence[DataFile], tallies: Sequence[Tally], context: int) -> InputError:
-    name = files[0] if len(files) == 1 else "the data"
-    if not any(file.has_answers for file in files):
-        return InputError(f"{name} has no targets: every text in it is empty")
-    if any(tally.targets_cut for tally in tallies):
-        return InputError(
-            f"{name} has no targets: no answer begins in the first {context:,} tokens of its record; "
-            "give a larger --context"
-        )
-    notes = "".join(
-        f"; records {note}" for note in dict.fromkeys(n for tally in tallies for n in tally.notes)
-    )
-    return InputError(
-        f"{name} has no targets: no completion, and no message of the 'assistant' that is to be learned, begins in "
-        f"the first {context:,} tokens of its record{notes}"
-    )
-
-
-def _share(counts: list[tuple[DataFile, int, int]]) -> str:
-    files, some, records = zip(*counts, strict=True)
-    where = files[0] if len(files) == 1 else f"{len(files):,} files, such as {files[0]},"
-    return f"{sum(some):,} of {sum(records):,} records in {where}"
-
+from gpudrop.data.tokenize.template import ChatError, ChatTemplate, batched
+from gpudrop.data.tokenize.tokenizer import Piece, Tokenizer, split_text
 
 _BARE = "have an empty answer, which teaches the model to stop at once"
+
+BATCH_CHARACTERS = 2**18
+_SPLIT_OTHERWISE = (
+    "have a prompt that ends in a space, which is trained as part of the next token but is a token of its own "
+    "when sampling; move the space to the start of the completion"
+)
+
+_log = logging.getLogger(__name__)
 
 
 class Chunk(NamedTuple):
@@ -102,7 +54,7 @@ class Encoder:
     def __init__(self, file: DataFile, tokenizer: Tokenizer, template: ChatTemplate, context: int) -> None:
         self._file, self._tokenizer, self._template, self._context = file, tokenizer, template, context
         self._opening = np.array(tokenizer.opening, np.uint32)
-        self._ending = np.array([] if tokenizer.end is None else [tokenizer.end], np.uint32)
+        self._ending = np.array(tokenizer.ending, np.uint32)
         self.tally = Tally()
 
     def chunks(self, seen: Seen) -> Iterator[Chunk]:
@@ -123,22 +75,26 @@ class Encoder:
 
     def _parts(self, seen: Seen) -> Iterator[_Part]:
         if not self._file.has_records:
-            yield from (_Part(self._unopened(piece), 1, False) for piece in cut(self._file.text(seen)))
+            yield from (_Part(self._unopened(piece), 1, False) for piece in split_text(self._file.text(seen)))
             return
         for line, text in self._file.records(seen):
-            pieces = list(map(self._unopened, cut([self._unended(str(text))])))
+            pieces = list(map(self._unopened, split_text([self._unended(str(text))])))
             self.tally.records += 1
             self.tally.empty += not pieces
             yield from (_Part(piece, line, piece is pieces[-1]) for piece in pieces)
 
     def _unopened(self, piece: Piece) -> Piece:
         """Without a first token of its own, as every document is given one."""
-        return piece if piece.continues else Piece(piece.text.removeprefix(self._tokenizer.opening_text))
+        if piece.continues:
+            return piece
+        return Piece(piece.text.removeprefix(self._tokenizer.opening_text))
 
     def _unended(self, text: str) -> str:
         """Without an end token of its own, as every record is given one."""
         end, stripped = self._tokenizer.end_text, text.rstrip()
-        return stripped.removesuffix(end) if end and stripped.endswith(end) else text
+        if end and stripped.endswith(end):
+            return stripped.removesuffix(end)
+        return text
 
     def _texts(self, parts: Iterable[_Part]) -> Iterator[Chunk]:
         """A document begins at its first token, as some tokenizers make none of spaces."""
@@ -146,8 +102,10 @@ class Encoder:
         for batch in batched(parts, lambda part: len(part.piece.text) + 64, BATCH_CHARACTERS):
             for part, ids in zip(batch, self._tokenizer.encode_pieces([p.piece for p in batch]), strict=True):
                 begun &= part.piece.continues
-                if len(ids):
-                    yield Chunk(ids) if begun else Chunk(np.append(self._opening, ids), part.line)
+                if len(ids) and begun:
+                    yield Chunk(ids)
+                elif len(ids):
+                    yield Chunk(np.append(self._opening, ids), part.line)
                     begun = True
                 if part.ends_record and begun:
                     yield Chunk(self._ending)
@@ -156,25 +114,21 @@ class Encoder:
     def _examples(self, seen: Seen) -> Iterator[Chunk]:
         tally = self.tally
         for example in Examples(self._tokenizer, self._template, self._context).of(self._file, seen):
-            kept, beyond = example.kept(self._context), int(example.learned[self._context :].sum())
+            kept = example.kept(self._context)
+            beyond = int(example.learned[self._context :].sum())
             tally.records += 1
             tally.empty += not kept
             tally.cut += bool(kept and beyond)
             tally.targets_cut += beyond
-            if length := len(example.ids):
+            length = len(example.ids)
+            if length:
                 tally.lengths[length] = tally.lengths.get(length, 0) + 1
-            is_bare = kept and example.learned.sum() == 1 and example.ids[kept - 1] in self._tokenizer.stops
-            for note in (*example.notes, *[_BARE] * bool(is_bare)):
+            for note in example.notes:
                 tally.note(note, example.line)
+            if kept and example.learned.sum() == 1 and example.ids[kept - 1] in self._tokenizer.stops:
+                tally.note(_BARE, example.line)
             if kept:
                 yield Chunk(example.ids[:kept], example.line, example.learned[:kept])
-
-
-BATCH_CHARACTERS = 2**18
-_SPLIT_OTHERWISE = (
-    "have a prompt that ends in a space, which is trained as part of the next token but is a token of its own "
-    "when sampling; move the space to the start of the completion"
-)
 
 
 class Example(NamedTuple):
@@ -204,9 +158,8 @@ class Examples:
             records = ((line, one.as_chat() if isinstance(one, Completion) else one) for line, one in records)
         for kind, some in itertools.groupby(records, lambda record: type(record[1])):
             if kind is Chat:
-                yield from self._encoded(
-                    self._chats(file, cast(Iterable[tuple[int, Chat]], some)), opened=False
-                )
+                chats = self._chats(file, cast(Iterable[tuple[int, Chat]], some))
+                yield from self._encoded(chats, opened=False)
             else:
                 joined = ((line, self._joined(cast(Completion, record))) for line, record in some)
                 yield from self._encoded(joined, opened=True)
@@ -236,8 +189,10 @@ class Examples:
                     if opened and text[start - 1 : start].isspace() and start not in ends:
                         notes = (*notes, _SPLIT_OTHERWISE)
                 example = Example(line, text, ids, ends, learned, notes)
-                example = self._ended(example, answers[-1][1]) if answers else example
-                example = self._opened(example) if opened else example
+                if answers:
+                    example = self._ended(example, answers[-1][1])
+                if opened:
+                    example = self._opened(example)
                 example.learned[:1] = False  # nothing comes before it
                 yield example
 
@@ -268,3 +223,64 @@ class Examples:
     def _reach(self) -> int:
         """More characters than a row can hold, so that the rest of a long record need not be encoded."""
         return (self._context + 1) * max(int(self._tokenizer.byte_counts.max()), 128)
+
+
+class Tally(msgspec.Struct):
+    """Of a file's `records`, those that were `cut` to the context, and those left out as `empty` of targets."""
+
+    records: int = 0
+    cut: int = 0
+    empty: int = 0
+    targets_cut: int = 0
+    lengths: dict[int, int] = {}  # how many examples have each, before any cut
+    notes: dict[str, tuple[int, int]] = {}  # how many records each is about, and the line of the first
+
+    def note(self, note: str, line: int) -> None:
+        count, first = self.notes.get(note, (0, line))
+        self.notes[note] = count + 1, first
+
+
+def warn(files: Sequence[DataFile], tallies: Sequence[Tally], context: int) -> None:
+    """One warning of each kind, however many files there are."""
+    counted = list(zip(files, tallies, strict=True))
+    cut = [(file, tally.cut, tally.records) for file, tally in counted if tally.cut]
+    if cut:
+        _log.warning("%s were cut to the context of %s tokens", _share(cut), f"{context:,}")
+    empty = [(file, tally.empty, tally.records) for file, tally in counted if tally.empty]
+    if any(file.has_answers for file, _, _ in empty):
+        _log.warning(
+            "%s had no targets in their first %s tokens, and are left out", _share(empty), f"{context:,}"
+        )
+    elif empty:
+        _log.warning("%s had no targets, and are left out", _share(empty))
+    noted = defaultdict(list)
+    places: dict[str, str] = {}
+    for file, tally in counted:
+        for note, (count, line) in tally.notes.items():
+            noted[note].append((file, count, tally.records))
+            places.setdefault(note, file.place(line))
+    for note, counts in noted.items():
+        _log.warning("%s %s (first at %s)", _share(counts), note, places[note])
+
+
+def no_targets(files: Sequence[DataFile], tallies: Sequence[Tally], context: int) -> InputError:
+    name = files[0] if len(files) == 1 else "the data"
+    if not any(file.has_answers for file in files):
+        return InputError(f"{name} has no targets: every text in it is empty")
+    if any(tally.targets_cut for tally in tallies):
+        return InputError(
+            f"{name} has no targets: no answer begins in the first {context:,} tokens of its record; "
+            "give a larger --context"
+        )
+    noted = dict.fromkeys(note for tally in tallies for note in tally.notes)
+    notes = "".join(f"; records {note}" for note in noted)
+    return InputError(
+        f"{name} has no targets: no completion, and no message of the 'assistant' that is to be learned, begins in "
+        f"the first {context:,} tokens of its record{notes}"
+    )
+
+
+def _share(counts: list[tuple[DataFile, int, int]]) -> str:
+    files, some, records = zip(*counts, strict=True)
+    where = files[0] if len(files) == 1 else f"{len(files):,} files, such as {files[0]},"
+    return f"{sum(some):,} of {sum(records):,} records in {where}"

@@ -5,9 +5,9 @@ import pickle
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import IO, Self, cast
+from typing import IO, Self, TypeVar, cast
 
 from gpudrop.base.errors import InputError
 from gpudrop.data.chat.messages import (
@@ -21,7 +21,7 @@ from gpudrop.data.chat.messages import (
     Task,
     TemplateError,
 )
-from gpudrop.data.tokenize.tokenizer import Tokenizer, batched
+from gpudrop.data.tokenize.tokenizer import Tokenizer
 
 # For a tokenizer that has no template of its own.
 PLAIN = (
@@ -31,6 +31,8 @@ PLAIN = (
 )
 _TASK_CHARACTERS = 2**18
 _MOST_PROCESSES = 16  # more would only wait for the one that reads the file
+
+Item = TypeVar("Item")
 
 
 class ChatError(InputError):
@@ -43,7 +45,8 @@ class ChatTemplate:
     """Its processes start as they are needed, and end when its `with` block does."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        conventions, self._name = tokenizer.conventions, tokenizer.template_name
+        conventions = tokenizer.conventions
+        self._name = tokenizer.template_name
         self._source = Source(conventions.template or PLAIN, conventions.specials, tokenizer.stop_texts)
         self._workers: list[_Worker] = []
 
@@ -59,7 +62,9 @@ class ChatTemplate:
         cores = min(_cores(), _MOST_PROCESSES)
         for number, batch in enumerate(batched(chats, _size, _TASK_CHARACTERS)):
             # The first batch goes alone, so that a template that is out of bounds is so in one process only.
-            done = busy.popleft().results() if len(busy) == cores or number == 1 else []
+            done = []
+            if len(busy) == cores or number == 1:
+                done = busy.popleft().results()
             lines, some = zip(*batch, strict=True)
             busy.append(self._worker(max(number - 1, 0) % cores).given(lines, Task(list(some), reach)))
             yield from done
@@ -83,7 +88,8 @@ class _Worker:
     """`multiprocessing` would either fork a process that holds a GPU, or run the user's script again."""
 
     def __init__(self, source: Source, name: str) -> None:
-        self._name, self._lines = name, cast(Sequence[int], ())
+        self._name = name
+        self._lines: Sequence[int] = ()
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "gpudrop.data.chat.worker"],
@@ -95,10 +101,8 @@ class _Worker:
             )
         except OSError as error:
             raise InputError(f"cannot start a process for {name}: {error.strerror}") from error
-        self._requests, self._replies = (
-            cast(IO[bytes], self._process.stdin),
-            cast(IO[bytes], self._process.stdout),
-        )
+        self._requests = cast(IO[bytes], self._process.stdin)
+        self._replies = cast(IO[bytes], self._process.stdout)
         self._send(source)
 
     def given(self, lines: Sequence[int], task: Task) -> Self:
@@ -110,7 +114,10 @@ class _Worker:
         done = 0
         while (sign := self._replies.read(1)) == NEXT:
             done += 1
-        results = pickle.load(self._replies) if sign == DONE else self._why_it_ended()
+        if sign == DONE:
+            results = pickle.load(self._replies)
+        else:
+            results = self._why_it_ended()
         if isinstance(results, TemplateError):
             error = ChatError(f"{self._name} {results}")
             error.line = self._lines[min(done, len(self._lines) - 1)]
@@ -128,9 +135,22 @@ class _Worker:
 
     def _why_it_ended(self) -> TemplateError:
         self.end()
-        if (status := self._process.returncode) == OUT_OF_TIME:
+        if self._process.returncode == OUT_OF_TIME:
             return TemplateError("takes too long over one chat, and may loop for ever")
-        return TemplateError(f"ended the process that ran it, with status {status}")
+        return TemplateError(f"ended the process that ran it, with status {self._process.returncode}")
+
+
+def batched(items: Iterable[Item], size: Callable[[Item], int], enough: int) -> Iterator[list[Item]]:
+    """A batch ends with the item that makes their sizes `enough`."""
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        total += size(item)
+        if total >= enough:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
 
 
 def _size(record: tuple[int, Chat]) -> int:
@@ -139,4 +159,6 @@ def _size(record: tuple[int, Chat]) -> int:
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,13 +1,13 @@
-"""Text to token ids and back: what every tokenizer does, and the two that need no vocabulary."""
+"""Text to token ids and back: what every tokenizer does, the two that need no vocabulary, and byte-level ones."""
 
 from __future__ import annotations
 
 import codecs
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn
 
 import msgspec
 import numpy as np
@@ -17,7 +17,28 @@ from gpudrop.base.errors import InputError
 from gpudrop.base.records import Strict
 from gpudrop.data.read.text import check_characters
 
+if TYPE_CHECKING:
+    import tokenizers
+
+
 END = "<|endoftext|>"  # the end token of our own tokenizers
+
+PIECE_CHARACTERS = 2**14
+# The last place before a lone space, or failing that after a lone line end, or before a special token.
+_PLACES = [re.compile(rf".*{place}", re.DOTALL) for place in (r"[^\s>](?= [^\s<])", r"\S\n(?=\S)", r".(?=<)")]
+
+# In a byte-level vocabulary of the `tokenizers` library, a printable character stands for each byte.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = sorted(set(range(0x100)) - set(_PRINTABLE))
+BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): byte for n, byte in enumerate(_OTHERS)}
+
+# Words with their marks, single digits, signs and spaces. llama.cpp has this very pattern, and can be given no other.
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Training is quadratic in the length of a word, so it takes long ones in parts.
+_SHORT_WORDS = WORDS.replace("+", "{1,32}").replace("*", "{0,32}")
 
 
 class Conventions(Strict, frozen=True, kw_only=True, omit_defaults=True):
@@ -80,9 +101,16 @@ class Tokenizer(ABC):
         return self.special("eos_token")
 
     @cached_property
+    def ending(self) -> tuple[int, ...]:
+        """The ids that end every record."""
+        if self.end is None:
+            return ()
+        return (self.end,)
+
+    @cached_property
     def stops(self) -> tuple[int, ...]:
         """The ids that end a sample."""
-        return tuple(sorted({*self.conventions.stops, *([] if self.end is None else [self.end])}))
+        return tuple(sorted({*self.conventions.stops, *self.ending}))
 
     @cached_property
     def opening_text(self) -> str:
@@ -90,7 +118,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def end_text(self) -> str:
-        return "".join(self.decode([] if self.end is None else [self.end]))
+        return "".join(self.decode(self.ending))
 
     @cached_property
     def stop_texts(self) -> tuple[str, ...]:
@@ -143,7 +171,9 @@ class ByteTokenizer(Tokenizer):
         return [(ids, ends(ids)) for ids in map(self._encode, texts)]
 
     def spelling(self, token: int) -> bytes:
-        return END.encode() if token > 0xFF else bytes([token])
+        if token > 0xFF:
+            return END.encode()
+        return bytes([token])
 
     def special(self, role: str) -> int | None:
         return 256 if role in self.conventions.specials else None
@@ -202,13 +232,8 @@ class NoTokenizer(Tokenizer):
         )
 
 
-PIECE_CHARACTERS = 2**14
-# The last place before a lone space, or failing that after a lone line end, or before a special token.
-_PLACES = [re.compile(rf".*{place}", re.DOTALL) for place in (r"[^\s>](?= [^\s<])", r"\S\n(?=\S)", r".(?=<)")]
-
-
-def cut(text: Iterable[str]) -> Iterator[Piece]:
-    """The places depend on the text alone, and not on the parts in which it comes."""
+def split_text(text: Iterable[str]) -> Iterator[Piece]:
+    """Pieces that no token spans. They depend on the text alone, and not on the parts in which it comes."""
     held, continues = "", False
     for part in text:
         held, at = held + part, 0
@@ -223,37 +248,6 @@ def cut(text: Iterable[str]) -> Iterator[Piece]:
         yield Piece(held, continues)
 
 
-Item = TypeVar("Item")
-
-
-def batched(items: Iterable[Item], size: Callable[[Item], int], enough: int) -> Iterator[list[Item]]:
-    """A batch ends with the item that makes their sizes `enough`."""
-    batch, total = [], 0
-    for item in items:
-        batch.append(item)
-        if (total := total + size(item)) >= enough:
-            yield batch
-            batch, total = [], 0
-    if batch:
-        yield batch
-
-
-if TYPE_CHECKING:
-    import tokenizers
-
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_OTHERS = sorted(set(range(0x100)) - set(_PRINTABLE))
-BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): byte for n, byte in enumerate(_OTHERS)}
-
-# Words with their marks, single digits, signs and spaces. llama.cpp has this very pattern, and can be given no other.
-WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# Training is quadratic in the length of a word, so it takes long ones in parts.
-_SHORT_WORDS = WORDS.replace("+", "{1,32}").replace("*", "{0,32}")
-
-
 def of_bytes(specials: list[str]) -> str:
     """The `tokenizer.json` in which each byte's id is its value."""
     tokenizer = _byte_level(BYTES)
@@ -261,7 +255,7 @@ def of_bytes(specials: list[str]) -> str:
     return tokenizer.to_str()
 
 
-def trained(texts: Iterable[str], size: int, specials: list[str]) -> str:
+def trained_json(texts: Iterable[str], size: int, specials: list[str]) -> str:
     """The `tokenizer.json` of a BPE with up to `size` ids. A short text gives fewer."""
     from tokenizers.trainers import BpeTrainer
 
@@ -281,10 +275,9 @@ def trained(texts: Iterable[str], size: int, specials: list[str]) -> str:
 
 def _byte_level(vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
     import tokenizers
-    from tokenizers import decoders, models
 
-    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = _splitter(WORDS), decoders.ByteLevel()
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = _splitter(WORDS), tokenizers.decoders.ByteLevel()
     return tokenizer
 
 

@@ -1,4 +1,4 @@
-"""Any `tokenizer.json`, through the `tokenizers` library."""
+"""Tokenizers that have a vocabulary: any `tokenizer.json`, and one that is trained on some data or suited to it."""
 
 from __future__ import annotations
 
@@ -27,14 +27,16 @@ from gpudrop.data.tokenize.tokenizer import (
     NoTokenizer,
     Piece,
     Tokenizer,
-    cut,
-    trained,
+    split_text,
+    trained_json,
 )
 
 MOST_IDS = 2**24
 _USUAL_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>", "[SEP]")
 _RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _LEAD = "\n"  # put before a piece and then taken off, so that the piece does not count as the start of a text
+
+SAMPLE_CHARACTERS = 2**24  # the most that a vocabulary is trained on
 
 
 class JsonTokenizer(Tokenizer):
@@ -50,7 +52,9 @@ class JsonTokenizer(Tokenizer):
         import tokenizers
 
         self._name, self._template_file = name, template_file
-        self.template_name += f" in {template_file}" if template_file else f" of {name}"
+        self.template_name = f"the chat template of {name}"
+        if template_file:
+            self.template_name = f"the chat template in {template_file}"
         with self._failing("is not a tokenizer.json"):
             self._library = library = tokenizers.Tokenizer.from_str(source)
         dropout = getattr(library.model, "dropout", None)
@@ -62,13 +66,17 @@ class JsonTokenizer(Tokenizer):
         new = [text for text in conventions.specials.values() if library.token_to_id(text) is None]
         library.add_special_tokens(new)
         self._added = {number: token.content for number, token in library.get_added_tokens_decoder().items()}
-        usual = [{"eos_token": text} for text in _USUAL_ENDS if text in self._added.values()]
-        self.conventions = replace(conventions, specials=(usual[0] if usual else {}) | conventions.specials)
+        usual = [text for text in _USUAL_ENDS if text in self._added.values()]
+        if usual:
+            conventions = replace(conventions, specials={"eos_token": usual[0]} | conventions.specials)
+        self.conventions = conventions
         self.vocab_size = max(library.get_vocab().values(), default=-1) + 1
         if not 0 < self.vocab_size <= MOST_IDS:
             raise InputError(f"{name} has {self.vocab_size:,} ids, and gpudrop takes 1 to {MOST_IDS:,}")
         # A source that needs no change is kept as it is, so that its hash outlasts the library's way of writing it.
-        self._source: str = library.to_str() if unwanted or new else source
+        self._source = source
+        if unwanted or new:
+            self._source = library.to_str()
         self._byte_level = "ByteLevel" in f"{library.pre_tokenizer} {library.decoder}"
 
         plain = (n for n in range(self.vocab_size) if n not in self._added and library.decode([n]).strip())
@@ -77,7 +85,8 @@ class JsonTokenizer(Tokenizer):
         # The post-processor is asked once what it puts first, and then dropped, as it also moves offsets.
         with self._failing("cannot encode text"):
             probe = library.encode(library.decode([self._anchor]))
-        self.opening = tuple(probe.ids[:1]) if probe.special_tokens_mask[:1] == [1] else ()
+        if probe.special_tokens_mask[:1] == [1]:
+            self.opening = (probe.ids[0],)
         library.post_processor = None
 
     @classmethod
@@ -90,10 +99,14 @@ class JsonTokenizer(Tokenizer):
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[HostArray]:
         encoded = self._ids([_LEAD + piece.text if piece.continues else piece.text for piece in pieces])
-        lead = self._ids([_LEAD])[0] if any(piece.continues for piece in pieces) else []
-        for index, (piece, ids) in enumerate(zip(pieces, encoded, strict=True)):
-            if piece.continues:
-                encoded[index] = ids[len(lead) :] if ids[: len(lead)] == lead else self._ids([piece.text])[0]
+        continuing = [index for index, piece in enumerate(pieces) if piece.continues]
+        if continuing:
+            [lead] = self._ids([_LEAD])
+            for index in continuing:
+                if encoded[index][: len(lead)] == lead:
+                    del encoded[index][: len(lead)]
+                else:
+                    [encoded[index]] = self._ids([pieces[index].text])
         return [np.array(ids, np.uint32) for ids in encoded]
 
     def encode_with_ends(self, texts: Sequence[str]) -> list[tuple[HostArray, HostArray]]:
@@ -110,7 +123,8 @@ class JsonTokenizer(Tokenizer):
         name = self._library.id_to_token(token) or ""
         if self._byte_level and all(character in BYTES for character in name):
             return bytes(BYTES[character] for character in name)
-        if raw := _RAW_BYTE.fullmatch(name):
+        raw = _RAW_BYTE.fullmatch(name)
+        if raw:
             return bytes.fromhex(raw[1])
         # Only after another token does a decoder show whether this one begins with a space.
         alone, both = (self._library.decode(ids) for ids in ([self._anchor], [self._anchor, token]))
@@ -145,9 +159,6 @@ def identity(source: str) -> str:
     return hashlib.sha256(source.encode()).hexdigest()[:32]
 
 
-SAMPLE_CHARACTERS = 2**24
-
-
 def suited(tokenizer: Tokenizer, files: Sequence[DataFile]) -> Tokenizer:
     """Records need an end token, and chats a template."""
     needed = tokenizer.conventions
@@ -155,13 +166,15 @@ def suited(tokenizer: Tokenizer, files: Sequence[DataFile]) -> Tokenizer:
         needed = replace(needed, specials=needed.specials | {"eos_token": END})
     if needed.template is None and any(map(_has_chats, files)):
         needed = replace(needed, template=PLAIN)
-    return tokenizer if needed == tokenizer.conventions else tokenizer.following(needed)
+    if needed == tokenizer.conventions:
+        return tokenizer
+    return tokenizer.following(needed)
 
 
 def train_bpe(files: Sequence[DataFile], size: int, progress: Progress) -> Tokenizer:
-    sample = _even_sample(piece.text for text in _texts(files, progress) for piece in cut(text))
+    sample = _even_sample(piece.text for text in _texts(files, progress) for piece in split_text(text))
     texts = (part for text in sample for part in text.split(END))
-    return JsonTokenizer(trained(texts, size, [END]), Conventions())
+    return JsonTokenizer(trained_json(texts, size, [END]), Conventions())
 
 
 def for_ids(files: Sequence[DataFile], least: int, progress: Progress) -> Tokenizer:
@@ -185,8 +198,10 @@ def _texts(files: Sequence[DataFile], progress: Progress) -> Iterator[Iterable[s
             yield file.text(seen)
             continue
         for _, record in file.records(seen):
-            if isinstance(record, str | Completion):
-                yield [record] if isinstance(record, str) else record
+            if isinstance(record, str):
+                yield [record]
+            elif isinstance(record, Completion):
+                yield record
             else:
                 yield (f"{message['role']}:\n{message.get('content', '')}\n" for message in record.messages)
 
