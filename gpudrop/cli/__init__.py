@@ -1,4 +1,4 @@
-"""The `gpudrop` command: arguments in, text out. Each command has a module, which imports the rest when run."""
+"""The `gpudrop` command: arguments in, text out. A command imports what is heavy only when it is run."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,6 @@ import typer
 from gpudrop.base.errors import GpudropError
 from gpudrop.cli import models, planning, runs, terminal, training
 from gpudrop.cli.options import Command, CommandWithTopics
-from gpudrop.cli.terminal import outlasting_the_streams
 from gpudrop.parallel.launch import launched, lead
 from gpudrop.version import __version__
 
@@ -68,7 +67,7 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> None:
     """Under a launcher, rank 0 runs the command and the other ranks serve it in silence."""
     words = sys.argv[1:] if arguments is None else list(arguments)
-    with outlasting_the_streams(), _refusing(quietly=launched().rank > 0):
+    with terminal.outlasting_the_streams(), _refusing(quietly=launched().rank > 0):
         lead(partial(_run, words), arguments=words)
 
 

@@ -28,13 +28,13 @@ _SPEED_UPDATES = 20  # the speed is taken over this many
 
 class Display(Callback):
     def __init__(self, device: str | None, code: object = None) -> None:
-        self._reading, self._meter, self._device = ReadingMeter(), Meter("Update"), device
+        self._reading, self._meter = ReadingMeter(), Meter("Update")
         self._recent: deque[Metrics] = deque(maxlen=_SPEED_UPDATES + 1)
-        self._code = code
+        self._device, self._code = device, code
         self._run: Run | None = None
         self._saved = 0
         self._data = ""
-        self._peak: float | None = None
+        self._peak = 0.0  # tokens a second, if that is known
 
     def follow(self, training: Callable[[], Run]) -> Run:
         """Run `training`, which has this among its callbacks, and say how it ended."""
@@ -50,7 +50,8 @@ class Display(Callback):
             raise
         with suppress(terminal.OutputError):  # the result is the run, and that is saved
             terminal.result(self._summary() if self._run else f"{run.folder} has already got that far")
-        if self._run is None and (steps := run.record.settings.steps or 0) in Snapshots(run).steps():
+        steps = run.record.settings.steps or 0
+        if self._run is None and steps in Snapshots(run).steps():
             longer = run.command("train --from", "--steps", 2 * steps, code=self._code)
             terminal.note(f"To train it further: {longer}")
         return run
@@ -63,39 +64,28 @@ class Display(Callback):
         self._reading.show_bytes(done, total)
 
     def on_data(self, summary: DataSummary) -> None:
-        if summary.layouts.keys() - {
-            Form.TEXT,
-            Form.TOKENS,
-        }:  # of plain text, the count of its tokens says all
+        # Of plain text, the count of its tokens says all.
+        if summary.layouts.keys() - {Form.TEXT, Form.TOKENS}:
             self._data = "".join(f"      {line}\n" for line in summary_lines(summary))
 
     def on_start(self, run: Run, step: int) -> None:
         self._reading.stop()
         self._run, self._saved = run, step
         record, settings = run.record, run.record.settings
-        source = f"{len(settings.data)} file{'s' * (len(settings.data) > 1)}"
         terminal.note_device(self._device or settings.device)
-        if (ranks := launched().size) > 1:
-            cut = cut_blocks(settings.cut) if ranks == 2 else None
-            sharing = (
-                f"cut at blocks {settings.cut}"
-                if cut
-                else f"sharing the lanes of an update ({settings.lanes})"
-            )
-            terminal.note(f"Ranks:  {ranks}, {sharing}")
+        ranks = launched().size
+        if ranks == 2 and cut_blocks(settings.cut):
+            terminal.note(f"Ranks:  2, cut at blocks {settings.cut}")
+        elif ranks > 1:
+            terminal.note(f"Ranks:  {ranks}, sharing the lanes of an update ({settings.lanes})")
         terminal.note(
-            f"Model:  {_model(record)}, {settings.dtype}\n"
-            f"Data:   {source if settings.data else Manual.path}, {record.training.tokens:,} tokens to train on and "
-            f"{record.validation.tokens if record.validation else 0:,} to validate\n"
-            f"{self._data}Run:    {run.folder}, {settings.steps:,} update{'s' * (settings.steps != 1)} of "
-            f"{settings.every} x {settings.batch} x {settings.context} tokens, recompute {settings.recompute}"
-            + (f", going on after update {step:,}" if step else ", from the start" * bool(record.parent))
-            + (f" of {record.parent.address}" if record.parent and step == record.start.updates else "")
+            f"Model:  {_model(record)}\nData:   {_data(record)}\n{self._data}Run:    {_updates(run, step)}"
         )
-        device = record.environment_of(step + 1).get("device", "")
-        peak = peak_tokens_a_second(device, settings.dtype, record.config, settings.context or 0)
         # The count of FLOPs is that of the built-in decoder, with every weight trained.
-        self._peak = None if record.code or settings.freeze or record.adaptation else peak and peak * ranks
+        if not (record.code or settings.freeze or record.adaptation):
+            device = record.environment_of(step + 1).get("device", "")
+            peak = peak_tokens_a_second(device, settings.dtype, record.config, settings.context or 0)
+            self._peak = ranks * (peak or 0)
         self._meter.start(settings.steps or 0, step)
 
     def on_update(self, metrics: Metrics) -> None:
@@ -104,14 +94,16 @@ class Display(Callback):
         self._recent.append(metrics)
         pairs = list(itertools.pairwise(self._recent))
         seconds = sum(after.seconds for _, after in pairs)
-        speed = sum(itertools.starmap(tokens_of, pairs)) / seconds if seconds else 0
-        self._meter.show(
-            metrics.step,
+        figures = (
             f"loss {terminal.figure(metrics.loss)}  rate {metrics.lr:.2e}  "
             f"gradient norm {terminal.figure(metrics.grad_norm)}"
-            + (f"  {speed:,.0f} tokens/s" if seconds else "")
-            + (f"  {speed / self._peak:.0%} of peak" if seconds and self._peak else ""),
         )
+        if seconds:
+            speed = sum(itertools.starmap(tokens_of, pairs)) / seconds
+            figures += f"  {speed:,.0f} tokens/s"
+            if self._peak:
+                figures += f"  {speed / self._peak:.0%} of peak"
+        self._meter.show(metrics.step, figures)
         if metrics.val_loss is not None:
             terminal.note(f"Validation loss after update {metrics.step:,}: {metrics.val_loss:.4f}")
 
@@ -121,31 +113,59 @@ class Display(Callback):
     def _summary(self) -> str:
         """What is on the disk, and how to go on if the run is not finished."""
         assert self._run is not None
-        folder, last = self._run.folder, self._recent[-1] if self._recent else None
-        if last is None or last.step != self._saved:
+        folder = self._run.folder
+        if not self._recent or self._recent[-1].step != self._saved:
             text = f"The last snapshot of {folder} is from after update {self._saved:,}"
         else:
-            validation = "" if last.val_loss is None else f", validation loss {last.val_loss:.4f}"
-            text = f"Saved {folder} after update {last.step:,}: loss {terminal.figure(last.loss)}{validation}"
-            if validation and (before := self._first_validation()) is not None:
-                text += f", from {before:.4f} at the start"
-        if worse := Snapshots(self._run).worse_than_best(self._saved):
+            last = self._recent[-1]
+            text = f"Saved {folder} after update {last.step:,}: loss {terminal.figure(last.loss)}"
+            if last.val_loss is not None:
+                text += f", validation loss {last.val_loss:.4f}"
+                # There is one for the start if the run began from weights that had been trained.
+                start = self._run.record.start.updates
+                before = validations(read_journal(folder / JOURNAL, through=start + 1)).get(start)
+                if before is not None:
+                    text += f", from {before:.4f} at the start"
+        worse = Snapshots(self._run).worse_than_best(self._saved)
+        if worse:
             text += f"\n{worse[0].upper()}{worse[1:]}"
         if self.finished:
             return text
         return f"{text}\nTo go on: {self._run.command('resume', code=self._code)}"
 
-    def _first_validation(self) -> float | None:
-        """Of weights that the run began from, if they had been trained."""
-        assert self._run is not None
-        start = self._run.record.start.updates
-        return validations(read_journal(self._run.folder / JOURNAL, through=start + 1)).get(start)
-
 
 def _model(record: Record) -> str:
-    settings, code = record.settings, record.code
-    size = f"{code.parameters if code else record.config.parameter_count:,} parameters"
-    frozen = f" with {' and '.join(settings.freeze)} frozen" if settings.freeze else ""
-    if adapted := record.adaptation:
-        frozen = f"{' in NF4' * bool(adapted.quantization)} with adapters of rank {adapted.adapter.rank}"
-    return f"{settings.model}{f' built by {code.name}' if code else ''}, {size}{frozen}"
+    settings = record.settings
+    if record.code:
+        text = f"{settings.model} built by {record.code.name}, {record.code.parameters:,} parameters"
+    else:
+        text = f"{settings.model}, {record.config.parameter_count:,} parameters"
+    if record.adaptation:
+        if record.adaptation.quantization:
+            text += " in NF4"
+        text += f" with adapters of rank {record.adaptation.adapter.rank}"
+    elif settings.freeze:
+        text += f" with {' and '.join(settings.freeze)} frozen"
+    return f"{text}, {settings.dtype}"
+
+
+def _data(record: Record) -> str:
+    files = record.settings.data
+    source = terminal.counted(len(files), "file") if files else Manual.path
+    held_out = record.validation.tokens if record.validation else 0
+    return f"{source}, {record.training.tokens:,} tokens to train on and {held_out:,} to validate"
+
+
+def _updates(run: Run, step: int) -> str:
+    settings, parent = run.record.settings, run.record.parent
+    text = (
+        f"{run.folder}, {terminal.counted(settings.steps or 0, 'update')} of "
+        f"{settings.every} x {settings.batch} x {settings.context} tokens, recompute {settings.recompute}"
+    )
+    if step:
+        text += f", going on after update {step:,}"
+    elif parent:
+        text += ", from the start"
+    if parent and step == run.record.start.updates:
+        text += f" of {parent.address}"
+    return text

@@ -1,4 +1,4 @@
-"""`gpudrop eval`."""
+"""The commands that use a model: `eval`, `sample`, `chat` and `export`."""
 
 import io
 import sys
@@ -7,38 +7,22 @@ from contextlib import suppress
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
-import msgspec
 import typer
 
 import gpudrop as gd
 from gpudrop.base.errors import InputError
 from gpudrop.cli import terminal
-from gpudrop.cli.options import (
-    Code,
-    Device,
-    Dtype,
-    HostMemory,
-    Model,
-    Offload,
-    Quantize,
-    Seed,
-    Temperature,
-    TopK,
-    TopP,
-)
-from gpudrop.flags import (
-    COMPLETION_FIELD_HELP,
-    CONTEXT_HELP,
-    DEFAULT_ANSWER_TOKENS,
-    DEFAULT_SAMPLE_TOKENS,
-    ENCODING_HELP,
-    PROMPT_FIELD_HELP,
-    TEXT_FIELD_HELP,
+from gpudrop.cli.options import LOADING, READING, SAMPLING, Device, Json, Model, with_flags
+from gpudrop.flags import DEFAULT_ANSWER_TOKENS, DEFAULT_SAMPLE_TOKENS
+
+_KEYS = (
+    "Ctrl-C stops an answer, /clear starts anew, and Ctrl-D or /exit leaves. A line that ends in \\ goes on."
 )
 
 
+@with_flags(*READING, *LOADING)
 def evaluate(
     model: Model,
     data: Annotated[
@@ -47,49 +31,19 @@ def evaluate(
             metavar="DATA", help="Files, folders or globs. By default the run's validation split."
         ),
     ] = None,
-    text_field: Annotated[str | None, typer.Option(help=TEXT_FIELD_HELP)] = None,
-    prompt_field: Annotated[str | None, typer.Option(help=PROMPT_FIELD_HELP)] = None,
-    completion_field: Annotated[str | None, typer.Option(help=COMPLETION_FIELD_HELP)] = None,
-    encoding: Annotated[str | None, typer.Option(help=ENCODING_HELP)] = None,
-    context: Annotated[int | None, typer.Option(help=CONTEXT_HELP)] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    device: Device = "auto",
-    dtype: Dtype = None,
-    code: Code = None,
-    quantize: Quantize = None,
-    offload: Offload = "auto",
-    host_memory: HostMemory = None,
+    json: Json = False,
+    **flags: Any,
 ) -> None:
     """Measure a model's loss over every target of some data."""
 
-    def show(done: int, total: int) -> None:
-        if done:
-            meter.show(done)
-        elif not meter.started:
-            reading.stop()
-            terminal.note_device(device)
-            meter.start(total)
+    def announce() -> None:
+        reading.stop()
+        terminal.note_device(flags["device"])
 
-    with terminal.ReadingMeter() as reading, terminal.Meter("Target") as meter:
-        score = gd.score(
-            model,
-            data or (),
-            text_field=text_field,
-            prompt_field=prompt_field,
-            completion_field=completion_field,
-            encoding=encoding,
-            context=context,
-            device=device,
-            dtype=dtype,
-            code=code,
-            quantize=quantize,
-            offload=offload,
-            host_memory=host_memory,
-            progress=show,
-            reading=reading.show_bytes,
-        )
+    with terminal.ReadingMeter() as reading, terminal.Meter("Target", announce) as meter:
+        score = gd.score(model, data or (), progress=meter.follow, reading=reading.show_bytes, **flags)
     if json:
-        terminal.result(msgspec.json.encode(score).decode())
+        terminal.json_result(score)
     else:
         terminal.result(
             f"loss           {score.loss:.4f}\n"
@@ -99,89 +53,41 @@ def evaluate(
         )
 
 
+@with_flags(*SAMPLING, *LOADING)
 def sample(
     model: Model,
     prompt: Annotated[str, typer.Option(help="The text to go on from. By default a new line.")] = "",
     max_tokens: Annotated[
         int, typer.Option(help="The most tokens to make. An end token stops it sooner.")
     ] = DEFAULT_SAMPLE_TOKENS,
-    temperature: Temperature = 1.0,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    seed: Seed = 0,
     chat: Annotated[
         bool, typer.Option("--chat", help="Take the prompt as a user's message, and print the answer.")
     ] = False,
-    device: Device = "auto",
-    dtype: Dtype = None,
-    code: Code = None,
-    quantize: Quantize = None,
-    offload: Offload = "auto",
-    host_memory: HostMemory = None,
+    **flags: Any,
 ) -> None:
     """Print a prompt and the text that a model writes after it."""
-    pieces = gd.sample(
-        model,
-        prompt,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        chat=chat,
-        device=device,
-        dtype=dtype,
-        code=code,
-        quantize=quantize,
-        offload=offload,
-        host_memory=host_memory,
-    )
-    terminal.note_device(device)
-    terminal.stream(pieces if chat else chain([prompt], pieces))
+    pieces = gd.sample(model, prompt, max_tokens=max_tokens, chat=chat, **flags)
+    terminal.note_device(flags["device"])
+    if not chat:
+        pieces = chain([prompt], pieces)
+    terminal.stream(pieces)
 
 
-_KEYS = (
-    "Ctrl-C stops an answer, /clear starts anew, and Ctrl-D or /exit leaves. A line that ends in \\ goes on."
-)
-
-
+@with_flags(*SAMPLING, *LOADING)
 def chat(
     model: Model,
     system: Annotated[
         str | None, typer.Option(help="The system message. By default the template's own.")
     ] = None,
     max_tokens: Annotated[int, typer.Option(help="The most tokens of one answer.")] = DEFAULT_ANSWER_TOKENS,
-    temperature: Temperature = 1.0,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    seed: Seed = 0,
-    device: Device = "auto",
-    dtype: Dtype = None,
-    code: Code = None,
-    quantize: Quantize = None,
-    offload: Offload = "auto",
-    host_memory: HostMemory = None,
+    **flags: Any,
 ) -> None:
     """Talk to a model, which remembers the conversation.
 
     From a pipe, each line is a message, and only the answers are printed.
     """
-    conversation = gd.chat(
-        model,
-        system=system,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        device=device,
-        dtype=dtype,
-        code=code,
-        quantize=quantize,
-        offload=offload,
-        host_memory=host_memory,
-    )
-    terminal.note_device(device)
+    conversation = gd.chat(model, system=system, max_tokens=max_tokens, **flags)
+    terminal.note_device(flags["device"])
     if sys.stdin is not None and sys.stdin.isatty():
         _talk(conversation)
     else:
@@ -195,13 +101,13 @@ def _talk(conversation: "gd.Conversation") -> None:
     terminal.note(_KEYS)
     while True:
         try:
-            match message := _typed():
-                case "/exit":
-                    return
-                case "/clear":
-                    conversation.clear()
-                case _ if message:
-                    terminal.stream(conversation.say(message))
+            message = _typed()
+            if message == "/exit":
+                return
+            if message == "/clear":
+                conversation.clear()
+            elif message:
+                terminal.stream(conversation.say(message))
         except KeyboardInterrupt:
             terminal.note("")
         except EOFError:
@@ -266,14 +172,8 @@ def export(
 ) -> None:
     """Write a model and its tokenizer for transformers, PEFT or llama.cpp."""
 
-    def show(done: int, total: int) -> None:
-        if done:
-            meter.show(done)
-        elif not meter.started:
-            terminal.note(
-                f"Wrote {folder}. Measuring its validation loss, which Ctrl-C or --no-validate skips."
-            )
-            meter.start(total)
+    def announce() -> None:
+        terminal.note(f"Wrote {folder}. Measuring its validation loss, which Ctrl-C or --no-validate skips.")
 
     def report(written: float, own: float) -> None:
         meter.stop()
@@ -281,7 +181,7 @@ def export(
             f"Validation loss: {written:.4f} as exported, {own:.4f} in the run ({written - own:+z.4f})"
         )
 
-    with terminal.Meter("Target") as meter:
+    with terminal.Meter("Target", announce) as meter:
         path = gd.export(
             model,
             folder,
@@ -290,6 +190,6 @@ def export(
             quantize=quantize,
             validate=report if validate else None,
             device=device,
-            progress=show,
+            progress=meter.follow,
         )
     terminal.result(str(path))

@@ -1,7 +1,7 @@
-"""The arguments and flags that commands share."""
+"""The arguments and flags that commands share, and how `--help` lists them."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -9,18 +9,9 @@ import msgspec
 import typer
 from typer.core import TyperCommand
 
+from gpudrop import flags
 from gpudrop.base.checks import flag
 from gpudrop.base.errors import InputError
-from gpudrop.flags import (
-    CHANGEABLE,
-    DATA_TOPIC,
-    DEVICE_HELP,
-    DTYPE_HELP,
-    HOST_MEMORY_HELP,
-    OFFLOAD_HELP,
-    QUANTIZE_HELP,
-    Settings,
-)
 
 Command = Callable[..., None]
 
@@ -33,10 +24,10 @@ Config = Annotated[
         metavar="FILE.toml", help="Settings by the names of these flags, and a [shape]. Flags win over it."
     ),
 ]
-CODE_HELP = (
+_CODE_HELP = (
     "A Python file whose `build(config)` makes a model of your own. It is never run unless it is given."
 )
-Code = Annotated[Path | None, typer.Option(metavar="FILE.py", help=CODE_HELP)]
+Code = Annotated[Path | None, typer.Option(metavar="FILE.py", help=_CODE_HELP)]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
 From = Annotated[
     Path | None,
@@ -55,17 +46,37 @@ Data = Annotated[
     typer.Option(metavar="PATH...", help="Where the run's data files are now, in their first order."),
 ]
 MoreData = Annotated[list[Path] | None, typer.Argument(metavar="--data PATH", hidden=True)]
-Device = Annotated[str, typer.Option(help=DEVICE_HELP)]
-Temperature = Annotated[float, typer.Option(help="Lower is tamer; 0 takes the likeliest token.")]
-TopK = Annotated[int | None, typer.Option(help="Choose among this many of the likeliest tokens.")]
-TopP = Annotated[
-    float | None, typer.Option(help="Choose among the fewest tokens that have this probability.")
-]
-Seed = Annotated[int, typer.Option(help="The same seed gives the same text.")]
-Quantize = Annotated[str | None, typer.Option(help=QUANTIZE_HELP)]
-Offload = Annotated[str, typer.Option(help=OFFLOAD_HELP, show_default=False)]
-HostMemory = Annotated[str | None, typer.Option(help=HOST_MEMORY_HELP)]
-Dtype = Annotated[str | None, typer.Option(help=DTYPE_HELP)]
+Device = Annotated[str, typer.Option(help=flags.DEVICE_HELP)]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def _flag(name: str, kind: Any, default: object, help: str, **option: Any) -> inspect.Parameter:
+    annotation = Annotated[kind, typer.Option(flag(name), help=help, **option)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+# Groups of flags for `with_flags`. Each flag is a keyword of the function that its command calls.
+READING = (
+    _flag("text_field", str | None, None, flags.TEXT_FIELD_HELP),
+    _flag("prompt_field", str | None, None, flags.PROMPT_FIELD_HELP),
+    _flag("completion_field", str | None, None, flags.COMPLETION_FIELD_HELP),
+    _flag("encoding", str | None, None, flags.ENCODING_HELP),
+    _flag("context", int | None, None, flags.CONTEXT_HELP),
+)
+SAMPLING = (
+    _flag("temperature", float, 1.0, "Lower is tamer; 0 takes the likeliest token."),
+    _flag("top_k", int | None, None, "Choose among this many of the likeliest tokens."),
+    _flag("top_p", float | None, None, "Choose among the fewest tokens that have this probability."),
+    _flag("seed", int, 0, "The same seed gives the same text."),
+)
+LOADING = (
+    _flag("device", str, "auto", flags.DEVICE_HELP),
+    _flag("dtype", str | None, None, flags.DTYPE_HELP),
+    _flag("code", Path | None, None, _CODE_HELP, metavar="FILE.py"),
+    _flag("quantize", str | None, None, flags.QUANTIZE_HELP),
+    _flag("offload", str, "auto", flags.OFFLOAD_HELP, show_default=False),
+    _flag("host_memory", str | None, None, flags.HOST_MEMORY_HELP),
+)
 
 
 def moved_data(data: list[Path] | None, more: list[Path] | None) -> list[Path]:
@@ -75,65 +86,50 @@ def moved_data(data: list[Path] | None, more: list[Path] | None) -> list[Path]:
     return [*(data or ()), *(more or ())]
 
 
-def with_settings(command: Command) -> Command:
-    """Turn a command's `**settings` into one flag for each described field of `Settings`."""
-    return _with_flags(command, _flags(defaults=True))
+def with_flags(*added: inspect.Parameter) -> Callable[[Command], Command]:
+    """Give a command these flags, which reach it as its `**` keywords."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [one for one in signature.parameters.values() if one.kind != one.VAR_KEYWORD]
+        command.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ = {one.name: one.annotation for one in (*own, *added)}
+        return command
+
+    return decorate
 
 
-def with_data_settings(command: Command) -> Command:
-    """The same, with only those that decide the tokens shown in the help."""
-    return _with_flags(
-        command, _flags(defaults=True, shown=lambda name, topic: name == "model" or topic == DATA_TOPIC)
-    )
-
-
-def with_changes(command: Command) -> Command:
-    """The same for a resume. The settings that it cannot change are hidden, and are there to be refused with advice."""
-    return _with_flags(command, _flags(defaults=False, shown=lambda name, topic: name in CHANGEABLE))
-
-
-def _with_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command:
-    signature = inspect.signature(command)
-    parameters = [*(own for own in signature.parameters.values() if own.name != "settings"), *flags]
-    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
-
-
-def _flags(
-    *, defaults: bool, shown: Callable[[str, str], bool] = lambda name, topic: True
+def settings_flags(
+    shown: Callable[[str, str], bool] = lambda name, topic: True, *, defaults: bool = True
 ) -> Iterator[inspect.Parameter]:
-    """Each is None unless it is given, since a default yields to a profile. The help may show the `defaults`."""
-    for field in msgspec.structs.fields(Settings):
+    """One for each described field of `Settings`, which is None unless it is given, as a default yields to a profile.
+
+    The help has those that are `shown`, by their name and topic, and may give their `defaults`.
+    """
+    for field in msgspec.structs.fields(flags.Settings):
         match get_args(field.type):
             case (kind, msgspec.Meta(title=str(topic), description=str(description))):
                 if not defaults:
                     description = description.partition(" By default")[0]
                 elif field.default is not None:
                     description += f"  [default: {field.default}]"
-                yield inspect.Parameter(
-                    field.name,
-                    inspect.Parameter.KEYWORD_ONLY,
-                    default=None,
-                    annotation=Annotated[
-                        str if kind == float | str else kind,
-                        typer.Option(
-                            flag(field.name),
-                            help=description,
-                            rich_help_panel=topic,
-                            hidden=not shown(field.name, topic),
-                        ),
-                    ],
-                )
+                if kind == float | str:
+                    kind = str
+                hidden = not shown(field.name, topic)
+                yield _flag(field.name, kind, None, description, rich_help_panel=topic, hidden=hidden)
 
 
 class CommandWithTopics(TyperCommand):
+    """Its `--help` lists its flags by topic. Typer does that only in its boxed style."""
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         topics: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
         for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
-                usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
-                topics.setdefault(getattr(parameter, "rich_help_panel", None) or usual, []).append(record)
+            record = parameter.get_help_record(ctx)
+            if record and parameter.param_type_name == "argument":
+                topics["Arguments"].append(record)
+            elif record:
+                topics.setdefault(getattr(parameter, "rich_help_panel", None) or "Options", []).append(record)
         for topic, records in topics.items():
             if records:
                 with formatter.section(topic):

@@ -1,4 +1,4 @@
-"""`gpudrop replay`."""
+"""The commands that look into runs: `replay`, `diff` and `report`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +11,7 @@ from gpudrop.cli import terminal
 from gpudrop.cli.options import Code, Data, MoreData, Run, moved_data
 from gpudrop.flags import DEFAULT_DIFF_SECONDS
 
-MISMATCH = 1
+DIFFERENT = 1  # the status of a replay that does not match, and of two runs that are not the same
 
 
 def replay(
@@ -25,18 +25,14 @@ def replay(
     """Compute an update again, check it against the journal, and show what went into it."""
     with terminal.Meter("Update") as meter:
         replay = gd.replay(
-            run,
-            step,
-            data=moved_data(data, more),
-            code=code,
-            device=device,
-            progress=lambda done, total: meter.show(done) if done else meter.start(total),
+            run, step, data=moved_data(data, more), code=code, device=device, progress=meter.follow
         )
-    for section in (_batch, _worst_tokens, _gradient_norms, _tickets, _verdict):
-        if lines := list(section(replay)):
-            terminal.result("\n".join(lines) + "\n" * (section is not _verdict))
+    sections = (
+        "\n".join(lines(replay)) for lines in (_batch, _worst_tokens, _gradient_norms, _tickets, _verdict)
+    )
+    terminal.result("\n\n".join(filter(None, sections)))
     if replay.mismatch:
-        raise typer.Exit(MISMATCH)
+        raise typer.Exit(DIFFERENT)
 
 
 def _batch(replay: "gd.Replay") -> Iterator[str]:
@@ -82,16 +78,18 @@ def _tickets(replay: "gd.Replay") -> Iterator[str]:
 
 
 def _verdict(replay: "gd.Replay") -> Iterator[str]:
-    if (metrics := replay.metrics) is None:
+    metrics, overflow, mismatch = replay.metrics, replay.overflow, replay.mismatch
+    if metrics is None:
         yield f"Update {replay.step:,} fails on values that are NaN or infinite."
     else:
-        yield (
-            f"Update {replay.step:,}: loss {terminal.figure(metrics.loss)}, gradient norm "
-            f"{terminal.figure(metrics.grad_norm)}, rate {metrics.lr:.2e}, fingerprint {metrics.fingerprint}"
-            + ", skipped"
-            * metrics.skipped
+        figures = (
+            f"loss {terminal.figure(metrics.loss)}, gradient norm {terminal.figure(metrics.grad_norm)}, "
+            f"rate {metrics.lr:.2e}, fingerprint {metrics.fingerprint}"
         )
-    if overflow := replay.overflow:
+        if metrics.skipped:
+            figures += ", skipped"
+        yield f"Update {replay.step:,}: {figures}"
+    if overflow:
         yield (
             f"The first non-finite value is in `{overflow.output}` of the op {overflow.op}: "
             f"{', '.join([f'microbatch {overflow.microbatch}', *overflow.place])}."
@@ -99,7 +97,7 @@ def _verdict(replay: "gd.Replay") -> Iterator[str]:
         if overflow.inherited:
             yield f"The weights were not finite before it began, so replay update {replay.step - 1:,} too."
     checked = replay.step - (not replay.journalled)
-    if mismatch := replay.mismatch:
+    if mismatch:
         yield f"Update {mismatch.step:,} does not match the journal:"
         yield from terminal.columns([("", "journal", "replay"), *mismatch.differences])
     elif checked > replay.start + 1:
@@ -108,9 +106,6 @@ def _verdict(replay: "gd.Replay") -> Iterator[str]:
         yield f"Update {checked:,} matches the journal."
     if not replay.journalled:
         yield f"The journal has no line for update {replay.step:,}."
-
-
-DIFFERENT = 1
 
 
 def diff(
@@ -146,9 +141,12 @@ def _diff_lines(comparison: "gd.Comparison", first: Path, second: Path) -> Itera
     elif fewer < more:
         longer = first if comparison.updates[0] == more else second
         yield f"The runs agree through update {fewer:,}, and {longer} goes on to update {more:,}."
+    elif comparison.same:
+        yield f"The runs are the same through their last update, {more:,}."
     else:
-        yield f"The runs {'are the same' if comparison.same else 'agree'} through their last update, {more:,}."
-    if tensor := comparison.tensor:
+        yield f"The runs agree through their last update, {more:,}."
+    tensor = comparison.tensor
+    if tensor:
         yield (
             f"The first tensor that differs is {tensor.name}: {tensor.differing:,} of {tensor.size:,} "
             f"elements, by up to {tensor.largest:.3g}."

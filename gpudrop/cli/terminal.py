@@ -1,16 +1,25 @@
-"""Results go to standard output and the rest to standard error, as plain text that cannot drive a terminal."""
+"""Results go to standard output and the rest to standard error, as plain text that cannot drive a terminal.
+
+Either can go away under a command: a reader leaves, a terminal closes, a disk fills.
+"""
 
 import logging
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, Self, TextIO, cast
+
+import msgspec
 
 from gpudrop.base.errors import GpudropError
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+
+_PLAIN_LINES = 10
+_BAR_WIDTH = 60
+_SLOW_MEGABYTES = 4  # less data is read before a bar could be seen
 
 
 class OutputError(GpudropError):
@@ -23,6 +32,10 @@ class UnreadError(OutputError):
 
 def result(text: str) -> None:
     _deliver(f"{text}\n")
+
+
+def json_result(value: object) -> None:
+    result(msgspec.json.encode(value).decode())
 
 
 def stream(pieces: Iterable[str]) -> None:
@@ -42,49 +55,20 @@ def note_device(device: str) -> None:
     """Say what `--device` came to and, if `auto` found no GPU, why."""
     from gpudrop.backend.select import select, why_no_cuda
 
-    reason = why_no_cuda() if device == "auto" else None
-    note(f"Device: {select(device).description}" + (f", because {reason}" if reason else ""))
-
-
-@contextmanager
-def showing_warnings() -> Iterator[None]:
-    logger, handler = logging.getLogger("gpudrop"), _Warnings()
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-
-
-class _Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        note(f"Warning: {record.getMessage()}")
-
-
-def figure(value: float | None) -> str:
-    return "none" if value is None else f"{value:.4f}"
-
-
-def columns(rows: Iterable[Sequence[object]]) -> list[str]:
-    """Rows as indented lines whose cells line up."""
-    from rich.cells import cell_len  # a Chinese character is two wide
-
-    cells = [["none" if cell is None else str(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "".join(
-            f"  {cell}{' ' * (width - cell_len(cell))}" for cell, width in zip(row, widths, strict=True)
-        ).rstrip()
-        for row in cells
-    ]
+    reason = device == "auto" and why_no_cuda()
+    line = f"Device: {select(device).description}"
+    if reason:
+        line += f", because {reason}"
+    note(line)
 
 
 def _deliver(text: str) -> None:
     try:
         _write(sys.stdout, text)
+    except BrokenPipeError as error:
+        raise UnreadError(f"standard output cannot be written: {error.strerror}") from error
     except OSError as error:
-        kind = UnreadError if isinstance(error, BrokenPipeError) else OutputError
-        raise kind(f"standard output cannot be written: {error.strerror}") from error
+        raise OutputError(f"standard output cannot be written: {error.strerror}") from error
 
 
 def _write(file: TextIO, text: str) -> None:
@@ -93,30 +77,52 @@ def _write(file: TextIO, text: str) -> None:
     file.flush()
 
 
-_PLAIN_LINES = 10
-_BAR_WIDTH = 60
-_SLOW_MEGABYTES = 4  # less data is read before a bar could be seen
+def figure(value: float | None) -> str:
+    return "none" if value is None else f"{value:.4f}"
+
+
+def counted(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
+
+
+def columns(rows: Iterable[Sequence[object]]) -> list[str]:
+    """Rows as indented lines whose cells line up."""
+    from rich.cells import cell_len, set_cell_size  # a Chinese character is two wide
+
+    cells = [["  none" if cell is None else f"  {cell}" for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return ["".join(map(set_cell_size, row, widths)).rstrip() for row in cells]
 
 
 class Meter:
-    """It shows nothing before `start`, so that a refusal stands alone."""
+    """Progress on standard error: a live bar in a terminal, and a few plain lines anywhere else.
 
-    def __init__(self, unit: str) -> None:
-        from rich.console import Console
+    It shows nothing before `start`, so that a refusal stands alone.
+    """
+
+    def __init__(self, unit: str, announce: Callable[[], None] = lambda: None) -> None:
+        from rich.console import Console  # too slow to import for `--help`
         from rich.live import Live
 
-        self._unit = unit
+        self._unit, self._announce = unit, announce
         self._live = Live(console=Console(stderr=True), transient=True, redirect_stdout=False)
         self._total = self._before = self._lines = 0
         self._began = time.perf_counter()
 
-    @property
-    def started(self) -> bool:
-        return self._total > 0
+    def follow(self, done: int, total: int) -> None:
+        """For a function's `progress`, which begins with 0."""
+        if done:
+            self.show(done)
+        elif not self._total:
+            self._announce()
+            self.start(total)
 
     def start(self, total: int, before: int = 0) -> None:
         """`before` of the `total` were done already."""
-        self._total, self._before, self._began = total, before, time.perf_counter()
+        self._total, self._before = total, before
+        self._began = time.perf_counter()
         self._lines = before * _PLAIN_LINES // max(total, 1)
         if self._live.console.is_interactive:
             self._live.start()
@@ -129,9 +135,10 @@ class Meter:
         elapsed = time.perf_counter() - self._began
         left = _duration(elapsed / (done - self._before) * (self._total - done))
         place = f"{self._unit} {done:,}/{self._total:,}  {left} left"
+        due = done * _PLAIN_LINES // self._total
         if self._live.is_started:
             self._live.update(Group(Text(place), Text(figures), ProgressBar(self._total, done, _BAR_WIDTH)))
-        elif (due := done * _PLAIN_LINES // self._total) > self._lines:
+        elif due > self._lines:
             self._lines = due
             note(f"{place}  {figures}".rstrip())
 
@@ -161,7 +168,24 @@ class ReadingMeter(Meter):
 def _duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+    if hours:
+        return f"{hours}:{minutes:02}:{seconds:02}"
+    return f"{minutes}:{seconds:02}"
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    logger, handler = logging.getLogger("gpudrop"), _Warnings()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"Warning: {record.getMessage()}")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`gpudrop train`."""
+"""The commands that train: `train` and `resume`."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,22 +7,11 @@ from typing import Annotated, Any
 import typer
 
 import gpudrop as gd
-from gpudrop.cli import terminal
-from gpudrop.cli.options import (
-    Code,
-    Config,
-    Data,
-    From,
-    MoreData,
-    Run,
-    StopAfter,
-    moved_data,
-    with_changes,
-    with_settings,
-)
+from gpudrop.cli import options, terminal
+from gpudrop.flags import CHANGEABLE
 
 
-@with_settings
+@options.with_flags(*options.settings_flags())
 def train(
     data: Annotated[
         list[Path] | None,
@@ -34,10 +23,10 @@ def train(
     out: Annotated[
         Path | None, typer.Option(help="A new or empty folder for the run. By default a fresh one in runs/.")
     ] = None,
-    from_run: From = None,
-    config: Config = None,
-    code: Code = None,
-    stop_after: StopAfter = None,
+    from_run: options.From = None,
+    config: options.Config = None,
+    code: options.Code = None,
+    stop_after: options.StopAfter = None,
     profile: Annotated[
         bool, typer.Option("--profile", help="End with the time of an update, by op and by block.")
     ] = False,
@@ -52,9 +41,13 @@ def train(
     from gpudrop.runs.setup.config_file import with_config
 
     given = with_config(config, code=code, from_run=from_run, **settings)
-    display = Display(given.get("device", None if "from_run" in given else "auto"), given.get("code"))
+    if "from_run" not in given:
+        given.setdefault("device", "auto")
+    display = Display(given.get("device"), given.get("code"))
     tables: list[str] = []
-    profiling = [Profile(tables.append)] if profile or given.get("profile") else []
+    callbacks: list[gd.Callback] = [display]
+    if profile or given.get("profile"):
+        callbacks.append(Profile(tables.append))
     run = display.follow(
         lambda: gd.train(
             data or (),
@@ -62,7 +55,7 @@ def train(
             from_run=from_run,
             config=config,
             stop_after=stop_after,
-            callbacks=[display, *profiling],
+            callbacks=callbacks,
             code=code,
             profile=False,  # its tables would come before the summary
             **settings,
@@ -74,25 +67,25 @@ def train(
             terminal.result(f"\n{table}")
         if not used.data and display.finished:
             terminal.result("\nA sample of what it learned:\n")
-            terminal.stream(
-                gd.sample(
-                    run,
-                    temperature=0.7,
-                    seed=used.seed,
-                    device=used.device,
-                    dtype=used.dtype,
-                    code=given.get("code"),
-                )
+            text = gd.sample(
+                run,
+                temperature=0.7,
+                seed=used.seed,
+                device=used.device,
+                dtype=used.dtype,
+                code=given.get("code"),
             )
+            terminal.stream(text)
 
 
-@with_changes
+# The settings that it cannot change are hidden, and are there to be refused with advice.
+@options.with_flags(*options.settings_flags(lambda name, topic: name in CHANGEABLE, defaults=False))
 def resume(
-    run: Run,
-    more: MoreData = None,
-    data: Data = None,
-    code: Code = None,
-    stop_after: StopAfter = None,
+    run: options.Run,
+    more: options.MoreData = None,
+    data: options.Data = None,
+    code: options.Code = None,
+    stop_after: options.StopAfter = None,
     allow_drift: Annotated[
         bool,
         typer.Option(
@@ -112,7 +105,7 @@ def resume(
     display.follow(
         lambda: gd.resume(
             run,
-            data=moved_data(data, more),
+            data=options.moved_data(data, more),
             code=code,
             stop_after=stop_after,
             allow_drift=allow_drift,
