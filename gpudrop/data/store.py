@@ -102,11 +102,11 @@ def prepare(
         examples * context,
     ]
     columns = {"tokens": np.min_scalar_type(tokenizer.vocab_size - 1), "starts": INT64, "lines": INT64}
-    layout = _Layout(
-        disk.writable_cache(home()) / digest([sources, made_by]),
-        columns | {"learned": np.dtype(bool)} if examples else columns,
-    )
-    if (prepared := _open(layout, files)) is None:
+    if examples:
+        columns["learned"] = np.dtype(bool)
+    layout = _Layout(disk.writable_cache(home()) / digest([sources, made_by]), columns)
+    prepared = _open(layout, files)
+    if prepared is None:
         try:
             prepared = _write(layout, files, tokenizer, context, progress)
         except OSError as error:

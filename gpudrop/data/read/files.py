@@ -11,7 +11,6 @@ from pathlib import Path
 
 from gpudrop.base.errors import InputError
 from gpudrop.data.read import formats
-from gpudrop.data.read.formats import Header, columnar_rows, json_values, table_rows
 from gpudrop.data.read.records import Content, Form, Layout, content
 from gpudrop.data.read.text import Seen, python_manual, read_text, reading, unseen
 
@@ -25,7 +24,7 @@ class DataFile:
     path: Path
     layout: Layout = field(default=Layout(Form.TEXT))
     encoding: str | None = None
-    header: Header | None = None
+    header: formats.Header | None = None
     address: str | None = None
 
     @property
@@ -71,10 +70,10 @@ class DataFile:
     def values(self, wanted: Callable[[str], bool], seen: Seen = unseen) -> Iterator[tuple[int, object]]:
         """The records as they are stored. Fields that are not `wanted` may be left out."""
         if self._is_columnar:
-            return columnar_rows(self.path, wanted, seen)
+            return formats.columnar_rows(self.path, wanted, seen)
         if self.header is not None:
-            return table_rows(self.path, self.text(seen), self.header)
-        return json_values(self.path, self.text(seen))
+            return formats.table_rows(self.path, self.text(seen), self.header)
+        return formats.json_values(self.path, self.text(seen))
 
     def place(self, line: int) -> str:
         return f"{'row' if self._is_columnar else 'line'} {line}"

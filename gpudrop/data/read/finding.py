@@ -18,7 +18,6 @@ import msgspec
 from gpudrop.base.errors import InputError
 from gpudrop.data.read import formats, hub
 from gpudrop.data.read.files import DataFile
-from gpudrop.data.read.formats import Header, find_header
 from gpudrop.data.read.records import Fields, Form, Layout, as_object, has_layout, layout_of, passed_over
 from gpudrop.data.read.text import BlankError, check_encoding, read_text, read_whole, reading
 
@@ -136,7 +135,7 @@ class Finder:
                 return file
             if first is not None:
                 hints.setdefault(_LIKE_JSON, file)
-        header = find_header(file.path, [beginning.partition("\n")[0]], self._suits)
+        header = formats.find_header(file.path, [beginning.partition("\n")[0]], self._suits)
         if header and header.delimiter == "\t":
             return replace(file, header=header)
         return None
@@ -147,8 +146,8 @@ class Finder:
             return self._header(path) is not None
         return True
 
-    def _header(self, path: Path) -> Header | None:
-        return find_header(path, read_text(path, encoding=self.encoding), self._suits)
+    def _header(self, path: Path) -> formats.Header | None:
+        return formats.find_header(path, read_text(path, encoding=self.encoding), self._suits)
 
     def _suits(self, names: Collection[str]) -> bool:
         """The usual fields count even if others are named, so that a misspelt one is refused."""

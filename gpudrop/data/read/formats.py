@@ -1,6 +1,6 @@
 """The kinds of data file, and a reader for each: JSON, CSV and TSV, Parquet and Arrow, and token ids.
 
-Each reader holds little at a time. One of records gives each with the line on which it begins, or with its row.
+Each reader holds little at a time. A record comes with the line on which it begins, or the number of its row.
 """
 
 import csv
@@ -34,10 +34,8 @@ MOST_DEPTH = 64
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 _DECODER = json.JSONDecoder()
 
-
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 10  # a sheet's title, or Excel's `sep=`, may come first
-
 
 _ROWS = 256  # of Parquet or Arrow, at a time
 

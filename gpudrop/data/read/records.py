@@ -48,6 +48,12 @@ class Form(StrEnum):
     CHATS = "chats"
 
 
+_MAY_BE_MEANT = {
+    Form.INSTRUCTIONS: ((*_PROMPTS, *_ANSWERS), "choose with --prompt-field and --completion-field"),
+    Form.CHATS: (("system",), "make it the first message"),
+}
+
+
 class Fields(NamedTuple):
     """Those that a person names."""
 
@@ -141,12 +147,10 @@ def passed_over(names: Collection[str], layout: Layout) -> str | None:
         if rest:
             fix = f"give --prompt-field {first!r} --completion-field {rest[0]!r}"
         return f"is read by its field 'text', all of which is learned; to learn only the answers, {fix}"
+    meant, fix = _MAY_BE_MEANT.get(layout.form, ((), ""))
     for name in others:
-        unused = f"is read as {layout}, and its field {name!r} is not used"
-        if layout.form == Form.INSTRUCTIONS and _folded(name) in (*_PROMPTS, *_ANSWERS):
-            return f"{unused}; choose with --prompt-field and --completion-field"
-        if layout.form == Form.CHATS and _folded(name) == "system":
-            return f"{unused}; make it the first message"
+        if _folded(name) in meant:
+            return f"is read as {layout}, and its field {name!r} is not used; {fix}"
     return None
 
 
@@ -175,6 +179,7 @@ def _folded(name: str) -> str:
 
 
 def content(record: object, layout: Layout) -> Content:
+    """An `InputError` says what is wrong with the record, and the caller adds where it is."""
     fields = as_object(record, "a record")
     if layout.form == Form.DOCUMENTS:
         return _text(fields, *layout.needed)
