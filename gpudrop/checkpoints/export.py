@@ -15,7 +15,7 @@ from gpudrop.checkpoints.models import open_model
 from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.formats.hugging_face.export import write_adapter, write_model
 from gpudrop.formats.hugging_face.folder import ADAPTER_CONFIG, CONFIG
-from gpudrop.formats.hugging_face.peft import adapter_config_json, adapter_notes, adapter_tensors
+from gpudrop.formats.hugging_face.peft import to_peft
 from gpudrop.model import files
 from gpudrop.model.lora import Adapter
 from gpudrop.model.tensors import Tensors
@@ -89,10 +89,8 @@ class Export:
         stored = self.stored
         assert stored.adapter is not None
         own, layout, base = stored.weights(), stored.base.layout(self._config), stored.base.address
-        keys = adapter_config_json(stored.adapter, own, layout, base)
-        tensors = adapter_tensors(stored.adapter, own, layout)
-        notes = adapter_notes(quantized=stored.quantization is not None)
-        write_adapter(folder, keys, tensors, notes, self._config, stored.tokenizer(), self._dtype)
+        adapter = to_peft(stored.adapter, own, layout, base, quantized=stored.quantization is not None)
+        write_adapter(folder, adapter, self._config.context, stored.tokenizer(), self._dtype)
         if files.holds_saved_model(Path(base)):
             _log.warning(
                 "PEFT cannot read the base, %s, which gpudrop saved; export that too, and give it to PEFT",

@@ -3,7 +3,6 @@
 `send` returns a zero that stands for what left: its backward receives the gradient. `receive` is its mirror.
 """
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,13 +17,14 @@ from gpudrop.base.errors import InputError
 from gpudrop.model.layers import Residual
 from gpudrop.model.network import Network
 from gpudrop.parallel.links import Link
-from gpudrop.training.spec import JobSpec, stack_of
+from gpudrop.training.spec import Cut, JobSpec, stack_of
 
 NEAR, FAR = 0, 1
 
 
-def near_side(spec: JobSpec, held: Collection[str], blocks: range, link: Link) -> Network:
-    """All but the `blocks`, in whose place the stream goes to the far side and back."""
+def near_side(spec: JobSpec, cut: Cut, link: Link) -> Network:
+    """All but the cut's blocks, in whose place the stream goes to the far side and back."""
+    held, blocks = spec.model.weights.keys() - cut.names(spec.model), cut.blocks
     network = Network(spec.model, link.backend, link.backend.dtype(spec.dtype), held, spec.offload)
     crossing = _Crossing(link, FAR, spec.config.width, network.dtype)
     stack_of(network.outline).steps[blocks.start : blocks.stop] = [partial(_there_and_back, crossing)]
@@ -34,7 +34,8 @@ def near_side(spec: JobSpec, held: Collection[str], blocks: range, link: Link) -
 class FarSide(Network):
     """Its loss is the zero that `send` returns, so a trainer runs it as it runs any decoder."""
 
-    def __init__(self, spec: JobSpec, held: Collection[str], blocks: range, link: Link) -> None:
+    def __init__(self, spec: JobSpec, cut: Cut, link: Link) -> None:
+        held, blocks = set(cut.names(spec.model)), cut.blocks
         super().__init__(spec.model, link.backend, link.backend.dtype(spec.dtype), held, spec.offload)
         self._crossing = _Crossing(link, NEAR, spec.config.width, self.dtype)
         self._steps = stack_of(self.outline).steps[blocks.start : blocks.stop]
@@ -57,7 +58,8 @@ class _Crossing:
 
     def tracked_zero(self) -> Tensor:
         """Both sides must meet in backward, even where all that came before is frozen."""
-        zero, recording = self.link.backend.zeros((), wide(self.dtype)), current()
+        zero = self.link.backend.zeros((), wide(self.dtype))
+        recording = current()
         return Tensor(zero, None if recording is None else Slot(zero, recording.token))
 
     def send(self, x: Residual) -> Tensor:

@@ -62,7 +62,9 @@ def lead(work: Callable[[], Result], *, arguments: object = None) -> Result:
     Every rank makes this call, and must have the same `arguments`. In a single process it is just `work()`.
     """
     ranks = world()
-    return work() if ranks is None else ranks.lead(work, repr(arguments))
+    if ranks is None:
+        return work()
+    return ranks.lead(work, repr(arguments))
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -75,7 +75,8 @@ class Leader:
         self._whole = spec.trainer(DryBackend(backend.card))
         # To refuse here, before the others are called.
         shares(spec.model, ranks.size, spec.cut, spec.kept_whole)
-        self._ranks, self.spec = ranks, replace(spec, run=self._whole.run)
+        self._ranks = ranks
+        self.spec = replace(spec, run=self._whole.run)
         dropout = dropout or spec.new_dropout()
         self._token = ranks.held = object()
         theirs = partial(_enlist, self.spec, backend.name, copy.copy(dropout))
@@ -90,19 +91,19 @@ class Leader:
         return bool(self._close_pending())
 
     def epoch(self, batches: Iterable[Any]) -> list[Update]:
-        if self.spec.cut is not None:  # whose sides may close their groups at different steps
-            return [
-                *(update for batch in batches for update in self.step(batch).updates),
-                *self._close_pending(),
-            ]
-        updates, rest = [], map(self._check, batches)
-        while group := list(itertools.islice(rest, self.spec.every)):  # whole, so that all start at once
-            updates += self.everywhere(Member.epoch, group)
+        updates: list[Update] = []
+        if self.spec.cut is None:
+            for group in self._checked(batches, self.spec.every):  # whole, so that all start at once
+                updates += self.everywhere(Member.epoch, group)
+        else:  # its sides may close their groups after different microbatches
+            for batch in batches:
+                updates += self.step(batch).updates
+            updates += self._close_pending()
         return updates
 
     def evaluate(self, batches: Iterable[Any]) -> Evaluation:
-        total, targets, rest = 0.0, 0, map(self._check, batches)
-        while some := list(itertools.islice(rest, _BATCHES_A_TURN * self._ranks.size)):
+        total, targets = 0.0, 0
+        for some in self._checked(batches, _BATCHES_A_TURN * self._ranks.size):
             for loss in self.everywhere(Member.summed_losses, some):
                 total += loss
             targets += sum(batch.count for batch in some)
@@ -125,15 +126,13 @@ class Leader:
                 for name, values in tensors.items():
                     self._scatter(kind, name, values)
         bare = snapshot.with_tensors(lambda tensors: {})
-        parts = [
-            (replace(bare, optimizers=(_that_trains(bare.optimizers, s.pieces),)),)
-            for s in self.member.shares
-        ]
-        self._each(Member.take_progress, parts)
+        own = [_that_trains(bare.optimizers, share.pieces) for share in self.member.shares]
+        self._each(Member.take_progress, [(replace(bare, optimizers=(one,)),) for one in own])
 
     def state(self) -> Snapshot:
         self.member.trainer.check_committed()
-        parts, whole = self._from_each(Member.progress), self._whole.state()
+        parts = self._from_each(Member.progress)
+        whole = self._whole.state()
 
         def gathering(kind: str | None, like: Any) -> Tensors:
             return Tensors(like.shapes, partial(self._gather, kind))
@@ -162,10 +161,18 @@ class Leader:
         theirs = partial(_relay, method, arguments, self.dropout.cursor)
         return self._call(theirs, partial(method, self.member, *arguments))
 
+    def _checked(self, batches: Iterable[Any], count: int) -> Iterator[list[Batch]]:
+        """So many at a time."""
+        rest = map(self._check, batches)
+        while some := list(itertools.islice(rest, count)):
+            yield some
+
     def _close_pending(self) -> tuple[Update, ...]:
         """An early close is a message with nothing in it: the others know their own counts."""
         self.member.trainer.check_whole()
-        return self.everywhere(Member.close_pending) if self.member.trainer.updater.pending else ()
+        if not self.member.trainer.updater.pending:
+            return ()
+        return self.everywhere(Member.close_pending)
 
     def _scatter(self, kind: str | None, name: str, values: HostArray) -> None:
         if name in self.spec.model.frozen:
@@ -178,7 +185,7 @@ class Leader:
         self._each(Member.take_piece, [(kind, name, piece) for piece in pieces])
 
     def _gather(self, kind: str | None, name: str) -> HostArray:
-        pieces = [piece for piece in self._from_each(Member.piece, kind, name) if piece is not None]
+        pieces = [one for one in self._from_each(Member.piece, kind, name) if one is not None]
         if name in self.spec.model.frozen:
             return pieces[0]
         weight = self.spec.model.weights[name]
@@ -196,32 +203,8 @@ class Leader:
             raise StateError(
                 "the other ranks serve only the newest trainer, and only within its gpudrop.lead"
             )
-        return self._ranks.call(
-            theirs, ours, spoiled=lambda: setattr(self.member.trainer.updater, "torn", True)
-        )
-
-
-def _that_trains(states: Iterable[OptimizerState], names: Iterable[str]) -> OptimizerState:
-    return next(state for state in states if {*names} & {*state.settings["parameters"]})
-
-
-def _enlist(spec: JobSpec, device: str, dropout: Dropout, ranks: "World") -> None:
-    ranks.held = None  # the last trainer's memory goes first
-    ranks.held = Member(ranks, spec, ranks.backend(device), dropout)
-
-
-def _relay(method: Callable[..., object], arguments: tuple[object, ...], cursor: int, ranks: "World") -> None:
-    ranks.held.trainer.dropout.cursor = cursor  # the caller may have moved it
-    method(ranks.held, *arguments)
-
-
-def _take(method: Callable[..., None], ranks: "World") -> None:
-    method(ranks.held, *ranks.scatter(None))
-
-
-def _gathered(member: Any, method: Callable[..., Result], *arguments: object) -> list[Result]:
-    found: list[Result] = member.ranks.gather(method(member, *arguments))
-    return found
+        tear = partial(setattr, self.member.trainer.updater, "torn", True)
+        return self._ranks.call(theirs, ours, spoiled=tear)
 
 
 @Trainer.register
@@ -251,9 +234,11 @@ class CutTrainer(Leader):
     ) -> None:
         checks.instance("the config", config, DecoderConfig)
         checks.instance("the cut", cut, Cut)
-        if (ranks := world()) is None:
+        ranks = world()
+        if ranks is None:
             raise InputError("a cut takes two processes; launch it with `mpiexec -n 2`")
-        backend, dropout = select(device), dropout or Dropout(0.0, seed=0)
+        backend = select(device)
+        dropout = dropout or Dropout(0.0, seed=0)
         checks.instance("dropout", dropout, Dropout)
         spec = JobSpec(
             model=Architecture(config, as_code(code), as_globs(freeze)),
@@ -290,9 +275,32 @@ class CutTrainer(Leader):
         self.member.trainer.check_committed()
         if not isinstance(parameters, Mapping):
             raise InputError(f"assign takes a dict of weights by name, not a {type(parameters).__name__}")
-        shapes, values = self.spec.model.shapes, {}
+        values = {}
         for name, given in parameters.items():
             values[name] = as_numbers(given)
-            if values[name].shape != shapes.get(name):
+            if values[name].shape != self.spec.model.shapes.get(name):
                 raise InputError(f"the model has no parameter {name!r} of shape {values[name].shape}")
         self.take_weights(values.items())
+
+
+def _that_trains(states: Iterable[OptimizerState], names: Iterable[str]) -> OptimizerState:
+    return next(state for state in states if {*names} & {*state.settings["parameters"]})
+
+
+def _enlist(spec: JobSpec, device: str, dropout: Dropout, ranks: "World") -> None:
+    ranks.held = None  # the last trainer's memory goes first
+    ranks.held = Member(ranks, spec, ranks.backend(device), dropout)
+
+
+def _relay(method: Callable[..., object], arguments: tuple[object, ...], cursor: int, ranks: "World") -> None:
+    ranks.held.trainer.dropout.cursor = cursor  # the caller may have moved it
+    method(ranks.held, *arguments)
+
+
+def _take(method: Callable[..., None], ranks: "World") -> None:
+    method(ranks.held, *ranks.scatter(None))
+
+
+def _gathered(member: Any, method: Callable[..., Result], *arguments: object) -> list[Result]:
+    """Every rank's result, on rank 0."""
+    return list(member.ranks.gather(method(member, *arguments)))

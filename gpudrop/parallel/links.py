@@ -1,6 +1,7 @@
-"""What a trainer needs of the other processes. The dry form lets the planner run one rank by itself."""
+"""What a trainer needs of the other processes, and NCCL's link between their cards. Nothing here loads MPI.
 
-from __future__ import annotations
+The dry forms let the planner run one rank by itself.
+"""
 
 import math
 import os
@@ -20,6 +21,9 @@ from gpudrop.base.errors import DeviceError, InputError
 
 Value = TypeVar("Value")
 Parcels = Sequence[tuple[Array, int]]  # each with the rank at its other end
+
+_VARIABLE = "GPUDROP_NCCL_TIMEOUT"
+_USUAL_SECONDS = "600"
 
 
 class Link(ABC):
@@ -71,6 +75,34 @@ class _DryLink(Link):
         return lambda: None
 
 
+class TimeLimit:
+    """For waits within NCCL, which cannot be interrupted. `abort` is called from a thread, and ends the process."""
+
+    def __init__(self, abort: Callable[[DeviceError], object]) -> None:
+        self._abort = abort
+        given = os.environ.get(_VARIABLE) or _USUAL_SECONDS
+        try:
+            self._seconds = float(given)
+        except ValueError:
+            self._seconds = math.nan
+        if not self._seconds > 0:
+            raise InputError(f"{_VARIABLE} must be a number of seconds above 0, not {given!r}")
+
+    @contextmanager
+    def on(self, what: str) -> Iterator[None]:
+        error = DeviceError(
+            f"NCCL took over {self._seconds:g} seconds to {what}; NCCL_DEBUG=INFO shows its routes, "
+            f"NCCL_P2P_DISABLE=1 avoids the direct one between cards, and {_VARIABLE} allows more seconds"
+        )
+        timer = threading.Timer(min(self._seconds, threading.TIMEOUT_MAX), self._abort, [error])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+
 class _Place(NamedTuple):
     model: str
     machine: str
@@ -79,6 +111,8 @@ class _Place(NamedTuple):
 
 
 class DeviceLink(Link):
+    """Through NCCL, on a stream of its own so that the buffers travel while kernels run."""
+
     def __init__(self, backend: CudaBackend, ranks: Ranks, machine: str, limit: TimeLimit) -> None:
         super().__init__(backend)
         self._gpu, self._ranks, self._limit = backend.gpu, ranks, limit
@@ -144,42 +178,10 @@ def _check_cards(cards: list[_Place]) -> None:
                 f"rank 0 has the card {cards[0].model} and rank {rank} has {model}, which would give other bits; "
                 "choose cards of one model with CUDA_VISIBLE_DEVICES"
             )
-        if (first := users.setdefault((machine, bus), rank)) != rank:
-            fix = (
-                "launch one rank for each card, or use --device cpu"
-                if visible < sum(card.machine == machine for card in cards)
-                else "a process keeps the first card that it uses, so use the GPU only within gpudrop.lead"
-            )
+        first = users.setdefault((machine, bus), rank)
+        if first != rank:
+            if visible < sum(card.machine == machine for card in cards):
+                fix = "launch one rank for each card, or use --device cpu"
+            else:
+                fix = "a process keeps the first card that it uses, so use the GPU only within gpudrop.lead"
             raise DeviceError(f"ranks {first} and {rank} would share the card at {bus} of {machine}; {fix}")
-
-
-_VARIABLE = "GPUDROP_NCCL_TIMEOUT"
-_USUAL_SECONDS = "600"
-
-
-class TimeLimit:
-    """`abort` is called from another thread, and ends the process."""
-
-    def __init__(self, abort: Callable[[DeviceError], object]) -> None:
-        self._abort = abort
-        given = os.environ.get(_VARIABLE) or _USUAL_SECONDS
-        try:
-            self._seconds = float(given)
-        except ValueError:
-            self._seconds = math.nan
-        if not self._seconds > 0:
-            raise InputError(f"{_VARIABLE} must be a number of seconds above 0, not {given!r}")
-
-    @contextmanager
-    def on(self, what: str) -> Iterator[None]:
-        error = DeviceError(
-            f"NCCL took over {self._seconds:g} seconds to {what}; NCCL_DEBUG=INFO shows its routes, "
-            f"NCCL_P2P_DISABLE=1 avoids the direct one between cards, and {_VARIABLE} allows more seconds"
-        )
-        timer = threading.Timer(min(self._seconds, threading.TIMEOUT_MAX), self._abort, [error])
-        timer.daemon = True
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()

@@ -27,20 +27,22 @@ class Member:
     """Its trainer trains this rank's share alone, as flat pieces. Its weights start as zeros."""
 
     def __init__(self, ranks: Ranks, spec: JobSpec, backend: Backend, dropout: Dropout) -> None:
-        self.ranks, self.spec, self.link = ranks, spec, ranks.link(backend)
+        self.ranks, self.spec = ranks, spec
+        self.link = ranks.link(backend)
         self.shares = shares(spec.model, ranks.size, spec.cut, spec.kept_whole)
-        dtype, cut = backend.dtype(spec.dtype), spec.cut
-        beyond = cut if ranks.rank == FAR else None
+        dtype = backend.dtype(spec.dtype)
+        cut = spec.cut
         if cut is None:
             network = Network(spec.model, backend, dtype, offload=spec.offload)
+        elif ranks.rank == FAR:
+            network = FarSide(spec, cut, self.link)
         else:
-            far = set(cut.names(spec.model))
-            side, held = (FarSide, far) if beyond else (near_side, spec.model.weights.keys() - far)
-            network = side(spec, held, cut.blocks, self.link)
+            network = near_side(spec, cut, self.link)
         self.model = Decoder.around(network)
         self._pieces = self.shares[ranks.rank].parameters(network.weights, dtype)
-        part, exchange = spec.part(self._pieces, beyond), None
+        part = spec.part(self._pieces, cut if ranks.rank == FAR else None)
         self._optimizer = part.optimizer
+        exchange = None
         if cut is None:
             regions = [share.region(network.weights) for share in self.shares]
             starts = lane_starts(spec.every, spec.lane_count)
@@ -48,7 +50,7 @@ class Member:
         team = Pool(ranks, spec, backend, exchange)
         parts = scheduled([part], spec.schedule)
         updater = Updater(self._pieces, parts, spec.every, spec.lanes, spec.clip, team)
-        # With a cut, a step meets the other side on its way, which a graph cannot do.
+        # With a cut, a microbatch meets the other side on its way, which a graph cannot do.
         passes = DecoderPasses(self.model, dropout, capture=cut is None)
         self.trainer = Trainer.of(passes, updater, spec.recompute, spec.run, spec.data)
 
@@ -67,11 +69,10 @@ class Member:
 
     def summed_losses(self, batches: Sequence[Batch]) -> list[float]:
         """Of each batch in eval mode. Ranks that have the whole model take turns."""
-        rank, turns = (0, 1) if self.spec.cut else (self.ranks.rank, self.ranks.size)
-        ours = [
-            self.trainer.passes.summed_loss([batch])[0] if index % turns == rank else 0.0
-            for index, batch in enumerate(batches)
-        ]
+        ours = [0.0] * len(batches)
+        for index, batch in enumerate(batches):
+            if self.spec.cut or index % self.ranks.size == self.ranks.rank:
+                ours[index], _ = self.trainer.passes.summed_loss([batch])
         return [sum(losses) for losses in zip(*self.ranks.meet("an evaluation", ours), strict=True)]
 
     def forward_again(self, batch: Batch, dropout: Dropout) -> DecoderOutput:
@@ -90,19 +91,23 @@ class Member:
     def piece(self, kind: str | None, name: str) -> HostArray | None:
         """This rank's part of a tensor, if it has one. A frozen weight is whole, and comes from one rank."""
         if name in self._pieces:
-            return self._pieces[name].numpy() if kind is None else self._optimizer.read(kind, name)
+            if kind is None:
+                return self._pieces[name].numpy()
+            return self._optimizer.read(kind, name)
         weight = self.model.network.weights.get(name)
-        if weight is None or weight.requires_grad:
-            return None
-        return weight.numpy() if self.spec.cut or self.ranks.rank == 0 else None
+        if weight is not None and not weight.requires_grad and (self.spec.cut or self.ranks.rank == 0):
+            return weight.numpy()
+        return None
 
     def take_piece(self, kind: str | None, name: str, values: HostArray | None) -> None:
         if values is None:
             return
         if kind is not None:
             self._optimizer.write(kind, name, values)
-        elif (held := self._pieces.get(name, self.model.network.weights.get(name))) is not None:
-            held.assign(values)
+        elif name in self._pieces:
+            self._pieces[name].assign(values)
+        elif name in self.model.network.weights:
+            self.model.network.weights[name].assign(values)
 
     def share_weights(self) -> None:
         self.trainer.updater.team.share_weights()

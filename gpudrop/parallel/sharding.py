@@ -1,7 +1,8 @@
-"""Data parallelism. Each rank has the whole model, computes some lanes, and trains one share of the weights.
+"""What the ranks exchange to make one update: their gradients, the figures that judge it, and the new weights.
 
-Lanes are dealt in rounds, one to each rank. After a round, every rank receives its share of each of those lanes and
-adds them in order. They travel while the next round computes.
+Without a cut, each rank has the whole model, computes some lanes, and trains one share of the weights. Lanes are
+dealt in rounds, one to each rank. After a round, every rank receives its share of each of those lanes and adds them
+in order. They travel while the next round computes.
 """
 
 import itertools
@@ -85,11 +86,13 @@ class Exchange:
     @region("exchange")
     def _send_round(self, done: int) -> None:
         """The first few ranks may each have a lane in their gradient, which they send off and zero."""
-        lanes, sends, gradient = bisect_right(self._starts, done - 1) - self._sent, [], self._store.gradient
+        lanes = bisect_right(self._starts, done - 1) - self._sent
         if not lanes:
             return
         self._add_round()
+        sends = []
         if self._rank < lanes:
+            gradient = self._store.gradient
             self._link.backend.copy(gradient.values(gradient.whole), self._outbox)
             gradient.zero(gradient.whole)
             sends = [(self._outbox[self._regions[rank]], rank) for rank in self._others]
@@ -102,14 +105,14 @@ class Exchange:
         if not on_host:
             return self._link.start(sends, receives)
         longest = max(region.stop - region.start for region in self._regions)
-        for start in range(0, longest, step := piece_size(longest)):
+        size = piece_size(longest)
+        for start in range(0, longest, size):
             leaving, coming = (
-                [(array[start : start + step], rank) for array, rank in parcels if array.size > start]
+                [(array[start : start + size], rank) for array, rank in parcels if array.size > start]
                 for parcels in (sends, receives)
             )
-            with self._link.backend.reaching(
-                [one for one, _ in leaving], [one for one, _ in coming]
-            ) as arrays:
+            read, written = [one for one, _ in leaving], [one for one, _ in coming]
+            with self._link.backend.reaching(read, written) as arrays:
                 staged = [(array, rank) for array, (_, rank) in zip(arrays, leaving + coming, strict=True)]
                 self._link.exchange(staged[: len(leaving)], staged[len(leaving) :])
         return lambda: None
@@ -117,14 +120,15 @@ class Exchange:
     def _add_round(self) -> None:
         """Wait for the round that is under way, if any, and add this rank's share of its lanes."""
         if self._under_way is not None:
-            (finish, lanes), self._under_way = self._under_way, None
+            finish, lanes = self._under_way
+            self._under_way = None
             finish()
             for lane in lanes:
                 fold(lane, self._total, add=self._added > 0)
                 self._added += 1
 
 
-class Figures(NamedTuple):
+class _Figures(NamedTuple):
     """What one rank knows of a group."""
 
     losses: HostArray  # for each microbatch, and zero where another rank has it
@@ -133,10 +137,11 @@ class Figures(NamedTuple):
 
 
 class Pool(Team):
-    """The team of one rank. With an `exchange` all ranks hold the whole model; with none it is cut."""
+    """The team of one rank: all judge a group by the same figures. With no `exchange` the model is cut."""
 
     def __init__(self, ranks: Ranks, spec: JobSpec, backend: Backend, exchange: Exchange | None) -> None:
-        self._ranks, self._exchange, self._sizes = ranks, exchange, spec.groups()
+        self._ranks, self._exchange = ranks, exchange
+        self._sizes = spec.groups()
         self.everies = list(self._sizes)
         self._losses = {every: backend.reserve((every,), FLOAT64) for every in self._sizes}
         self._squares = {
@@ -148,18 +153,14 @@ class Pool(Team):
         return self._exchange or LocalLanes(spans, starts)
 
     def note_microbatch(self, group: Group) -> None:
-        group.loss_total.backend.copy(
-            group.loss_total, self._losses[group.every][group.microbatches : group.microbatches + 1]
-        )
+        place = self._losses[group.every][group.microbatches : group.microbatches + 1]
+        group.loss_total.backend.copy(group.loss_total, place)
         group.loss_total.clear()
 
     def agree(self, groups: Sequence[Group], rates: Sequence[list[float]], flag: Array) -> list[float]:
-        ours = (
-            [self._figures(group, its) for group, its in zip(groups, rates, strict=True)],
-            flag.read().any(),
-        )
+        ours = [self._figures(group, its) for group, its in zip(groups, rates, strict=True)]
         counted = " and ".join(f"{group.microbatches} of {group.every}" for group in groups)
-        said = self._ranks.meet(f"an update after step {counted}", ours)
+        said = self._ranks.meet(f"an update after step {counted}", (ours, flag.read().any()))
         flag.write(np.array([any(raised for _, raised in said)], FLOAT64))
         return [
             self._pool(group, [figures[index] for figures, _ in said]) for index, group in enumerate(groups)
@@ -172,16 +173,15 @@ class Pool(Team):
         if self._exchange is not None:
             self._exchange.share_weights()
 
-    def _figures(self, group: Group, rates: list[float]) -> Figures:
+    def _figures(self, group: Group, rates: list[float]) -> _Figures:
         squares = by_parameter(group.spans, group.squares().read()) if group.spans else {}
-        return Figures(self._losses[group.every][: group.microbatches].read(), squares, rates)
+        return _Figures(self._losses[group.every][: group.microbatches].read(), squares, rates)
 
-    def _pool(self, group: Group, figures: Sequence[Figures]) -> float:
+    def _pool(self, group: Group, figures: Sequence[_Figures]) -> float:
         losses = np.sum([one.losses for one in figures], axis=0)
         *_, total = itertools.accumulate(losses.tolist())  # one by one, as a single process adds them
         group.loss_total.write(np.array([total]))
-        squares = np.concatenate(
-            [*joined(self._sizes[group.every], [one.squares for one in figures]).values(), []]
-        )
+        by_name = joined(self._sizes[group.every], [one.squares for one in figures])
+        squares = np.concatenate([*by_name.values(), []])
         self._squares[group.every][: squares.size].write(squares)
         return next((rate for one in figures for rate in one.rates), 0.0)  # a dry rank may hear of none

@@ -34,15 +34,6 @@ class Share(NamedTuple):
         return slice(pieces[0].offset, pieces[-1].reach)
 
 
-def _piece_of(whole: Parameter, piece: slice, dtype: DType) -> Parameter:
-    """The last piece takes the padding, so that a share has no gaps."""
-    padding = len(whole.part) - whole.size if piece.stop == whole.size else 0
-    size = piece.stop - piece.start
-    flat = Parameter(whole.store, whole.offset + piece.start, (size,), dtype=dtype, padding=padding)
-    flat.seat = whole.seat
-    return flat
-
-
 def shares(model: Architecture, ranks: int, cut: Cut | None, whole: Collection[str] = ()) -> list[Share]:
     sizes = {name: weight.size for name, weight in model.trained.items()}
     if cut is None:
@@ -50,10 +41,8 @@ def shares(model: Architecture, ranks: int, cut: Cut | None, whole: Collection[s
     if ranks != 2:
         raise InputError(f"a cut takes two processes, not {ranks}; launch it with `mpiexec -n 2`")
     far = set(cut.names(model))
-    sides = [
-        {name: slice(0, size) for name, size in sizes.items() if (name in far) == side}
-        for side in (False, True)
-    ]
+    whole_of = {name: slice(0, size) for name, size in sizes.items()}
+    sides = [{name: whole_of[name] for name in sizes if (name in far) == side} for side in (False, True)]
     if not all(sides):
         raise InputError(
             "each side of a cut must have a weight that is not frozen; choose other blocks for it"
@@ -71,13 +60,25 @@ def _even(sizes: Mapping[str, int], ranks: int, whole: Collection[str]) -> list[
     shards: list[dict[str, slice]] = [{}]
     for name, size in sizes.items():
         for start in range(0, size, units[name]):
-            length, waiting = min(units[name], size - start), ranks - len(shards)
+            length = min(units[name], size - start)
+            waiting = ranks - len(shards)
             is_full = (done + length / 2) * ranks > total * len(shards)
             if shards[-1] and waiting and (is_full or left == waiting):
                 shards.append({})
-            shards[-1][name] = slice(shards[-1][name].start if name in shards[-1] else start, start + length)
-            done, left = done + length, left - 1
+            so_far = shards[-1].get(name, slice(start, start))
+            shards[-1][name] = slice(so_far.start, start + length)
+            done += length
+            left -= 1
     return [Share(pieces) for pieces in shards]
+
+
+def _piece_of(whole: Parameter, piece: slice, dtype: DType) -> Parameter:
+    """The last piece takes the padding, so that a share has no gaps."""
+    padding = len(whole.part) - whole.size if piece.stop == whole.size else 0
+    size = piece.stop - piece.start
+    flat = Parameter(whole.store, whole.offset + piece.start, (size,), dtype=dtype, padding=padding)
+    flat.seat = whole.seat
+    return flat
 
 
 def joined(names: Iterable[str], parts: Sequence[Named]) -> dict[str, HostArray]:

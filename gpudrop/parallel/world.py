@@ -1,4 +1,8 @@
-"""The launcher's processes. Rank 0 runs the program; the others wait for its calls, and need none of its files."""
+"""The launcher's processes, through MPI. Rank 0 runs the program; the others serve it, and need none of its files.
+
+All traffic between ranks begins with a meeting, where each says what it has come for, or that it has failed.
+So a failure reaches every rank at the same point of the work, and ranks that fall out of step raise, never hang.
+"""
 
 import atexit
 import os
@@ -10,8 +14,8 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 from mpi4py import MPI
@@ -30,7 +34,15 @@ from gpudrop.parallel.links import DeviceLink, Link, Parcels, Ranks, TimeLimit
 
 Value = TypeVar("Value")
 
+# What a rank may come to a meeting for, among other things.
 _CALL = "the next call"
+_DONE = "the end of a call"
+_FAILED = "a failure"
+_LEFT = "the end of its program"
+
+PATIENCE = 10  # seconds that a failed rank waits to be heard, before it ends all the processes
+
+_MOST_BYTES = 2**30  # before version 4, MPI counts in 32 bits
 
 
 class _End(NamedTuple):
@@ -38,10 +50,17 @@ class _End(NamedTuple):
     error: BaseException | None
 
 
+class _Word(NamedTuple):
+    purpose: str
+    value: bytes
+    signal: int | None
+
+
 class World(Ranks):
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
-        self._comm, self._meetings = comm, Meetings(comm)
+        self._comm = comm
+        self._meetings = Meetings(comm)
         atexit.register(self._meetings.leave)
         machine = comm.Split_type(MPI.COMM_TYPE_SHARED)
         self._local_rank, self._local_size = machine.Get_rank(), machine.Get_size()
@@ -55,9 +74,18 @@ class World(Ranks):
             return work()
         if len(set(self.meet("the start", arguments))) > 1:
             raise InputError("the ranks were given different arguments, but they share one run between them")
-        with self._sharing_the_cores(), self._cleaning_up():
-            result: Value = self._serve() if self.rank else self._lead(work)
-            return result
+        share = max((os.cpu_count() or 1) // self._local_size, 1)  # of this machine's cores
+        threads = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+        with threadpool_limits(min([share, *threads]), user_api="blas"):
+            try:
+                result: Value = self._serve() if self.rank else self._lead(work)
+                return result
+            finally:
+                self.held = None
+                link, self._device_link = self._device_link, None
+                if link is not None:
+                    with suppress(RuntimeError):  # after a fault of the card, which has been reported
+                        link.close()
 
     def call(
         self,
@@ -77,7 +105,7 @@ class World(Ranks):
             self._calling = True
             self.meet(_CALL, theirs)
             result = ours()
-            self.meet("the end of a call", None)
+            self.meet(_DONE, None)
         except BaseException as error:
             if not self._meetings.give_up(error, self._settle):
                 spoiled()
@@ -93,17 +121,14 @@ class World(Ranks):
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, which may be large, on rank 0. The others get nothing."""
         self._settle()
-        return (
-            self._meetings.then("a gather", lambda: pkl5.Intracomm(self._comm).gather(value)).result() or []
-        )
+        gathering = self._meetings.then("a gather", lambda: pkl5.Intracomm(self._comm).gather(value))
+        return gathering.result() or []
 
     def scatter(self, values: Sequence[Value] | None) -> Value:
         """This rank's one of rank 0's values, which may be large."""
         self._settle()
-        ours: Value = self._meetings.then(
-            "a scatter", lambda: pkl5.Intracomm(self._comm).scatter(values)
-        ).result()
-        return ours
+        scattering = self._meetings.then("a scatter", lambda: pkl5.Intracomm(self._comm).scatter(values))
+        return cast(Value, scattering.result())
 
     def backend(self, device: str) -> Backend:
         """On a rank other than 0: "cpu", or for "cuda" the card that goes with its place on its machine."""
@@ -146,7 +171,7 @@ class World(Ranks):
                     if isinstance(task, _End):
                         break
                     task(self)
-                    self.meet("the end of a call", None)
+                    self.meet(_DONE, None)
                 except BaseException as error:  # rank 0 raises it, and decides what follows
                     self._meetings.give_up(error, self._settle)
         if task.error is not None:
@@ -158,52 +183,15 @@ class World(Ranks):
         if self._device_link is not None:
             self._device_link.settle()
 
-    @contextmanager
-    def _cleaning_up(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            link, self._device_link, self.held = self._device_link, None, None
-            if link is not None:
-                with suppress(RuntimeError):  # after a fault of the card, which has been reported
-                    link.close()
-
-    @contextmanager
-    def _sharing_the_cores(self) -> Iterator[None]:
-        share = max((os.cpu_count() or 1) // self._local_size, 1)
-        threads = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
-        with threadpool_limits(min([share, *threads]), user_api="blas"):
-            yield
-
     def _leave_to_rank_0(self, number: int, frame: object) -> None:
         """Rank 0 needs the others to finish the update and save it. A launcher sends it Ctrl-C too."""
         if number != signal.SIGINT:
             self._meetings.signal = number
 
 
-def _echo(error: BaseException) -> BaseException:
-    """What the other ranks raise when rank 0's work ends in an error."""
-    if isinstance(error, SystemExit):
-        return SystemExit(error.code if isinstance(error.code, int | None) else 1)
-    for kind in type(error).__mro__:
-        if kind is KeyboardInterrupt or kind.__module__ == errors.__name__:
-            echoed: BaseException = kind(str(error))
-            return echoed
-    return StateError(f"rank 0 failed: {error!r}")
-
-
-PATIENCE = 10  # seconds that a failed rank waits to be heard, before it ends all the processes
-_FAILED = "a failure"
-_LEFT = "the end of its program"
-
-
-class _Word(NamedTuple):
-    purpose: str
-    value: bytes
-    signal: int | None
-
-
 class Meetings:
+    """One thread makes the MPI calls, in order. It sleeps while it waits, and moves buffers during other work."""
+
     def __init__(self, comm: MPI.Intracomm) -> None:
         self._comm = comm
         self._courier = ThreadPoolExecutor(1, "gpudrop-mpi")
@@ -238,8 +226,11 @@ class Meetings:
             with suppress(Exception):  # the device may be what failed
                 settle()
             words = self._exchange(_FAILED, pickle.dumps(_reported(error, self._comm.Get_rank())))
-            said = {_gist(pickle.loads(word.value)) if word.purpose == _FAILED else None for word in words}
-            return len(said) == 1
+            if any(word.purpose != _FAILED for word in words):
+                return False
+            return (
+                len({str(pickle.loads(word.value)).partition(":")[2] for word in words}) == 1
+            )  # less the rank
 
         return self.insist(self._courier.submit(job), error)
 
@@ -281,32 +272,9 @@ class Meetings:
         return self._comm.allgather(_Word(purpose, value, number))
 
 
-def _cause(words: list[_Word]) -> GpudropError:
-    for rank, word in enumerate(words):
-        if word.purpose == _FAILED:
-            reported: GpudropError = pickle.loads(word.value)
-            return reported
-        if word.purpose == _LEFT:
-            return StateError(f"rank {rank} has ended its program, and the others cannot go on without it")
-    came_for = ", ".join(f"rank {rank} came for {word.purpose}" for rank, word in enumerate(words))
-    return StateError(f"the ranks are out of step: {came_for}")
-
-
-def _reported(error: BaseException, rank: int) -> GpudropError:
-    """An error as the other ranks raise it. One that is not ours brings its traceback along."""
-    kind = next((kind for kind in (OutOfMemoryError, DeviceError) if isinstance(error, kind)), StateError)
-    told = str(error) if isinstance(error, GpudropError) else "".join(traceback.format_exception(error))
-    return kind(f"rank {rank} failed: {told.strip()}")
-
-
-def _gist(reported: GpudropError) -> str:
-    return str(reported).partition(":")[2]
-
-
-_MOST_BYTES = 2**30  # before version 4, MPI counts in 32 bits
-
-
 class HostLink(Link):
+    """Carries NumPy's buffers."""
+
     def __init__(self, backend: Backend, comm: MPI.Intracomm, meetings: Meetings) -> None:
         super().__init__(backend)
         self._comm, self._meetings = comm, meetings
@@ -324,3 +292,30 @@ class HostLink(Link):
             raw = self.backend.share(array).reshape(-1).view(np.uint8)
             for start in range(0, raw.size, _MOST_BYTES):
                 yield raw[start : start + _MOST_BYTES], rank
+
+
+def _echo(error: BaseException) -> BaseException:
+    """What the other ranks raise when rank 0's work ends in an error."""
+    if isinstance(error, SystemExit):
+        return SystemExit(error.code if isinstance(error.code, int | None) else 1)
+    for kind in type(error).__mro__:
+        if kind is KeyboardInterrupt or kind.__module__ == errors.__name__:
+            return cast(BaseException, kind(str(error)))
+    return StateError(f"rank 0 failed: {error!r}")
+
+
+def _cause(words: list[_Word]) -> GpudropError:
+    for rank, word in enumerate(words):
+        if word.purpose == _FAILED:
+            return cast(GpudropError, pickle.loads(word.value))
+        if word.purpose == _LEFT:
+            return StateError(f"rank {rank} has ended its program, and the others cannot go on without it")
+    came_for = ", ".join(f"rank {rank} came for {word.purpose}" for rank, word in enumerate(words))
+    return StateError(f"the ranks are out of step: {came_for}")
+
+
+def _reported(error: BaseException, rank: int) -> GpudropError:
+    """An error as the other ranks raise it. One that is not ours brings its traceback along."""
+    kind = next((kind for kind in (OutOfMemoryError, DeviceError) if isinstance(error, kind)), StateError)
+    told = str(error) if isinstance(error, GpudropError) else "".join(traceback.format_exception(error))
+    return kind(f"rank {rank} failed: {told.strip()}")

@@ -37,12 +37,16 @@ class Case:
     rounded: tuple[str, ...] = ()  # wide results that are sums of values which the op rounded to `dtype`
 
     def __str__(self) -> str:
-        sizes = next(value.shape for value in self.arguments.values() if isinstance(value, np.ndarray))
-        settings = [
-            f", {name}={v}" for name, v in self.arguments.items() if name in ("heads", "scoring", "kind")
-        ]
-        settings += [", dropout"] * (self.op.startswith("attention") and "mask" in self.arguments)
-        return f"{self.op}({self.dtype.name} {list(sizes)}{''.join(settings)})"
+        first = next(iter(self._arrays.values()))
+        words = [f"{self.dtype.name} {list(first.shape)}"]
+        words += [f"{name}={v}" for name, v in self.arguments.items() if name in ("heads", "scoring", "kind")]
+        if self.op.startswith("attention") and "mask" in self.arguments:
+            words.append("dropout")
+        return f"{self.op}({', '.join(words)})"
+
+    @property
+    def _arrays(self) -> dict[str, HostArray]:
+        return {name: value for name, value in self.arguments.items() if isinstance(value, np.ndarray)}
 
     def run(self, backend: Backend, *, shift: int = 0) -> Results:
         """What the op leaves in the arrays that it may change. It must change nothing else, nor around them.
@@ -50,13 +54,9 @@ class Case:
         `shift` moves every array off its alignment by that many elements.
         """
         entry = TABLE[self.op]
-        arrays = {name: value for name, value in self.arguments.items() if isinstance(value, np.ndarray)}
-        placed = {
-            name: _Guarded(backend, value, shift, name not in entry.writes) for name, value in arrays.items()
-        }
-        getattr(ops, self.op)(
-            **{**self.arguments, **{name: guarded.array for name, guarded in placed.items()}}
-        )
+        arrays = self._arrays
+        placed = {name: _Guarded(backend, v, shift, name not in entry.writes) for name, v in arrays.items()}
+        getattr(ops, self.op)(**{**self.arguments, **{name: one.array for name, one in placed.items()}})
         results = {name: guarded.read(f"the op wrote outside `{name}`") for name, guarded in placed.items()}
         for name in arrays.keys() - {*entry.writes, *entry.updates}:
             if results.pop(name).tobytes() != arrays[name].tobytes():
@@ -69,20 +69,15 @@ class Case:
         call = inspect.signature(getattr(ops, self.op)).bind(**self.arguments)
         call.apply_defaults()
         with host.using(Scratch(memory=None, capacity=None)):
-            placed = {name: host.upload(v) for name, v in self.arguments.items() if isinstance(v, np.ndarray)}
+            placed = {name: host.upload(values) for name, values in self._arrays.items()}
             implementation("cuda", TABLE[self.op])(launcher, **call.arguments | placed)
         return launcher.launches
 
     def mismatch(self, found: Results, expected: Results, *, exact: bool = False) -> str | None:
         """The first difference that is more than rounding, in words."""
         for name, reference in expected.items():
-            wrong = _differing(
-                found[name],
-                reference,
-                None
-                if exact or self.exact
-                else self._tolerance(self.dtype if name in self.rounded else reference.dtype),
-            )
+            tolerance = None if exact else self._tolerance(name, reference.dtype)
+            wrong = _differing(found[name], reference, tolerance)
             if wrong.any():
                 at = tuple(np.argwhere(wrong)[0].tolist())
                 return (
@@ -91,12 +86,16 @@ class Case:
                 )
         return None
 
-    def _tolerance(self, result: DType) -> float | None:
-        if result.kind in "iu":
+    def _tolerance(self, name: str, result: DType) -> float | None:
+        if name in self.rounded:
+            result = self.dtype
+        if self.exact or result.kind in "iu":
             return None
         if result.itemsize == 2:
             return 2.0**-6 if result == BFLOAT16 else 2.0**-9  # two units in the last place
-        return 1e-12 if self.dtype == FLOAT64 else 2e-5
+        if self.dtype == FLOAT64:
+            return 1e-12
+        return 2e-5
 
 
 class _Guarded:

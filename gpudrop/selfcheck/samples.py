@@ -45,9 +45,8 @@ class Samples:
 
     def matmul(self, rows: int, depth: int, columns: int, stack: Shape = ()) -> Iterator[Case]:
         """The three products of a layer: its output, its input's gradient and its weight's."""
-        x, weight, y = (
-            self._noise(stack + sides) for sides in [(rows, depth), (columns, depth), (rows, columns)]
-        )
+        x, weight = self._noise((*stack, rows, depth)), self._noise((*stack, columns, depth))
+        y = self._noise((*stack, rows, columns))
         yield self._case("matmul", a=x, b=weight, out=y, transpose_b=True)
         yield self._case("matmul", a=y, b=weight, out=x)
         dweight = self._noise(weight.shape, self.wide)
@@ -57,7 +56,8 @@ class Samples:
     def dropped_matmul(self, tokens: int, width: int, rank: int, adapters: int) -> Iterator[Case]:
         """The second has an infinity in its last row. A backward may want either gradient, or both."""
         x, a = self._noise((tokens, width)), self._noise((adapters * rank, width))
-        low, da, spoiled = self._noise((len(a), tokens)), self._noise(a.shape, self.wide), x.copy()
+        low, da = self._noise((len(a), tokens)), self._noise(a.shape, self.wide)
+        spoiled = x.copy()
         spoiled[-1, -1] = np.inf
         given: dict[str, Any] = _DRAW | {"a": a, "adapters": adapters}
         yield self._case("dropped_matmul", x=x, **given, low=low, flag=np.zeros(1))
@@ -85,8 +85,10 @@ class Samples:
         table, out = self._noise((vocab, width), self.wide), self._noise((rows, width), self.wide)
         ids = self._below(vocab, rows)
         order, ends = buckets(ids)
-        draw = _DRAW if dropped else {}
-        given: dict[str, Any] = draw | {"ids": ids, "out": out, "flag": np.zeros(1) if dropped else None}
+        draw, flag = {}, None
+        if dropped:
+            draw, flag = _DRAW, np.zeros(1)
+        given: dict[str, Any] = draw | {"ids": ids, "out": out, "flag": flag}
         yield self._case("embedding", exact=True, table=table, **given)
         if frozen and self.dtype != self.wide:  # a frozen table has 16 bits
             yield self._case("embedding", exact=True, table=table.astype(self.dtype), **given)
@@ -98,17 +100,9 @@ class Samples:
         """With double quantization, and without."""
         size, out = rows * width, self._noise((rows, width))
         codes, maxima = (self._below(256, -(-size // each)).astype(np.uint8) for each in (2, NF4_BLOCK))
-        nested, tables = (
-            self._noise((-(-len(maxima) // NF4_NESTED),), FLOAT32),
-            self._noise((NF4_TABLES,), FLOAT32),
-        )
-        given: dict[str, Any] = {
-            "codes": codes,
-            "tables": tables,
-            "out": out,
-            "halves": halves,
-            "exact": True,
-        }
+        nested = self._noise((-(-len(maxima) // NF4_NESTED),), FLOAT32)
+        tables = self._noise((NF4_TABLES,), FLOAT32)
+        given = {"codes": codes, "tables": tables, "out": out, "halves": halves, "exact": True}
         yield self._case("dequantize", **given, maxima=maxima, nested=nested)
         yield self._case("dequantize", **given, maxima=self._noise(maxima.shape, FLOAT32), nested=None)
 
@@ -130,7 +124,8 @@ class Samples:
         fused: dict[str, Any] = plain | _DRAW | {"branch": branch, "total": x, "flag": np.zeros(1)}
         if varied:
             fused |= {"x": x + 1, "mean": column, "bias": dgain, "branch_bias": gain[::-1].copy()}
-        yield (forward := self._case("rmsnorm", **fused))
+        forward = self._case("rmsnorm", **fused)
+        yield forward
         kept = forward.run(select("cpu"))
         back = {"dy": dy, "total": kept["total"], "gain": gain, "rstd": kept["rstd"], "dx": x, "dgain": dgain}
         joined: dict[str, Any] = back | _DRAW | {"dtotal": carried, "dbranch": dy, "add": True}
@@ -153,28 +148,19 @@ class Samples:
         rope = {"positions": self._below(9, rows), "cos_sin": self._noise((9, heads.size), self.wide)}
         bias = {"bias": self._noise(x.shape[1:], self.wide)}
         gains = {name: self._noise((heads.size,), self.wide) for name in ("query_gain", "key_gain")}
-        normed = [bias | gains | rope, gains] if heads.size <= WIDEST_NORMED_HEAD else []
-        for steps in (*normed, bias | rope, bias):
+        forms = [bias | rope, bias]
+        if heads.size <= WIDEST_NORMED_HEAD:
+            forms = [bias | gains | rope, gains, *forms]
+        for steps in forms:
             given: dict[str, Any] = steps | {"heads": heads, "eps": 0.1}
             yield self._case("qkv", x=x, out=x, **given)
             given |= {f"d{name}": values for name, values in steps.items() if name not in rope}
-            yield self._case(
-                "qkv_backward",
-                dout=dout,
-                dx=x,
-                x=x if "key_gain" in steps else None,
-                add="bias" in steps,
-                **given,
-            )
+            kept = x if "key_gain" in steps else None
+            yield self._case("qkv_backward", dout=dout, dx=x, x=kept, add="bias" in steps, **given)
 
     def rope(self, rows: int, heads: Heads) -> Iterator[Case]:
         x, cos_sin = self._qkv((rows,), heads), self._noise((9, heads.size), self.wide)
-        common: dict[str, Any] = {
-            "x": x,
-            "cos_sin": cos_sin,
-            "out": x,
-            "rotated": (heads.query + heads.kv) * heads.size,
-        }
+        common = {"x": x, "cos_sin": cos_sin, "out": x, "rotated": (heads.query + heads.kv) * heads.size}
         for inverse in (False, True):
             yield self._case("rope", **common, positions=self._below(len(cos_sin), rows), inverse=inverse)
 
@@ -187,7 +173,8 @@ class Samples:
         qkv, dout = self._qkv(documents.shape, heads), self._noise((batch, length, heads.query * heads.size))
         lse = np.zeros((batch, heads.query, length), self.wide)
         common: dict[str, Any] = {"starts": starts, "ends": ends, "heads": heads, "scoring": scoring}
-        common |= _DRAW if dropped else {}
+        if dropped:
+            common |= _DRAW
         forward = self._case("attention", qkv=qkv, **common, out=dout, lse=lse)
         yield forward
         kept = forward.run(select("cpu"))
@@ -199,14 +186,15 @@ class Samples:
         qkv, out = self._qkv((batch, length), heads), self._noise((batch, length, heads.query * heads.size))
         cache = self._noise((batch, capacity, 2 * heads.kv * heads.size))
         positions = np.tile(np.arange(before, before + length, dtype=INT32), (batch, 1))
-        yield self._case("cache_store", exact=True, qkv=qkv, positions=positions, cache=cache, heads=heads)
-        yield self._case(
-            "decode", qkv=qkv, positions=positions, cache=cache, out=out, heads=heads, scoring=scoring
-        )
+        given = {"qkv": qkv, "positions": positions, "cache": cache, "heads": heads}
+        yield self._case("cache_store", exact=True, **given)
+        yield self._case("decode", **given, out=out, scoring=scoring)
 
     def swiglu(self, rows: int, width: int, varied: bool = False) -> Iterator[Case]:
         gate_up, out = self._noise((rows, 2 * width), spread=4), self._noise((rows, width))
-        forms = [(True, 2, False), (False, 2, True), (True, 1, True)] if varied else [(False, 2, False)]
+        forms = [(False, 2, False)]
+        if varied:
+            forms = [(True, 2, False), (False, 2, True), (True, 1, True)]
         for gelu, halves, biased in forms:
             inputs = gate_up[:, : halves * width].copy()
             bias = self._noise(inputs.shape[1:], self.wide) if biased else None
@@ -219,13 +207,7 @@ class Samples:
         targets[0], targets[1::3] = vocab - 1, IGNORE
         losses, count = self._noise((rows,), self.wide), np.array([np.sum(targets != IGNORE)], INT32)
         logits = self._noise((rows, vocab + padding), spread=4)
-        given: dict[str, Any] = {
-            "logits": logits,
-            "targets": targets,
-            "count": count,
-            "losses": losses,
-            "cap": cap,
-        }
+        given = {"logits": logits, "targets": targets, "count": count, "losses": losses, "cap": cap}
         yield self._case("cross_entropy", **given, vocab=vocab, upstream=np.array(64, self.wide))
         yield self._case("cross_entropy", **given, vocab=vocab)
         yield self._case("mean_loss", losses=np.abs(losses), count=count, out=np.zeros((), self.wide))
@@ -233,13 +215,14 @@ class Samples:
     def softmax(self, rows: int, width: int) -> Iterator[Case]:
         x, dy = self._noise((rows, width), spread=4), self._noise((rows, width))
         for logarithm in (False, True):
-            yield (forward := self._case("softmax", x=x, y=x, logarithm=logarithm))
-            yield self._case(
-                "softmax_backward", dy=dy, **forward.run(select("cpu")), dx=x, logarithm=logarithm
-            )
+            forward = self._case("softmax", x=x, y=x, logarithm=logarithm)
+            yield forward
+            kept = forward.run(select("cpu"))
+            yield self._case("softmax_backward", dy=dy, **kept, dx=x, logarithm=logarithm)
         targets, column = self._below(width, rows), self._noise((rows,), self.wide)
         targets[0], targets[1::3] = width - 1, IGNORE
-        yield (forward := self._case("log_probabilities", logits=x, targets=targets, out=column, lse=column))
+        forward = self._case("log_probabilities", logits=x, targets=targets, out=column, lse=column)
+        yield forward
         lse = forward.run(select("cpu"))["lse"]
         yield self._case(
             "log_probabilities_backward", dout=column, logits=x, targets=targets, lse=lse, dlogits=x
@@ -259,26 +242,19 @@ class Samples:
         chunks, flag = _chunks(sizes), np.zeros(1)
         loss, squares = np.array(2.5, self.wide), np.abs(self._noise((len(chunks),), FLOAT64))
         yield self._case("tally", exact=True, loss=loss, count=np.array([3.0]), total=np.ones(1), flag=flag)
-        yield self._case(
-            "sum_squares", gradient=self._noise((sum(sizes),), self.wide), chunks=chunks, squares=squares
-        )
+        gradient = self._noise((sum(sizes),), self.wide)
+        yield self._case("sum_squares", gradient=gradient, chunks=chunks, squares=squares)
         for ceiling in (0.01, np.inf):
-            yield self._case(
-                "clip_factor", squares=squares, limits=np.array([3, ceiling]), verdict=np.zeros(3), flag=flag
-            )
+            limits = np.array([3, ceiling])
+            yield self._case("clip_factor", squares=squares, limits=limits, verdict=np.zeros(3), flag=flag)
 
     def optimizer(self, sizes: Sequence[int]) -> Iterator[Case]:
         weights, gradient, mean, square = (self._noise((sum(sizes),), self.wide) for _ in range(4))
         gradient[-1], mean[-1] = -0.0, -0.0  # their sum shows whether the gradient's zero was made positive
-        common: dict[str, Any] = {
-            "weights": weights,
-            "gradient": gradient,
-            "chunks": _chunks(sizes),
-            "exact": True,
-        }
-        common["narrow"] = None if self.dtype == self.wide else weights.astype(self.dtype)
+        chunks, narrow = _chunks(sizes), self._narrow(weights)
+        common = {"weights": weights, "gradient": gradient, "chunks": chunks, "narrow": narrow, "exact": True}
         verdict, adam = np.array([9, 3, 0.7]), np.array([0.03, 0.01, 0.9, 0.1, 0.99, 0.01, 1.3, 1e-8])
-        sums = np.zeros(len(common["chunks"]), UINT64)
+        sums = np.zeros(len(chunks), UINT64)
         for grouped in (
             {"verdict": verdict, "flag": np.zeros(1), "sums": sums},
             {"verdict": verdict, "flag": np.ones(1), "sums": sums},
@@ -293,7 +269,8 @@ class Samples:
 
     def muon(self, count: int, rows: int, columns: int) -> Iterator[Case]:
         """The matrices lie apart in the flat buffers, the last at their end, and every other one decays."""
-        stack, size, chunks = (count, rows, columns), rows * columns, -(-rows * columns // CHUNK)
+        stack, size = (count, rows, columns), rows * columns
+        chunks = -(-size // CHUNK)
         weights, gradient = (self._noise((count * (size + 8) - 4,), self.wide) for _ in range(2))
         momentum, update = self._noise(stack, self.wide), self._noise(stack)
         gradient[4], momentum.flat[0] = -0.0, -0.0  # as for AdamW
@@ -303,18 +280,17 @@ class Samples:
             "exact": True,
         }
         first = {"gradient": gradient, "momentum": momentum, "direction": momentum, **common}
-        last = {"weights": weights, "update": update, "scale": 1.3, **common}
-        last["narrow"] = None if self.dtype == self.wide else weights.astype(self.dtype)
+        last = {"weights": weights, "update": update, "scale": 1.3, "narrow": self._narrow(weights), **common}
         for flag in (np.zeros(1), np.ones(1)):
             yield self._case("muon_momentum", **first, verdict=np.array([9, 3, 0.7]), flag=flag)
             yield self._case("muon_step", **last, flag=flag, sums=np.zeros(count * (chunks + 1), UINT64))
         yield self._case("muon_momentum", **first)
         yield self._case("muon_step", **last)
         # Of unequal norms, the last too small to be divided by its own. Each step magnifies rounding, so there are few.
-        x = (
-            momentum
-            * np.array([*range(1, count), 1e-8 / size**0.5 if count > 1 else 1], self.wide)[:, None, None]
-        )
+        norms = np.arange(1, count + 1, dtype=self.wide)
+        if count > 1:
+            norms[-1] = 1e-8 / size**0.5
+        x = momentum * norms[:, None, None]
         for steps in (2, 1):
             yield self._case("orthogonalize", x=x, out=update, steps=steps)
 
@@ -332,7 +308,9 @@ class Samples:
         yield self._case("unary", exact=True, x=x, y=x.astype(self.wide), kind="copy")
         shape = np.broadcast_shapes(left, right)
         for kind in get_args(Binary):
-            b = np.where(other > 0, other, 0) if kind == "keep" else other
+            b = other
+            if kind == "keep":
+                b = np.where(other > 0, other, 0)
             yield self._case("binary", exact=True, a=x, b=b, out=np.zeros(shape, self.dtype), kind=kind)
         yield self._case("binary", exact=True, a=other, b=x, out=np.zeros(shape, self.wide), kind="sub")
 
@@ -359,6 +337,11 @@ class Samples:
     def _noise(self, shape: Shape, dtype: DType | None = None, spread: float = 1.7) -> HostArray:
         values = (2 * self._generator.uniform(min(math.prod(shape), _PERIOD)) - 1) * spread
         return np.resize(values.astype(self.dtype if dtype is None else dtype), shape)
+
+    def _narrow(self, weights: HostArray) -> HostArray | None:
+        if self.dtype == self.wide:
+            return None
+        return weights.astype(self.dtype)
 
     def _below(self, limit: int, count: int) -> HostArray:
         return (self._generator.words(count) % limit).astype(INT32)

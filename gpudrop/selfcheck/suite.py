@@ -19,7 +19,9 @@ _BROADCAST = (33, 264), (264,)
 
 def every_head_size(dtype: DType) -> tuple[int, ...]:
     """In the wide dtypes one form serves all sizes."""
-    return *(HEAD_SIZES if dtype != wide(dtype) else (USUAL_HEAD_SIZE,)), _ODD_HEAD_SIZE
+    if dtype == wide(dtype):
+        return USUAL_HEAD_SIZE, _ODD_HEAD_SIZE
+    return *HEAD_SIZES, _ODD_HEAD_SIZE
 
 
 def training_cases(dtype: DType, head_size: int) -> Iterator[Case]:
@@ -71,14 +73,16 @@ def dropped_attention_cases(dtype: DType, head_size: int) -> Iterator[Case]:
 
 def dropped_adapter_cases(dtype: DType, rank: int) -> Iterator[Case]:
     """For the forms that drop adapters' inputs. A width that is no multiple of 8 goes to cuBLAS."""
-    samples, tested = Samples(dtype), min(rank, RANKS[-1])
+    samples = Samples(dtype)
+    tested = min(rank, RANKS[-1])
     yield from samples.dropped_matmul(150, 296, tested, 3)
     yield from samples.dropped_matmul(9, 46, tested, 2)
 
 
 def all_cases(dtype: DType, head_sizes: tuple[int, ...]) -> Iterator[Case]:
     """For every op."""
-    samples, (first, *others) = Samples(dtype), head_sizes
+    samples = Samples(dtype)
+    first, *others = head_sizes
     yield from training_cases(dtype, first)
     yield from varied_cases(dtype, first)
     yield from muon_cases(dtype)

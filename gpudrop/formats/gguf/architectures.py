@@ -1,4 +1,4 @@
-"""The decoders that llama.cpp computes, and which of them is exactly a model of ours.
+"""The decoders that llama.cpp computes, which of them is exactly a model of ours, and the keys that describe it.
 
 It ignores many keys without a word, so each architecture here says what it does with a model's options.
 """
@@ -62,7 +62,8 @@ class Architecture(Naming):
 
 
 class Llama(Architecture):
-    name, pairs_neighbours = "llama", True
+    name = "llama"
+    pairs_neighbours = True
     follows = ("head_size", "qkv_bias", "output_bias", "ffn_bias")
     scalings = ("linear", "yarn", "llama3")
 
@@ -82,7 +83,8 @@ class Qwen3(Architecture):
 
 
 class SmolLm3(Architecture):
-    name, pairs_neighbours = "smollm3", True
+    name = "smollm3"
+    pairs_neighbours = True
 
     def imposed(self, config: DecoderConfig) -> Json:
         return {"no_rope_layers": tuple(range(3, config.layers, 4))}
@@ -102,15 +104,15 @@ class Gemma3(Architecture):
     follows = ("head_size", "window", "window_rope_base", "logit_cap")
 
     def imposed(self, config: DecoderConfig) -> Json:
-        period = window_period(config)
+        imposed: Json = {"qk_norm": True, "post_norms": True, "scaled_embedding": True, "activation": "gelu"}
+        if config.window:
+            period = _window_period(config)
+            imposed["full_layers"] = tuple(range(period - 1, config.layers, period))
         # It knows the largest Gemma by its depth, and gives that one another scale.
-        size = config.width // config.heads if config.layers == 62 else config.head_layout.size
-        return {
-            **dict.fromkeys(("qk_norm", "post_norms", "scaled_embedding"), True),
-            "activation": "gelu",
-            "full_layers": tuple(range(period - 1, config.layers, period)) if config.window else (),
-            "attention_scale": None if size == config.head_layout.size else size**-0.5,
-        }
+        size = config.width // config.heads
+        if config.layers == 62 and size != config.head_layout.size:
+            imposed["attention_scale"] = size**-0.5
+        return imposed
 
 
 class Gpt2(Architecture):
@@ -134,37 +136,13 @@ ARCHITECTURES = [kind() for kind in (Llama, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3,
 def architecture_for(config: DecoderConfig, family: str | None = None) -> Architecture:
     """That of the model's own `family` if it will do, and else the first that does."""
     nearest = min(ARCHITECTURES, key=lambda one: (len(one.lost(config)), one.name != family))
-    if lost := nearest.lost(config):
+    lost = nearest.lost(config)
+    if lost:
         options = ", ".join(f"{name} = {getattr(config, name)!r}" for name in lost)
         raise InputError(
             f"llama.cpp would compute another model: its nearest architecture, {nearest.name}, cannot have {options}"
         )
     return nearest
-
-
-def window_period(config: DecoderConfig) -> int:
-    """The last of every so many layers has no window. llama.cpp crashes unless some layer is such a one."""
-    return min(config.full_layers, default=0) + 1
-
-
-def _as_computed(scaling: RopeScaling) -> RopeScaling:
-    """Of YaRN it takes only the factor and the original context. The other kinds have no attention factor."""
-    if scaling.kind != "yarn":
-        return dataclasses.replace(scaling, attention_factor=1.0)
-    return RopeScaling(
-        kind="yarn",
-        factor=scaling.factor,
-        original_context=scaling.original_context,
-        attention_factor=1 + 0.1 * math.log(max(scaling.factor, 1)),
-    )
-
-
-def _same(computed: object, ours: object) -> bool:
-    """A config may give YaRN's usual attention factor to a few places."""
-    if isinstance(computed, RopeScaling) and isinstance(ours, RopeScaling):
-        close = math.isclose(computed.attention_factor, ours.attention_factor, rel_tol=1e-5)
-        return close and dataclasses.replace(computed, attention_factor=ours.attention_factor) == ours
-    return computed == ours
 
 
 def add_config(writer: gguf.GGUFWriter, config: DecoderConfig) -> None:
@@ -176,18 +154,22 @@ def add_config(writer: gguf.GGUFWriter, config: DecoderConfig) -> None:
     writer.add_head_count_kv(config.kv_heads)
     writer.add_key_length(config.head_layout.size)
     writer.add_value_length(config.head_layout.size)
-    (writer.add_layer_norm_rms_eps if config.norm == "rms" else writer.add_layer_norm_eps)(config.norm_eps)
+    if config.norm == "rms":
+        writer.add_layer_norm_rms_eps(config.norm_eps)
+    else:
+        writer.add_layer_norm_eps(config.norm_eps)
     if config.learned_positions is None:
         writer.add_rope_freq_base(config.rope_base)
         writer.add_rope_dimension_count(config.rotation.turned)
-    if (scaling := config.rope_scaling) and scaling.kind != "llama3":
+    scaling = config.rope_scaling
+    if scaling and scaling.kind != "llama3":
         writer.add_rope_scaling_type(gguf.RopeScalingType(scaling.kind))
         writer.add_rope_scaling_factor(scaling.factor)
         if scaling.kind == "yarn":
             writer.add_rope_scaling_orig_ctx_len(scaling.original_context)
     if config.window is not None:
         writer.add_sliding_window(config.window)
-        writer.add_uint32(f"{writer.arch}.attention.sliding_window_pattern", window_period(config))
+        writer.add_uint32(f"{writer.arch}.attention.sliding_window_pattern", _window_period(config))
         writer.add_float32(f"{writer.arch}.rope.freq_base_swa", config.window_rope_base or config.rope_base)
     if config.logit_cap is not None:
         writer.add_final_logit_softcapping(config.logit_cap)
@@ -199,3 +181,25 @@ def config_tensors(config: DecoderConfig) -> dict[str, HostArray]:
         return {}
     slowing = config.rope_scaling.slowing(config.rotation.plain_speeds, config.rope_base)
     return {"rope_freqs.weight": 1 / np.asarray(slowing)}
+
+
+def _window_period(config: DecoderConfig) -> int:
+    """The last of every so many layers has no window. llama.cpp crashes unless some layer is such a one."""
+    return min(config.full_layers, default=0) + 1
+
+
+def _as_computed(scaling: RopeScaling) -> RopeScaling:
+    """Of YaRN it takes only the factor and the original context. The other kinds have no attention factor."""
+    if scaling.kind != "yarn":
+        return dataclasses.replace(scaling, attention_factor=1.0)
+    factor, context = scaling.factor, scaling.original_context
+    usual = 1 + 0.1 * math.log(max(factor, 1))
+    return RopeScaling(kind="yarn", factor=factor, original_context=context, attention_factor=usual)
+
+
+def _same(computed: object, ours: object) -> bool:
+    """A config may give YaRN's usual attention factor to a few places."""
+    if isinstance(computed, RopeScaling) and isinstance(ours, RopeScaling):
+        close = math.isclose(computed.attention_factor, ours.attention_factor, rel_tol=1e-5)
+        return close and dataclasses.replace(computed, attention_factor=ours.attention_factor) == ours
+    return computed == ours

@@ -39,7 +39,8 @@ class GgufModel:
         if dtype.name not in _FLOATS:
             raise InputError(f"llama.cpp does not take {dtype.name}; use one of {', '.join(_FLOATS)}")
         architecture = architecture_for(config, family)
-        self._layout, self._extra = Layout(architecture, config), config_tensors(config)
+        self._layout = Layout(architecture, config)
+        self._extra = config_tensors(config)
         self._shapes = {name: values.shape for name, values in self._extra.items()}
         self._shapes |= {name: self._layout.their_shape(name) for name in self._layout.parts}
         floats = _FLOATS[dtype.name]
@@ -47,9 +48,8 @@ class GgufModel:
         self._kinds = self._chosen_kinds(asked, floats, "embedding" if config.tied else "head")
 
         self._writer = gguf.GGUFWriter(None, architecture.name)
-        self._writer.add_file_type(
-            gguf.LlamaFileType["ALL_F32" if asked == Kind.F32 else f"MOSTLY_{asked.name}"]
-        )
+        file_type = "ALL_F32" if asked == Kind.F32 else f"MOSTLY_{asked.name}"
+        self._writer.add_file_type(gguf.LlamaFileType[file_type])
         self._writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         add_config(self._writer, config)
         add_tokenizer(self._writer, tokenizer, config.vocab_size)
@@ -63,15 +63,15 @@ class GgufModel:
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             for name in self._shapes:
-                writer.write_tensor_data(
-                    self._encoded(name, (theirs if name in theirs else self._extra)[name])
-                )
+                holder = self._extra if name in self._extra else theirs
+                writer.write_tensor_data(self._encoded(name, holder[name]))
 
     def read(self, path: Path) -> Tensors:
         """Our weights, from the file that was written. The library's reader would take seconds over the tokens."""
         starts, at = {}, path.stat().st_size
         for name in reversed(self._shapes):
-            starts[name] = at = at - gguf.GGUFWriter.ggml_pad(self._nbytes(name), gguf.GGUF_DEFAULT_ALIGNMENT)
+            at -= gguf.GGUFWriter.ggml_pad(self._nbytes(name), gguf.GGUF_DEFAULT_ALIGNMENT)
+            starts[name] = at
 
         def stored(name: str) -> HostArray:
             data = np.fromfile(path, np.uint8, self._nbytes(name), offset=starts[name])
@@ -89,7 +89,8 @@ class GgufModel:
         kinds = dict.fromkeys(self._shapes, Kind.F32) | dict.fromkeys(matrices, asked)
         if asked == Kind.Q4_0:
             kinds[self._layout.their_name(head)] = Kind.Q8_0
-        if uneven := {name: length for name, (_, length) in matrices.items() if length % block}:
+        uneven = {name: length for name, (_, length) in matrices.items() if length % block}
+        if uneven:
             lengths = " or ".join(map(str, sorted({*uneven.values()})))
             _log.warning(
                 "%d of the %d matrices stay in %s, as their rows of %s are not whole blocks of %d",

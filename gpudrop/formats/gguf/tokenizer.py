@@ -1,4 +1,7 @@
-"""A tokenizer, its special tokens and its chat template as GGUF's keys."""
+"""A tokenizer, its special tokens and its chat template as GGUF's keys.
+
+A file cannot say how a text is split before it is merged. It can only name one of llama.cpp's own ways.
+"""
 
 import json
 import logging
@@ -15,128 +18,7 @@ from gpudrop.data.tokenize.tokenizer import WORDS, Tokenizer
 _RAW_BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
 _NO_TEXT = "ÿ"  # a byte-level vocabulary's 0xFF, which is in no UTF-8
 
-_log = logging.getLogger(__name__)
-
-
-def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
-    """llama.cpp wants a token for each of the embedding's `rows`."""
-    if (source := tokenizer.as_json()) is None:
-        raise InputError(
-            "GGUF needs a tokenizer, and this model has none; fine-tune it with the --tokenizer that made its ids"
-        )
-    whole = json.loads(Library.from_str(source).to_str())  # in today's spelling, with every default
-    model = whole["model"]
-    if model["type"] != "BPE":
-        raise unmatched(f"is a {model['type']} model")
-    if model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
-        raise unmatched("marks where words go on or end")
-    is_byte_level = any(step["type"] == "ByteLevel" for step in steps(whole))
-    (_add_byte_level if is_byte_level else _add_sentencepiece)(writer, whole)
-
-    tokens = _tokens(whole, is_byte_level)
-    texts, kinds = zip(*(tokens.get(n, (f"[PAD{n}]", TokenType.UNUSED)) for n in range(rows)), strict=True)
-    writer.add_token_list(texts)
-    writer.add_token_types(kinds)
-    if not is_byte_level:
-        writer.add_token_scores(_scores(texts, model))
-    _add_specials(
-        writer, tokenizer, rows, no_text=model["vocab"].get(_NO_TEXT if is_byte_level else "<0xFF>")
-    )
-    if template := tokenizer.conventions.template:
-        writer.add_chat_template(_settings(tokenizer, template) + template)
-        if tokenizer.opening and "bos_token" not in template and tokenizer.opening_text not in template:
-            _log.warning(
-                "llama.cpp begins a chat with %s, which this template leaves out", tokenizer.opening_text
-            )
-    if stripping := [one["content"] for one in whole["added_tokens"] if one["lstrip"] or one["rstrip"]]:
-        _log.warning("llama.cpp keeps the spaces beside %s, which this tokenizer drops", stripping[0])
-
-
-def _add_byte_level(writer: gguf.GGUFWriter, whole: Json) -> None:
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(byte_level_name(whole))
-    # The list cannot be empty, so plain bytes get a merge that never applies.
-    writer.add_token_merges([" ".join(pair) for pair in whole["model"]["merges"] or [(_NO_TEXT, _NO_TEXT)]])
-
-
-def _add_sentencepiece(writer: gguf.GGUFWriter, whole: Json) -> None:
-    model = whole["model"]
-    if not model["byte_fallback"] or not model["vocab"].keys() >= _RAW_BYTES:
-        raise unmatched("cannot spell every byte")
-    writer.add_tokenizer_model("llama")
-    writer.add_tokenizer_pre("default")
-    writer.add_add_space_prefix(adds_space(whole))
-    if (pair := _unlisted_merge(whole)) is not None:
-        _log.warning(
-            "llama.cpp joins any two pieces that make a token, such as %r and %r, and this tokenizer only those that "
-            "it lists, so some words get other tokens",
-            *pair,
-        )
-
-
-def _unlisted_merge(whole: Json) -> tuple[str, str] | None:
-    """SentencePiece's own vocabularies have none."""
-    pieces = whole["model"]["vocab"].keys() - _RAW_BYTES - {one["content"] for one in whole["added_tokens"]}
-    merges = {*map(tuple, whole["model"]["merges"])}
-    pairs = ((text[:at], text[at:]) for text in sorted(pieces) for at in range(1, len(text)))
-    return next(
-        (pair for pair in pairs if pair[0] in pieces and pair[1] in pieces and pair not in merges), None
-    )
-
-
-def _tokens(whole: Json, is_byte_level: bool) -> dict[int, tuple[str, TokenType]]:
-    tokens = {
-        number: (text, TokenType.BYTE if text in _RAW_BYTES and not is_byte_level else TokenType.NORMAL)
-        for text, number in whole["model"]["vocab"].items()
-    }
-    for added in whole["added_tokens"]:
-        if added["special"]:
-            tokens[added["id"]] = added["content"], TokenType.CONTROL
-        # Gemma's runs of spaces come from merges too, and only as normal tokens are they printed as spaces.
-        elif is_byte_level or SPACE not in added["content"] or added["id"] not in tokens:
-            tokens[added["id"]] = added["content"], TokenType.USER_DEFINED
-    return tokens
-
-
-def _scores(texts: tuple[str, ...], model: Json) -> list[float]:
-    """It first makes the token with the highest score, where ours takes the first merge of the list."""
-    merges, ranks = model["merges"], dict[str, int]()
-    for rank, pair in enumerate(merges):
-        ranks.setdefault("".join(pair), rank)
-    return [-float(ranks.get(text, len(merges))) for text in texts]
-
-
-def _add_specials(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int, no_text: int | None) -> None:
-    """With no end token named, llama.cpp would stop at one of its own choice, which may be a comma."""
-    ends: list[int | None] = [
-        n for n in dict.fromkeys([tokenizer.end, *tokenizer.stops]) if n is not None and 0 <= n < rows
-    ]
-    slots = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
-    named = [
-        *zip(slots, ends or [no_text], strict=False),
-        (writer.add_bos_token_id, next(iter(tokenizer.opening), tokenizer.special("bos_token"))),
-        (writer.add_pad_token_id, tokenizer.special("pad_token")),
-        (writer.add_unk_token_id, tokenizer.special("unk_token")),
-    ]
-    for add, number in named:
-        if number is not None and number < rows:
-            add(number)
-    writer.add_add_bos_token(bool(tokenizer.opening))
-    writer.add_add_eos_token(False)
-
-
-def _settings(tokenizer: Tokenizer, template: str) -> str:
-    """llama.cpp gives a template only a first and an end token, and makes those up if the model has none."""
-    ours = tokenizer.conventions.specials
-    given = {"bos_token": tokenizer.opening_text or ours.get("bos_token"), "eos_token": ours.get("eos_token")}
-    return "".join(
-        f"{{%- set {role} = {json.dumps(ours.get(role, ''), ensure_ascii=False)} %}}"
-        for role in ("bos_token", "eos_token", "pad_token", "unk_token")
-        if re.search(rf"\b{role}\b", template) and given.get(role) != ours.get(role, "")
-    )
-
-
-SPACE = "▁"  # SentencePiece's mark for one
+_SPACE = "▁"  # SentencePiece's mark for one
 
 # The patterns that these models' `tokenizer.json` files have, by which they are known here.
 _ENDINGS, _LEAD = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
@@ -161,15 +43,128 @@ NAMES = {
     ((_TEKKEN,), True): "tekken",
 }
 
+_log = logging.getLogger(__name__)
 
-def steps(tokenizer: Json) -> list[Json]:
-    """The normalizers and pre-tokenizers of a `tokenizer.json`. llama.cpp takes every text to be in NFC already."""
-    found = [*_flat(tokenizer["normalizer"]), *_flat(tokenizer["pre_tokenizer"])]
-    return [step for step in found if step["type"] != "NFC"]
+
+def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
+    """llama.cpp wants a token for each of the embedding's `rows`."""
+    source = tokenizer.as_json()
+    if source is None:
+        raise InputError(
+            "GGUF needs a tokenizer, and this model has none; fine-tune it with the --tokenizer that made its ids"
+        )
+    whole = json.loads(Library.from_str(source).to_str())  # in today's spelling, with every default
+    model = whole["model"]
+    if model["type"] != "BPE":
+        raise _unmatched(f"is a {model['type']} model")
+    if model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        raise _unmatched("marks where words go on or end")
+    is_byte_level = any(step["type"] == "ByteLevel" for step in _steps(whole))
+    if is_byte_level:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(byte_level_name(whole))
+        # The list cannot be empty, so plain bytes get a merge that never applies.
+        writer.add_token_merges([" ".join(pair) for pair in model["merges"] or [(_NO_TEXT, _NO_TEXT)]])
+    else:
+        _add_sentencepiece(writer, whole)
+
+    tokens = _tokens(whole, is_byte_level)
+    texts, kinds = zip(*(tokens.get(n, (f"[PAD{n}]", TokenType.UNUSED)) for n in range(rows)), strict=True)
+    writer.add_token_list(texts)
+    writer.add_token_types(kinds)
+    if is_byte_level:
+        _add_specials(writer, tokenizer, rows, no_text=model["vocab"].get(_NO_TEXT))
+    else:
+        writer.add_token_scores(_scores(texts, model))
+        _add_specials(writer, tokenizer, rows, no_text=model["vocab"].get("<0xFF>"))
+    template = tokenizer.conventions.template
+    if template:
+        opening = tokenizer.opening_text
+        writer.add_chat_template(_preamble(tokenizer, template) + template)
+        if tokenizer.opening and "bos_token" not in template and opening not in template:
+            _log.warning("llama.cpp begins a chat with %s, which this template leaves out", opening)
+    stripping = [one["content"] for one in whole["added_tokens"] if one["lstrip"] or one["rstrip"]]
+    if stripping:
+        _log.warning("llama.cpp keeps the spaces beside %s, which this tokenizer drops", stripping[0])
+
+
+def _add_sentencepiece(writer: gguf.GGUFWriter, whole: Json) -> None:
+    model = whole["model"]
+    if not model["byte_fallback"] or not model["vocab"].keys() >= _RAW_BYTES:
+        raise _unmatched("cannot spell every byte")
+    writer.add_tokenizer_model("llama")
+    writer.add_tokenizer_pre("default")
+    writer.add_add_space_prefix(_adds_space(whole))
+    # SentencePiece's own vocabularies list every merge that makes a token.
+    pieces = model["vocab"].keys() - _RAW_BYTES - {one["content"] for one in whole["added_tokens"]}
+    merges = {tuple(pair) for pair in model["merges"]}
+    for left, right in ((text[:at], text[at:]) for text in sorted(pieces) for at in range(1, len(text))):
+        if left in pieces and right in pieces and (left, right) not in merges:
+            _log.warning(
+                "llama.cpp joins any two pieces that make a token, such as %r and %r, and this tokenizer only those "
+                "that it lists, so some words get other tokens",
+                *(left, right),
+            )
+            break
+
+
+def _tokens(whole: Json, is_byte_level: bool) -> dict[int, tuple[str, TokenType]]:
+    tokens = {}
+    for text, number in whole["model"]["vocab"].items():
+        tokens[number] = (
+            text,
+            TokenType.BYTE if text in _RAW_BYTES and not is_byte_level else TokenType.NORMAL,
+        )
+    for added in whole["added_tokens"]:
+        if added["special"]:
+            tokens[added["id"]] = added["content"], TokenType.CONTROL
+        # Gemma's runs of spaces come from merges too, and only as normal tokens are they printed as spaces.
+        elif is_byte_level or _SPACE not in added["content"] or added["id"] not in tokens:
+            tokens[added["id"]] = added["content"], TokenType.USER_DEFINED
+    return tokens
+
+
+def _scores(texts: tuple[str, ...], model: Json) -> list[float]:
+    """It first makes the token with the highest score, where ours takes the first merge of the list."""
+    merges = model["merges"]
+    ranks: dict[str, int] = {}
+    for rank, pair in enumerate(merges):
+        ranks.setdefault("".join(pair), rank)
+    return [-float(ranks.get(text, len(merges))) for text in texts]
+
+
+def _add_specials(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int, no_text: int | None) -> None:
+    """With no end token named, llama.cpp would stop at one of its own choice, which may be a comma."""
+    ends = [n for n in dict.fromkeys([tokenizer.end, *tokenizer.stops]) if n is not None and 0 <= n < rows]
+    if not ends and no_text is not None:
+        ends = [no_text]
+    slots = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    named = [
+        *zip(slots, ends, strict=False),
+        (writer.add_bos_token_id, next(iter(tokenizer.opening), tokenizer.special("bos_token"))),
+        (writer.add_pad_token_id, tokenizer.special("pad_token")),
+        (writer.add_unk_token_id, tokenizer.special("unk_token")),
+    ]
+    for add, number in named:
+        if number is not None and number < rows:
+            add(number)
+    writer.add_add_bos_token(bool(tokenizer.opening))
+    writer.add_add_eos_token(False)
+
+
+def _preamble(tokenizer: Tokenizer, template: str) -> str:
+    """llama.cpp gives a template only a first and an end token, and makes those up if the model has none."""
+    ours = tokenizer.conventions.specials
+    given = {"bos_token": tokenizer.opening_text or ours.get("bos_token"), "eos_token": ours.get("eos_token")}
+    return "".join(
+        f"{{%- set {role} = {json.dumps(ours.get(role, ''), ensure_ascii=False)} %}}"
+        for role in ("bos_token", "eos_token", "pad_token", "unk_token")
+        if re.search(rf"\b{role}\b", template) and given.get(role) != ours.get(role, "")
+    )
 
 
 def byte_level_name(tokenizer: Json) -> str:
-    patterns = tuple(pattern for step in steps(tokenizer) for pattern in _patterns(step))
+    patterns = tuple(pattern for step in _steps(tokenizer) for pattern in _patterns(step))
     whole_words = tokenizer["model"]["ignore_merges"]
     if not tokenizer["model"]["merges"] and not whole_words:
         return "gpt-2"  # any will do
@@ -181,24 +176,44 @@ def byte_level_name(tokenizer: Json) -> str:
         return "gpt-2"
     if (patterns, whole_words) not in NAMES:
         how = " and ".join(patterns) or "no pattern"
-        raise unmatched(f"splits text by {how}" + ", with ignore_merges" * whole_words)
+        if whole_words:
+            how += ", with ignore_merges"
+        raise _unmatched(f"splits text by {how}")
     if patterns == (_TEKKEN,):
         _log.warning("llama.cpp may split words that are not in ASCII otherwise than this tokenizer does")
     return NAMES[patterns, whole_words]
 
 
-def adds_space(tokenizer: Json) -> bool:
+def _patterns(step: Json) -> list[str]:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": True}:
+            raise _unmatched("has add_prefix_space")
+        case {"type": "ByteLevel", "use_regex": True}:
+            return [_GPT2]
+        case {"type": "ByteLevel"}:
+            return []
+        case {"type": "Digits", "individual_digits": True}:
+            return [_DIGIT]
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}} if (
+            # The second keeps only the matches, and each known pattern matches all of any text.
+            (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True))
+        ):
+            return [pattern]
+    raise _unmatched(f"has a {step['type']} step")
+
+
+def _adds_space(tokenizer: Json) -> bool:
     """For one in SentencePiece's manner: whether it puts a space before a text."""
     adds = marks = False
-    for step in steps(tokenizer):
+    for step in _steps(tokenizer):
         match step:
-            case {"type": "Prepend", "prepend": mark} if mark == SPACE:
+            case {"type": "Prepend", "prepend": mark} if mark == _SPACE:
                 adds = True
-            case {"type": "Replace", "pattern": {"String": " "}, "content": mark} if mark == SPACE:
+            case {"type": "Replace", "pattern": {"String": " "}, "content": mark} if mark == _SPACE:
                 marks = True
             case {"type": "Split", "pattern": {"String": " "}} if marks:  # no space is left to split at
                 pass
-            case {"type": "Metaspace", "replacement": mark, "prepend_scheme": scheme} if mark == SPACE:
+            case {"type": "Metaspace", "replacement": mark, "prepend_scheme": scheme} if mark == _SPACE:
                 marks = True
                 if scheme != "never":
                     adds = True
@@ -207,35 +222,27 @@ def adds_space(tokenizer: Json) -> bool:
                         "always do, so a prompt may get other tokens there"
                     )
             case _:
-                raise unmatched(f"has a {step['type']} step")
+                raise _unmatched(f"has a {step['type']} step")
     if not marks:
-        raise unmatched(f"does not write spaces as {SPACE}")
+        raise _unmatched(f"does not write spaces as {_SPACE}")
     return adds
 
 
-def unmatched(what: str) -> InputError:
-    return InputError(
-        f"llama.cpp would give other tokens: this tokenizer {what}, and gpudrop knows none of llama.cpp's that does"
-    )
+def _steps(tokenizer: Json) -> list[Json]:
+    """The normalizers and pre-tokenizers of a `tokenizer.json`. llama.cpp takes every text to be in NFC already."""
+    found = [*_flat(tokenizer["normalizer"]), *_flat(tokenizer["pre_tokenizer"])]
+    return [step for step in found if step["type"] != "NFC"]
 
 
 def _flat(step: Json | None) -> list[Json]:
-    if step is None or step["type"] != "Sequence":
-        return [step] if step else []
+    if not step:
+        return []
+    if step["type"] != "Sequence":
+        return [step]
     return [one for part in step.get("normalizers") or step.get("pretokenizers", []) for one in _flat(part)]
 
 
-def _patterns(step: Json) -> list[str]:
-    match step:
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            return [_GPT2] if step["use_regex"] else []
-        case {"type": "ByteLevel"}:
-            raise unmatched("has add_prefix_space")
-        case {"type": "Digits", "individual_digits": True}:
-            return [_DIGIT]
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}} if (
-            # The second keeps only the matches, and each known pattern matches all of any text.
-            (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True))
-        ):
-            return [pattern]
-    raise unmatched(f"has a {step['type']} step")
+def _unmatched(what: str) -> InputError:
+    return InputError(
+        f"llama.cpp would give other tokens: this tokenizer {what}, and gpudrop knows none of llama.cpp's that does"
+    )

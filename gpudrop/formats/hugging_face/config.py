@@ -23,6 +23,11 @@ _DROPOUTS = {
 }
 _OF_THE_WHOLE = {"tie_word_embeddings", "quantization_config"}  # all else is that part's own
 
+# By their `model_type`. An export takes the first that can hold its model.
+FAMILIES: dict[str, Family] = {
+    family.model_type: family() for family in (Llama, Mistral, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2)
+}
+
 
 class Described(NamedTuple):
     family: Family
@@ -37,17 +42,18 @@ def read_config(folder: Folder) -> Described:
         raise InputError(f"{folder} holds no model: there is no {CONFIG} in it")
     stored = folder.read(CONFIG, dict[str, Any])
     try:
-        model_type, within = _TEXT_PARTS.get(str(stored["model_type"]), (str(stored["model_type"]), ""))
-        if within:
-            stored = typed(stored, "text_config", Json) | {
-                key: stored[key] for key in _OF_THE_WHOLE & {*stored}
-            }
+        model_type, within = str(stored["model_type"]), ""
+        if model_type in _TEXT_PARTS:
+            model_type, within = _TEXT_PARTS[model_type]
+            shared = {key: stored[key] for key in _OF_THE_WHOLE if key in stored}
+            stored = typed(stored, "text_config", Json) | shared
         if model_type not in FAMILIES:
             raise InputError(
                 f"its model_type is {model_type!r}, and gpudrop implements only {', '.join(FAMILIES)}"
             )
-        family, quantized = FAMILIES[model_type], read_four_bits(stored)
-        return Described(family, _config(family, stored), within, quantized, _dropouts(stored))
+        family = FAMILIES[model_type]
+        four_bits = read_four_bits(stored)
+        return Described(family, _config(family, stored), within, four_bits, _dropouts(stored))
     except KeyError as error:
         raise InputError(f"cannot use {folder}: its {CONFIG} has no {error}") from None
     except (InputError, OverflowError) as error:
@@ -58,7 +64,8 @@ def family_for(config: DecoderConfig, preferred: str | None = None) -> Family:
     """A family can hold a model if what it reads from its own keys is that model."""
     families = sorted(FAMILIES.values(), key=lambda family: family.model_type != preferred)
     nearest = min(families, key=lambda family: len(_lost(family, config)))
-    if lost := _lost(nearest, config):
+    lost = _lost(nearest, config)
+    if lost:
         options = ", ".join(f"{name} = {getattr(config, name)!r}" for name in lost)
         raise InputError(
             f"no family of transformers' can hold this model: the nearest, {nearest.model_type}, cannot have {options}"
@@ -89,11 +96,7 @@ def _config(family: Family, stored: Json) -> DecoderConfig:
         if key in keys and keys[key] not in harmless:
             raise unimplemented(feature, key, keys[key])
     for key in keys.keys() & {"num_hidden_layers", "n_layer"}:  # first, as a family may list its layers
-        if (layers := typed(keys, key, int)) > _MOST_LAYERS:
+        layers = typed(keys, key, int)
+        if layers > _MOST_LAYERS:
             raise InputError(f"it has {layers:,} layers, and the most is {_MOST_LAYERS:,}")
     return DecoderConfig(**family.options(keys))
-
-
-FAMILIES: dict[str, Family] = {
-    family.model_type: family() for family in (Llama, Mistral, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2)
-}

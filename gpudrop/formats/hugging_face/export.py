@@ -10,7 +10,6 @@ import numpy as np
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import DType, HostArray
 from gpudrop.base.errors import InputError
-from gpudrop.base.records import Json
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.formats.hugging_face.config import config_json, family_for
 from gpudrop.formats.hugging_face.folder import (
@@ -19,13 +18,11 @@ from gpudrop.formats.hugging_face.folder import (
     CONFIG,
     GENERATION,
     INDEX,
-    TEMPLATE,
-    TOKENIZER,
-    TOKENIZER_CONFIG,
     WEIGHTS,
 )
 from gpudrop.formats.hugging_face.layout import Layout
-from gpudrop.formats.hugging_face.tokenizer import special_ids_json, tokenizer_config_json, tokenizer_json
+from gpudrop.formats.hugging_face.peft import PeftAdapter
+from gpudrop.formats.hugging_face.tokenizer import special_ids_json, tokenizer_files
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.tensors import Tensors, write_tensors
 
@@ -45,27 +42,25 @@ def write_model(
             f"transformers takes only a width that is a multiple of the heads, and this model has {config.width} "
             f"and {config.heads}"
         )
-    family, ids = family_for(config, base_family), special_ids_json(tokenizer)
-    texts = _tokenizer_files(tokenizer, config)
-    shards = _shards(Layout(family, config).theirs(weights), dtype)
+    family = family_for(config, base_family)
+    ids = special_ids_json(tokenizer)
+    texts = tokenizer_files(tokenizer, config.context)
+    tensors = Layout(family, config).theirs(weights)
+    shards = _shards(tensors, dtype)
     if len(shards) > 1:
-        texts[INDEX] = json.dumps(_index_json(shards, dtype), indent=2)
+        size = sum(map(math.prod, tensors.shapes.values())) * dtype.itemsize
+        homes = {name: file for file, shard in shards.items() for name in shard}
+        texts[INDEX] = json.dumps({"metadata": {"total_size": size}, "weight_map": homes}, indent=2)
     texts[GENERATION] = json.dumps(ids, indent=2)
     texts[CONFIG] = json.dumps(config_json(family, config, dtype.name) | ids, indent=2)
     _write(folder, shards, texts, dtype, {})
 
 
 def write_adapter(
-    folder: Path,
-    keys: Json,
-    tensors: Tensors,
-    notes: Mapping[str, str],
-    config: DecoderConfig,
-    tokenizer: Tokenizer,
-    dtype: DType,
+    folder: Path, adapter: PeftAdapter, context: int, tokenizer: Tokenizer, dtype: DType
 ) -> None:
-    texts = _tokenizer_files(tokenizer, config) | {ADAPTER_CONFIG: json.dumps(keys, indent=2)}
-    _write(folder, {ADAPTER_WEIGHTS: tensors}, texts, dtype, notes)
+    texts = tokenizer_files(tokenizer, context) | {ADAPTER_CONFIG: json.dumps(adapter.keys, indent=2)}
+    _write(folder, {ADAPTER_WEIGHTS: adapter.tensors}, texts, dtype, adapter.notes)
 
 
 def _write(
@@ -87,20 +82,16 @@ def _shards(tensors: Tensors, dtype: DType) -> dict[str, Tensors]:
     groups: list[dict[str, Shape]] = []
     room = 0
     for name, shape in tensors.shapes.items():
-        if (room := room - (nbytes := math.prod(shape) * dtype.itemsize)) < 0:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes > room:
             groups.append({})
-            room = SHARD_BYTES - nbytes
+            room = SHARD_BYTES
+        room -= nbytes
         groups[-1][name] = shape
     files = [Tensors(shapes, tensors.__getitem__) for shapes in groups]
     if len(files) == 1:
         return {WEIGHTS: files[0]}
     return {f"model-{n:05}-of-{len(files):05}.safetensors": file for n, file in enumerate(files, 1)}
-
-
-def _index_json(shards: Mapping[str, Tensors], dtype: DType) -> Json:
-    size = sum(math.prod(shape) for shard in shards.values() for shape in shard.shapes.values())
-    homes = {name: file for file, shard in shards.items() for name in shard}
-    return {"metadata": {"total_size": size * dtype.itemsize}, "weight_map": homes}
 
 
 def _rounded(name: str, values: HostArray, dtype: DType) -> HostArray:
@@ -109,13 +100,3 @@ def _rounded(name: str, values: HostArray, dtype: DType) -> HostArray:
     if not np.isfinite(rounded).all():
         raise InputError(f"{name} has values that are not finite in {dtype.name}")
     return rounded
-
-
-def _tokenizer_files(tokenizer: Tokenizer, config: DecoderConfig) -> dict[str, str]:
-    texts = {}
-    if (vocabulary := tokenizer_json(tokenizer)) is not None:
-        texts[TOKENIZER] = vocabulary
-        texts[TOKENIZER_CONFIG] = json.dumps(tokenizer_config_json(tokenizer, config.context), indent=2)
-    if template := tokenizer.conventions.template:
-        texts[TEMPLATE] = template
-    return texts

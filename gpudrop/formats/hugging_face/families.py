@@ -1,4 +1,4 @@
-"""Llama, and SmolLM and SmolLM2, which are Llamas."""
+"""The families that gpudrop reads and writes. `config.FAMILIES` lists them."""
 
 from typing import ClassVar
 
@@ -17,8 +17,20 @@ from gpudrop.formats.hugging_face.family import (
 )
 from gpudrop.model.config import DecoderConfig
 
+_SEEING_PARTS = ("vision_tower.", "multi_modal_projector.")  # of Gemma 3
+
+_GPT2_SIZES = {
+    "vocab_size": "vocab_size",
+    "width": "n_embd",
+    "layers": "n_layer",
+    "heads": "n_head",
+    "norm_eps": "layer_norm_epsilon",
+}
+
 
 class Llama(Family):
+    """Also SmolLM and SmolLM2."""
+
     model_type, architecture = "llama", "LlamaForCausalLM"
     defaults: ClassVar = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
     # Models with code of their own give themselves this type, and these keys.
@@ -38,6 +50,8 @@ class Llama(Family):
 
 
 class Mistral(Family):
+    """Llama with a window on every layer, which it has unless its config says null."""
+
     model_type, architecture = "mistral", "MistralForCausalLM"
     defaults: ClassVar = {
         "max_position_embeddings": 131_072,
@@ -55,6 +69,8 @@ class Mistral(Family):
 
 
 class Qwen2(Family):
+    """Also Qwen2.5. It has biases on queries, keys and values."""
+
     model_type, architecture = "qwen2", "Qwen2ForCausalLM"
     defaults: ClassVar = {
         "max_position_embeddings": 32_768,
@@ -66,15 +82,16 @@ class Qwen2(Family):
     refused: ClassVar = {"dual_chunk_attention_config": ("dual chunk attention", ())}
 
     def options(self, keys: Json) -> Json:
-        window = keys.get("sliding_window") if keys.get("use_sliding_window") else None
         first_windowed = min(typed(keys, "max_window_layers", int), keys["num_hidden_layers"])
-        return super().options(keys) | windows(keys, window, [*range(first_windowed)]) | {"qkv_bias": True}
+        return super().options(keys) | _switched_windows(keys, [*range(first_windowed)]) | {"qkv_bias": True}
 
     def keys(self, config: DecoderConfig) -> Json:
         return super().keys(config) | window_keys(config) | {"use_sliding_window": config.window is not None}
 
 
 class Qwen3(Qwen2):
+    """It has norms of queries and keys."""
+
     model_type, architecture = "qwen3", "Qwen3ForCausalLM"
     defaults: ClassVar = Qwen2.defaults | {"head_dim": 128}
 
@@ -87,6 +104,8 @@ class Qwen3(Qwen2):
 
 
 class SmolLm3(Llama):
+    """Llama with no RoPE on some layers, which may have a window in its place."""
+
     model_type, architecture = "smollm3", "SmolLM3ForCausalLM"
     defaults: ClassVar = {
         "max_position_embeddings": 32_768,
@@ -99,14 +118,15 @@ class SmolLm3(Llama):
     refused: ClassVar = {}
 
     def options(self, keys: Json) -> Json:
-        layers, without = range(keys["num_hidden_layers"]), every_nth_layer(keys, "no_rope_layer_interval")
+        layers = range(keys["num_hidden_layers"])
+        without = every_nth_layer(keys, "no_rope_layer_interval")
         if "no_rope_layers" in keys:  # in spite of its name, 1 marks a layer that has RoPE
-            if len(has_rope := typed(keys, "no_rope_layers", list[int | bool])) < len(layers):
+            has_rope = typed(keys, "no_rope_layers", list[int | bool])
+            if len(has_rope) < len(layers):
                 raise InputError("its no_rope_layers must have a 0 or a 1 for each layer")
             without = [index for index in layers if not has_rope[index]]
-        window = keys.get("sliding_window") if keys.get("use_sliding_window") else None
         usually_full = [index for index in layers if index not in without]
-        return super().options(keys) | windows(keys, window, usually_full) | {"no_rope_layers": without}
+        return super().options(keys) | _switched_windows(keys, usually_full) | {"no_rope_layers": without}
 
     def keys(self, config: DecoderConfig) -> Json:
         has_rope = [int(index not in config.no_rope_layers) for index in range(config.layers)]
@@ -115,6 +135,8 @@ class SmolLm3(Llama):
 
 
 class Phi3(Family):
+    """Also Phi-4: fused matrices, a window on every layer, and RoPE on the first part of a head."""
+
     model_type, architecture = "phi3", "Phi3ForCausalLM"
     defaults: ClassVar = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
     names: ClassVar = {
@@ -135,23 +157,13 @@ class Phi3(Family):
     def keys(self, config: DecoderConfig) -> Json:
         size, turned, base, _ = config.rotation
         rope = {"rope_theta": base, "partial_rotary_factor": turned / size}
-        own = {
-            "rope_scaling": None,
-            "rope_parameters": {"rope_type": "default", **rope},
-            "sliding_window": config.window,
-        }
-        return super().keys(config) | rope | own
-
-
-_OTHER_PARTS = (
-    "vision_tower.",
-    "multi_modal_projector.",
-    "model.vision_tower.",
-    "model.multi_modal_projector.",
-)
+        tables = {"rope_scaling": None, "rope_parameters": {"rope_type": "default", **rope}}
+        return super().keys(config) | rope | tables | {"sliding_window": config.window}
 
 
 class Gemma3(Family):
+    """Its decoder, by itself or as the text part of a model that also sees."""
+
     model_type, architecture = "gemma3_text", "Gemma3ForCausalLM"
     defaults: ClassVar = {
         "vocab_size": 262_208,
@@ -171,7 +183,8 @@ class Gemma3(Family):
         "rope_local_base_freq": 1e4,
     }
     refused: ClassVar = {"use_bidirectional_attention": ("attention that looks both ways", (False,))}
-    overflows_float16, gain_offset = True, 1.0
+    overflows_float16 = True
+    gain_offset = 1.0
     names: ClassVar = {
         **Family.names,
         "output_gain": "post_attention_layernorm",
@@ -201,7 +214,8 @@ class Gemma3(Family):
         }
 
     def keys(self, config: DecoderConfig) -> Json:
-        keys, local = super().keys(config) | window_keys(config), config.window_rope_base or config.rope_base
+        keys = super().keys(config) | window_keys(config)
+        local = config.window_rope_base or config.rope_base
         scale = config.attention_scale or config.head_layout.size**-0.5
         tables = {
             "full_attention": keys["rope_parameters"],
@@ -219,23 +233,15 @@ class Gemma3(Family):
         }
 
     def usual_name(self, stored: str) -> str | None:
-        if stored.startswith(_OTHER_PARTS):
+        if stored.removeprefix("model.").startswith(_SEEING_PARTS):
             return None
-        return super().usual_name(
-            stored.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
-        )
-
-
-_GPT2_SIZES = {
-    "vocab_size": "vocab_size",
-    "width": "n_embd",
-    "layers": "n_layer",
-    "heads": "n_head",
-    "norm_eps": "layer_norm_epsilon",
-}
+        alone = stored.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
+        return super().usual_name(alone)
 
 
 class Gpt2(Family):
+    """Layer norms, learned positions, biases everywhere, and a GELU with no gate."""
+
     model_type, architecture = "gpt2", "GPT2LMHeadModel"
     defaults: ClassVar = {
         "vocab_size": 50_257,
@@ -251,7 +257,8 @@ class Gpt2(Family):
         "scale_attn_by_inverse_layer_idx": ("scores that shrink with the depth", (False,)),
         "add_cross_attention": ("cross-attention", (False,)),
     }
-    block, stores_outputs_first = "transformer.h.{}", False
+    stores_outputs_first = False
+    block = "transformer.h.{}"
     names: ClassVar = {
         "embedding": "transformer.wte",
         "positions": "transformer.wpe",
@@ -293,4 +300,13 @@ class Gpt2(Family):
         """The first files have no prefix, and hold the causal masks."""
         if stored.endswith((".attn.bias", ".attn.masked_bias")):
             return None
-        return stored if stored.startswith(("transformer.", "lm_head.")) else f"transformer.{stored}"
+        if stored.startswith(("transformer.", "lm_head.")):
+            return stored
+        return f"transformer.{stored}"
+
+
+def _switched_windows(keys: Json, usually_full: list[int]) -> Json:
+    """For a family whose `sliding_window` counts only with `use_sliding_window`."""
+    if keys.get("use_sliding_window"):
+        return windows(keys, keys.get("sliding_window"), usually_full)
+    return windows(keys, None, usually_full)

@@ -1,4 +1,7 @@
-"""What a family of transformers' models says of itself. The defaults here are what most of them share."""
+"""What a family of transformers' models says of itself, and readers for the keys that several of them have.
+
+The defaults here are what most families share. RoPE's keys of transformers 4 and 5 are both read, and both written.
+"""
 
 import math
 from collections.abc import Mapping
@@ -22,6 +25,21 @@ _SIZES = {
 }
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 _WINDOWED, _FULL = "sliding_attention", "full_attention"
+
+_ORIGINAL = "original_max_position_embeddings"
+_CONTEXT = {"original_context": _ORIGINAL}
+# For each kind of scaling, their keys by our fields.
+_SCALINGS = {
+    "linear": {},
+    "llama3": {"low_turns": "low_freq_factor", "high_turns": "high_freq_factor", **_CONTEXT},
+    "yarn": {
+        "low_turns": "beta_slow",
+        "high_turns": "beta_fast",
+        **_CONTEXT,
+        "attention_factor": "attention_factor",
+        "whole_pairs": "truncate",
+    },
+}
 
 
 class Family(Naming):
@@ -58,7 +76,7 @@ class Family(Naming):
             "head_size": keys.get("head_dim"),
             "tied": keys.get("tie_word_embeddings", False),
             "activation": activation(keys, "hidden_act", "silu"),
-            **read_rope(keys),
+            **_read_rope(keys),
         }
 
     def keys(self, config: DecoderConfig) -> Json:
@@ -68,22 +86,37 @@ class Family(Naming):
             "num_key_value_heads": config.kv_heads,
             "head_dim": config.head_layout.size,
             "tie_word_embeddings": config.tied,
-            "hidden_act": activation_name(config),
-            **rope_keys(config),
+            "hidden_act": next(name for name, ours in _ACTIVATIONS.items() if ours == config.activation),
+            **_rope_keys(config),
         }
 
     def usual_name(self, stored: str) -> str | None:
-        return None if stored.endswith("rotary_emb.inv_freq") else stored
+        if stored.endswith("rotary_emb.inv_freq"):
+            return None
+        return stored
+
+
+def typed(keys: Json, key: str, kind: Any, default: object = None) -> Any:
+    """A key's value, which must be of this type. With no `default` the key must be there."""
+    if key not in keys and default is not None:
+        return default
+    try:
+        return msgspec.convert(keys[key], kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"its {key} cannot be used: {error}") from None
+
+
+def unimplemented(feature: str, key: str, value: object) -> InputError:
+    return InputError(
+        f"it has {feature} ({key} is {value!r}), which gpudrop does not implement for its model_type"
+    )
 
 
 def activation(keys: Json, key: str, default: str) -> str:
-    if (name := str(keys.get(key, default))) not in _ACTIVATIONS:
+    name = str(keys.get(key, default))
+    if name not in _ACTIVATIONS:
         raise unimplemented("an activation other than SiLU and the tanh form of GELU", key, name)
     return _ACTIVATIONS[name]
-
-
-def activation_name(config: DecoderConfig) -> str:
-    return next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation)
 
 
 def windows(keys: Json, window: Any, usually_full: list[int]) -> Json:
@@ -91,7 +124,8 @@ def windows(keys: Json, window: Any, usually_full: list[int]) -> Json:
     if "layer_types" not in keys:
         return {"window": window, "full_layers": usually_full}
     kinds = typed(keys, "layer_types", list[str])
-    if len(kinds) != keys["num_hidden_layers"] or {*kinds} - {_FULL, *[_WINDOWED] * (window is not None)}:
+    unknown = set(kinds) - {_FULL, _WINDOWED}
+    if len(kinds) != keys["num_hidden_layers"] or unknown or (window is None and _WINDOWED in kinds):
         raise InputError(f"its layer_types must be {_FULL!r}, or with a window {_WINDOWED!r}, for each layer")
     return {"window": window, "full_layers": [index for index, kind in enumerate(kinds) if kind == _FULL]}
 
@@ -104,24 +138,6 @@ def window_keys(config: DecoderConfig) -> Json:
 def every_nth_layer(keys: Json, key: str) -> list[int]:
     period = typed(keys, key, Annotated[int, msgspec.Meta(gt=0)])
     return [*range(period - 1, keys["num_hidden_layers"], period)]
-
-
-_ORIGINAL = "original_max_position_embeddings"
-_SCALINGS = {
-    "linear": {},
-    "llama3": {
-        "low_turns": "low_freq_factor",
-        "high_turns": "high_freq_factor",
-        "original_context": _ORIGINAL,
-    },
-    "yarn": {
-        "low_turns": "beta_slow",
-        "high_turns": "beta_fast",
-        "original_context": _ORIGINAL,
-        "attention_factor": "attention_factor",
-        "whole_pairs": "truncate",
-    },
-}
 
 
 def rope_table(keys: Json) -> Json:
@@ -137,59 +153,37 @@ def rope_table(keys: Json) -> Json:
     }
 
 
-def read_rope(keys: Json) -> Json:
+def _read_rope(keys: Json) -> Json:
     table = rope_table(keys)
     if table["partial_rotary_factor"] != 1:
         raise unimplemented("RoPE on part of a head", "partial_rotary_factor", table["partial_rotary_factor"])
-    if (kind := str(table["rope_type"])) == "default":
+    kind = str(table["rope_type"])
+    if kind == "default":
         return {"rope_base": table["rope_theta"]}
     if kind not in _SCALINGS:
         raise unimplemented("a RoPE scaling other than linear, YaRN and Llama 3's", "rope_type", kind)
     if kind == "yarn":
-        table = {
-            "beta_slow": 1,
-            "beta_fast": 32,
-            "truncate": True,
-            "attention_factor": _yarn_length(table),
-        } | table
-    scaling = {"kind": kind, "factor": table["factor"]} | {
-        ours: table[theirs] for ours, theirs in _SCALINGS[kind].items()
-    }
+        usual = {"beta_slow": 1, "beta_fast": 32, "truncate": True, "attention_factor": _yarn_length(table)}
+        table = usual | table
+    scaling = {"kind": kind, "factor": table["factor"]}
+    scaling |= {ours: table[theirs] for ours, theirs in _SCALINGS[kind].items()}
     return {"rope_base": table["rope_theta"], "rope_scaling": scaling}
 
 
-def rope_keys(config: DecoderConfig) -> Json:
-    scaling = config.rope_scaling and {
-        "rope_type": config.rope_scaling.kind,
-        "factor": config.rope_scaling.factor,
-        **{
-            theirs: getattr(config.rope_scaling, ours)
-            for ours, theirs in _SCALINGS[config.rope_scaling.kind].items()
-        },
-    }
-    return {
-        "rope_theta": config.rope_base,
-        "rope_scaling": scaling,
-        "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_base, **(scaling or {})},
-    }
+def _rope_keys(config: DecoderConfig) -> Json:
+    scaling, table = config.rope_scaling, {}
+    if scaling:
+        table = {"rope_type": scaling.kind, "factor": scaling.factor}
+        table |= {theirs: getattr(scaling, ours) for ours, theirs in _SCALINGS[scaling.kind].items()}
+    parameters = {"rope_type": "default", "rope_theta": config.rope_base, **table}
+    return {"rope_theta": config.rope_base, "rope_scaling": table or None, "rope_parameters": parameters}
 
 
 def _yarn_length(table: Json) -> float:
     """What queries and keys are multiplied by, unless the table says."""
-    above, below = typed(table, "mscale", float, 0), typed(table, "mscale_all_dim", float, 0)
+    above: float = typed(table, "mscale", float, 0)
+    below: float = typed(table, "mscale_all_dim", float, 0)
     growth = 0.1 * math.log(max(typed(table, "factor", float), 1))
-    return (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
-
-
-def typed(keys: Json, key: str, kind: Any, default: object = None) -> Any:
-    """A key's value, which must be of this type. With no `default` the key must be there."""
-    try:
-        return msgspec.convert(keys[key] if default is None else keys.get(key, default), kind)
-    except msgspec.ValidationError as error:
-        raise InputError(f"its {key} cannot be used: {error}") from None
-
-
-def unimplemented(feature: str, key: str, value: object) -> InputError:
-    return InputError(
-        f"it has {feature} ({key} is {value!r}), which gpudrop does not implement for its model_type"
-    )
+    if above and below:
+        return (1 + above * growth) / (1 + below * growth)
+    return 1 + growth

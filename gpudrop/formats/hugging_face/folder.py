@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import re
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -35,7 +36,9 @@ Value = TypeVar("Value")
 
 def is_hub_id(name: str | os.PathLike[str]) -> bool:
     """`owner/name` or `owner/name@revision`. A path object, or a name that begins with a folder, is a path."""
-    match = _HUB_ID.fullmatch(name) if isinstance(name, str) else None
+    if not isinstance(name, str):
+        return False
+    match = _HUB_ID.fullmatch(name)
     return match is not None and not os.path.exists(match["owner"])
 
 
@@ -59,7 +62,9 @@ class Folder:
     @property
     def address(self) -> str:
         """A name for these same files, from any working folder and at any later time."""
-        return f"{self.repository}@{self.path.name}" if self.repository else str(self.path.absolute())
+        if self.repository:
+            return f"{self.repository}@{self.path.name}"
+        return str(self.path.absolute())
 
     def __str__(self) -> str:
         return self.repository or str(self.path)
@@ -81,8 +86,8 @@ class Folder:
         """A JSON file, where one that is absent counts as `{}`."""
         path = self.path / name
         try:
-            stored: Any = json.loads(read_whole(path)) if self.has(name) else {}
-            return msgspec.convert(stored, kind)
+            text = read_whole(path) if self.has(name) else "{}"
+            return msgspec.convert(json.loads(text), kind)
         except InputError:
             raise
         except json.JSONDecodeError as error:
@@ -94,15 +99,11 @@ class Folder:
 @contextmanager
 def _no_progress_bars() -> Iterator[None]:
     """The client's switch is no context manager in the releases that transformers 4 takes."""
-    from huggingface_hub.utils.tqdm import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
-
-    restore = disable_progress_bars if are_progress_bars_disabled() else enable_progress_bars
-    disable_progress_bars()
+    bars = importlib.import_module("huggingface_hub.utils.tqdm")  # `utils.tqdm` itself names a class
+    were_shown = not bars.are_progress_bars_disabled()
+    bars.disable_progress_bars()
     try:
         yield
     finally:
-        restore()
+        if were_shown:
+            bars.enable_progress_bars()

@@ -38,7 +38,8 @@ class Layout:
     """`within` stands for "model." in the names of a decoder that is a part of a larger model."""
 
     def __init__(self, family: Naming, config: DecoderConfig, within: str = "") -> None:
-        self.family, self.within, self._weights = family, within, Architecture(config).weights
+        self.family, self.within = family, within
+        self._weights = Architecture(config).weights
         self.shapes = {name: weight.shape for name, weight in self._weights.items()}
         self.parts: dict[str, list[str]] = {}  # our weights in each of their tensors
         for name in self._weights:
@@ -47,20 +48,23 @@ class Layout:
             theirs: names for theirs, names in self.parts.items() if self._weights[names[0]].role == "linear"
         }
         size = config.head_layout.size
-        halves = Halves(*config.rotation[:2]).stored_rows(size)
-        self._their_order = np.arange(size) if family.pairs_neighbours else halves
+        self._their_order: HostArray = np.arange(size)
+        if not family.pairs_neighbours:
+            self._their_order = Halves(*config.rotation[:2]).stored_rows(size)
 
     def their_name(self, ours: str) -> str:
-        block, role, kind = _parsed(ours)
-        return ".".join([*map(self.family.block.format, block), self.family.names[role], kind])
+        name = self.family.names[_role(ours)]
+        if ours.startswith("blocks."):
+            name = f"{self.family.block.format(ours.split('.')[1])}.{name}"
+        if ours.endswith(".bias"):
+            return f"{name}.bias"
+        return f"{name}.weight"
 
     def in_whole(self, theirs: str) -> str:
         """Their name as the larger model has it, if the decoder is a part of one."""
-        return (
-            self.within + theirs.removeprefix("model.")
-            if self.within and theirs.startswith("model.")
-            else theirs
-        )
+        if self.within and theirs.startswith("model."):
+            return self.within + theirs.removeprefix("model.")
+        return theirs
 
     def matrix_shape(self, theirs: str) -> Shape:
         """Of its parts side by side, as we hold them."""
@@ -68,17 +72,22 @@ class Layout:
         return *self.shapes[names[0]][:-1], sum(self.shapes[name][-1] for name in names)
 
     def their_shape(self, theirs: str) -> Shape:
-        return self.matrix_shape(theirs)[:: -1 if self._is_transposed(self.parts[theirs][0]) else 1]
+        if self._is_transposed(theirs):
+            return self.matrix_shape(theirs)[::-1]
+        return self.matrix_shape(theirs)
 
-    def sizes(self, theirs: str) -> dict[str, int]:
-        return {name: self._weights[name].size for name in self.parts[theirs]}
+    def columns(self, theirs: str) -> dict[str, slice]:
+        """Where each of our weights lies along the last axis of `matrix_shape`."""
+        columns, start = {}, 0
+        for name in self.parts[theirs]:
+            columns[name] = slice(start, start + self.shapes[name][-1])
+            start = columns[name].stop
+        return columns
 
     def ours(self, stored: Callable[[str], HostArray]) -> Tensors:
         def fetch(name: str) -> HostArray:
-            whole, names = stored(theirs := self.their_name(name)), self.parts[theirs]
-            ends = np.cumsum([self.shapes[part][-1] for part in names])
-            parts = np.split(whole.T if self._is_transposed(name) else whole, ends, axis=-1)
-            values = parts[names.index(name)]
+            theirs = self.their_name(name)
+            values = self.turned(theirs, stored(theirs))[..., self.columns(theirs)[name]]
             return _shifted(name, self.in_our_order(name, values), self.family.gain_offset)
 
         return Tensors(self.shapes, fetch)
@@ -87,8 +96,9 @@ class Layout:
         def fetch(theirs: str) -> HostArray:
             names, offset = self.parts[theirs], -self.family.gain_offset
             parts = [_shifted(name, self.in_their_order(name, weights[name]), offset) for name in names]
-            whole = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
-            return whole.T if self._is_transposed(names[0]) else whole
+            if len(parts) == 1:  # with no copy
+                return self.turned(theirs, parts[0])
+            return self.turned(theirs, np.concatenate(parts, axis=-1))
 
         return Tensors({theirs: self.their_shape(theirs) for theirs in self.parts}, fetch)
 
@@ -99,21 +109,26 @@ class Layout:
     def in_our_order(self, name: str, values: HostArray) -> HostArray:
         return _reordered(name, values, np.argsort(self._their_order))
 
-    def _is_transposed(self, name: str) -> bool:
-        return self._weights[name].role == "linear" and self.family.stores_outputs_first
+    def turned(self, theirs: str, values: HostArray) -> HostArray:
+        """From the way that they store a tensor to ours, or back."""
+        return values.T if self._is_transposed(theirs) else values
+
+    def _is_transposed(self, theirs: str) -> bool:
+        return theirs in self.matrices and self.family.stores_outputs_first
 
 
 def _reordered(name: str, values: HostArray, order: HostArray) -> HostArray:
-    if _parsed(name)[1] not in _ROTATED:
+    if _role(name) not in _ROTATED:
         return values
     return values.reshape(*values.shape[:-1], -1, len(order))[..., order].reshape(values.shape)
 
 
 def _shifted(name: str, values: HostArray, gain_offset: float) -> HostArray:
-    return values + gain_offset if gain_offset and _parsed(name)[1].endswith("_gain") else values
+    if gain_offset and _role(name).endswith("_gain"):
+        return values + gain_offset
+    return values
 
 
-def _parsed(name: str) -> tuple[list[str], str, str]:
-    """The number of a weight's block, if it has one, its role there, and "weight" or "bias"."""
-    *block, role = name.removesuffix(".bias").split(".")
-    return block[1:], role, "bias" if name.endswith(".bias") else "weight"
+def _role(name: str) -> str:
+    """Of one of our weights, or of its bias: "query" for "blocks.3.query.bias"."""
+    return name.removesuffix(".bias").rpartition(".")[2]

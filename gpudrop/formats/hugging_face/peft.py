@@ -33,6 +33,14 @@ _HARMLESS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
 }
 
+_PREFIX = "base_model.model."
+_LORA_A, _LORA_B, _TOKENS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
+# In the tensors' metadata, since PEFT warns of a key that it does not know in its config.
+_QUANTIZE = "gpudrop.quantize"
+
+_Named = dict[str, HostArray]
+_UNEVEN = "it has a rank_pattern or an alpha_pattern, and gpudrop implements one rank and one alpha for all"
+
 
 class AdapterConfig(msgspec.Struct):
     base_model_name_or_path: str | None = None
@@ -54,46 +62,38 @@ class AdapterConfig(msgspec.Struct):
 
     @property
     def base(self) -> str:
-        """A folder has no revisions."""
         name = str(self.base_model_name_or_path)
-        return f"{name}@{self.revision}" if self.revision and is_hub_id(name) else name
+        if self.revision and is_hub_id(name):  # a folder has no revisions
+            return f"{name}@{self.revision}"
+        return name
 
     @property
     def alpha(self) -> float:
         """Ours, which is always divided by the rank. rsLoRA divides by its root."""
-        return self.lora_alpha * (math.sqrt(self.r) if self.use_rslora else 1)
+        if self.use_rslora:
+            return self.lora_alpha * math.sqrt(self.r)
+        return self.lora_alpha
 
     @property
     def new_rows(self) -> tuple[int, int] | None:
         given = self.trainable_token_indices or []
         ids, *others = given.values() if isinstance(given, dict) else [given]
-        if any(other != ids for other in others) or (ids and ids != [*range(ids[0], ids[0] + len(ids))]):
+        if not ids and not any(others):
+            return None
+        if any(other != ids for other in others) or ids != [*range(ids[0], ids[0] + len(ids))]:
             raise InputError(
                 "its trainable_token_indices are not one run of ids, which is all that gpudrop implements"
             )
-        return (ids[0], ids[-1] + 1) if ids else None
+        return ids[0], ids[-1] + 1
 
 
-def read_adapter_config(folder: Folder) -> AdapterConfig:
-    for key, value in folder.read(ADAPTER_CONFIG, dict[str, Any]).items():
-        if not _is_implemented(key, value):
-            raise InputError(f"cannot use {folder}: its {key} is {value!r}, which gpudrop does not implement")
-    return folder.read(ADAPTER_CONFIG, AdapterConfig)
+class PeftAdapter(NamedTuple):
+    keys: Json  # of its config
+    tensors: Tensors
+    notes: dict[str, str]  # the tensors' metadata
 
 
-def _is_implemented(key: str, value: object) -> bool:
-    """PEFT writes every option that it has, so one that we do not know passes while it is off."""
-    if key in _CHOICES:
-        return value in _CHOICES[key]
-    return key in _HARMLESS or key in AdapterConfig.__struct_fields__ or not value
-
-
-PREFIX = "base_model.model."
-LORA_A, LORA_B, TOKENS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
-QUANTIZE = "gpudrop.quantize"  # in the tensors' metadata, since PEFT warns of a key that it does not know in its config
-
-
-class Module(NamedTuple):
+class _Module(NamedTuple):
     """A linear layer of transformers'. `parts` gives the outputs of each of our weights in it."""
 
     name: str
@@ -102,38 +102,15 @@ class Module(NamedTuple):
     parts: dict[str, slice]
 
 
-def linear_modules(layout: Layout) -> list[Module]:
-    modules = []
-    for theirs, names in layout.matrices.items():
-        parts, end = {}, 0
-        for name in names:
-            parts[name] = slice(end, end := end + layout.shapes[name][1])
-        modules.append(Module(theirs.removesuffix(".weight"), layout.shapes[names[0]][0], end, parts))
-    return modules
-
-
-def table_modules(layout: Layout) -> dict[str, str]:
-    """By our names. A tied head is among them, though it has no weight of its own."""
-    return {name: layout.their_name(name).removesuffix(".weight") for name in ("embedding", "head")}
-
-
-def pattern(modules: Iterable[Module], each: float) -> dict[str, float]:
-    """The `rank_pattern` or `alpha_pattern` that gives so much to each part of the fused modules."""
-    return {leaf(module.name): len(module.parts) * each for module in modules if len(module.parts) > 1}
-
-
-def briefly(chosen: Collection[str], everywhere: Iterable[str]) -> tuple[str, ...]:
-    """By the last parts of their names, if those choose no others."""
-    leaves = tuple(dict.fromkeys(map(leaf, chosen)))
-    return leaves if {name for name in everywhere if leaf(name) in leaves} == {*chosen} else tuple(chosen)
-
-
-def leaf(name: str) -> str:
-    return name.rpartition(".")[2]
-
-
-_Named = dict[str, HostArray]
-_UNEVEN = "it has a rank_pattern or an alpha_pattern, and gpudrop implements one rank and one alpha for all"
+def read_adapter_config(folder: Folder) -> AdapterConfig:
+    for key, value in folder.read(ADAPTER_CONFIG, dict[str, Any]).items():
+        if key in _CHOICES:
+            is_implemented = value in _CHOICES[key]
+        else:  # PEFT writes every option that it has, so one that we do not know passes while it is off
+            is_implemented = key in _HARMLESS or key in AdapterConfig.__struct_fields__ or not value
+        if not is_implemented:
+            raise InputError(f"cannot use {folder}: its {key} is {value!r}, which gpudrop does not implement")
+    return folder.read(ADAPTER_CONFIG, AdapterConfig)
 
 
 def read_adapter(
@@ -144,41 +121,42 @@ def read_adapter(
     An adapter is small, so it is read whole. What it has for a part that sees is left out, as that part is.
     """
     file = opened(folder.weights_file(ADAPTER_WEIGHTS))
-    usual = {layout.family.usual_name(name.removeprefix(PREFIX)): name for name in file}
+    usual = {layout.family.usual_name(name.removeprefix(_PREFIX)): name for name in file}
+    quantize = file.metadata.get(_QUANTIZE)
     try:
-        if (quantize := file.metadata.get(QUANTIZE)) is not None:
-            checks.one_of(f"its {QUANTIZE}", quantize, ["nf4"])
-        return *_converted({key: file[name] for key, name in usual.items() if key}, config, layout), quantize
+        if quantize is not None:
+            checks.one_of(f"its {_QUANTIZE}", quantize, ["nf4"])
+        adapter, own = _converted({key: file[name] for key, name in usual.items() if key}, config, layout)
+        return adapter, own, quantize
     except InputError as error:
         raise InputError(f"cannot use {folder}: {error}") from None
 
 
 def _converted(left: _Named, config: AdapterConfig, layout: Layout) -> tuple[Adapter, Tensors]:
     """Each tensor is taken out of `left` as it finds its place."""
-    modules = linear_modules(layout)
-    adapted = [module for module in modules if {module.name + LORA_A, module.name + LORA_B} <= left.keys()]
-    _check_patterns(config, adapted)
+    modules = _linear_modules(layout)
+    adapted = [module for module in modules if {module.name + _LORA_A, module.name + _LORA_B} <= left.keys()]
+    # Only the patterns that we write ourselves leave every part with the same rank and scale.
+    patterns = config.rank_pattern or {}, config.alpha_pattern or {}
+    even = _pattern(adapted, config.r), _pattern(adapted, config.lora_alpha)
+    if any(patterns) and (patterns != even or config.use_rslora):
+        raise InputError(_UNEVEN)
     ours = _new_rows(left, config, layout)
     for module in adapted:
-        ours |= _parts(module, left.pop(module.name + LORA_A), left.pop(module.name + LORA_B), config, layout)
+        ours |= _parts(
+            module, left.pop(module.name + _LORA_A), left.pop(module.name + _LORA_B), config, layout
+        )
     if left:
         raise InputError(f"its tensor {min(left)} is no adapter of a block's matrix")
     if not adapted:
         raise InputError("it adapts no matrix of the decoder")
-    targets = briefly(_weights(adapted), _weights(modules))
+    chosen = [name for module in adapted for name in module.parts]
+    targets = _briefly(chosen, (name for module in modules for name in module.parts))
     return Adapter(config.r, config.alpha, config.lora_dropout, targets, config.new_rows), Tensors.of(ours)
 
 
-def _check_patterns(config: AdapterConfig, adapted: list[Module]) -> None:
-    """Only those that we write ourselves leave every part with the same rank and scale."""
-    given = config.rank_pattern or {}, config.alpha_pattern or {}
-    ours = pattern(adapted, config.r), pattern(adapted, config.lora_alpha)
-    if any(given) and (given != ours or config.use_rslora):
-        raise InputError(_UNEVEN)
-
-
-def _parts(module: Module, a: HostArray, b: HostArray, config: AdapterConfig, layout: Layout) -> _Named:
-    rank = (config.rank_pattern or {}).get(leaf(module.name), config.r)
+def _parts(module: _Module, a: HostArray, b: HostArray, config: AdapterConfig, layout: Layout) -> _Named:
+    rank = (config.rank_pattern or {}).get(_leaf(module.name), config.r)
     if (a.shape, b.shape) != ((rank, module.inputs), (module.outputs, rank)):
         raise InputError(f"the adapter of {module.name} does not have rank {rank}, or is of another base")
     parts = {}
@@ -186,7 +164,8 @@ def _parts(module: Module, a: HostArray, b: HostArray, config: AdapterConfig, la
         ranks = slice(None) if rank == config.r else slice(index * config.r, (index + 1) * config.r)
         if np.count_nonzero(b[rows, ranks]) != np.count_nonzero(b[rows]):  # it was trained further as one
             raise InputError(_UNEVEN)
-        parts[f"{name}.{A}"], parts[f"{name}.{B}"] = a[ranks].T, layout.in_our_order(name, b[rows, ranks].T)
+        parts[f"{name}.{A}"] = a[ranks].T
+        parts[f"{name}.{B}"] = layout.in_our_order(name, b[rows, ranks].T)
     return parts
 
 
@@ -194,8 +173,8 @@ def _new_rows(left: _Named, config: AdapterConfig, layout: Layout) -> _Named:
     if config.new_rows is None:
         return {}
     rows = {}
-    for name, module in table_modules(layout).items():
-        values = left.pop(module + TOKENS, None)
+    for name, module in _table_modules(layout).items():
+        values = left.pop(module + _TOKENS, None)
         if name not in layout.shapes:  # a tied head has the embedding's
             continue
         if values is None:
@@ -206,65 +185,80 @@ def _new_rows(left: _Named, config: AdapterConfig, layout: Layout) -> _Named:
     return rows
 
 
-def _weights(modules: list[Module]) -> list[str]:
-    return [name for module in modules for name in module.parts]
+def to_peft(adapter: Adapter, own: Tensors, layout: Layout, base: str, *, quantized: bool) -> PeftAdapter:
+    """`own` has the adapter's weights, and `quantized` says whether the `base` was so in training."""
+    tensors, new_tokens = {}, {}
+    for name, table in _table_modules(layout).items():
+        if adapter.new_rows and f"{name}.{NEW_ROWS}" in own:
+            tensors[table + _TOKENS] = own[f"{name}.{NEW_ROWS}"]
+            new_tokens[_leaf(table)] = list(range(*adapter.new_rows))
+    modules = _linear_modules(layout)
+    adapted = [module for module in modules if any(f"{name}.{A}" in own for name in module.parts)]
+    for module in adapted:
+        a, b = _joined(module, adapter.rank, own, layout)
+        tensors |= {module.name + _LORA_A: a, module.name + _LORA_B: b}
 
-
-def adapter_config_json(adapter: Adapter, own: Tensors, layout: Layout, base: str) -> Json:
-    name, _, revision = base.partition("@") if is_hub_id(base) else (base, "", "")
-    adapted, new_tokens = _adapted(own, layout), [*range(*adapter.new_rows)] if adapter.new_rows else []
-    return {
+    targets = [layout.in_whole(module.name) for module in adapted]
+    if not layout.within:  # a part that sees has a `q_proj` too, so only full names will do there
+        targets = list(_briefly(targets, (module.name for module in modules)))
+    revision = ""
+    if is_hub_id(base):
+        base, _, revision = base.partition("@")
+    keys = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": name,
+        "base_model_name_or_path": base,
         "revision": revision or None,
         "r": adapter.rank,
         "lora_alpha": adapter.alpha,
         "lora_dropout": adapter.dropout,
-        "target_modules": _targets([module.name for module in adapted], layout),
-        "rank_pattern": pattern(adapted, adapter.rank),
-        "alpha_pattern": pattern(adapted, adapter.alpha),
+        "target_modules": targets,
+        "rank_pattern": _pattern(adapted, adapter.rank),
+        "alpha_pattern": _pattern(adapted, adapter.alpha),
         "fan_in_fan_out": not layout.family.stores_outputs_first,
-        "trainable_token_indices": {leaf(module): new_tokens for module in _trained_rows(own, layout)}
-        or None,
+        "trainable_token_indices": new_tokens or None,
     }
+    named = {_PREFIX + layout.in_whole(name): values for name, values in tensors.items()}
+    return PeftAdapter(keys, Tensors.of(named), {_QUANTIZE: "nf4"} if quantized else {})
 
 
-def adapter_tensors(adapter: Adapter, own: Tensors, layout: Layout) -> Tensors:
-    tensors = {module + TOKENS: rows for module, rows in _trained_rows(own, layout).items()}
-    for module in _adapted(own, layout):
-        tensors[module.name + LORA_A], tensors[module.name + LORA_B] = _joined(
-            module, adapter.rank, own, layout
-        )
-    return Tensors.of({PREFIX + layout.in_whole(name): values for name, values in tensors.items()})
-
-
-def adapter_notes(*, quantized: bool) -> dict[str, str]:
-    """What PEFT has no place for: that the base was `quantized` in training."""
-    return {QUANTIZE: "nf4"} if quantized else {}
-
-
-def _adapted(own: Tensors, layout: Layout) -> list[Module]:
-    return [module for module in linear_modules(layout) if any(f"{name}.{A}" in own for name in module.parts)]
-
-
-def _trained_rows(own: Tensors, layout: Layout) -> dict[str, HostArray]:
-    tables = {module: f"{name}.{NEW_ROWS}" for name, module in table_modules(layout).items()}
-    return {module: own[name] for module, name in tables.items() if name in own}
-
-
-def _targets(names: list[str], layout: Layout) -> list[str]:
-    if layout.within:  # the part that sees has a `q_proj` too
-        return [*map(layout.in_whole, names)]
-    return [*briefly(names, (module.name for module in linear_modules(layout)))]
-
-
-def _joined(module: Module, rank: int, own: Tensors, layout: Layout) -> tuple[HostArray, HostArray]:
+def _joined(module: _Module, rank: int, own: Tensors, layout: Layout) -> tuple[HostArray, HostArray]:
     """One `a` and one `b` for all the parts, with zeros for a part that has no adapter."""
     total = len(module.parts) * rank
     a, b = np.zeros((total, module.inputs)), np.zeros((module.outputs, total))
     for index, (name, rows) in enumerate(module.parts.items()):
         if f"{name}.{A}" in own:
             ranks = slice(index * rank, (index + 1) * rank)
-            a[ranks], b[rows, ranks] = own[f"{name}.{A}"].T, layout.in_their_order(name, own[f"{name}.{B}"]).T
+            a[ranks] = own[f"{name}.{A}"].T
+            b[rows, ranks] = layout.in_their_order(name, own[f"{name}.{B}"]).T
     return a, b
+
+
+def _linear_modules(layout: Layout) -> list[_Module]:
+    modules = []
+    for theirs in layout.matrices:
+        inputs, outputs = layout.matrix_shape(theirs)
+        modules.append(_Module(theirs.removesuffix(".weight"), inputs, outputs, layout.columns(theirs)))
+    return modules
+
+
+def _table_modules(layout: Layout) -> dict[str, str]:
+    """By our names. A tied head is among them, though it has no weight of its own."""
+    return {name: layout.their_name(name).removesuffix(".weight") for name in ("embedding", "head")}
+
+
+def _pattern(modules: Iterable[_Module], each: float) -> dict[str, float]:
+    """The `rank_pattern` or `alpha_pattern` that gives so much to each part of the fused modules."""
+    return {_leaf(module.name): len(module.parts) * each for module in modules if len(module.parts) > 1}
+
+
+def _briefly(chosen: Collection[str], everywhere: Iterable[str]) -> tuple[str, ...]:
+    """By the last parts of their names, if those choose no others."""
+    leaves = tuple(dict.fromkeys(map(_leaf, chosen)))
+    if {name for name in everywhere if _leaf(name) in leaves} == set(chosen):
+        return leaves
+    return tuple(chosen)
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2]

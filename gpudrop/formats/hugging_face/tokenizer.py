@@ -1,5 +1,6 @@
-"""A tokenizer, its special tokens and its chat template, from the several files that hold them."""
+"""A tokenizer, its special tokens and its chat template, in the several files that hold them."""
 
+import json
 from functools import partial
 from typing import Any
 
@@ -37,10 +38,14 @@ class _Specials(msgspec.Struct):
 
     def texts(self) -> dict[str, str | None]:
         """Of the roles that the file names. With None it says that there is no such token."""
-        given = {
-            role: token for role in _Specials.__struct_fields__ if (token := getattr(self, role)) is not UNSET
-        }
-        return {role: token.content if isinstance(token, _Token) else token for role, token in given.items()}
+        texts: dict[str, str | None] = {}
+        for role in _Specials.__struct_fields__:
+            token = getattr(self, role)
+            if isinstance(token, _Token):
+                texts[role] = token.content
+            elif token is not UNSET:
+                texts[role] = token
+        return texts
 
 
 class _TokenizerConfig(_Specials):
@@ -54,44 +59,72 @@ class _Stops(msgspec.Struct):
 
 def read_tokenizer(folder: Folder, name: str = TOKENIZER, usual_stops: tuple[int, ...] = ()) -> Tokenizer:
     """The files beside a `tokenizer.json` belong to it. One of another name stands alone."""
-    conventions = _conventions(folder, usual_stops) if name == TOKENIZER else Conventions()
-    holder = folder.path / (TEMPLATE if folder.has(TEMPLATE) else TOKENIZER_CONFIG)
     read = partial(JsonTokenizer.read, folder.path / name)
-    tokenizer = read(conventions, holder if conventions.template else None)
+    if name != TOKENIZER:
+        return read(Conventions(), None)
+    conventions, holder = _conventions(folder, usual_stops), None
+    if conventions.template:
+        holder = folder.path / (TEMPLATE if folder.has(TEMPLATE) else TOKENIZER_CONFIG)
+    tokenizer = read(conventions, holder)
     stops = conventions.stops
     if conventions.specials or conventions.template or len(stops) != 1 or stops[0] >= tokenizer.vocab_size:
         return tokenizer
     # GPT-2's files name no special token, and give only the id of the one that ends a text.
     named = read(Conventions(specials={"eos_token": "".join(tokenizer.decode(stops))}, stops=stops))
-    return named if named.end in stops else tokenizer
+    if named.end in stops:
+        return named
+    return tokenizer
 
 
-def tokenizer_json(tokenizer: Tokenizer) -> str | None:
-    """It adds to a text only what training did. A prompt that got an end token would not be continued."""
+def _conventions(folder: Folder, usual_stops: tuple[int, ...]) -> Conventions:
+    config = folder.read(TOKENIZER_CONFIG, _TokenizerConfig)
+    template = read_whole(folder.path / TEMPLATE) if folder.has(TEMPLATE) else config.chat_template
+    if isinstance(template, list):
+        template = next((one.template for one in template if one.name == "default"), None)
+    stops = folder.read(GENERATION if folder.has(GENERATION) else CONFIG, _Stops).eos_token_id
+    if isinstance(stops, int):
+        stops = [stops]
+    specials = config.texts()
+    # transformers reads the map only beside this older form of config.
+    if config.added_tokens_decoder is UNSET:
+        specials |= folder.read(SPECIAL_TOKENS, _Specials).texts()
+    return Conventions(
+        specials={role: text for role, text in specials.items() if text},
+        stops=tuple(stops or usual_stops),
+        template=template or None,
+    )
+
+
+def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, str]:
+    """The text of each file, by its name."""
+    texts = {}
+    source = tokenizer.as_json()
+    if source is not None:
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",  # takes the file as it is, in transformers 4 and 5
+            **tokenizer.conventions.specials,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "model_max_length": context,
+            "clean_up_tokenization_spaces": False,
+        }
+        texts[TOKENIZER] = _adding_only(tokenizer.opening, source)
+        texts[TOKENIZER_CONFIG] = json.dumps(config, indent=2)
+    if tokenizer.conventions.template:
+        texts[TEMPLATE] = tokenizer.conventions.template
+    return texts
+
+
+def _adding_only(opening: tuple[int, ...], source: str) -> str:
+    """It must add to a text only what training did. A prompt that got an end token would not be continued."""
     from tokenizers import Tokenizer as Library
     from tokenizers.processors import TemplateProcessing
 
-    if (source := tokenizer.as_json()) is None:
-        return None
     library = Library.from_str(source)
-    if tuple(library.encode("").ids) == tokenizer.opening:
+    if tuple(library.encode("").ids) == opening:
         return source
-    first = [
-        {"id": "first", "ids": [token], "tokens": [library.id_to_token(token)]} for token in tokenizer.opening
-    ]
+    first = [{"id": "first", "ids": [token], "tokens": [library.id_to_token(token)]} for token in opening]
     library.post_processor = TemplateProcessing("first $A", "first $A $B", first) if first else None
     return library.to_str()
-
-
-def tokenizer_config_json(tokenizer: Tokenizer, context: int) -> dict[str, Any]:
-    """This class takes `tokenizer.json` as it is, in transformers 4 and 5."""
-    return {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        **tokenizer.conventions.specials,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "model_max_length": context,
-        "clean_up_tokenization_spaces": False,
-    }
 
 
 def special_ids_json(tokenizer: Tokenizer) -> dict[str, Any]:
@@ -102,20 +135,3 @@ def special_ids_json(tokenizer: Tokenizer) -> dict[str, Any]:
         "eos_token_id": stops[0] if len(stops) == 1 else list(stops) or None,
         "pad_token_id": tokenizer.special("pad_token"),
     }
-
-
-def _conventions(folder: Folder, usual_stops: tuple[int, ...]) -> Conventions:
-    config = folder.read(TOKENIZER_CONFIG, _TokenizerConfig)
-    template = read_whole(folder.path / TEMPLATE) if folder.has(TEMPLATE) else config.chat_template
-    if isinstance(template, list):
-        template = next((one.template for one in template if one.name == "default"), None)
-    stops = folder.read(GENERATION if folder.has(GENERATION) else CONFIG, _Stops).eos_token_id
-    specials = config.texts()
-    # transformers reads the map only beside this older form of config.
-    if config.added_tokens_decoder is UNSET:
-        specials |= folder.read(SPECIAL_TOKENS, _Specials).texts()
-    return Conventions(
-        specials={role: text for role, text in specials.items() if text},
-        stops=(stops,) if isinstance(stops, int) else tuple(stops or usual_stops),
-        template=template or None,
-    )

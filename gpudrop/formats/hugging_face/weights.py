@@ -1,4 +1,4 @@
-"""Finding and checking the tensors of a model's files."""
+"""Finding, checking and reading the tensors of a model's files, in floats or in bitsandbytes' NF4."""
 
 import math
 from collections.abc import Callable
@@ -21,17 +21,9 @@ from gpudrop.model.tensors import TensorFile, Tensors
 
 _LFS_POINTER = b"version https://git-lfs"
 
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str] = {}
-
-
-def weight_files(folder: Folder) -> list[Path]:
-    shards = () if folder.has(WEIGHTS) else folder.read(INDEX, _Index).weight_map.values()
-    for name in shards:
-        if Path(name).name != name:
-            raise InputError(f"{folder.path / INDEX} names {name!r}, which is not a file beside it")
-    return [folder.weights_file(name) for name in sorted({*shards}) or [WEIGHTS]]
+_IMPLEMENTED = "bitsandbytes' nf4"
+_STATE = ".quant_state.bitsandbytes__nf4"
+_BESIDE = (_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")  # a matrix's name
 
 
 class Checkpoint:
@@ -39,21 +31,25 @@ class Checkpoint:
 
     def __init__(self, folder: Folder, layout: Layout) -> None:
         self._folder, self._layout = folder, layout
-        stored = ((file, name) for file in map(opened, weight_files(folder)) for name in file)
-        self._homes = {
-            usual: (file, name) for file, name in stored if (usual := layout.family.usual_name(name))
-        }
-        self._packed = {theirs for theirs in layout.matrices if theirs + STATE in self._homes}
-        codes = {theirs + suffix for theirs in self._packed for suffix in ("", *BESIDE)}
+        self._homes: dict[str, tuple[TensorFile, str]] = {}  # by their usual names
+        for file in map(opened, weight_files(folder)):
+            for name in file:
+                usual = layout.family.usual_name(name)
+                if usual:
+                    self._homes[usual] = file, name
+        self._packed = {theirs for theirs in layout.matrices if theirs + _STATE in self._homes}
+        codes = {theirs + suffix for theirs in self._packed for suffix in ("", *_BESIDE)}
         for theirs, (file, name) in self._homes.items():
             if theirs not in codes:
                 file.check_is_float(name)
         self._settle_tied_table()
-        if extra := self._homes.keys() - layout.parts.keys() - codes:
+        extra = self._homes.keys() - layout.parts.keys() - codes
+        if extra:
             raise InputError(f"{folder} has the tensor {min(extra)}, for which its {CONFIG} has no place")
         shapes = {theirs: file.shapes[name] for theirs, (file, name) in self._homes.items()}
         for theirs in layout.parts:
-            if theirs not in self._packed and shapes.get(theirs) != (shape := layout.their_shape(theirs)):
+            shape = layout.their_shape(theirs)
+            if theirs not in self._packed and shapes.get(theirs) != shape:
                 found = f"has shape {shapes[theirs]}" if theirs in shapes else "is missing"
                 raise InputError(f"{folder} is damaged: {theirs} {found}, and its {CONFIG} calls for {shape}")
 
@@ -63,29 +59,33 @@ class Checkpoint:
 
     def packed(self, name: str) -> Nf4 | None:
         """One of our weights, if it is stored in 4 bits."""
-        if (theirs := self._layout.their_name(name)) not in self._packed:
+        theirs = self._layout.their_name(name)
+        if theirs not in self._packed:
             return None
-        whole, sizes = self._read_packed(theirs), self._layout.sizes(theirs)
-        first = sum([*sizes.values()][: [*sizes].index(name)])
+        whole = self._read_packed(theirs)
+        if len(self._layout.parts[theirs]) == 1:
+            return whole
+        inputs, outputs = self._layout.shapes[name]
+        first = self._layout.columns(theirs)[name].start * inputs
         if first % NF4_BLOCK:
             raise InputError(f"cannot read {theirs} of {self._folder}: its parts do not begin with a block")
-        return whole if len(sizes) == 1 else whole.part(first, sizes[name])
+        return whole.part(first, inputs * outputs)
 
     def _tensor(self, theirs: str) -> HostArray:
         if theirs not in self._packed:
             file, name = self._homes[theirs]
             return file[name]
         upright = self._read_packed(theirs).weight(self._layout.matrix_shape(theirs), Halves())
-        return upright.T if self._layout.family.stores_outputs_first else upright
+        return self._layout.turned(theirs, upright)
 
     def _read_packed(self, theirs: str) -> Nf4:
+        shape = self._layout.matrix_shape(theirs)[::-1]
         try:
-            return read_packed(
-                lambda key: TensorFile.raw(*self._homes[key]), theirs, self._layout.matrix_shape(theirs)[::-1]
-            )
-        except (KeyError, ValueError, msgspec.DecodeError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise InputError(f"cannot read {theirs} of {self._folder}: {cause}") from None
+            return _nf4(lambda suffix: TensorFile.raw(*self._homes[theirs + suffix]), shape)
+        except KeyError as error:
+            raise InputError(f"cannot read {theirs} of {self._folder}: {error} is missing") from None
+        except (ValueError, msgspec.DecodeError) as error:
+            raise InputError(f"cannot read {theirs} of {self._folder}: {error}") from None
 
     def _settle_tied_table(self) -> None:
         """It may be stored under either name, or both."""
@@ -98,22 +98,28 @@ class Checkpoint:
             self._homes[embedding] = self._homes.pop(head)
 
 
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str] = {}
+
+
+def weight_files(folder: Folder) -> list[Path]:
+    if folder.has(WEIGHTS):
+        return [folder.weights_file(WEIGHTS)]
+    shards = folder.read(INDEX, _Index).weight_map.values()
+    for name in shards:
+        if Path(name).name != name:
+            raise InputError(f"{folder.path / INDEX} names {name!r}, which is not a file beside it")
+    return [folder.weights_file(name) for name in sorted(set(shards)) or [WEIGHTS]]
+
+
 def opened(path: Path) -> TensorFile:
-    if _is_pointer(path):
+    """On a machine without Git LFS, `git clone` leaves a pointer in place of a large file."""
+    start = b""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(len(_LFS_POINTER))
+    if start == _LFS_POINTER:
         raise InputError(f"cannot read {path}: it is only a Git LFS pointer; run `git lfs pull`")
     return TensorFile(path)
-
-
-def _is_pointer(path: Path) -> bool:
-    """What `git clone` leaves in place of a large file, on a machine without Git LFS."""
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
-    return False
-
-
-_OURS = "bitsandbytes' nf4"
-STATE = ".quant_state.bitsandbytes__nf4"
-BESIDE = (STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")  # a quantized tensor's name
 
 
 class FourBits(msgspec.Struct):
@@ -130,7 +136,9 @@ class FourBits(msgspec.Struct):
     def method(self) -> str:
         if self.quant_method not in (None, "bitsandbytes") or not (self.load_in_4bit or self.load_in_8bit):
             return self.quant_method or "a method that it does not name"
-        return f"bitsandbytes' {self.bnb_4bit_quant_type if self.load_in_4bit else '8 bits'}"
+        if self.load_in_4bit:
+            return f"bitsandbytes' {self.bnb_4bit_quant_type}"
+        return "bitsandbytes' 8 bits"
 
     def quantization(self, layout: Layout) -> Quantization:
         """The parts of a fused matrix share their nested blocks, so theirs are made plain."""
@@ -150,9 +158,9 @@ def read_four_bits(keys: Json) -> FourBits | None:
     if keys.get("quantization_config") is None:
         return None
     settings: FourBits = typed(keys, "quantization_config", FourBits)
-    if settings.method != _OURS:
+    if settings.method != _IMPLEMENTED:
         raise InputError(
-            f"its weights are quantized by {settings.method}, and gpudrop implements only {_OURS}"
+            f"its weights are quantized by {settings.method}, and gpudrop implements only {_IMPLEMENTED}"
         )
     return settings
 
@@ -164,21 +172,22 @@ class _State(msgspec.Struct):
     nested_offset: float = 0.0
 
 
-def read_packed(raw: Callable[[str], HostArray], name: str, shape: Shape) -> Nf4:
-    """`raw` gives a tensor as it is stored, and `shape` is `[out, in]`."""
-    state = msgspec.json.decode(raw(name + STATE).tobytes(), type=_State)
+def _nf4(raw: Callable[[str], HostArray], shape: Shape) -> Nf4:
+    """`raw` gives the matrix's tensor with some suffix, as it is stored, and `shape` is `[out, in]`."""
+    state = msgspec.json.decode(raw(_STATE).tobytes(), type=_State)
     if state.blocksize != NF4_BLOCK or state.nested_blocksize not in (None, NF4_NESTED):
         raise InputError(f"it is quantized in blocks other than {NF4_BLOCK} and {NF4_NESTED}")
     size = math.prod(shape)
     blocks = -(-size // NF4_BLOCK)
-    codes, maxima = raw(name).reshape(-1).view(np.uint8), raw(name + ".absmax")
+    codes, maxima = raw("").reshape(-1).view(np.uint8), raw(".absmax")
     if state.nested_blocksize is None:
-        nested, table, fits = None, np.zeros(NF4_NESTED, FLOAT32), maxima.dtype == FLOAT32
+        nested, table = None, np.zeros(NF4_NESTED, FLOAT32)
+        fits = maxima.dtype == FLOAT32
     else:
-        nested, table = raw(name + ".nested_absmax"), raw(name + ".nested_quant_map")
+        nested, table = raw(".nested_absmax"), raw(".nested_quant_map")
         groups = -(-blocks // NF4_NESTED)
         fits = maxima.dtype == np.uint8 and (nested.shape, table.shape) == ((groups,), (NF4_NESTED,))
     if not fits or (state.shape, codes.shape, maxima.shape) != (shape, (-(-size // 2),), (blocks,)):
         raise InputError(f"its codes are not those of a matrix of shape {shape}")
-    levels = raw(name + ".quant_map").reshape(LEVELS.shape)
+    levels = raw(".quant_map").reshape(LEVELS.shape)
     return Nf4(codes, maxima, nested, tables_of(table, levels, state.nested_offset))
