@@ -43,7 +43,7 @@ def test_a_damaged_store_is_made_again(tmp_path, cache, name):
     path = write(tmp_path / "a.txt", "some text")
     encoded(path)
     (damaged,) = cache.glob(f"*/{name}")
-    write(damaged, b"?" + damaged.read_bytes()[1 : -1 if name == "lines" else None])
+    write(damaged, b"?" + damaged.read_bytes()[1:])
     assert encoded(path)
     assert documents(prepared(path).corpus) == ["some text"]
 

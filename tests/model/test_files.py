@@ -1,5 +1,8 @@
+import contextlib
 import dataclasses
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -68,6 +71,28 @@ def test_a_failed_save_leaves_the_model_that_was_there(saved, monkeypatch):
     with pytest.raises(gd.InputError, match="No space left"):
         gd.Decoder(GROUPED, seed=1, device="cpu").save(saved.parent)
     assert [(path, path.read_bytes()) for path in saved.parent.iterdir()] == [(saved, before)]
+
+
+def test_two_saves_at_once_both_succeed_and_leave_one_of_the_models(tmp_path, monkeypatch):
+    def write_and_linger(*arguments, write=files.write_tensors):
+        write(*arguments)
+        with contextlib.suppress(threading.BrokenBarrierError):
+            both_have_written.wait(timeout=0.5)
+
+    both_have_written = threading.Barrier(2)
+    monkeypatch.setattr(files, "write_tensors", write_and_linger)
+    models = [gd.Decoder(GROUPED, seed=seed, device="cpu") for seed in (0, 1)]
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda model: model.save(tmp_path), models))
+    assert bits(weights(gd.load(tmp_path, device="cpu"))) in [bits(weights(model)) for model in models]
+    assert os.listdir(tmp_path) == ["model.safetensors"]
+
+
+def test_a_save_clears_away_what_a_killed_one_left_and_nothing_else(tmp_path):
+    for name in ("model.safetensors.partial", "model.safetensors.0123abcd.partial", "film.partial"):
+        (tmp_path / name).touch()
+    gd.Decoder(GROUPED, device="cpu").save(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["film.partial", "model.safetensors"]
 
 
 def test_a_saved_model_has_the_mode_of_any_new_file(tmp_path):

@@ -14,6 +14,7 @@ import pytest
 import gpudrop as gd
 from gpudrop.base.disk import failing_to
 from gpudrop.checkpoints import state as state_files
+from gpudrop.checkpoints.journal import read_journal
 from gpudrop.checkpoints.snapshots import Snapshots
 from gpudrop.model import files
 from gpudrop.runs import loop
@@ -183,6 +184,18 @@ def test_a_damaged_snapshot_gets_a_warning_and_the_one_before_is_used(grouped, c
     assert resumed.record.resumes[0].step == 2
     assert outcome(resumed) == outcome(grouped())
     assert (run.folder / "snapshots" / "00000004.damaged" / name).read_bytes() == spoiled
+
+
+def test_zeros_in_the_journal_end_it_after_the_last_snapshot_and_are_damage_before_it(grouped):
+    run = grouped(eval_every=2, stop_after=4)
+    best, path = saved_fingerprint(f"{run.folder}@best"), run.folder / "metrics.jsonl"
+    synced = path.read_bytes()
+    path.write_bytes(synced + bytes(300) + synced[-50:])
+    assert saved_fingerprint(f"{run.folder}@best") == best
+    assert list(read_journal(path)) == [1, 2, 3, 4]
+    path.write_bytes(synced[:-50] + bytes(20) + synced[-30:])
+    with pytest.raises(gd.InputError, match="line 4"):
+        saved_fingerprint(f"{run.folder}@best")
 
 
 def test_with_no_whole_snapshot_it_says_so_before_redoing_anything(grouped, caplog):
