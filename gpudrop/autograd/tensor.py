@@ -142,12 +142,6 @@ class Tensor:
             raise InputError("np.asarray copies a tensor; np.from_dlpack shares its memory")
         return np.asarray(self.numpy(), dtype)
 
-    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        """NumPy's functions give NumPy's arrays, even the two that would call our `transpose`."""
-        if function in (np.transpose, np.moveaxis) and args:
-            args = np.asarray(self), *args[1:]
-        return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
-
     def __dlpack__(self, **options: Any) -> Any:
         return self.backend.lend(self._exported()).__dlpack__(**options)
 

@@ -90,9 +90,16 @@ def test_a_tensor_is_no_sequence_to_python_or_numpy(dtype):
         list(row)
     assert bits([row, row]) == bits(np.ones((2, 2), dtypes.parse(dtype)))
     assert np.array([number, number], float).tolist() == [1, 1]
-    assert {type(np.transpose(row)), type(np.moveaxis(row, 0, -1)), type(np.stack([row, row]))} == {
-        np.ndarray
-    }
+    assert type(np.stack([row, row])) is np.ndarray
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [np.transpose, lambda cube: np.transpose(cube, [1, -1, 0]), lambda cube: np.moveaxis(cube, 0, -1)],
+)
+def test_numpy_turns_a_tensor_as_it_would_an_array(turn):
+    values = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    np.testing.assert_array_equal(turn(gd.tensor(values, device="cpu")).numpy(), turn(values), strict=True)
 
 
 @pytest.mark.parametrize(
