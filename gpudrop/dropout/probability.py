@@ -49,17 +49,21 @@ def value_at(given: Probability, update: int) -> float:
     after = bisect_right(given.updates, update)
     if after in (0, len(given.updates)):
         return given.values[max(after - 1, 0)]
-    (first, last), (start, end) = given.updates[after - 1 : after + 1], given.values[after - 1 : after + 1]
+    first, last = given.updates[after - 1 : after + 1]
+    start, end = given.values[after - 1 : after + 1]
     return min(start + (end - start) * ((update - first) / (last - first)), max(start, end))
 
 
 def recorded(name: str, given: Probability) -> dict[str, str]:
-    return {f"{name}_schedule": str(given)} if isinstance(given, Points) else {f"{name}_bits": bits(given)}
+    if isinstance(given, Points):
+        return {f"{name}_schedule": str(given)}
+    return {f"{name}_bits": bits(given)}
 
 
 def shown(name: str, record: Mapping[object, object]) -> str | None:
     """What was `recorded`, for a message. None if the record is damaged."""
-    if re.fullmatch("[0-9e.:,-]+", schedule := str(record.get(f"{name}_schedule"))):
+    schedule = str(record.get(f"{name}_schedule"))
+    if re.fullmatch("[0-9e.:,-]+", schedule):
         return schedule
     stored = str(record.get(f"{name}_bits", bits(0.0)))
     return str(from_bits(stored)) if re.fullmatch("[0-9a-f]{16}", stored) else None
@@ -76,7 +80,9 @@ def _parsed(name: str, text: str) -> list[tuple[object, object]]:
 
 def _number(update: object) -> object:
     """The keys of a table in TOML or JSON are text."""
-    return int(update) if isinstance(update, str) and re.fullmatch("[0-9]{1,20}", update) else update
+    if isinstance(update, str) and re.fullmatch("[0-9]{1,20}", update):
+        return int(update)
+    return update
 
 
 def _points(name: str, listed: list[tuple[object, object]]) -> Probability:
@@ -86,7 +92,9 @@ def _points(name: str, listed: list[tuple[object, object]]) -> Probability:
     if updates != sorted(set(updates)):
         raise InputError(f"the updates in the schedule of {name} must rise, and are {updates}")
     values = [checks.real(name, p, least=0, below=1) for _, p in listed]
-    return values[0] if len(set(values)) == 1 else Points(tuple(updates), tuple(values))
+    if len(set(values)) == 1:
+        return values[0]
+    return Points(tuple(updates), tuple(values))
 
 
 def bits(value: float) -> str:

@@ -31,7 +31,7 @@ class Dropout:
     """Drops each element with probability `p`, by the words of the stream `seed` from `cursor` on.
 
     A model also drops its `attention` probabilities and its `embedding`'s output. Each of the three may be a schedule,
-    `{update: p, ...}`, which is read at `update`; a trainer sets that before each step.
+    `{update: p, ...}`, which is read at `update`; a trainer sets that before each microbatch.
     The "fused" form stores no mask; the "explicit" one multiplies by a stored mask, with the same bits.
     `max_entries` and `max_bytes` limit the words that one forward draws and the mask bytes that it stores.
     """
@@ -59,13 +59,9 @@ class Dropout:
     @classmethod
     def of(cls, policy: Policy, *, cursor: int = 0, update: int = 1) -> Dropout:
         """For the rest of the package, and not public."""
+        p, attention, embedding = policy.p, policy.attention, policy.embedding
         return cls(
-            policy.p,
-            seed=policy.seed,
-            attention=policy.attention,
-            embedding=policy.embedding,
-            cursor=cursor,
-            update=update,
+            p, seed=policy.seed, attention=attention, embedding=embedding, cursor=cursor, update=update
         )
 
     @property
@@ -166,15 +162,14 @@ class Dropout:
                 self._open = None
 
     def __repr__(self) -> str:
-        shown = {
-            kind: repr(p if isinstance(p, float) else str(p)) for kind, p in self._policy.by_kind.items()
-        }
-        more = "".join(
-            f", {kind}={shown[kind]}" for kind in ("attention", "embedding") if self._policy.by_kind[kind]
-        )
-        return (
-            f"Dropout({shown['residual']}, seed={self.seed}{more}, cursor={self.cursor}, form={self.form!r})"
-        )
+        parts = []
+        for kind, p in self._policy.by_kind.items():
+            shown = repr(p if isinstance(p, float) else str(p))
+            if kind == "residual":
+                parts += [shown, f"seed={self.seed}"]
+            elif p:
+                parts.append(f"{kind}={shown}")
+        return f"Dropout({', '.join(parts)}, cursor={self.cursor}, form={self.form!r})"
 
 
 class Transaction:
@@ -202,7 +197,9 @@ class Transaction:
         """
         rng.check_range(self.position, entries)
         drawn = self.drawn + entries
-        mask_bytes = self.mask_bytes + (storable * wide(dtype).itemsize if self.explicit else 0)
+        mask_bytes = self.mask_bytes
+        if self.explicit:
+            mask_bytes += storable * wide(dtype).itemsize
         for limit, unit, demand, allowed in (
             ("max_entries", "mask entries", drawn, self._max_entries),
             ("max_bytes", "bytes of masks", mask_bytes, self._max_bytes),

@@ -140,7 +140,8 @@ def issue(
         "p_bits": bits(p),
         "scale_bits": bits(1 / (1 - p)),
         "shape": shape,
-        **({"schedule": str(probability), "update": update} if isinstance(probability, Points) else {}),
     }
+    if isinstance(probability, Points):
+        fields |= {"schedule": str(probability), "update": update}
     ticket = msgspec.convert(fields | identities, Ticket)
     return dataclasses.replace(ticket, checksum=ticket._digest())

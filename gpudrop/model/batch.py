@@ -71,7 +71,9 @@ class Batch:
         return {name: value for name, value in vars(self).items() if name != "_packed"}
 
     def _like_inputs(self, name: str, values: ArrayLike | None, default: int) -> HostArray:
-        ids = as_ids(name, np.full(self.shape, default) if values is None else values)
+        if values is None:
+            values = np.full(self.shape, default)
+        ids = as_ids(name, values)
         if ids.shape != self.shape:
             raise InputError(f"{name} has shape {ids.shape}, but inputs has {self.shape}")
         return ids
@@ -111,7 +113,7 @@ def selection(batch: Batch) -> HostArray:
 
 
 def selection_sizes(tokens: int) -> list[int]:
-    return [count for eighths in (1, 2, 4, 6) if (count := tokens * eighths // 8)]
+    return [tokens * eighths // 8 for eighths in (1, 2, 4, 6) if tokens * eighths >= 8]
 
 
 def unpack(packed: Array, shape: Shape) -> tuple[_Fields, Array]:

@@ -43,16 +43,17 @@ class File:
     @cached_property
     def build(self) -> Build:
         module = ModuleType(f"gpudrop_code_{_hashed(self._source)}")
-        module.__file__, sys.modules[module.__name__] = self.path, module
-        sys.path.append(folder := str(Path(self.path).absolute().parent))  # so that it finds its neighbours
+        module.__file__ = self.path
+        sys.modules[module.__name__] = module
+        folder = str(Path(self.path).absolute().parent)
+        sys.path.append(folder)  # so that it finds its neighbours
         try:
             exec(compile(self._source, self.path, "exec"), vars(module))
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f" at line {frame.lineno}" for frame in frames if frame.filename == self.path]
-            raise InputError(
-                f"{self.path} failed{''.join(lines[-1:])}: {type(error).__name__}: {error}"
-            ) from error
+            where = "".join(lines[-1:])
+            raise InputError(f"{self.path} failed{where}: {type(error).__name__}: {error}") from error
         finally:
             sys.path.remove(folder)
         build: Build | None = vars(module).get("build")
@@ -97,9 +98,8 @@ def _read(path: str) -> File:
     try:
         return File(path, decode_source(Path(path).read_bytes()))
     except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(
-            f"cannot read the code in {path}: {getattr(error, 'strerror', None) or error}"
-        ) from error
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read the code in {path}: {cause}") from error
 
 
 def _source(function: Build) -> str:

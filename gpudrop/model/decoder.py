@@ -60,18 +60,19 @@ class Decoder:
         offload: GivenOffload = "none",
     ) -> None:
         checks.instance("the config", config, DecoderConfig)
+        adapter = None
         if lora is not None:
             checks.instance("lora", lora, LoRA)
-        adapter = lora.adapter() if lora else None
+            adapter = lora.adapter()
         architecture = Architecture(
             config, as_code(code), as_globs(freeze), adapter=adapter, selects_targets=bool(lora)
         )
         # The adapter's come last, so that the base is the model that this seed gives without one.
         own = architecture.adapter_weights
-        values = first_values(
-            {name: w for name, w in architecture.weights.items() if name not in own} | own, seed
-        )
-        self.network, self.config = Network.on(architecture, device, dtype, as_offload(offload)), config
+        base = {name: weight for name, weight in architecture.weights.items() if name not in own}
+        values = first_values(base | own, seed)
+        self.config = config
+        self.network = Network.on(architecture, device, dtype, as_offload(offload))
         self.network.assign(values)
 
     @property
@@ -92,8 +93,10 @@ class Decoder:
         Of an adapter on a stored model, it writes only the adapter, and the name and hash of that base.
         """
         network, model = self.network, self.network.architecture
-        base = self._base() if self._base and model.adapter else None
-        weights = {name: network.weights[name] for name in (model.changing if base else model.weights)}
+        base, names = None, model.weights
+        if self._base and model.adapter:
+            base, names = self._base(), model.changing
+        weights = {name: network.weights[name] for name in names}
         files.save(Path(folder), model, tensors_of(weights), wide(network.dtype), base, self.packed_tokenizer)
 
     def forward(self, batch: Batch, *, mode: Mode, dropout: Dropout | None = None) -> DecoderOutput:
@@ -102,8 +105,11 @@ class Decoder:
         network.check(batch)
         if dropout is not None:
             checks.instance("dropout", dropout, Dropout)
-        with self._drawing(batch, dropout if is_training(mode) else None) as (draws, record):
-            hidden, loss = network.forward(network.upload(batch, draws, training=is_training(mode)))
+        training = is_training(mode)
+        if not training:
+            dropout = None
+        with self._drawing(batch, dropout) as (draws, record):
+            hidden, loss = network.forward(network.upload(batch, draws, training=training))
         return DecoderOutput(loss, batch.count, partial(self._logits_of, hidden, network.revision), record)
 
     def replay(self, batch: Batch, tickets: Sequence[Ticket], *, run: str | None = None) -> DecoderOutput:
@@ -118,8 +124,9 @@ class Decoder:
 
     def cache(self, *, rows: int = 1, capacity: int | None = None) -> KVCache:
         """An empty cache for `decode`, by default with room for the whole context."""
-        most = self.config.context
-        capacity = most if capacity is None else checks.whole("capacity", capacity, most=most)
+        if capacity is None:
+            capacity = self.config.context
+        capacity = checks.whole("capacity", capacity, most=self.config.context)
         return KVCache(self.network, checks.whole("rows", rows), capacity)
 
     def decode(self, inputs: ArrayLike, cache: KVCache, *, mode: Mode = "eval") -> Tensor:
@@ -153,25 +160,28 @@ class Decoder:
             raise InputError(f"the prompt must be a list of at least one token id, not of shape {ids.shape}")
         check_ids("prompt", ids, self.config.vocab_size)
         sampler = Sampler(temperature, top_k, top_p, seed)
-        stops = set(stop) if isinstance(stop, Collection) else {stop}
+        if not isinstance(stop, Collection):
+            stop = [stop]
         count = checks.whole("max_tokens", max_tokens, least=0)
         if dropout is not None:
             checks.instance("dropout", dropout, Dropout)
-        return self._continue(ids.tolist(), count, sampler, stops, dropout)
+        return self._continue(ids.tolist(), count, sampler, set(stop), dropout)
 
     def _continue(
         self, text: list[int], count: int, sampler: Sampler, stops: set[int], dropout: Dropout | None
     ) -> Iterator[int]:
         capacity = min(len(text) + count, self.config.context)
-        cache, seen = self.cache(capacity=capacity) if dropout is None else None, text[-capacity:]
+        cache = self.cache(capacity=capacity) if dropout is None else None
+        seen = text[-capacity:]
         for _ in range(count):
             if len(seen) > capacity:
                 seen = seen[-max(capacity // 2, 1) :]
                 if cache is not None:
                     cache.clear()
-            logits = (
-                self._next(seen, dropout) if cache is None else self.decode([seen[cache.length :]], cache)
-            )
+            if cache is None:
+                logits = self._next(seen, dropout)
+            else:
+                logits = self.decode([seen[cache.length :]], cache)
             token = sampler.choose(logits.numpy()[0])
             if token in stops:
                 return
@@ -190,9 +200,12 @@ class Decoder:
     ) -> Iterator[tuple[Draws | None, ForwardRecord | None]]:
         """The masks of one forward. The cursor moves past them if it succeeds."""
         network = self.network
-        if dropout is not None:
-            checks.instance("dropout", dropout, Dropout)
-        if dropout is None or not (demand := network.architecture.demand(dropout.policy, batch.shape)).words:
+        if dropout is None:
+            yield None, None
+            return
+        checks.instance("dropout", dropout, Dropout)
+        demand = network.architecture.demand(dropout.policy, batch.shape)
+        if not demand.words:
             yield None, None
             return
         with dropout.transaction() as words:

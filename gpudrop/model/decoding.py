@@ -1,6 +1,4 @@
-"""The keys and values of the tokens so far."""
-
-import itertools
+"""Decoding token by token: the keys and values of those so far, and the choice of the next."""
 
 import numpy as np
 
@@ -26,15 +24,15 @@ class KVCache:
     def __init__(self, network: Network, rows: int, capacity: int) -> None:
         self.network, self.rows, self.capacity, self.length = network, rows, capacity, 0
         self._programs = Programs(network.arena())  # its own, as their graphs point into this cache
-        self._revision, self._ids = network.revision, np.zeros((rows, capacity), INT32)
-        widths, cells = network.cache_widths or [], rows * capacity
-        self._memory = network.backend.reserve(
-            (cells * sum(widths),), network.dtype, "kv_cache", network.offload
-        )
-        starts = itertools.accumulate(widths, initial=0)
-        self._layers = [
-            self._memory.view(cells * at, (rows, capacity, w)) for at, w in zip(starts, widths, strict=False)
-        ]
+        self._revision = network.revision
+        self._ids = np.zeros((rows, capacity), INT32)
+        widths = network.cache_widths or []
+        size = rows * capacity * sum(widths)
+        self._memory = network.backend.reserve((size,), network.dtype, "kv_cache", network.offload)
+        self._layers, start = [], 0
+        for width in widths:
+            self._layers.append(self._memory.view(start, (rows, capacity, width)))
+            start += rows * capacity * width
 
     @property
     def nbytes(self) -> int:
@@ -45,29 +43,29 @@ class KVCache:
 
     def keep_beginning_of(self, ids: HostArray) -> None:
         """Forget the tokens from the first on which the rows differ from these."""
-        shared = min(self.length, len(ids))
-        differs = (self._ids[:, :shared] != ids[:shared]).any(axis=0)
-        self.length = int(differs.argmax()) if differs.any() else shared
+        self.length = min(self.length, len(ids))
+        differs = (self._ids[:, : self.length] != ids[: self.length]).any(axis=0)
+        if differs.any():
+            self.length = int(differs.argmax())
 
     def extend(self, batch: Batch) -> Tensor:
         """Add these tokens, and return the logits that follow the last of each row."""
         self._check(batch)
-        network, end, cached = (
-            self.network,
-            self.length + batch.shape[1],
-            self.network.cache_widths is not None,
-        )
-        self._ids[:, self.length : end] = batch.inputs
-        first = self.length if cached else 0
-        fed = batch if cached else Batch(self._ids[:, :end])
+        network, first = self.network, self.length
+        end = first + batch.shape[1]
+        self._ids[:, first:end] = batch.inputs
+        cached = network.cache_widths is not None
+        if not cached:
+            first, batch = 0, Batch(self._ids[:, :end])
 
         def work(packed: Array) -> Array:
             layers = iter(self._layers)
-            tokens = network.tokens(packed, fed.shape, cache=(lambda width: next(layers)) if cached else None)
+            cache = (lambda width: next(layers)) if cached else None
+            tokens = network.tokens(packed, batch.shape, cache=cache)
             return network.logits(Tensor(_last_of_each_row(network.hidden(tokens).data))).data
 
         with region("sampling"), recording_to(None):
-            logits = Tensor(self._programs.prepare("decode", work, [network.pack(fed, first)])())
+            logits = Tensor(self._programs.prepare("decode", work, [network.pack(batch, first)])())
         self.length = end
         return logits
 
@@ -92,6 +90,8 @@ def _last_of_each_row(hidden: Array) -> Array:
 
 
 class Sampler:
+    """It chooses on the host in float64, so that a seed means the same on every device."""
+
     def __init__(self, temperature: float, top_k: int | None, top_p: float | None, seed: int) -> None:
         self._temperature = checks.real("temperature", temperature, least=0)
         self._top_k = None if top_k is None else checks.whole("top_k", top_k)
@@ -110,9 +110,8 @@ class Sampler:
         mass = np.cumsum(np.exp(scores))
         if self._top_p is not None:
             mass = mass[: np.searchsorted(mass, self._top_p * mass[-1]) + 1]
-        return int(
-            likeliest[np.searchsorted(mass[:-1], self._generator.uniform(1)[0] * mass[-1], side="right")]
-        )
+        drawn = self._generator.uniform(1)[0] * mass[-1]
+        return int(likeliest[np.searchsorted(mass[:-1], drawn, side="right")])
 
 
 def _likeliest(logits: HostArray, count: int | None) -> HostArray:

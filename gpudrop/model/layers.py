@@ -1,4 +1,4 @@
-"""The layers that hold weights: linear, the norms, the embedding and the head."""
+"""What a model is built of: the residual stream, and the linear layer, the norms, the embedding and the head."""
 
 from __future__ import annotations
 
@@ -26,11 +26,15 @@ from gpudrop.model.weight import Weight, fuse, joined, matrix_of, stretches, xav
 
 
 class Residual:
-    """What goes from block to block: a total in float32 or better, and perhaps a branch that has yet to join it."""
+    """What goes from block to block: a total in float32 or better, and perhaps a branch that has yet to join it.
+
+    A branch waits so that its dropout, the addition and the next norm are one kernel.
+    """
 
     def __init__(self, tokens: Tokens, total: Tensor, branch: Branch | None = None) -> None:
         alike("the residual stream", total)
-        self._tokens, self.total, self.branch = tokens, astype(total, wide(total.element).name), branch
+        self._tokens, self.branch = tokens, branch
+        self.total = astype(total, wide(total.element).name)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,7 +58,9 @@ class Residual:
             )
         if bias is not None and (not isinstance(bias, Weight) or bias.shape != self.shape[-1:]):
             raise InputError(f"a branch's bias must be a gpudrop.Weight({self.shape[-1]}), not {bias!r}")
-        draw = None if dropout is None else dropout.draw(branch, self._tokens)
+        draw = None
+        if dropout is not None:
+            draw = dropout.draw(branch, self._tokens)
         return Residual(self._tokens, self.value, Branch(branch, bias, draw))
 
     def __add__(self, branch: Tensor) -> Residual:
@@ -64,7 +70,8 @@ class Residual:
         """Any waiting branch joins the total in the same kernel."""
         if self.branch is None:
             return norm(self.total, how, dtype)
-        (self.total, normed), self.branch = drop_add_norm(self.total, self.branch, how, dtype), None
+        self.total, normed = drop_add_norm(self.total, self.branch, how, dtype)
+        self.branch = None
         return normed
 
 
@@ -80,22 +87,25 @@ class Linear(Layer):
     def __init__(
         self, inputs: int, outputs: int | Mapping[str, int], *, bias: bool = False, scale: float = 1.0
     ) -> None:
-        widths = outputs if isinstance(outputs, Mapping) else {"": outputs}
+        if not isinstance(outputs, Mapping):
+            outputs = {"": outputs}
         start = partial(xavier, scale=checks.real("scale", scale))
-        self.weights = [
-            Weight((inputs, width), start, role="linear").named(name) for name, width in widths.items()
-        ]
-        self.biases = [
-            Weight(width).named(f"{name}.bias".lstrip(".")) for name, width in widths.items() if bias
-        ]
+        self.weights: list[Weight] = []
+        self.biases: list[Weight] = []
+        for name, width in outputs.items():
+            self.weights.append(Weight((inputs, width), start, role="linear").named(name))
+            if bias:
+                self.biases.append(Weight(width).named(f"{name}.bias".lstrip(".")))
         fuse(self.weights)
         fuse(self.biases)
 
     @property
     def bias(self) -> Tensor | None:
         """All of it, as one vector."""
-        parts = [joined(stretch, (_width(stretch),)) for stretch in stretches(self.biases)]
-        return _side_by_side(parts) if parts else None
+        if not self.biases:
+            return None
+        parts = [joined(stretch, (sum(one.size for one in stretch),)) for stretch in stretches(self.biases)]
+        return _side_by_side(parts)
 
     def forward(self, x: Tensor) -> Tensor:
         return add_bias(self.product(x), self.bias)
@@ -118,18 +128,20 @@ class RMSNorm(Layer):
     bias: Weight | None = None
 
     def __init__(self, width: int, *, eps: float = 1e-6) -> None:
-        self.gain, self.eps = Weight(width, 1.0).named(""), checks.real("eps", eps, least=0)
+        self.gain = Weight(width, 1.0).named("")
+        self.eps = checks.real("eps", eps, least=0)
 
     @property
     def how(self) -> Norm:
         return Norm(self.gain, self.eps, self.bias)
 
     def forward(self, x: Tensor | Residual) -> Tensor:
-        if not isinstance(x, Residual):
-            alike(type(self).__name__, x)
+        if isinstance(x, Residual):
+            _check_width(self, x.shape, self.gain.size)
+            return x.normed(self.how, self.gain.precision)
+        alike(type(self).__name__, x)
         _check_width(self, x.shape, self.gain.size)
-        dtype = self.gain.precision
-        return x.normed(self.how, dtype) if isinstance(x, Residual) else norm(x, self.how, dtype)
+        return norm(x, self.how, self.gain.precision)
 
 
 class LayerNorm(RMSNorm):
@@ -163,7 +175,10 @@ class Embedding(_Table):
     dropout: DropoutSite | None = None
 
     def __init__(self, vocab_size: int, width: int, *, dropout: DropoutSite | None = None) -> None:
-        self.table, self.dropout = Weight((vocab_size, width), role="table").named(""), _site(dropout)
+        self.table = Weight((vocab_size, width), role="table").named("")
+        if dropout is not None:
+            checks.instance("an embedding's dropout", dropout, DropoutSite)
+        self.dropout = dropout
 
     def forward(self, tokens: Tokens | ArrayLike) -> Tensor:
         return lookup(self.table, tokens, self._sync_new_rows(), self._draw(tokens))
@@ -180,11 +195,13 @@ class Positions(Embedding):
     cacheable = True
 
     def __init__(self, count: int, width: int, *, dropout: DropoutSite | None = None) -> None:
-        self.table, self.dropout = Weight((count, width), role="rows").named(""), _site(dropout)
+        super().__init__(count, width, dropout=dropout)
+        self.table.role = "rows"
 
     def forward(self, tokens: Tokens | ArrayLike) -> Tensor:
-        positions = tokens.of_positions() if isinstance(tokens, Tokens) else tokens
-        return lookup(self.table, positions, draw=self._draw(tokens))
+        if not isinstance(tokens, Tokens):
+            return lookup(self.table, tokens)
+        return lookup(self.table, tokens.of_positions(), draw=self._draw(tokens))
 
 
 class Head(_Table):
@@ -214,11 +231,14 @@ class Head(_Table):
             new = product(x, self.new_rows, transposed=True, dtype=wide(dtype))
             end = self.first_new + self.new_rows.shape[0]
             logits = concatenate([logits[..., : self.first_new], new, logits[..., end:]], axis=-1)
-        return logits if self.cap is None else self.cap * tanh(logits / self.cap)
+        if self.cap is None:
+            return logits
+        return self.cap * tanh(logits / self.cap)
 
     def loss(self, x: Tensor, tokens: Tokens) -> Tensor:
         """The mean cross-entropy of the targets. The logits never exist all at once."""
-        (vocab_size, width), padded = self.table.shape, joined([self.table], self.table.padded_shape)
+        vocab_size, width = self.table.shape
+        padded = joined([self.table], self.table.padded_shape)
         checks.instance("a head's second argument", tokens, Tokens)
         tokens.fits("the head", vocab_size)
         if x.shape[:-1] != tokens.shape:
@@ -230,12 +250,6 @@ class Head(_Table):
             x, tokens = lookup(x.reshape(-1, width), tokens.with_targets), tokens.with_targets
         x = _checked(self, x, width, self.table.element)
         return head_loss(x, padded, tokens, vocab_size, self.cap, self._sync_new_rows())
-
-
-def _site(given: DropoutSite | None) -> DropoutSite | None:
-    if given is not None:
-        checks.instance("an embedding's dropout", given, DropoutSite)
-    return given
 
 
 def _checked(layer: Layer, x: Tensor, width: int, dtype: DType) -> Tensor:
@@ -254,9 +268,7 @@ def _check_width(layer: Layer, shape: tuple[int, ...], width: int) -> None:
         raise InputError(f"{type(layer).__name__} takes a last axis of {width}, not shape {shape}")
 
 
-def _width(weights: Sequence[Weight]) -> int:
-    return sum(weight.shape[-1] for weight in weights)
-
-
 def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else concatenate(parts, axis=-1)
+    if len(parts) == 1:
+        return parts[0]
+    return concatenate(parts, axis=-1)

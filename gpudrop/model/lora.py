@@ -42,13 +42,14 @@ class LoRA:
 
     def adapter(self) -> "Adapter":
         rank = checks.whole("--lora", self.rank, most=MOST_RANK)
-        targets = self.targets.replace(",", " ").split() if isinstance(self.targets, str) else self.targets
+        targets = self.targets
+        if isinstance(targets, str):
+            targets = targets.replace(",", " ").split()
         if not isinstance(targets, Sequence) or not all(isinstance(target, str) for target in targets):
             raise InputError(f"--lora-targets takes names, such as query,value, not {self.targets!r}")
         alpha = checks.real("--lora-alpha", rank if self.alpha is None else self.alpha, above=0)
-        return Adapter(
-            rank, alpha, checks.real("--lora-dropout", self.dropout, least=0, below=1), tuple(targets)
-        )
+        dropout = checks.real("--lora-dropout", self.dropout, least=0, below=1)
+        return Adapter(rank, alpha, dropout, tuple(targets))
 
 
 class Adapter(Strict, frozen=True):
@@ -82,7 +83,8 @@ class Adapter(Strict, frozen=True):
             if targets.intersection(layer.weights):
                 layer.adapter = LowRank(self, layer.weights, targets)
         for name, weight in base.weights.items():
-            weight.adapted_as = name if weight in targets else None
+            if weight in targets:
+                weight.adapted_as = name
         if self.new_rows is not None:
             _add_new_rows(base, *self.new_rows)
 
@@ -98,17 +100,15 @@ class Adapter(Strict, frozen=True):
     def _chosen(self, weights: Mapping[str, Weight]) -> set[Weight]:
         found: set[Weight] = set()
         for target in self.targets or ["*"]:
-            matches = {
-                w
-                for name, w in weights.items()
-                if fnmatchcase(name, target) or fnmatchcase(name, f"*.{target}")
-            }
+            matches = [
+                name for name in weights if fnmatchcase(name, target) or fnmatchcase(name, f"*.{target}")
+            ]
             if not matches:
                 known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in weights))
                 raise InputError(
                     f"--lora-targets {target!r} matches no linear layer; the model's are {known or 'none'}"
                 )
-            found |= matches
+            found.update(weights[name] for name in matches)
         return found
 
 
@@ -119,7 +119,8 @@ class LowRank(Layer):
 
     def __init__(self, adapter: Adapter, weights: Sequence[Weight], targets: set[Weight]) -> None:
         self.named("")
-        self._scale, self._rank, inputs = adapter.scale, adapter.rank, weights[0].shape[0]
+        self._scale, self._rank = adapter.scale, adapter.rank
+        inputs = weights[0].shape[0]
         self._outputs = [(weight.shape[1], weight in targets) for weight in weights]
         own = [(f"{weight._name}.".lstrip("."), weight.shape[1]) for weight in weights if weight in targets]
         self.a = [Weight((inputs, self._rank), _kaiming, role="linear").named(name + A) for name, _ in own]
@@ -132,33 +133,31 @@ class LowRank(Layer):
 
     def forward(self, x: Tensor, base: Tensor) -> Tensor:
         tokens = in_forward.get()
-        draws = [draw for site in self.sites if tokens and (draw := site.draw(x, tokens))]
+        draws = [site.draw(x, tokens) for site in self.sites if tokens]
         a, b = matrix_of(self.a), self._b()
         scales = x.backend.upload(self._scales.astype(wide(x.element)))
         # The sites are neighbours with one probability, so the first's words run on into the others'.
-        return adapted(x, base, a, b, scales, draws[0] if draws else None)
+        return adapted(x, base, a, b, scales, next(filter(None, draws), None))
 
     def _b(self) -> Tensor:
         """With zeros for the outputs that have no adapter."""
         if len(self.b) == len(self._outputs):
             return matrix_of(self.b)
         own, like = iter(self.b), self.b[0]
-        return concatenate(
-            [
-                matrix_of([next(own)])
-                if is_target
-                else Tensor(like.backend.zeros((width, self._rank), like.element))
-                for width, is_target in self._outputs
-            ]
-        )
+        parts = []
+        for width, is_target in self._outputs:
+            if is_target:
+                parts.append(matrix_of([next(own)]))
+            else:
+                parts.append(Tensor(like.backend.zeros((width, self._rank), like.element)))
+        return concatenate(parts)
 
     @cached_property
     def _scales(self) -> HostArray:
         """As `adapted` takes them."""
         widths, is_target = zip(*self._outputs, strict=True)
-        return np.repeat(
-            self._scale * np.eye(len(widths))[:, np.flatnonzero(is_target), None], widths, axis=0
-        )
+        chosen = np.eye(len(widths))[:, np.flatnonzero(is_target), None]
+        return np.repeat(self._scale * chosen, widths, axis=0)
 
 
 def _add_new_rows(base: Outline, first: int, end: int) -> None:

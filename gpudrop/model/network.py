@@ -44,9 +44,10 @@ class Network:
         held: Collection[str] | None = None,
         offload: Offload = NO_PART,
     ) -> None:
+        if backend.card is None:  # on the CPU, all is on the host
+            offload = NO_PART
         self.architecture, self.config = architecture, architecture.config
-        self.backend, self.dtype = backend, dtype
-        self.offload = NO_PART if backend.card is None else offload  # on the CPU, all is on the host
+        self.backend, self.dtype, self.offload = backend, dtype, offload
         self.outline = architecture.declare(backend)
         self.weights = {
             name: one for name, one in self.outline.weights.items() if held is None or name in held
@@ -81,8 +82,9 @@ class Network:
         return {name: weight for name, weight in self.weights.items() if weight.requires_grad}
 
     def assign(self, values: Values) -> None:
-        for name, value in values if self.backend.holds_values else ():
-            self.weights[name].assign(value)
+        if self.backend.holds_values:
+            for name, value in values:
+                self.weights[name].assign(value)
 
     def arena(self) -> Arena:
         """The scratch memory of its trainers and caches. It goes when the last of them does."""
@@ -107,7 +109,9 @@ class Network:
             parts.append(position_buckets(batch))
         if training and self.architecture.selects_targets:
             parts.append(selection(batch))
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if len(parts) == 1:
+            return parts[0]  # which may have been packed ahead, and needs no copy
+        return np.concatenate(parts)
 
     def tokens(
         self,
@@ -117,13 +121,18 @@ class Network:
         cache: Callable[[int], Array] | None = None,
     ) -> Tokens:
         """For one forward over a batch that has passed `check`, and was packed and uploaded."""
-        size, by_site = math.prod(shape), dict(zip(self._sites, draws, strict=True)) if draws else {}
+        by_site = {}
+        if draws:
+            by_site = dict(zip(self._sites, draws, strict=True))
         fields, rest = unpack(packed, shape)
         tokens = Tokens(*fields, self.config.vocab_size, self.config.context, self._tables, cache, by_site)
         if self._learns_positions:
+            size = math.prod(shape)
             tokens = replace(tokens, position_buckets=(rest[:size], rest[size : 2 * size]))
             rest = rest[2 * size :]
-        return tokens.selecting(rest) if rest.size else tokens
+        if rest.size:
+            return tokens.selecting(rest)
+        return tokens
 
     def upload(self, batch: Batch, draws: Draws | None = None, *, training: bool = False) -> Tokens:
         return self.tokens(self.backend.upload(self.pack(batch, training=training)), batch.shape, draws)
@@ -140,9 +149,11 @@ class Network:
     def hidden(self, tokens: Tokens) -> Tensor:
         with self.backend.as_default(), setting(in_forward, tokens):
             hidden = self.outline.root(tokens)
-        if not isinstance(hidden, Tensor) or hidden.shape[:-1] != tokens.shape:
-            found = hidden.shape if isinstance(hidden, Tensor) else f"a {type(hidden).__name__}"
-            raise InputError(f"the model's `forward` must return a tensor [rows, length, width], not {found}")
+        rule = "the model's `forward` must return a tensor [rows, length, width]"
+        if not isinstance(hidden, Tensor):
+            raise InputError(f"{rule}, not a {type(hidden).__name__}")
+        if hidden.shape[:-1] != tokens.shape:
+            raise InputError(f"{rule}, not {hidden.shape}")
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -48,7 +48,8 @@ class Layer(Named):
         """Give memory and first values to a layer that is used by itself. A `Decoder` does so for its own."""
         outline, backend = Outline(self), select(device)
         values = first_values(outline.weights, seed)
-        place(outline.weights, backend, backend.dtype(dtype), frozen := outline.matching(freeze))
+        precision, frozen = backend.dtype(dtype), outline.matching(freeze)
+        place(outline.weights, backend, precision, frozen)
         give_seats(outline.weights, frozen)
         for name, value in values:
             outline.weights[name].assign(value)
@@ -76,9 +77,7 @@ class Outline:
         """The names of the weights that these match, or whose layers they match."""
         found: set[str] = set()
         for glob in as_globs(globs):
-            names = {
-                name for name in self.weights if fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
-            }
+            names = {name for name in self.weights if _is_within(name, glob)}
             if not names:
                 nearest = ", ".join(difflib.get_close_matches(glob, self.weights, cutoff=0))
                 raise InputError(
@@ -89,7 +88,11 @@ class Outline:
 
 
 def as_globs(given: Globs) -> tuple[str, ...]:
-    globs = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    globs: tuple[str, ...]
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        globs = tuple(given)
+    else:
+        globs = (given,)
     if not all(isinstance(glob, str) for glob in globs):
         raise InputError(
             f"--freeze takes patterns for the names of weights, such as 'blocks.0.*', not {given!r}"
@@ -101,18 +104,22 @@ def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
 
+def _is_within(name: str, glob: str) -> bool:
+    return fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
+
+
 def _walk(part: Layer | Weight, path: Path, seen: set[int]) -> Iterator[tuple[Path, Layer | Weight]]:
     yield path, part
-    for place_within, held in _parts(vars(part), ()) if isinstance(part, Layer) else ():
+    if not isinstance(part, Layer):
+        return
+    for within, held in _parts(vars(part), ()):
         if id(held) not in seen:
             seen.add(id(held))
-            yield from _walk(held, (*path, *_steps_to(held, place_within)), seen)
-
-
-def _steps_to(part: Named, place_within: Path) -> Path:
-    if part._name is None:
-        return place_within
-    return () if part._name == "" else (part._name,)
+            if held._name == "":
+                within = ()
+            elif held._name is not None:
+                within = (held._name,)
+            yield from _walk(held, (*path, *within), seen)
 
 
 def _parts(value: object, path: Path) -> Iterator[tuple[Path, Layer | Weight]]:
@@ -122,6 +129,8 @@ def _parts(value: object, path: Path) -> Iterator[tuple[Path, Layer | Weight]]:
         raise InputError(
             f"{dotted(path)} is a parameter that no model would train; declare it as a gpudrop.Weight"
         )
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
             yield from _parts(item, (*path, key))
+    elif isinstance(value, list | tuple):
+        yield from _parts(dict(enumerate(value)), path)

@@ -1,23 +1,31 @@
-"""What a forward returns."""
+"""What a forward returns, with the record of its dropout: the tickets come from that, and a replay must match it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Self
 
 from gpudrop.autograd.recording import current
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.base import checks
 from gpudrop.base.errors import InputError, ReplayError
 from gpudrop.base.records import digest
-from gpudrop.dropout.policy import Policy
+from gpudrop.dropout.policy import RULES, Kind, Policy
 from gpudrop.dropout.stream import Dropout
 from gpudrop.dropout.ticket import Ticket, issue
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch
 from gpudrop.model.network import Network
 from gpudrop.model.sites import Demand
+
+_REFUSALS = {  # by the field in which a ticket differs
+    "model": "the tickets come from another model object",
+    "revision": "the weights changed after the tickets were issued",
+    "batch": "the tickets were issued for another batch",
+    "run": "the tickets belong to another run; those from a trainer replay through its `replay`",
+}
 
 
 @dataclass
@@ -54,15 +62,9 @@ class DecoderOutput(Output):
     @property
     def tickets(self) -> tuple[Ticket, ...]:
         """One for each dropout site, in the order of drawing; none if dropout was not active."""
-        return () if self.record is None else self.record.tickets()
-
-
-_REFUSALS = {
-    "model": "the tickets come from another model object",
-    "revision": "the weights changed after the tickets were issued",
-    "batch": "the tickets were issued for another batch",
-    "run": "the tickets belong to another run; those from a trainer replay through its `replay`",
-}
+        if self.record is None:
+            return ()
+        return self.record.tickets()
 
 
 class ForwardRecord(NamedTuple):
@@ -78,9 +80,7 @@ class ForwardRecord(NamedTuple):
     update: int
 
     @classmethod
-    def of(
-        cls, network: Network, batch: Batch, dropout: Dropout, start: int, run: str | None
-    ) -> ForwardRecord:
+    def of(cls, network: Network, batch: Batch, dropout: Dropout, start: int, run: str | None) -> Self:
         identities = network.dtype.name, network.backend.name, network.serial, network.revision
         return cls(network.architecture, *identities, run, batch, dropout.policy, start, dropout.update)
 
@@ -90,26 +90,14 @@ class ForwardRecord(NamedTuple):
 
     def tickets(self) -> tuple[Ticket, ...]:
         run = self.run or digest([self.architecture.record(), self.policy.record(), self.dtype, self.device])
-        shared: dict[str, str | int] = {
-            "run": run,
-            "batch": self.batch.identity,
-            "model": self.model,
-            "revision": self.revision,
-        }
-        return tuple(
-            issue(
-                self.policy,
-                site.kind,
-                p,
-                self.update,
-                self.start + offset,
-                shape,
-                layer=site.layer,
-                site=site.name,
-                **shared,
+        issued = partial(issue, run=run, batch=self.batch.identity, model=self.model, revision=self.revision)
+        tickets = []
+        for site, p, shape, offset in filter(None, self.demand.portions):
+            start = self.start + offset
+            tickets.append(
+                issued(self.policy, site.kind, p, self.update, start, shape, layer=site.layer, site=site.name)
             )
-            for site, p, shape, offset in filter(None, self.demand.portions)
-        )
+        return tuple(tickets)
 
 
 def dropout_of(tickets: Sequence[Ticket], network: Network, batch: Batch, run: str | None) -> Dropout:
@@ -120,15 +108,14 @@ def dropout_of(tickets: Sequence[Ticket], network: Network, batch: Batch, run: s
     for ticket in tickets:
         ticket.verify()
     shared = {(site.layer, site.name) for site in network.architecture.sites if site.p is None}
-    p = {t.kind: t.schedule or t.p for t in tickets if (t.layer, t.site) in shared}
-    policy = Policy.of(
-        p.get("residual", 0.0), tickets[0].seed, p.get("attention", 0.0), p.get("embedding", 0.0)
-    )
+    p: dict[Kind, float | str] = dict.fromkeys(RULES, 0.0)
+    p |= {t.kind: t.schedule or t.p for t in tickets if (t.layer, t.site) in shared}
+    policy = Policy.of(p["residual"], tickets[0].seed, p["attention"], p["embedding"])
     update = next((ticket.update for ticket in tickets if ticket.update is not None), 1)
     again = Dropout.of(policy, cursor=tickets[0].start, update=update)
     expected = ForwardRecord.of(network, batch, again, again.cursor, run).tickets()
     for field, refusal in _REFUSALS.items():
-        if any(getattr(ticket, field) != getattr(ours, field) for ticket in tickets for ours in expected[:1]):
+        if expected and any(getattr(ticket, field) != getattr(expected[0], field) for ticket in tickets):
             raise ReplayError(refusal)
     if tuple(tickets) != expected:
         raise ReplayError(f"a replay takes all {len(expected)} tickets of one forward, in their order")

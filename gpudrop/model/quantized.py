@@ -1,4 +1,4 @@
-"""A frozen linear weight that is kept in 4 bits, and made whole for each product."""
+"""A frozen linear weight that is kept in 4 bits, with bitsandbytes' bytes, and made whole for each product."""
 
 from __future__ import annotations
 
@@ -22,11 +22,22 @@ from gpudrop.base.errors import InputError
 from gpudrop.base.records import Strict
 from gpudrop.model.layers import Linear
 from gpudrop.model.outline import Outline
-from gpudrop.model.weight import Weight
+from gpudrop.model.weight import Weight, round_up
 
 _BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 128  # bytes
 _MOST_ELEMENTS = 2**31 - 1
+# Quantiles of the normal distribution, from QLoRA (Dettmers and others, 2023).
+LEVELS = np.array(
+    [
+        *(-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0),
+        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1),
+    ],
+    FLOAT32,
+)
+_GRID = 2**16 - 1  # steps between -1 and 1, to which bitsandbytes first rounds a maximum on the CPU
 
 
 class Quantization(Strict, frozen=True):
@@ -57,12 +68,11 @@ class Quantized(Weight):
         if self.size > _MOST_ELEMENTS:
             raise InputError(f"a matrix of shape {self.shape} is too large to quantize")
         blocks = -(-self.size // NF4_BLOCK)
-        self._parts = [
-            (-(-self.size // 2), _BYTE),
-            (blocks, _BYTE if double else FLOAT32),
-            (-(-blocks // NF4_NESTED) * double, FLOAT32),
-            (NF4_TABLES, FLOAT32),
-        ]
+        if double:
+            maxima = [(blocks, _BYTE), (-(-blocks // NF4_NESTED), FLOAT32)]
+        else:
+            maxima = [(blocks, FLOAT32), (0, FLOAT32)]
+        self._parts = [(-(-self.size // 2), _BYTE), *maxima, (NF4_TABLES, FLOAT32)]
 
     @property
     def element(self) -> DType:
@@ -70,13 +80,14 @@ class Quantized(Weight):
 
     @property
     def padded_shape(self) -> Shape:
-        return (sum(_aligned(count * dtype.itemsize) for count, dtype in self._parts),)
+        return (sum(round_up(count * dtype.itemsize, _ALIGNMENT) for count, dtype in self._parts),)
 
     @property
     def data(self) -> Array:
         self._check_reading()
         stored = self.matrix([self]).data
-        ops.transpose(stored, upright := stored.like(self.shape))
+        upright = stored.like(self.shape)
+        ops.transpose(stored, upright)
         return upright
 
     finest_data = data
@@ -94,12 +105,15 @@ class Quantized(Weight):
         return matrix
 
     def numpy(self) -> HostArray:
-        codes, maxima, nested, tables = (self.backend.show(array) for array in self.arrays)
-        return Nf4(codes, maxima, nested if self._double else None, tables).weight(self.shape, self.halves)
+        stored = Nf4(*map(self.backend.show, self.arrays))
+        if not self._double:
+            stored = stored._replace(nested=None)
+        return stored.weight(self.shape, self.halves)
 
     def assign(self, values: ArrayLike | Tensor | Nf4) -> None:
         if not isinstance(values, Nf4):
-            if (host := as_numbers(values)).shape != self.shape:
+            host = as_numbers(values)
+            if host.shape != self.shape:
                 raise InputError(
                     f"cannot assign values of shape {host.shape} to a weight of shape {self.shape}"
                 )
@@ -112,10 +126,11 @@ class Quantized(Weight):
         self.store.touch()
 
     def _place(self, store: Store, part: range, precision: DType) -> None:
-        self.store, self.precision, self.arrays, start = store, precision, [], part.start
+        self.store, self.precision = store, precision
+        self.arrays, start = [], part.start
         for count, dtype in self._parts:
             self.arrays.append(store.weights.view(start, (count,), dtype))
-            start += _aligned(count * dtype.itemsize)
+            start += round_up(count * dtype.itemsize, _ALIGNMENT)
         Tensor.__init__(self, self.arrays[0])
 
 
@@ -124,36 +139,19 @@ class _Dequantized:
     weights: Sequence[Quantized]
 
     def output(self) -> Array:
-        first, row = self.weights[0], 0
-        out = first.backend.empty(
-            (sum(weight.shape[1] for weight in self.weights), first.shape[0]), first.element
-        )
+        first, outputs = self.weights[0], sum(weight.shape[1] for weight in self.weights)
+        out = first.backend.empty((outputs, first.shape[0]), first.element)
+        row = 0
         for weight in self.weights:
-            (codes, maxima, nested, tables), rows = weight.arrays, out[row : row + weight.shape[1]]
+            codes, maxima, nested, tables = weight.arrays
+            rows = out[row : row + weight.shape[1]]
             ops.dequantize(codes, maxima, nested if nested.size else None, tables, rows, weight.halves)
             row += weight.shape[1]
         return out
 
 
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-
-
-# Quantiles of the normal distribution, from QLoRA (Dettmers and others, 2023).
-LEVELS = np.array(
-    [
-        *(-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
-        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0),
-        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
-        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1),
-    ],
-    FLOAT32,
-)
-_GRID = 2**16 - 1  # steps between -1 and 1, to which bitsandbytes first rounds a maximum on the CPU
-
-
 class Nf4(NamedTuple):
-    """The arrays of `ops.dequantize`, for a matrix `[out, in]` in transformers' order of rows."""
+    """The arrays of `ops.dequantize` on the host, for a matrix `[out, in]` in transformers' order of rows."""
 
     codes: HostArray
     maxima: HostArray
@@ -163,7 +161,9 @@ class Nf4(NamedTuple):
     @classmethod
     def of(cls, weight: HostArray, halves: Halves) -> Nf4:
         """From one of our weights, `[in, out]`, with double quantization."""
-        rows = weight.T[halves.stored_rows(weight.shape[1])] if halves.turned else weight.T
+        rows = weight.T
+        if halves.turned:
+            rows = rows[halves.stored_rows(weight.shape[1])]
         blocks = _in_blocks(rows.astype(FLOAT32, copy=False).ravel(), NF4_BLOCK)
         codes, maxima = np.empty((len(blocks), NF4_BLOCK // 2), np.uint8), np.empty(len(blocks), FLOAT32)
 
@@ -181,12 +181,9 @@ class Nf4(NamedTuple):
         offset = maxima.mean(dtype=FLOAT64).astype(FLOAT32)
         scaled, nested = _scaled(_in_blocks(maxima - offset, NF4_NESTED))
         on_grid = 2 * np.floor((scaled + 1) / 2 * _GRID + 0.5) / _GRID - 1
-        bytes_ = (
-            np.searchsorted(_midpoints(_nested_levels()), on_grid).astype(np.uint8).ravel()[: len(maxima)]
-        )
-        return cls(
-            codes.ravel()[: -(-weight.size // 2)], bytes_, nested, tables_of(_nested_levels(), LEVELS, offset)
-        )
+        bytes_ = np.searchsorted(_midpoints(_nested_levels()), on_grid).astype(np.uint8).ravel()
+        tables = tables_of(_nested_levels(), LEVELS, offset)
+        return cls(codes.ravel()[: -(-weight.size // 2)], bytes_[: len(maxima)], nested, tables)
 
     def weight(self, shape: Shape, halves: Halves) -> HostArray:
         """The reverse, in float32."""
@@ -197,7 +194,9 @@ class Nf4(NamedTuple):
 
     def part(self, first: int, size: int) -> Nf4:
         """Some elements from the start of a block. Its maxima are floats, as it may begin within a nested block."""
-        maxima = self.maxima if self.nested is None else plain_maxima(self.maxima, self.nested, self.tables)
+        maxima = self.maxima
+        if self.nested is not None:
+            maxima = plain_maxima(maxima, self.nested, self.tables)
         codes = self.codes[first // 2 : -(-(first + size) // 2)]
         return Nf4(codes, maxima[first // NF4_BLOCK : -(-(first + size) // NF4_BLOCK)], None, self.tables)
 
@@ -207,7 +206,9 @@ def tables_of(nested_levels: HostArray, levels: HostArray, offset: float | HostA
 
 
 def _in_blocks(flat: HostArray, size: int) -> HostArray:
-    return (np.pad(flat, (0, -len(flat) % size)) if len(flat) % size else flat).reshape(-1, size)
+    if len(flat) % size:
+        flat = np.pad(flat, (0, -len(flat) % size))
+    return flat.reshape(-1, size)
 
 
 def _scaled(blocks: HostArray) -> tuple[HostArray, HostArray]:

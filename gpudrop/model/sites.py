@@ -22,6 +22,61 @@ from gpudrop.dropout.probability import Probability, value_at
 from gpudrop.model.outline import Layer
 
 
+class DropoutSite(Layer):
+    """A place for dropout, on `width` elements of each token, at most once in a forward.
+
+    It has the model's probability for its `kind`, unless it is given a `p` of its own. One of the kind "attention" is
+    for `attention`, and its width is the number of heads.
+    """
+
+    cacheable = True
+
+    def __init__(self, width: int, *, p: float | None = None, kind: Kind = "residual") -> None:
+        self.width = checks.whole("the width of a dropout site", width)
+        self.p = None if p is None else checks.real("a dropout site's p", p, least=0, below=1)
+        checks.one_of("a dropout site's kind", kind, RULES)
+        self.kind = kind
+
+    def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
+        draw = self.draw(x, tokens)
+        if draw is None:
+            return x
+        return drop(x, draw)
+
+    def draw(self, x: Tensor, tokens: Tokens) -> Draw | None:
+        """Its words in this forward, for a kernel that drops `x` on the way; None if it drops nothing."""
+        alike("a dropout site", x)
+        checks.instance("a dropout site's second argument", tokens, Tokens)
+        if self.kind == "attention":
+            raise InputError(
+                "a dropout site of the kind 'attention' goes to gpudrop.attention, as its `dropout`"
+            )
+        self._check(x.shape, tokens)
+        return self.claim(x.shape, tokens)
+
+    def claim(self, shape: Shape, tokens: Tokens, table: object = None) -> Draw | None:
+        """`draw`, for what is yet to be made. Each `table` may have the same mask, so that their sum is dropped."""
+        if tokens.draws.get(self) is None and (self in tokens.draws or not any(tokens.draws.values())):
+            return None
+        self._check(shape, tokens)
+        once(lambda: self._note(tokens, table))
+        return tokens.draws[self]
+
+    def _check(self, shape: Shape, tokens: Tokens) -> None:
+        expected = mask_shape(self.kind, self.width, tokens.shape)
+        if shape != expected:
+            raise InputError(
+                f"a dropout site of width {self.width} takes {expected}, not {shape}; its kind is {self.kind!r}"
+            )
+
+    def _note(self, tokens: Tokens, table: object) -> None:
+        if self not in tokens.draws or (self, table) in tokens.drawn:
+            raise InputError(
+                "a dropout site has one mask in a forward: declare one in `__init__` for each place that needs it"
+            )
+        tokens.drawn.add((self, table))
+
+
 class Site(NamedTuple):
     """A dropout site as tickets name it: the number of its block, if it has one, and its name there."""
 
@@ -34,7 +89,9 @@ class Site(NamedTuple):
 
 def mask_shape(kind: Kind, width: int, tokens: Shape) -> Shape:
     rows, length = tokens
-    return (rows, width, length, length) if kind == "attention" else (rows, length, width)
+    if kind == "attention":
+        return rows, width, length, length
+    return rows, length, width
 
 
 class Portion(NamedTuple):
@@ -59,16 +116,20 @@ class Demand:
                     f"the model has no site for --{kind}-dropout; "
                     f"declare a gpudrop.DropoutSite(..., kind={kind!r}) where it belongs"
                 )
-        self._policy, self.words, self.storable = policy, 0, 0  # the explicit form stores those elements
+        self._policy = policy
+        self.words = self.storable = 0  # the explicit form stores a mask for the storable ones
         self._probabilities = [*policy.by_kind.values(), *{site.p: 0 for site in sites if site.p}]
         self.portions: list[Portion | None] = []  # for each site
         for site in sites:
             probability = policy.by_kind[site.kind] if site.p is None else site.p
+            if not probability:
+                self.portions.append(None)
+                continue
             shape = mask_shape(site.kind, site.width, tokens)
-            self.portions.append(Portion(site, probability, shape, self.words) if probability else None)
-            if probability:
-                self.words += words_for(site.kind, shape)
-                self.storable += 0 if site.kind == "attention" else math.prod(shape)
+            self.portions.append(Portion(site, probability, shape, self.words))
+            self.words += words_for(site.kind, shape)
+            if site.kind != "attention":
+                self.storable += math.prod(shape)
 
     def cursors(self, position: int, update: int) -> HostArray:
         """All that changes from one forward to the next, for one upload."""
@@ -77,63 +138,13 @@ class Demand:
     def draws(self, cursors: Array, flag: Array, *, explicit: bool) -> list[Draw | None]:
         """For each site, given those `cursors` on the device."""
 
-        def draw(portion: Portion) -> Draw:
-            row, (_, size) = self._probabilities.index(portion.probability), cursors.shape
+        def draw(portion: Portion | None) -> Draw | None:
+            if portion is None:
+                return None
+            row, size = self._probabilities.index(portion.probability), cursors.shape[1]
             return Draw(cursors.view(row * size, (size,)), self._policy.mask(portion.offset), flag, explicit)
 
-        return [draw(portion) if portion else None for portion in self.portions]
+        return [draw(portion) for portion in self.portions]
 
 
 demand_of = lru_cache(maxsize=64)(Demand)
-
-
-class DropoutSite(Layer):
-    """A place for dropout, on `width` elements of each token, at most once in a forward.
-
-    It has the model's probability for its `kind`, unless it is given a `p` of its own. One of the kind "attention" is
-    for `attention`, and its width is the number of heads.
-    """
-
-    cacheable = True
-
-    def __init__(self, width: int, *, p: float | None = None, kind: Kind = "residual") -> None:
-        self.width = checks.whole("the width of a dropout site", width)
-        self.p = None if p is None else checks.real("a dropout site's p", p, least=0, below=1)
-        checks.one_of("a dropout site's kind", kind, RULES)
-        self.kind = kind
-
-    def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
-        draw = self.draw(x, tokens)
-        return x if draw is None else drop(x, draw)
-
-    def draw(self, x: Tensor, tokens: Tokens) -> Draw | None:
-        """Its words in this forward, for a kernel that drops `x` on the way; None if it drops nothing."""
-        alike("a dropout site", x)
-        checks.instance("a dropout site's second argument", tokens, Tokens)
-        if self.kind == "attention":
-            raise InputError(
-                "a dropout site of the kind 'attention' goes to gpudrop.attention, as its `dropout`"
-            )
-        self._check(x.shape, tokens)
-        return self.claim(x.shape, tokens)
-
-    def claim(self, shape: Shape, tokens: Tokens, table: object = None) -> Draw | None:
-        """`draw`, for what is yet to be made. Each `table` may have the same mask, so that their sum is dropped."""
-        if tokens.draws.get(self) is None and (self in tokens.draws or not any(tokens.draws.values())):
-            return None
-        self._check(shape, tokens)
-        once(lambda: self._note(tokens, table))
-        return tokens.draws[self]
-
-    def _check(self, shape: Shape, tokens: Tokens) -> None:
-        if shape != (expected := mask_shape(self.kind, self.width, tokens.shape)):
-            raise InputError(
-                f"a dropout site of width {self.width} takes {expected}, not {shape}; its kind is {self.kind!r}"
-            )
-
-    def _note(self, tokens: Tokens, table: object) -> None:
-        if self not in tokens.draws or (self, table) in tokens.drawn:
-            raise InputError(
-                "a dropout site has one mask in a forward: declare one in `__init__` for each place that needs it"
-            )
-        tokens.drawn.add((self, table))

@@ -50,9 +50,8 @@ class Tensors(Mapping[str, HostArray]):
 
 
 def tensors_of(parameters: Mapping[str, Parameter]) -> Tensors:
-    return Tensors(
-        {name: one.shape for name, one in parameters.items()}, lambda name: parameters[name].numpy()
-    )
+    shapes = {name: parameter.shape for name, parameter in parameters.items()}
+    return Tensors(shapes, lambda name: parameters[name].numpy())
 
 
 class TensorFile(Tensors):
@@ -78,7 +77,8 @@ class TensorFile(Tensors):
             self.check_is_float(name)
         self._before_end, left = {}, 0  # the tensors fill the end of the file, with no gaps
         for name in reversed(kinds):
-            self._before_end[name] = left = left + math.prod(self.shapes[name]) * self.dtypes[name].itemsize
+            left += math.prod(self.shapes[name]) * self.dtypes[name].itemsize
+            self._before_end[name] = left
 
     def check_is_float(self, name: str) -> None:
         if self._kinds[name] not in _FLOATS:
@@ -89,7 +89,9 @@ class TensorFile(Tensors):
     def __getitem__(self, name: str) -> HostArray:
         """In float32 or better."""
         values = self.raw(name)
-        return values if values.itemsize > 2 else values.astype(FLOAT32)
+        if values.itemsize > 2:
+            return values
+        return values.astype(FLOAT32)
 
     def raw(self, name: str) -> HostArray:
         values = np.empty(self.shapes[name], self.dtypes[name])

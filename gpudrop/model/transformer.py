@@ -33,13 +33,17 @@ class Attention(Layer):
     cacheable = True
 
     def __init__(self, config: Sizes) -> None:
-        self.config, (heads, kv_heads, size) = config, config.head_layout
+        self.config = config
+        heads, kv_heads, size = config.head_layout
         widths = {"query": heads * size, "key": kv_heads * size, "value": kv_heads * size}
         self.qkv = Linear(config.width, widths, bias=config.qkv_bias).named("")
         for weight in self.qkv.weights[:2]:  # query and key
             weight.halves = Halves(size, config.rotation.turned)
-        names = ("query_gain", "key_gain") if config.qk_norm else ()
-        self.norms = [RMSNorm(size, eps=config.norm_eps).named(name) for name in names]
+        self.norms = []
+        if config.qk_norm:
+            self.norms = [
+                RMSNorm(size, eps=config.norm_eps).named(name) for name in ("query_gain", "key_gain")
+            ]
         self.dropout = DropoutSite(heads, kind="attention").named("attention_probabilities")
         self.output = Linear(heads * size, config.width, scale=1 / math.sqrt(config.layers))
 
@@ -66,7 +70,9 @@ class FeedForward(Layer):
 
     def __init__(self, config: Sizes) -> None:
         self.config = config
-        widths = dict.fromkeys(("gate", "up") if config.gated else ("up",), config.ffn_width)
+        widths = {"gate": config.ffn_width, "up": config.ffn_width}
+        if not config.gated:
+            del widths["gate"]
         self.gate_up = Linear(config.width, widths, bias=config.ffn_bias).named("")
         self.down = Linear(config.ffn_width, config.width, scale=1 / math.sqrt(config.layers))
 
@@ -99,10 +105,14 @@ class _End(Layer):
     """How a branch joins the stream. The bias of its last product is here, so that the stream's next norm adds it."""
 
     cacheable = True
+    bias: Weight | None = None
+    norm: RMSNorm | None = None
 
     def __init__(self, config: Sizes, product: str, *, bias: bool) -> None:
-        self.bias = Weight(config.width).named(f"{product}.bias") if bias else None
-        self.norm = _norm(config, f"{product}_gain") if config.post_norms else None
+        if bias:
+            self.bias = Weight(config.width).named(f"{product}.bias")
+        if config.post_norms:
+            self.norm = _norm(config, f"{product}_gain")
         self.named("")
 
     def forward(self, x: Residual, branch: Tensor, dropout: DropoutSite) -> Residual:
@@ -140,11 +150,9 @@ class Transformer(Layer):
         dropout = DropoutSite(config.width, kind="embedding").named("")
         self.embedding = Embedding(config.vocab_size, config.width, dropout=dropout)
         self.scale = math.sqrt(config.width) if config.scaled_embedding else None
-        self.positions = (
-            Positions(config.learned_positions, config.width, dropout=dropout)
-            if config.learned_positions
-            else None
-        )
+        self.positions = None
+        if config.learned_positions:
+            self.positions = Positions(config.learned_positions, config.width, dropout=dropout)
         self.blocks = Stack(block(config.of_layer(index)) for index in range(config.layers))
         self.norm = _norm(config, "final_gain")
         tied_to = self.embedding if config.tied else None
@@ -160,7 +168,9 @@ class Transformer(Layer):
 
 
 def _norm(config: Sizes, name: str) -> RMSNorm:
-    return (LayerNorm if config.norm == "layer" else RMSNorm)(config.width, eps=config.norm_eps).named(name)
+    if config.norm == "layer":
+        return LayerNorm(config.width, eps=config.norm_eps).named(name)
+    return RMSNorm(config.width, eps=config.norm_eps).named(name)
 
 
 def _through(index: int, block: Layer, x: Residual, tokens: Tokens) -> Residual:
@@ -186,8 +196,12 @@ def _apart(x: Residual) -> tuple[list[Tensor], _Rest]:
 
 
 def _together(tokens: Tokens, tensors: Sequence[Tensor], rest: _Rest) -> Residual:
-    return Residual(tokens, tensors[0], Branch(tensors[1], *rest) if tensors[1:] else None)
+    if len(tensors) == 1:
+        return Residual(tokens, tensors[0])
+    return Residual(tokens, tensors[0], Branch(tensors[1], *rest))
 
 
 def _as_stream(x: Tensor | Residual, tokens: Tokens) -> Residual:
-    return x if isinstance(x, Residual) else Residual(tokens, x)
+    if isinstance(x, Residual):
+        return x
+    return Residual(tokens, x)

@@ -54,14 +54,19 @@ class Weight(Named, Parameter):
     """
 
     def __init__(self, shape: int | Shape, start: Start | None = None, *, role: Role | None = None) -> None:
-        sides = shape if isinstance(shape, tuple | list) else [shape]
-        self._shape = tuple(checks.whole("each side of a weight", side) for side in sides)
-        if not (start is None or isinstance(start, Real) or callable(start)):
+        if not isinstance(shape, tuple | list):
+            shape = (shape,)
+        self._shape = tuple(checks.whole("each side of a weight", side) for side in shape)
+        if start is None:
+            start = xavier if self.ndim == 2 else 0.0
+        if not role:
+            role = "vector" if self.ndim < 2 else "other"
+        if not (isinstance(start, Real) or callable(start)):
             raise InputError(
                 f"a weight starts as a number, or a function of its shape and a generator, not {start!r}"
             )
-        self.start: Start = (xavier if self.ndim == 2 else 0.0) if start is None else start
-        self.role: Role = role or ("vector" if self.ndim < 2 else "other")
+        self.start: Start = start
+        self.role: Role = role
         self.follows: Weight | None = None  # with no gap, so that one product serves both
         self.halves = Halves()  # of outputs that RoPE turns, which are quantized in transformers' order
         self.adapted_as: str | None = None  # its name, if it has an adapter
@@ -74,7 +79,9 @@ class Weight(Named, Parameter):
         raise AttributeError(f"'Weight' object has no attribute {name!r}")
 
     def __repr__(self) -> str:
-        return super().__repr__() if "store" in vars(self) else f"Weight({self.shape})"
+        if "store" in vars(self):
+            return super().__repr__()
+        return f"Weight({self.shape})"
 
     @property
     def data(self) -> Array:
@@ -88,9 +95,9 @@ class Weight(Named, Parameter):
 
     @property
     def padded_shape(self) -> Shape:
-        return (
-            (_round_up(self.shape[0], _TABLE_ROWS), *self.shape[1:]) if self.role == "table" else self.shape
-        )
+        if self.role == "table":
+            return round_up(self.shape[0], _TABLE_ROWS), *self.shape[1:]
+        return self.shape
 
     @property
     def order(self) -> Literal["C", "F"]:
@@ -104,7 +111,9 @@ class Weight(Named, Parameter):
 
     def stored_as(self, precision: DType) -> DType:
         """The dtype of its one copy when it is frozen, and of the copy that is computed with when it is not."""
-        return wide(precision) if self.role == "vector" else precision
+        if self.role == "vector":
+            return wide(precision)
+        return precision
 
     def adjoins(self, following: "Weight") -> bool:
         """Whether one `matrix` can be made of both."""
@@ -166,18 +175,21 @@ def place(
     """
     kinds: dict[tuple[bool, DType, str, Offload], list[Weight]] = {}
     for name, weight in weights.items():
-        kind = False, dtype, "weights", offload
-        if name in frozen:
+        if name not in frozen:
+            kind = False, dtype, "weights", offload
+        else:
             part = "embedding" if weight in looked_up else "weights"
-            kind = True, weight.stored_as(dtype), part, NO_PART if weight.role == "vector" else offload
+            away = NO_PART if weight.role == "vector" else offload
+            kind = True, weight.stored_as(dtype), part, away
         kinds.setdefault(kind, []).append(weight)
     stores = []
     for (is_frozen, stored, part, away), members in kinds.items():
         offsets = [0]
         for weight, following in itertools.zip_longest(members, members[1:]):
             end = offsets[-1] + math.prod(weight.padded_shape)
-            fused = following is not None and following.follows is weight
-            offsets.append(end if fused else _round_up(end, _ALIGNMENT))
+            if following is None or following.follows is not weight:
+                end = round_up(end, _ALIGNMENT)
+            offsets.append(end)
         stores.append(Store(backend, stored, offsets[-1], frozen=is_frozen, offload=away, part=part))
         for weight, ends in zip(members, itertools.pairwise(offsets), strict=True):
             weight._place(stores[-1], range(*ends), dtype)
@@ -190,7 +202,10 @@ def give_seats(weights: Mapping[str, Weight], frozen: Collection[str]) -> None:
     for name, weight in weights.items():
         weight.seat = None
         if weight.is_matrix and name not in frozen:
-            alike.setdefault(weight.shape[:: -1 if weight.order == "F" else 1], []).append(weight)
+            stored = weight.shape
+            if weight.order == "F":
+                stored = stored[::-1]
+            alike.setdefault(stored, []).append(weight)
     for shape, members in alike.items():
         for number, weight in enumerate(members):
             weight.seat = Seat(shape, number, len(members))
@@ -209,7 +224,9 @@ def stretches(weights: Sequence[Weight]) -> list[list[Weight]]:
 def matrix_of(weights: Sequence[Weight]) -> Tensor:
     """Linear weights as one matrix `[out, in]`, which is a copy only if they do not all lie end to end."""
     first, *others = (stretch[0].matrix(stretch) for stretch in stretches(weights))
-    return concatenate([first, *others]) if others else first
+    if not others:
+        return first
+    return concatenate([first, *others])
 
 
 def joined(weights: Sequence[Weight], shape: Shape) -> Parameter:
@@ -219,5 +236,5 @@ def joined(weights: Sequence[Weight], shape: Shape) -> Parameter:
     return Parameter(first.store, first.offset, shape, dtype=first.element, padding=padding)
 
 
-def _round_up(value: int, multiple: int) -> int:
+def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple

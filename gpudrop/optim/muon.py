@@ -151,7 +151,7 @@ class _Stack(NamedTuple):
         ops.orthogonalize(direction, update, _STEPS)
         scale = _ADAMW_RMS * math.sqrt(max(self.shape[1:]))
         for slots, span, elements, places, _ in self.runs:
-            narrow = span.narrow and span.narrow[elements]
+            narrow = span.narrow(elements)
             share = sums[span] if sums else None
             ops.muon_step(span.weights[elements], update[slots], places, settings, scale, narrow, flag, share)
 

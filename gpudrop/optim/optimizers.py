@@ -96,11 +96,12 @@ class Optimizer(ABC):
     ) -> None:
         """Start the step. See `ops.adamw` for what a verdict, a flag and each span's sums do."""
         for span, buffers in self._buffers.items():
-            flat, narrow = (span.weights, span.gradient, *buffers), span.narrow
+            flat = span.weights, span.gradient, *buffers
             for piece in span.pieces:
-                arrays = *piece.of(*flat), piece.chunks, settings, narrow and narrow[piece.elements]
+                arrays = [array[piece.elements] for array in flat]
+                narrow = span.narrow(piece.elements)
                 share = sums[span][piece.rows] if sums else None
-                type(self)._op(*arrays, verdict, flag, share)
+                type(self)._op(*arrays, piece.chunks, settings, narrow, verdict, flag, share)
 
     def advance(self) -> None:
         """Count a launched step that was not skipped."""

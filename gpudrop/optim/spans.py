@@ -55,9 +55,6 @@ class Piece(NamedTuple):
     rows: slice  # of an array with a value for each of the span's chunks
     chunks: Array
 
-    def of(self, *flat: Array) -> list[Array]:
-        return [array[self.elements] for array in flat]
-
 
 class Span:
     """Parameters that lie end to end in one store, cut into chunks that never straddle two of them.
@@ -129,9 +126,11 @@ class Span:
         total, add = self.store.gradient.accumulator(self.part)
         fold(more, total, add=add)
 
-    @property
-    def narrow(self) -> Array | None:
-        return None if self.store.narrow is None else self.store.narrow[self.part.start : self.part.stop]
+    def narrow(self, elements: slice) -> Array | None:
+        """Some of the weights' 16-bit copy, if they have one."""
+        if self.store.narrow is None:
+            return None
+        return self.store.narrow[self.part.start : self.part.stop][elements]
 
     def buffer(self, part: str) -> Array:
         """Lasting zeros, laid out as the weights are."""

@@ -21,17 +21,18 @@ from gpudrop.backend.watch import region
 from gpudrop.optim.spans import Span, by_parameter, fold
 from gpudrop.parallel.links import Link, Parcels, Ranks
 from gpudrop.parallel.shares import Named, joined
-from gpudrop.training.lanes import Lanes, LocalLanes
+from gpudrop.training.lanes import Lanes
 from gpudrop.training.spec import JobSpec
 from gpudrop.training.updater import Group, Team
 
 
-class Exchange:
-    """The `Lanes` of a group whose store is shared out. Rank `r` owns `regions[r]`, and this one's is `own`."""
+class Exchange(Lanes):
+    """The lanes of a group whose store is shared out. Rank `r` owns `regions[r]`, and this one's is `own`."""
 
     def __init__(
         self, ranks: Ranks, link: Link, own: Span, regions: Sequence[slice], starts: Sequence[int]
     ) -> None:
+        super().__init__()  # with nothing to sum within a microbatch
         self._rank, self._size, self._link = ranks.rank, ranks.size, link
         self._own, self._store, self._regions, self._starts = own, own.store, regions, starts
         self._others = [rank for rank in range(ranks.size) if rank != ranks.rank]
@@ -49,13 +50,8 @@ class Exchange:
     def is_ours(self, done: int) -> bool:
         return (bisect_right(self._starts, done) - 1) % self._size == self._rank
 
-    def phase(self, done: int) -> None:
-        """`end_microbatch` launches nothing."""
-
-    def end_microbatch(self, done: int) -> None:
-        """A lane leaves after its last microbatch, which a graph cannot do."""
-
     def after_microbatch(self, done: int) -> None:
+        """A lane leaves after its last microbatch, which a graph cannot do."""
         if done in self._starts[:: self._size]:
             self._send_round(done)
 
@@ -150,7 +146,7 @@ class Pool(Team):
         }
 
     def lanes(self, spans: Sequence[Span], starts: Sequence[int]) -> Lanes:
-        return self._exchange or LocalLanes(spans, starts)
+        return self._exchange or Lanes(spans, starts)
 
     def note_microbatch(self, group: Group) -> None:
         place = self._losses[group.every][group.microbatches : group.microbatches + 1]

@@ -4,7 +4,6 @@ The microbatches are cut into lanes. A lane accumulates in place from zero, and 
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Protocol
 
 from gpudrop.optim.spans import Span, fold
 
@@ -22,59 +21,45 @@ def lane_starts(every: int, lanes: int) -> list[int]:
     return [every * lane // lanes for lane in range(lanes)]
 
 
-class Lanes(Protocol):
-    """Each method is told how many of the group's microbatches are `done`."""
+class Lanes:
+    """All in one process, with a second buffer for the sum of the earlier lanes. An `Exchange` deals them to ranks.
 
-    def is_ours(self, done: int) -> bool:
-        """Whether this process computes the next microbatch."""
+    Each method is told how many of the group's microbatches are `done`.
+    """
 
-    def phase(self, done: int) -> Hashable:
-        """All that decides the launches of `end_microbatch`."""
-
-    def end_microbatch(self, done: int) -> None:
-        """The end of the next microbatch's work."""
-
-    def after_microbatch(self, done: int) -> None:
-        """Outside any graph."""
-
-    def has_earlier(self, done: int) -> bool:
-        """Whether `total` has anything to do."""
-
-    def total(self, done: int) -> None:
-        """Leave the sum of all the lanes in the gradient."""
-
-    def abandon(self) -> None: ...
-
-
-class LocalLanes:
-    """All in one process, with a second buffer for the sum of the earlier lanes."""
-
-    def __init__(self, spans: Sequence[Span], starts: Sequence[int]) -> None:
+    def __init__(self, spans: Sequence[Span] = (), starts: Sequence[int] = ()) -> None:
         self._ends = starts[1:]
         self._sums = [(span, span.buffer("gradients")) for span in spans if self._ends]
 
     def is_ours(self, done: int) -> bool:
+        """Whether this process computes the next microbatch."""
         return True
 
     def phase(self, done: int) -> Hashable:
-        return self.has_earlier(done) if done + 1 in self._ends else None
+        """All that decides the launches of `end_microbatch`."""
+        if done + 1 in self._ends:
+            return self.has_earlier(done)
+        return None
 
     def end_microbatch(self, done: int) -> None:
+        """The end of the next microbatch's work, which may be within its graph."""
         if done + 1 in self._ends:
             for span, earlier in self._sums:
                 fold(span.gradient, earlier, add=self.has_earlier(done))
                 span.zero_gradient()
 
     def after_microbatch(self, done: int) -> None:
-        """`end_microbatch` has done it all."""
+        """Outside any graph."""
 
     def has_earlier(self, done: int) -> bool:
+        """Whether `total` has anything to do."""
         return any(end <= done for end in self._ends)
 
     def total(self, done: int) -> None:
+        """Leave the sum of all the lanes in the gradient."""
         if self.has_earlier(done):
             for span, earlier in self._sums:
                 span.add_gradient(earlier)
 
     def abandon(self) -> None:
-        """The first lane overwrites the sum."""
+        """Here there is nothing to drop, since the first lane overwrites the sum."""

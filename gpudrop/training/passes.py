@@ -155,8 +155,9 @@ class Passes:
                 updater.accumulate(tape, loss, *map(self.backend.upload, inputs))
             updater.end_microbatch()
             ops.binary(updater.flag, flag, updater.flag, "add")
-            record = output.record if isinstance(output, DecoderOutput) else None
-            return StepResult(loss.detach(), output.count, (), record)
+            if isinstance(output, DecoderOutput):
+                return StepResult(loss.detach(), output.count, (), output.record)
+            return StepResult(loss.detach(), output.count)
 
         return finish
 
@@ -224,7 +225,8 @@ class DecoderPasses(Passes):
                     demand.cursors(start, dropout.update),
                     *updater.microbatch_inputs(batch.count, wide(network.dtype)),
                 ]
-            kind = "step", shape, explicit, recompute, updater.phase if ends_within else None
+            phase = updater.phase if ends_within else None
+            kind = "step", shape, explicit, recompute, phase
             launch = self.programs.prepare(kind, work, inputs, updater.gradients)
 
         def finish() -> StepResult:

@@ -104,7 +104,9 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
     @property
     def loss_scale(self) -> float | None:
         """None except in float16."""
-        return None if self.updater.loss_scale is None else self.updater.loss_scale.value
+        if self.updater.loss_scale is None:
+            return None
+        return self.updater.loss_scale.value
 
     def step(self, batch: Any) -> StepResult:
         """Forward and backward on one microbatch, and the update if that ends a group.

@@ -26,7 +26,7 @@ from gpudrop.optim.optimizers import Optimizer
 from gpudrop.optim.schedule import ScalingSchedule, Schedule, rate_at
 from gpudrop.optim.spans import ChunkResults, Span, chunk_count, spans_of, squares_of
 from gpudrop.training.fingerprint import Checksums
-from gpudrop.training.lanes import Lanes, LocalLanes, lane_count, lane_starts
+from gpudrop.training.lanes import Lanes, lane_count, lane_starts
 
 STATS = 4  # a group's float64 stats on the device: its summed loss, then the verdict of `ops.clip_factor`
 GROWTH_INTERVAL = 2000  # updates with no overflow, after which the loss scale doubles
@@ -319,7 +319,7 @@ class Team:
     everies: Collection[int] = ()  # each gets a group, even if this process has no part in it
 
     def lanes(self, spans: Sequence[Span], starts: Sequence[int]) -> Lanes:
-        return LocalLanes(spans, starts)
+        return Lanes(spans, starts)
 
     def note_microbatch(self, group: Group) -> None:
         """Before the group counts one."""
