@@ -7,6 +7,8 @@ A file's bytes last once it is synced, and a name once its folder is. Any other 
 the earlier and the later ones, and any other write may be torn.
 """
 
+import itertools
+import operator
 import os
 import random
 import shutil
@@ -140,14 +142,24 @@ class Recording:
         return dict(self._tree(places, contents, self._top, Path()))
 
     def random_cut(self, count, chance):
-        kept = chance.choice([0, 0.3, 0.6, 0.9])
+        """Half of the cuts spoil one change alone, which is when a reader is most easily fooled."""
+        unsynced, kept = self.unsynced(count), chance.choice([0, 0.3, 0.6, 0.9])
+        if unsynced and chance.random() < 0.5:
+            unsynced, kept = [chance.choice(unsynced)], 0
         lost, torn = set(), {}
-        for index in self.unsynced(count):
+        for index in unsynced:
             if isinstance(self.calls[index], Write) and chance.random() < 0.4:
                 torn[index] = index * _WAYS_TO_TEAR + chance.randrange(_WAYS_TO_TEAR)
             elif chance.random() >= kept:
                 lost.add(index)
         return self.cut(count, lost, torn)
+
+    def torn_cuts(self):
+        """After the last call, each write that is not synced is torn in each way, and all else is kept."""
+        count = len(self.calls)
+        for index, way in itertools.product(self.unsynced(count), range(_WAYS_TO_TEAR)):
+            if isinstance(self.calls[index], Write):
+                yield self.cut(count, torn={index: index * _WAYS_TO_TEAR + way})
 
     def _walk(self, folder, inode):
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
@@ -213,7 +225,7 @@ def write_tree(root, tree):
 def _tear(old, new, seed):
     """It is cut short, or some of its sectors hold zeros or stale bytes. An append harms no earlier byte."""
     chance, torn = random.Random(seed), bytearray(new)
-    safe = len(old) if new.startswith(old) else 0
+    safe = sum(itertools.takewhile(bool, map(operator.eq, old, new)))  # the bytes that both begin with
     filler = [None, b"\0", STALE][seed % 3]
     if filler is None:
         return new[: chance.randint(safe, len(new))]

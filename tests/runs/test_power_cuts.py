@@ -32,6 +32,8 @@ def test_no_cut_loses_what_was_saved_or_blocks_a_retry(tmp_path):
         for trial in trials:
             made, _ = power_cuts.survive([trial], 16)
             assert made.total() == 16
+            for left in trial.recording.torn_cuts():
+                trial.check(len(trial.recording.calls), left)
 
 
 def test_removing_any_one_sync_loses_something(tmp_path):
