@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import gpudrop as gd
 from gpudrop.memory.budget import DESIGN_CARD, GB, Budget
-from gpudrop.memory.offloading import fit_same_bits
+from gpudrop.memory.fitting import fit_same_bits
 from profiling.memory import BUDGET, markdown
 from profiling.shapes import MODELS, spec_of
 

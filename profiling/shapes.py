@@ -1,11 +1,8 @@
 """Published models' shapes, as the keywords of a plan. No weights are needed."""
 
 from gpudrop.backend.dry import DryBackend
-from gpudrop.flags import Settings
 from gpudrop.memory.budget import DESIGN_CARD
-from gpudrop.runs.setup.source import ModelSource
-from gpudrop.runs.setup.spec import job_spec
-from gpudrop.runs.setup.splits import Files
+from gpudrop.runs.resolve import Resolution
 from gpudrop.training.spec import JobSpec
 
 
@@ -32,8 +29,8 @@ MODELS = {
 
 def spec_of(**flags: object) -> JobSpec:
     """The job that these keywords of a plan ask for on an 8 GB card, before any fitting."""
-    settings = Settings.of(**flags)
-    return job_spec(settings, ModelSource(settings, None, Files([], [])).foreseen(), DryBackend(DESIGN_CARD))
+    resolution = Resolution(flags, foreseeing=True)
+    return resolution.spec(resolution.origin.foreseen(), DryBackend(DESIGN_CARD))
 
 
 def spelled_flags(flags: dict[str, object]) -> str:

@@ -12,7 +12,7 @@ from functools import partial
 
 from gpudrop.backend.select import select
 from gpudrop.backend.watch import DOMAIN, marked, setting, timer
-from gpudrop.runs.profile import tables
+from gpudrop.runs.callbacks import tables
 from profiling.timing import is_emulated
 from profiling.workload import WARM_UP, WORKLOADS
 

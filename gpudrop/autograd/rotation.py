@@ -37,7 +37,9 @@ class RopeScaling:
         )
         checks.real("RoPE's attention factor", self.attention_factor, above=0)
         checks.switch("whole_pairs", self.whole_pairs)
-        # A run's identity holds these as they print, and they are stored as floats.
+        # Each is set on the object, as msgspec writes no default that it finds only on the class.
+        for name in ("kind", "original_context", "whole_pairs"):
+            object.__setattr__(self, name, getattr(self, name))
         for name in ("factor", "low_turns", "high_turns", "attention_factor"):
             object.__setattr__(self, name, float(getattr(self, name)))
 

@@ -13,10 +13,10 @@ from gpudrop.base.disk import failing_to, write_whole
 from gpudrop.base.errors import InputError
 from gpudrop.base.shell import code_flags, command_line
 from gpudrop.checkpoints.journal import Journal, write_journal
-from gpudrop.checkpoints.migrations import read_record, write_record
-from gpudrop.checkpoints.record import Record, Split
+from gpudrop.checkpoints.record import Record, read_record, write_record
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.read.text import read_whole
+from gpudrop.data.splits import Split
 from gpudrop.data.tokenize.tokenizer import ByteTokenizer, Conventions, NoTokenizer, Tokenizer
 from gpudrop.data.tokenize.vocabulary import JsonTokenizer, identity
 

@@ -1,156 +1,193 @@
-"""`run.json`. Its structs are its own, so that nothing changes the format by accident."""
+"""The `run.json` and `state.json` of earlier versions, brought to today's as they are read.
 
-from pathlib import Path
+Nothing else knows of those versions. This works on plain JSON, with tables of its own, so that it stays right whatever
+becomes of the flags and the structs.
+"""
 
-import msgspec
-from msgspec.structs import asdict
+import copy
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from gpudrop.base import records
-from gpudrop.base.disk import encode_json, read_json, write_whole
 from gpudrop.base.errors import InputError
-from gpudrop.base.records import Json, Strict
-from gpudrop.checkpoints.record import Environment, Parent, Record, Resumption, Source, Split
-from gpudrop.data.packing import Packing
-from gpudrop.data.tokenize.tokenizer import Description
-from gpudrop.flags import LORA, SITES, Settings
-from gpudrop.model.code import Stamp
-from gpudrop.model.files import Adaptation, Base, StoredConfig, config_from_1
+from gpudrop.base.records import Json, digest, version_of
+
+VERSION = 3
+
+# Where the recipe has the settings of versions 1 and 2.
+_PLACES = {
+    "model": {"dtype": "dtype", "freeze": "freeze"},
+    "data": {
+        name: name for name in ("text_field", "prompt_field", "completion_field", "encoding", "val_fraction")
+    },
+    "batching": {name: name for name in ("batch", "every", "lanes")},
+    "optimizer": {"kind": "optimizer"}
+    | {name: name for name in ("beta1", "beta2", "momentum", "weight_decay", "clip")},
+    "schedule": {"kind": "schedule"} | {name: name for name in ("steps", "lr", "min_lr", "warmup")},
+    "dropout": {"residual": "dropout", "attention": "attention_dropout", "embedding": "embedding_dropout"},
+}
+# What version 1 had in place of the later settings, and what the snapshots of both left unsaid.
+_UNSAID: Json = {
+    **dict.fromkeys(("freeze", "text_field", "prompt_field", "completion_field", "encoding", "momentum")),
+    "optimizer": "adamw",
+    "schedule": "cosine",
+    "attention_dropout": 0.0,
+    "embedding_dropout": 0.0,
+}
+_HELD_BY_THE_MODEL = ("context", "lora", "lora_alpha", "lora_dropout")
 
 
-class _Settings(Strict, frozen=True):
-    """None has a default. A new one takes a new version, whose migration says what older runs really had."""
-
-    data: tuple[str, ...]
-    model: str
-    shape: Json | None
-    freeze: list[str] | None
-    lora: int | None
-    lora_alpha: float | None
-    lora_dropout: float | None
-    lora_targets: str | None
-    quantize: str | None
-    tokenizer: str | None
-    text_field: str | None
-    prompt_field: str | None
-    completion_field: str | None
-    encoding: str | None
-    val: str | None
-    val_fraction: float | None
-    context: int | None
-    batch: int | None
-    every: int
-    tokens_per_update: int | None
-    lanes: int | None
-    steps: int | None
-    epochs: int | None
-    optimizer: str
-    lr: float | None
-    schedule: str | None
-    min_lr: float | None
-    warmup: int | None
-    beta1: float
-    beta2: float
-    momentum: float | None
-    weight_decay: float
-    clip: float
-    dropout: float | str
-    attention_dropout: float | str
-    embedding_dropout: float | str
-    seed: int
-    eval_every: int
-    save_every: int | None
-    keep: int
-    device: str
-    dtype: str | None
-    recompute: str | None
-    offload: str | None
-    memory: str | None
-    host_memory: str | None
-    cut: str | None
-    resource_profile: str | None
+def record_of_today(stored: Json) -> Json:
+    """The identity is kept as it is, since snapshots, tickets and branches carry it."""
+    version = version_of(stored, VERSION)
+    with _as_damage():
+        if version == 1:
+            stored = _record_from_1(stored)
+        if version <= 2:
+            stored = _record_from_2(stored)
+    return stored
 
 
-class _Record(Strict, frozen=True):
-    version: int
-    identity: str
-    settings: _Settings
-    config: StoredConfig
-    code: Stamp | None
-    dropout: dict[str, str | int]
-    parent: Parent | None
-    base: Base | None
-    adaptation: Adaptation | None
-    selects_targets: bool
-    tokenizer: Description
-    sources: tuple[Source, ...]
-    training: Split
-    validation: Split | None
-    reading: int
-    packing: Packing
-    environment: Environment
-    resumes: tuple[Resumption, ...]
-
-
-def _from_1(record: Json) -> Json:
-    """Version 1 had no code and froze nothing. It could leave out what was unset, and its arithmetic was the first."""
-    unset = dict.fromkeys(
-        (
-            "shape",
-            "freeze",
-            *LORA,
-            "text_field",
-            "prompt_field",
-            "completion_field",
-            "encoding",
-            "tokens_per_update",
-            "momentum",
-            "recompute",
-            "offload",
-            "memory",
-            "host_memory",
-            "cut",
-            "resource_profile",
-        )
-    )
-    first = {"arithmetic": "revision 1"}
-    resumes = [
-        one | {"environment": records.with_defaults(one.get("environment"), first)}
-        for one in msgspec.convert(record.get("resumes", []), list[Json])
-    ]
-    return (
-        {"base": None}
-        | record
-        | {
-            "settings": records.with_defaults(
-                record.get("settings"),
-                unset | dict.fromkeys(SITES, 0.0) | {"optimizer": "adamw", "schedule": "cosine"},
-            ),
-            "config": config_from_1(record.get("config")),
-            "code": None,
-            "parent": None,
-            "adaptation": None,
-            "selects_targets": False,
-            "reading": 1,
-            "packing": Packing.IN_ORDER.value,
-            "environment": records.with_defaults(record.get("environment"), first),
-            "resumes": resumes,
+def state_of_today(stored: Json, recipe: Json) -> Json:
+    """`recipe` is the one that the run has now. Before version 3 a state had no version."""
+    if "version" in stored:
+        version_of(stored, VERSION)
+        return stored
+    with _as_damage():
+        state = {
+            name: stored[name] for name in stored.keys() - {"record", "settings", "data", "updates_remaining"}
         }
-    )
+        (optimizer,) = state.pop("optimizers")
+        state["optimizer"] = {"steps": optimizer["steps"], "powers": optimizer["powers"]}
+        return state | {"version": VERSION, "recipe": _recipe_then(stored["record"], recipe)}
 
 
-_MIGRATIONS = [_from_1]
-VERSION = records.newest(_MIGRATIONS)
-
-
-def read_record(path: Path) -> Record:
-    stored = records.decode(read_json(path, object), _Record, _MIGRATIONS, path)
+@contextmanager
+def _as_damage() -> Iterator[None]:
     try:
-        parts: Json = {"settings": Settings(**asdict(stored.settings)), "config": stored.config.config()}
-    except InputError as error:
-        raise InputError(f"cannot read {path}: {error}") from error
-    return Record(**asdict(stored) | parts)
+        yield
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"it is damaged ({type(error).__name__}: {error})") from error
 
 
-def write_record(path: Path, record: Record) -> None:
-    parts: Json = {"settings": _Settings(**asdict(record.settings)), "config": StoredConfig.of(record.config)}
-    write_whole(path, encode_json(_Record(**asdict(record) | parts)))
+def _record_from_1(record: Json) -> Json:
+    """Version 1 had no code, adapters or branches, and its arithmetic was the first."""
+    first = {"arithmetic": "revision 1"}
+    return {
+        **dict.fromkeys(("base", "code", "parent", "adaptation")),
+        **record,
+        "settings": _UNSAID | record["settings"],
+        "selects_targets": False,
+        "reading": 1,
+        "packing": "in order",
+        "environment": first | record["environment"],
+        "resumes": [one | {"environment": first | one["environment"]} for one in record.get("resumes", [])],
+    }
+
+
+def _record_from_2(record: Json) -> Json:
+    """What is not known here is left where it was, to be refused."""
+    record = copy.deepcopy(record)
+    settings, packing = record.pop("settings"), record.pop("packing")
+    del record["dropout"]  # which only restated the settings
+    recipe: Json = {part: {} for part in _PLACES} | {"parent": record.pop("parent")}
+    _move_settings(settings, recipe)
+    for name in ("config", "code", "base", "adaptation", "selects_targets"):
+        recipe["model"][name] = record.pop(name)
+    for name in ("tokenizer", "reading", "training", "validation"):
+        recipe["data"][name] = record.pop(name)
+
+    if recipe["data"]["validation"] is None:
+        recipe["data"]["held_out"] = "nothing"
+    elif settings["val"] is None:
+        recipe["data"]["held_out"] = "tail"
+    else:
+        recipe["data"]["held_out"] = "files"
+
+    # An environment named the training split only if that was not the first, and then as "N tokens with hash H".
+    for environment in (record["environment"], *(one["environment"] for one in record["resumes"])):
+        split = environment.get("data", recipe["data"]["training"]["identity"])
+        environment.update(data=split.rpartition(" ")[2], packing=packing)
+    flags = {
+        name: value
+        for name, value in settings.items()
+        if value is not None and name not in _HELD_BY_THE_MODEL
+    }
+    return record | {"version": VERSION, "recipe": recipe, "flags": flags}
+
+
+def _move_settings(settings: Json, recipe: Json) -> None:
+    recipe["seed"] = settings.pop("seed")
+    for part, fields in _PLACES.items():
+        for field, name in fields.items():
+            recipe[part][field] = settings.pop(name)
+
+
+def _recipe_then(facts: Json, now: Json) -> Json:
+    """An old snapshot told its run's facts in words. What those leave out is taken to be as it is now."""
+    then = copy.deepcopy(now)
+    settings = _UNSAID | {name.replace("-", "_"): value for name, value in _starting("--", facts).items()}
+    if settings["freeze"] is not None:
+        settings["freeze"] = settings["freeze"].split(" ")
+    if settings["momentum"] is not None:
+        settings["momentum"] = float(settings["momentum"])
+    _move_settings(settings, then)
+
+    model, data = then["model"], then["data"]
+    model["config"] = {name: _size(name, value) for name, value in _starting("the model's ", facts).items()}
+    if model["base"] is not None:
+        model["base"]["identity"] = facts["the first weights' hash"]
+    if model["code"] is not None:
+        model["code"]["hash"] = facts["the code's hash"]
+    if model["adaptation"] is not None:
+        _adapted_as_told(model["adaptation"], facts["the adapter"])
+
+    data["training"], data["validation"] = (
+        _split(facts["the training data"]),
+        _split(facts["the validation data"]),
+    )
+    data["tokenizer"]["kind"] = facts["the tokenizer's kind"]
+    if facts.get("the tokenizer's hash") not in (None, digest(now["data"]["tokenizer"])):
+        data["tokenizer"]["identity"] = facts["the tokenizer's hash"]
+    if then["parent"] is not None:
+        updates, identity, row, epoch = re.findall(
+            r"(?:update|run|row|epoch) (\w+)", facts["the fork"].replace(",", "")
+        )
+        then["parent"]["identity"] = identity
+        then["parent"]["start"].update(updates=int(updates), window=int(row) - 1, epoch=int(epoch) - 1)
+    return then
+
+
+def _starting(prefix: str, facts: Json) -> Json:
+    return {name.removeprefix(prefix): value for name, value in facts.items() if name.startswith(prefix)}
+
+
+def _size(name: str, value: Any) -> object:
+    """A list was told as "[1, 3]", and a scaling as "RopeScaling(kind='yarn', factor=4.0)"."""
+    if name in ("no_rope_layers", "full_layers"):
+        return json.loads(value)
+    if name == "rope_scaling" and value is not None:
+        fields = re.findall(r"(\w+)=([^,)]+)", value.replace("'", '"'))
+        return {field: json.loads(text.lower()) for field, text in fields}
+    return value
+
+
+def _split(words: str | None) -> Json | None:
+    if words is None:
+        return None
+    tokens, _, identity = words.partition(" tokens with hash ")
+    return {"tokens": int(tokens.replace(",", "")), "identity": identity}
+
+
+def _adapted_as_told(adaptation: Json, words: str) -> None:
+    """As in "rank 8, alpha 8.0, dropout 0.0, targets [] in NF4 on HASH". Other targets show in the weights' shapes."""
+    rank, alpha, dropout = re.findall(r"^rank (.+?), alpha (.+?), dropout (.+?),", words)[0]
+    adaptation["adapter"].update(rank=int(rank), alpha=float(alpha), dropout=float(dropout))
+    rest, _, base = words.rpartition(" on ")
+    adaptation["base"]["identity"] = base
+    if not rest.endswith(" in NF4"):
+        adaptation["quantization"] = None
+    elif adaptation["quantization"] is None:
+        adaptation["quantization"] = {}

@@ -33,9 +33,9 @@ from gpudrop.formats.hugging_face.peft import read_adapter, read_adapter_config
 from gpudrop.formats.hugging_face.tokenizer import read_tokenizer
 from gpudrop.formats.hugging_face.weights import Checkpoint, weight_files
 from gpudrop.model import files
+from gpudrop.model.architecture import Base
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
-from gpudrop.model.files import Base
 from gpudrop.model.lora import NEW_ROWS, A, B
 from gpudrop.model.quantized import Nf4
 from gpudrop.model.tensors import Tensors
@@ -45,11 +45,17 @@ class _Saved(StoredModel):
     def __init__(self, folder: Path, run: Run | None) -> None:
         self._folder, self.run, self.address = folder, run, str(folder.absolute())
         self.config, self.code, adapted, _, self._tokenizer = files.read(folder)
-        self._frozen_base = adapted.base if adapted else None
+        self._frozen_base = None
+        if run is not None and run.record.base is not None:
+            self.family = run.record.base.family
         if adapted is not None:
-            self.adapter, self.quantization = adapted.adapter, adapted.quantization
-        if origin := self._frozen_base or (run.record.base if run else None):
-            self.family = origin.family
+            self.adapter, self.quantization, self._frozen_base = (
+                adapted.adapter,
+                adapted.quantization,
+                adapted.base,
+            )
+        if self._frozen_base is not None:
+            self.family = self._frozen_base.family
 
     @cached_property
     def base(self) -> StoredModel:
@@ -75,8 +81,9 @@ class _Saved(StoredModel):
             return unpack(self._tokenizer, self._folder / files.FILE)
         if self._frozen_base is not None:
             return self.base.tokenizer()
-        size = self.config.vocab_size
-        return ByteTokenizer() if size == 256 else NoTokenizer(size, str(self._folder))
+        if self.config.vocab_size == 256:
+            return ByteTokenizer()
+        return NoTokenizer(self.config.vocab_size, str(self._folder))
 
     def weights(self) -> Tensors:
         _, _, adapted, stored, _ = files.read(self._folder)
@@ -113,7 +120,8 @@ class _Imported(StoredModel):
         return self._checkpoint.weights()
 
     def packed(self, name: str) -> Nf4:
-        if (packed := self._checkpoint.packed(name)) is None:
+        packed = self._checkpoint.packed(name)
+        if packed is None:
             raise InputError(
                 f"{self._folder} is damaged: its {CONFIG} says that {name} is in 4 bits, and it is not"
             )
@@ -179,7 +187,9 @@ def open_again(base: Base, need: str) -> StoredModel:
 
 def open_model(name: AnyPath) -> StoredModel:
     """A run stands for its newest whole snapshot."""
-    return name if isinstance(name, StoredModel) else _open(name, adapters=True)
+    if isinstance(name, StoredModel):
+        return name
+    return _open(name, adapters=True)
 
 
 def _open_base(name: str) -> StoredModel:
@@ -200,7 +210,8 @@ def _open(name: AnyPath, *, adapters: bool) -> StoredModel:
         raise InputError(f"the model must be a folder or a Hub id, not a {type(name).__name__}{fix}")
     if is_hub_id(name):
         return _of_hugging_face(Folder.fetch(os.fspath(name)), adapters)
-    if (found := find_snapshot(name)) is not None:
+    found = find_snapshot(name)
+    if found is not None:
         run, step = found
         return _Saved(Snapshots(run).path(step), run)
     folder = Path(name)
@@ -218,7 +229,9 @@ def _open(name: AnyPath, *, adapters: bool) -> StoredModel:
     if has_config and not files.holds_saved_model(folder):
         return _of_hugging_face(Folder(folder), adapters)
     above = folder.resolve().parent
-    return _Saved(folder, find_run(above.parent) if above.name == SNAPSHOTS else None)  # one set aside
+    if above.name == SNAPSHOTS:  # one that was set aside
+        return _Saved(folder, find_run(above.parent))
+    return _Saved(folder, None)
 
 
 def _of_hugging_face(folder: Folder, adapters: bool) -> StoredModel:
@@ -237,10 +250,14 @@ def open_tokenizer(name: str) -> Tokenizer:
     path = folder_of(name)
     if os.path.isfile(path):
         return read_tokenizer(Folder(path.parent), path.name)
-    if os.path.isdir(path) and (run := find_run(path)) is not None:
-        return run_tokenizer(run)
-    if files.holds_saved_model(path) and (packed := files.read(path).tokenizer):
-        return unpack(packed, path / files.FILE)
+    if os.path.isdir(path):
+        run = find_run(path)
+        if run is not None:
+            return run_tokenizer(run)
+    if files.holds_saved_model(path):
+        packed = files.read(path).tokenizer
+        if packed:
+            return unpack(packed, path / files.FILE)
     if not os.path.isdir(path) and not is_hub_id(name):
         raise InputError(
             f"--tokenizer must be one of 'bytes', 'bpe', a {TOKENIZER}, a model's folder or a Hub id, not {name!r}"
@@ -252,13 +269,16 @@ def open_tokenizer(name: str) -> Tokenizer:
 
 
 class _Packed(Strict, frozen=True):
+    """A tokenizer in the header of a saved model's file, so that the two are written together or not at all."""
+
     conventions: Conventions
     source: str | None  # a `tokenizer.json`, which plain bytes do without
 
 
 def pack(tokenizer: Tokenizer) -> str | None:
     """Compressed, as a header may have 100 MB and the largest vocabularies have a third of that."""
-    if (kind := tokenizer.description.kind) == "none":
+    kind = tokenizer.description.kind
+    if kind == "none":
         return None
     packed = _Packed(tokenizer.conventions, tokenizer.as_json() if kind == "json" else None)
     return base64.b64encode(zlib.compress(msgspec.json.encode(packed), level=1)).decode()

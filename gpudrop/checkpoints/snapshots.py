@@ -13,8 +13,8 @@ from gpudrop.base.errors import InputError
 from gpudrop.base.records import differences, then_and_now
 from gpudrop.checkpoints.folder import BEST, JOURNAL, RECORD, SNAPSHOTS, Run, find_run
 from gpudrop.checkpoints.journal import Journal, read_journal, validations
-from gpudrop.checkpoints.record import Facts
-from gpudrop.checkpoints.state import damage, recorded_facts, write_snapshot
+from gpudrop.checkpoints.record import described
+from gpudrop.checkpoints.state import damage, read_state, write_snapshot
 from gpudrop.model.architecture import Architecture
 from gpudrop.training.snapshot import Snapshot
 
@@ -137,13 +137,11 @@ def find_snapshot(name: AnyPath) -> tuple[Run, int] | None:
 
 
 def check_record(run: Run, snapshot: int) -> None:
-    """Hold `run.json` to what it said when a snapshot was written. A later gpudrop may know more facts."""
-    facts = recorded_facts(Snapshots(run).path(snapshot))
-    check_same(run, facts, {name: fact for name, fact in run.record.fixed().items() if name in facts})
-
-
-def check_same(run: Run, then: Facts, now: Facts) -> None:
-    if changed := differences(then, now):
+    """Hold `run.json` to the recipe that it had when a snapshot was written."""
+    now = run.record.recipe
+    then = read_state(Snapshots(run).path(snapshot), now).recipe
+    changed = differences(described(then), described(now))
+    if changed:
         raise InputError(
             f"{run.folder / RECORD} has changed since the run began: {then_and_now(changed)}; "
             "put it back, or train a new run"
@@ -162,7 +160,7 @@ def _run_above(folder: Path) -> Run | None:
 
 def _newest(run: Run) -> int:
     snapshots = Snapshots(run)
-    step, steps = snapshots.newest(), run.record.settings.steps or 0
+    step, steps = snapshots.newest(), run.record.steps
     if step is None:
         raise InputError(f"{run.folder} has no whole snapshot; `{run.command('resume')}` trains it anew")
     if step < steps:

@@ -1,23 +1,27 @@
 """The files of one snapshot. With its weights in `Decoder.save`'s form, its folder is also a saved model."""
 
+import dataclasses
 import hashlib
 from operator import getitem
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta
 
 from gpudrop.backend import dtypes
 from gpudrop.backend.array import Shape
 from gpudrop.base.disk import encode_json, failing_to, read_json
 from gpudrop.base.errors import SnapshotError
-from gpudrop.base.records import Strict
+from gpudrop.base.records import Json, Strict, blaming, decode
 from gpudrop.checkpoints.journal import Count
-from gpudrop.checkpoints.record import Facts, Record
+from gpudrop.checkpoints.migrations import VERSION, state_of_today
+from gpudrop.checkpoints.record import Record
 from gpudrop.model import files
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.tensors import TensorFile, Tensors, write_tensors
 from gpudrop.optim.optimizers import OptimizerState
+from gpudrop.training.recipe import Recipe
 from gpudrop.training.snapshot import Snapshot
 from gpudrop.training.updater import LossScale
 
@@ -28,7 +32,6 @@ _CHECKED = (files.FILE, OPTIMIZER, STATE)
 
 
 class _Optimizer(Strict, frozen=True):
-    settings: dict[str, Any]
     steps: Count
     powers: tuple[Annotated[float, Meta(ge=0, le=1)], ...]
 
@@ -43,27 +46,27 @@ class _Progress(Strict, frozen=True, kw_only=True):
 
     phase: str | None = None
     run: str
-    settings: dict[str, Any]
     updates: tuple[Count, ...]
-    updates_remaining: Count | None
     targets: Count
     dropout_cursor: int | None = None
     start_cursor: int
     words_drawn: int
-    data: str | None
     data_cursor: Count
     batches: Count
 
 
-class _State(_Progress, frozen=True, kw_only=True):
-    optimizers: tuple[_Optimizer, ...]
+class State(_Progress, frozen=True, kw_only=True):
+    """What `state.json` holds. It has the `recipe`, so that a later change to `run.json` can be shown."""
+
+    version: int = VERSION
+    recipe: Recipe
+    optimizer: _Optimizer
     loss_scale: _LossScale | None
-    record: Facts  # so that a later change to `run.json` can be shown
 
 
 def write_snapshot(folder: Path, snapshot: Snapshot, model: Architecture, record: Record) -> None:
     """Each tensor goes from the device to the disk before the next is read. The caller makes the folder last."""
-    dtype = dtypes.wide(dtypes.parse(record.settings.dtype))
+    dtype = dtypes.wide(dtypes.parse(record.recipe.model.dtype))
     files.write(
         folder / files.FILE,
         model,
@@ -80,13 +83,7 @@ def write_snapshot(folder: Path, snapshot: Snapshot, model: Architecture, record
     shapes = {key: buffer.shapes[name] for key, (buffer, name) in homes.items()}
     with failing_to("write", folder / OPTIMIZER):
         write_tensors(folder / OPTIMIZER, Tensors(shapes, lambda key: getitem(*homes[key])), dtype)
-    scale = snapshot.loss_scale
-    state = _State(
-        **_progress(snapshot),
-        optimizers=tuple(_Optimizer(dict(o.settings), o.steps, o.powers) for o in snapshot.optimizers),
-        loss_scale=None if scale is None else _LossScale(scale.value, scale.clean_updates),
-        record=record.fixed(),
-    )
+    state = _state_of(snapshot, record.recipe)
     (folder / STATE).write_bytes(encode_json(state))
     (folder / CHECKSUMS).write_bytes(b"".join(_checksum_line(folder, name) for name in _CHECKED))
 
@@ -112,26 +109,46 @@ def seal(folder: Path) -> str:
     return _checksum_line(folder, CHECKSUMS)[:32].decode()
 
 
-def recorded_facts(folder: Path) -> Facts:
-    """`Record.fixed` as it was when the snapshot was written."""
-    return read_json(folder / STATE, _State).record
+def read_state(folder: Path, recipe: Recipe) -> State:
+    """`recipe` is the run's as it is now, which only a migration needs."""
+    stored = read_json(folder / STATE, Json)
+    with blaming(folder / STATE):
+        return decode(state_of_today(stored, msgspec.to_builtins(recipe)), State)
 
 
-def read_snapshot(folder: Path) -> Snapshot:
-    state, moments = read_json(folder / STATE, _State), _read_moments(folder / OPTIMIZER)
-    scale = state.loss_scale
-    return Snapshot(
+def read_snapshot(folder: Path, recipe: Recipe, like: Snapshot) -> Snapshot:
+    """No trainer's settings are stored, as they follow from the recipe. They are those of a new trainer's, `like`."""
+    state = read_state(folder, recipe)
+    moments = _read_moments(folder / OPTIMIZER).get("0", {})
+    optimizer = OptimizerState(
+        like.optimizers[0].settings, state.optimizer.steps, state.optimizer.powers, moments
+    )
+    scale = None
+    if state.loss_scale is not None:
+        scale = LossScale(state.loss_scale.value, state.loss_scale.clean_updates)
+    return dataclasses.replace(
+        like,
         **_progress(state),
         parameters=files.read(folder).weights,
-        optimizers=tuple(
-            OptimizerState(o.settings, o.steps, o.powers, moments.get(str(index), {}))
-            for index, o in enumerate(state.optimizers)
-        ),
-        loss_scale=None if scale is None else LossScale(scale.value, scale.clean_updates),
+        optimizers=(optimizer,),
+        loss_scale=scale,
     )
 
 
-def _progress(holder: Snapshot | _State) -> dict[str, Any]:
+def _state_of(snapshot: Snapshot, recipe: Recipe) -> State:
+    (optimizer,) = snapshot.optimizers
+    scale = None
+    if snapshot.loss_scale is not None:
+        scale = _LossScale(snapshot.loss_scale.value, snapshot.loss_scale.clean_updates)
+    return State(
+        **_progress(snapshot),
+        recipe=recipe,
+        optimizer=_Optimizer(optimizer.steps, optimizer.powers),
+        loss_scale=scale,
+    )
+
+
+def _progress(holder: Snapshot | State) -> dict[str, Any]:
     return {name: getattr(holder, name) for name in _Progress.__struct_fields__}
 
 

@@ -19,15 +19,14 @@ from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.folder import Run, read_validation
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.tokenize.tokenizer import Tokenizer
-from gpudrop.flags import Settings
+from gpudrop.flags import Settings, check_setting
 from gpudrop.formats.hugging_face.config import FAMILIES, family_for
 from gpudrop.formats.hugging_face.family import Family
 from gpudrop.formats.hugging_face.layout import Layout
-from gpudrop.model.architecture import Architecture
+from gpudrop.model.architecture import Architecture, Base
 from gpudrop.model.code import GivenCode, Stamp, as_code
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
-from gpudrop.model.files import Base
 from gpudrop.model.lora import NEW_ROWS, Adapter, LoRA
 from gpudrop.model.network import Network
 from gpudrop.model.quantized import Nf4, Quantization
@@ -83,16 +82,21 @@ class StoredModel(ABC):
     @property
     def full_context(self) -> int:
         """A fine-tune on shorter rows still has its base's context."""
-        base = self.run and self.run.record.base
-        return max(self.config.context, base.context if base else 0)
+        if self.run is None or self.run.record.base is None:
+            return self.config.context
+        return max(self.config.context, self.run.record.base.context)
 
     @property
     def settings(self) -> Settings | None:
         """Those that it was trained with, if it is a run's."""
-        return None if self.run is None else self.run.record.settings
+        if self.run is None:
+            return None
+        return self.run.record.settings
 
     def validation(self) -> Corpus | None:
-        return None if self.run is None else read_validation(self.run)
+        if self.run is None:
+            return None
+        return read_validation(self.run)
 
     @cached_property
     def reference(self) -> Base:
@@ -112,22 +116,25 @@ class StoredModel(ABC):
 
     def quantized(self, quantize: str | None) -> Quantization | None:
         """As it is stored or was trained, or else as asked."""
-        if quantize is not None:
-            checks.one_of("--quantize", quantize, ["nf4"])
-        return self.quantization or (Quantization() if quantize else None)
+        if quantize is None:
+            return self.quantization
+        check_setting("quantize", quantize)
+        return self.quantization or Quantization()
 
     def adapted(self, lora: LoRA) -> Adapter:
         """Its own adapter, which goes on being trained, or a new one."""
         checks.instance("lora", lora, LoRA)
         asked = _with_our_targets(lora.adapter(), FAMILIES.get(self.family or "", Family()))
-        if (own := self.adapter) is None:
+        own = self.adapter
+        if own is None:
             return asked
         differences = {
             "--lora": asked.rank != own.rank,
             "--lora-alpha": lora.alpha not in (None, own.alpha),
             "--lora-targets": asked.targets and {*asked.targets} != {*own.targets},
         }
-        if flags := " and ".join(flag for flag, differs in differences.items() if differs):
+        flags = " and ".join(flag for flag, differs in differences.items() if differs)
+        if flags:
             raise InputError(
                 f"{self.address} is an adapter of rank {own.rank} and alpha {own.alpha:g}; leave {flags} out to "
                 "train it further, or export it, which merges it, and adapt that"
@@ -136,14 +143,17 @@ class StoredModel(ABC):
 
     def values(self, model: Architecture, seed: int, *, may_add: bool = False) -> Values:
         """A new adapter has its first values. So has whatever other code adds, if it `may_add` any."""
-        base, own = self.base.weights(), self.weights() if self.adapter else Tensors.of({})
+        base, own = self.base.weights(), Tensors.of({})
+        if self.adapter:
+            own = self.weights()
         for name, shape in {**base.shapes, **own.shapes}.items():
             if name not in model.weights or not _holds(model.weights[name], shape):
                 raise InputError(
                     f"{self.address} has {name} of shape {shape}, for which the model has no place"
                 )
         new = {name: weight for name, weight in model.weights.items() if name not in base and name not in own}
-        if (lacking := new.keys() - model.adapter_weights.keys()) and not may_add:
+        lacking = new.keys() - model.adapter_weights.keys()
+        if lacking and not may_add:
             raise InputError(f"the code's model has {min(lacking)}, and {self.address} does not")
         return self._values(model, base, {**own}, first_values(new, seed))
 
@@ -156,7 +166,8 @@ class StoredModel(ABC):
 
     def merged(self) -> Tensors:
         """Every weight in floats. Those of an adapter's base are as it saw them, and have it added."""
-        if (adapter := self.adapter) is None:
+        adapter = self.adapter
+        if adapter is None:
             return self.weights()
         base, own, model = self.base.weights(), self.weights(), self.architecture(None)
 
@@ -174,7 +185,8 @@ class StoredModel(ABC):
             if name in quantized and self.base.quantization is not None:
                 yield name, self.base.packed(name)
                 continue
-            yield name, (values := grown(base[name], model.weights[name].shape))
+            values = grown(base[name], model.weights[name].shape)
+            yield name, values
             if new_rows and f"{name}.{NEW_ROWS}" in model.weights:
                 own.setdefault(f"{name}.{NEW_ROWS}", values[slice(*new_rows)].copy())
         yield from first

@@ -20,7 +20,7 @@ from gpudrop.data.read.records import Form
 from gpudrop.data.summary import DataSummary
 from gpudrop.flags import cut_blocks
 from gpudrop.parallel.launch import launched
-from gpudrop.runs.callback import Callback
+from gpudrop.runs.callbacks import Callback
 from gpudrop.training.peak import peak_tokens_a_second
 
 _SPEED_UPDATES = 20  # the speed is taken over this many

@@ -9,9 +9,9 @@ import msgspec
 import typer
 from typer.core import TyperCommand
 
-from gpudrop import flags
 from gpudrop.base.checks import flag
 from gpudrop.base.errors import InputError
+from gpudrop.flags import FLAGS, QUANTIZE_HELP, Settings
 
 Command = Callable[..., None]
 
@@ -46,7 +46,7 @@ Data = Annotated[
     typer.Option(metavar="PATH...", help="Where the run's data files are now, in their first order."),
 ]
 MoreData = Annotated[list[Path] | None, typer.Argument(metavar="--data PATH", hidden=True)]
-Device = Annotated[str, typer.Option(help=flags.DEVICE_HELP)]
+Device = Annotated[str, typer.Option(help=FLAGS["device"].help)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -57,11 +57,11 @@ def _flag(name: str, kind: Any, default: object, help: str, **option: Any) -> in
 
 # Groups of flags for `with_flags`. Each flag is a keyword of the function that its command calls.
 READING = (
-    _flag("text_field", str | None, None, flags.TEXT_FIELD_HELP),
-    _flag("prompt_field", str | None, None, flags.PROMPT_FIELD_HELP),
-    _flag("completion_field", str | None, None, flags.COMPLETION_FIELD_HELP),
-    _flag("encoding", str | None, None, flags.ENCODING_HELP),
-    _flag("context", int | None, None, flags.CONTEXT_HELP),
+    _flag("text_field", str | None, None, FLAGS["text_field"].help),
+    _flag("prompt_field", str | None, None, FLAGS["prompt_field"].help),
+    _flag("completion_field", str | None, None, FLAGS["completion_field"].help),
+    _flag("encoding", str | None, None, FLAGS["encoding"].help),
+    _flag("context", int | None, None, FLAGS["context"].help),
 )
 SAMPLING = (
     _flag("temperature", float, 1.0, "Lower is tamer; 0 takes the likeliest token."),
@@ -70,12 +70,12 @@ SAMPLING = (
     _flag("seed", int, 0, "The same seed gives the same text."),
 )
 LOADING = (
-    _flag("device", str, "auto", flags.DEVICE_HELP),
-    _flag("dtype", str | None, None, flags.DTYPE_HELP),
+    _flag("device", str, "auto", FLAGS["device"].help),
+    _flag("dtype", str | None, None, FLAGS["dtype"].help),
     _flag("code", Path | None, None, _CODE_HELP, metavar="FILE.py"),
-    _flag("quantize", str | None, None, flags.QUANTIZE_HELP),
-    _flag("offload", str, "auto", flags.OFFLOAD_HELP, show_default=False),
-    _flag("host_memory", str | None, None, flags.HOST_MEMORY_HELP),
+    _flag("quantize", str | None, None, QUANTIZE_HELP),
+    _flag("offload", str, "auto", FLAGS["offload"].help, show_default=False),
+    _flag("host_memory", str | None, None, FLAGS["host_memory"].help),
 )
 
 
@@ -100,23 +100,26 @@ def with_flags(*added: inspect.Parameter) -> Callable[[Command], Command]:
 
 
 def settings_flags(
-    shown: Callable[[str, str], bool] = lambda name, topic: True, *, defaults: bool = True
+    shown: Callable[[str], bool] = lambda name: True, *, defaults: bool = True
 ) -> Iterator[inspect.Parameter]:
-    """One for each described field of `Settings`, which is None unless it is given, as a default yields to a profile.
+    """One for each row of the table, which is None unless it is given, as a default yields to a profile.
 
-    The help has those that are `shown`, by their name and topic, and may give their `defaults`.
+    The help has those whose names are `shown`, and may give their `defaults`.
     """
-    for field in msgspec.structs.fields(flags.Settings):
-        match get_args(field.type):
-            case (kind, msgspec.Meta(title=str(topic), description=str(description))):
-                if not defaults:
-                    description = description.partition(" By default")[0]
-                elif field.default is not None:
-                    description += f"  [default: {field.default}]"
-                if kind == float | str:
-                    kind = str
-                hidden = not shown(field.name, topic)
-                yield _flag(field.name, kind, None, description, rich_help_panel=topic, hidden=hidden)
+    for field in msgspec.structs.fields(Settings):
+        kind, row = get_args(field.type)
+        if row.topic is None:
+            continue
+        description = row.help
+        if not defaults:
+            description = description.partition(" By default")[0]
+        elif field.default is not None:
+            description += f"  [default: {field.default}]"
+        if kind == float | str:
+            kind = str
+        yield _flag(
+            field.name, kind, None, description, rich_help_panel=row.topic, hidden=not shown(field.name)
+        )
 
 
 class CommandWithTopics(TyperCommand):

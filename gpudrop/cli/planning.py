@@ -9,12 +9,11 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import options, terminal
-from gpudrop.flags import DATA_TOPIC, DEFAULT_PREVIEWS
+from gpudrop.flags import DATA, DEFAULT_PREVIEWS, FLAGS
 
 if TYPE_CHECKING:
     from gpudrop.data.summary import DataSummary, Preview
-    from gpudrop.runs.setup.inspection import Inspection
-    from gpudrop.runs.setup.plan import Plan
+    from gpudrop.runs.plan import Inspection, Plan
 
 
 _OPEN, _CLOSE = "«", "»"
@@ -105,7 +104,7 @@ def _plan_rows(plan: "Plan") -> Iterator[tuple[str, str, str]]:
 
 
 # The help shows only the settings that decide the tokens.
-@options.with_flags(*options.settings_flags(lambda name, topic: name == "model" or topic == DATA_TOPIC))
+@options.with_flags(*options.settings_flags(lambda name: name == "model" or FLAGS[name].topic == DATA))
 def data(
     data: Annotated[list[Path] | None, typer.Argument(metavar="DATA", help="As for train.")] = None,
     config: options.Config = None,

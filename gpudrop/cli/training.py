@@ -8,7 +8,7 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import options, terminal
-from gpudrop.flags import CHANGEABLE
+from gpudrop.flags import FLAGS
 
 
 @options.with_flags(*options.settings_flags())
@@ -37,8 +37,8 @@ def train(
     With no data it trains on the manual that comes with Python, and ends with a sample.
     """
     from gpudrop.cli.display import Display
-    from gpudrop.runs.profile import Profile
-    from gpudrop.runs.setup.config_file import with_config
+    from gpudrop.runs.callbacks import Profile
+    from gpudrop.runs.config_file import with_config
 
     given = with_config(config, code=code, from_run=from_run, **settings)
     if "from_run" not in given:
@@ -79,7 +79,7 @@ def train(
 
 
 # The settings that it cannot change are hidden, and are there to be refused with advice.
-@options.with_flags(*options.settings_flags(lambda name, topic: name in CHANGEABLE, defaults=False))
+@options.with_flags(*options.settings_flags(lambda name: FLAGS[name].changeable, defaults=False))
 def resume(
     run: options.Run,
     more: options.MoreData = None,

@@ -38,7 +38,7 @@ class Shuffled:
         seed: int,
         packing: Packing = Packing.BEST_FIT,
     ) -> None:
-        self._corpus, self._seed = corpus, seed
+        self._corpus, self._seed, self.packing = corpus, seed, packing
         self.windows = windows_of(corpus, context, packing)
         self._count = self.windows.count
         self.shape = (min(rows, self._count), context)

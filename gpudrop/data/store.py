@@ -21,11 +21,13 @@ from gpudrop.base.records import digest
 from gpudrop.data.corpus import PIECE, Corpus, pieces
 from gpudrop.data.read.files import DataFile, Progress, through, unwatched
 from gpudrop.data.read.records import Form
-from gpudrop.data.revision import READING
 from gpudrop.data.tokenize.documents import Encoder, Tally, no_targets, warn
 from gpudrop.data.tokenize.template import ChatTemplate
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.version import __version__
+
+# The revision of the rules by which files become tokens. Raise it with any change to the tokens that a file gives.
+READING = 2
 
 _MANIFEST = "manifest.json"
 # A store goes when such a file of it is so many days old: its writer was killed, or nobody uses it.
@@ -92,7 +94,7 @@ def prepare(
     """The files' tokens, from the store if it has them whole. Examples are cut to the `context`."""
     examples = any(file.has_answers for file in files)
     sources = [
-        (file.digest(), file.path.suffix.lower(), file.layout, file.encoding, file.header) for file in files
+        (file.digest, file.path.suffix.lower(), file.layout, file.encoding, file.header) for file in files
     ]
     made_by = [
         __version__,

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from gpudrop.backend.array import Shape
 from gpudrop.backend.ops import Mask
 from gpudrop.base import rng
+from gpudrop.base.records import Strict
 from gpudrop.dropout.probability import Given, Probability, probability, recorded
 
 Kind = Literal["residual", "attention", "embedding"]
@@ -63,16 +64,27 @@ class Policy:
         """The mask that begins `offset` words after a forward's cursor."""
         return Mask(self.key, offset)
 
-    def record(self) -> dict[str, str | int]:
-        """The policy's part in a run's identity. A kind that is off does not show, so that stored runs keep theirs."""
-        record: dict[str, str | int] = {
+    @property
+    def facts(self) -> dict[str, str | int]:
+        """All that decides its masks, in the types that JSON has."""
+        facts: dict[str, str | int] = {
             **RULES["residual"]._asdict(),
             "purpose": int(rng.Purpose.DROPOUT),
             "seed": self.seed,
             **recorded("p", self.p),
         }
-        for kind, given in self.by_kind.items():
-            if given and kind != "residual":
-                record |= {f"{kind}_{name}": rule for name, rule in RULES[kind]._asdict().items()}
-                record |= recorded(kind, given)
-        return record
+        for kind in ("attention", "embedding"):
+            facts |= {f"{kind}_{name}": rule for name, rule in RULES[kind]._asdict().items()}
+            facts |= recorded(kind, self.by_kind[kind])
+        return facts
+
+
+class DropoutRecipe(Strict, frozen=True, kw_only=True):
+    """For each kind of site, a probability or the text of a schedule."""
+
+    residual: float | str
+    attention: float | str
+    embedding: float | str
+
+    def policy(self, seed: int) -> Policy:
+        return Policy.of(self.residual, seed, self.attention, self.embedding)

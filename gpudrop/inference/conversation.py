@@ -17,8 +17,8 @@ from gpudrop.data.read.text import check_characters
 from gpudrop.data.tokenize.template import ChatTemplate
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.flags import DEFAULT_ANSWER_TOKENS
-from gpudrop.inference.fitting import decoder_for, decoding
-from gpudrop.inference.turns import end_of_turn, until
+from gpudrop.inference.loading import decoder_for, decoding
+from gpudrop.inference.sampling import end_of_turn, until
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.decoding import Sampler
@@ -38,7 +38,9 @@ class Conversation:
     def __init__(
         self, model: Decoder, tokenizer: Tokenizer, system: str | None, sampler: Sampler, max_tokens: int
     ) -> None:
-        self.messages: list[dict[str, str]] = [{"role": "system", "content": system}] if system else []
+        self.messages: list[dict[str, str]] = []
+        if system:
+            self.messages.append({"role": "system", "content": system})
         self._model, self._tokenizer, self._sampler, self._max_tokens = model, tokenizer, sampler, max_tokens
         self._template, self._end = ChatTemplate(tokenizer), end_of_turn(tokenizer)
         self._context = model.config.context
@@ -67,9 +69,10 @@ class Conversation:
     def _fitted(self, messages: list[dict[str, str]]) -> tuple[list[dict[str, str]], HostArray]:
         """The oldest turns make room for an answer: half of them at once, so that the cache is seldom filled anew."""
         room, count = self._context - min(self._max_tokens, self._context // 4), len(messages)
-        while len(ids := self._tokenizer.encode(self._render(messages))) > room:
+        while True:
+            ids = self._tokenizer.encode(self._render(messages))
             questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
-            if len(questions) == 1:
+            if len(ids) <= room or len(questions) == 1:
                 break
             messages = messages[: questions[0]] + messages[questions[len(questions) // 2] :]
         if not len(ids):
@@ -89,7 +92,8 @@ class Conversation:
         for _ in range(self._max_tokens):
             if len(ids) > self._context:
                 ids = ids[-max(self._context // 2, 1) :]
-            if (token := self._sampler.choose(self._logits_after(ids))) in self._tokenizer.stops:
+            token = self._sampler.choose(self._logits_after(ids))
+            if token in self._tokenizer.stops:
                 return
             ids = np.append(ids, token)
             yield token

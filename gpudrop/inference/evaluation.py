@@ -11,12 +11,13 @@ from gpudrop.base import checks
 from gpudrop.base.checks import AnyPath, Paths, as_paths
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.models import open_model
+from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import in_order
 from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.data.read.finding import VALIDATION, Finder
 from gpudrop.data.read.records import Fields
 from gpudrop.data.store import prepare
-from gpudrop.inference.fitting import decoder_for, evaluating
+from gpudrop.inference.loading import decoder_for, evaluating
 from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode
 from gpudrop.training.passes import evaluate
@@ -56,32 +57,30 @@ def score(
     of the data's bytes, if it has to be encoded.
     """
     stored = open_model(model)
-    architecture, tokenizer, settings = (
+    architecture, tokenizer, length = (
         stored.architecture(code, quantize),
         stored.tokenizer(),
-        stored.settings,
+        stored.usual_context,
     )
-    length = stored.usual_context if context is None else checks.whole("--context", context, most=2**20)
+    if context is not None:
+        length = checks.whole("--context", context, most=2**20)
     finder = Finder(Fields(text_field, prompt_field, completion_field), encoding)
-    if settings is not None and not any(finder.fields):
-        finder = Finder(
-            Fields(settings.text_field, settings.prompt_field, settings.completion_field),
-            encoding,
-            insist=False,
-        )
+    if stored.run is not None and not any(finder.fields):
+        finder = Finder(stored.run.record.recipe.data.fields, encoding, insist=False)
     files = finder.find(as_paths(data), VALIDATION)
     finder.check_used(files)
+    corpus: Corpus | None
     if files:
         corpus = prepare(files, tokenizer, length, reading or unwatched).corpus
-    elif (validation := stored.validation()) is not None:
-        corpus = validation
     else:
+        corpus = stored.validation()
+    if corpus is None:
         raise InputError(f"{Path(model)} has no validation split; name the text files to evaluate")
     if not corpus.targets:
         raise InputError("the data is too short to hold a target, which takes two tokens")
     # The run's own microbatch is known to fit, and gives the bits of its journal.
-    if settings is not None and context is None:
-        rows = settings.batch or 1
+    if stored.run is not None and context is None:
+        rows = stored.run.record.recipe.batching.batch
     else:
         rows, length = 1, min(length, len(corpus))
     decoder = decoder_for(

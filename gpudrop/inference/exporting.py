@@ -12,7 +12,7 @@ from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.inference.evaluation import score
-from gpudrop.memory.machine import available_memory
+from gpudrop.memory.budget import available_memory
 from gpudrop.model.lora import Adapter
 from gpudrop.model.tensors import Tensors
 

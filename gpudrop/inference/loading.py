@@ -1,16 +1,33 @@
-"""Loading a stored model."""
+"""Loading a stored model: as it is, or for one use, with whatever the card has no room for on the host."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 
-from gpudrop.backend.offload.parts import GivenOffload, as_offload
+import numpy as np
+
+from gpudrop.backend.cuda.backend import CudaBackend
+from gpudrop.backend.offload.parts import EVERY_PART, NO_PART, GivenOffload, Offload, as_offload, spelled
+from gpudrop.backend.offload.timeline import Cost
+from gpudrop.backend.select import select
 from gpudrop.base.checks import AnyPath
-from gpudrop.base.errors import InputError
+from gpudrop.base.errors import InputError, OutOfMemoryError
 from gpudrop.checkpoints.models import open_model, pack
+from gpudrop.checkpoints.stored import StoredModel
+from gpudrop.flags import memory_bytes, offload_parts
+from gpudrop.memory.budget import LATE_ALLOWANCE, Budget, size, usual_host_memory
+from gpudrop.memory.fitting import cheapest
+from gpudrop.memory.footprint import Footprint, inference_cost, of_inference
+from gpudrop.model.architecture import Architecture
+from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.lora import LoRA
 from gpudrop.model.outline import Globs, as_globs
+from gpudrop.training.passes import evaluate
+
+Use = Callable[[Decoder], object]  # the most that will be asked of a model, to try on a dry one
 
 _log = logging.getLogger(__name__)
 
@@ -32,11 +49,11 @@ def load(
     With `lora` it gets new adapters, whose first values follow from `seed`. `offload` is as for a `Decoder`.
     """
     stored = open_model(model)
-    whole, adapter = (
-        stored.architecture(code, quantize),
-        stored.adapter if lora is None else stored.adapted(lora),
-    )
-    quantization = whole.quantization if adapter or quantize else None  # or nothing of it could be trained
+    whole, adapter, quantization = stored.architecture(code, quantize), stored.adapter, None
+    if lora is not None:
+        adapter = stored.adapted(lora)
+    if adapter or quantize:  # or else nothing of it could be trained
+        quantization = whole.quantization
     trainable = replace(
         whole,
         freeze=as_globs(freeze),
@@ -50,3 +67,63 @@ def load(
     except InputError as error:
         _log.warning("the model will be saved with no tokenizer: %s", error)
     return decoder
+
+
+def evaluating(rows: int, length: int) -> Use:
+    ids = np.zeros((rows, length), np.int32)
+    return lambda model: evaluate(model, [Batch(ids, ids)])
+
+
+def decoding(at_once: int, capacity: int) -> Use:
+    def use(model: Decoder) -> object:
+        held = model.cache(capacity=min(capacity, model.config.context))
+        model.decode(np.zeros((1, min(at_once, held.capacity)), np.int32), held)
+        return held
+
+    return use
+
+
+def decoder_for(
+    use: Use,
+    stored: StoredModel,
+    model: Architecture,
+    device: str,
+    dtype: str | None,
+    offload: GivenOffload = "auto",
+    host_memory: str | int | None = None,
+) -> Decoder:
+    parts, backend, host = offload_parts(offload), select(device), usual_host_memory()
+    if host_memory is not None:
+        host = memory_bytes(host_memory, "--host-memory")
+    if isinstance(backend, CudaBackend) and parts != NO_PART:
+        work = model, backend.card, backend.dtype(dtype).name, use
+        measure = cache(partial(of_inference, *work))
+        if parts is None:
+            parts = _needed(measure, cache(partial(inference_cost, *work)), Budget(backend.room(), host=host))
+        else:
+            excess = Budget(measure(parts).peak, host=host).excess(measure(parts))
+            if excess:
+                raise InputError(f"the model does not fit: {excess}")
+    return stored.decoder(model, device, dtype, offload=parts or NO_PART)
+
+
+def _needed(
+    measure: Callable[[Offload], Footprint], cost: Callable[[Offload], Cost], room: Budget
+) -> Offload:
+    """No bit depends on it, so it may follow from the memory that is free."""
+    parts = cheapest(measure, cost, replace(room, total=room.total - LATE_ALLOWANCE))
+    if parts is None:  # the allowance is only an estimate
+        parts = cheapest(measure, cost, room)
+    if parts is None:
+        raise OutOfMemoryError(
+            f"the model takes {size(measure(NO_PART).peak)} and the card has {size(room.total)} free, and even with "
+            f"--offload all {room.excess(measure(EVERY_PART))}; "
+            "close other programs that use the card, or use --quantize nf4, a shorter text or a smaller model"
+        )
+    if parts:
+        _log.warning(
+            "the card cannot hold the model, so --offload %s keeps %s on the host, which is slower and changes no bit",
+            spelled(parts),
+            size(measure(parts).host_bytes),
+        )
+    return parts

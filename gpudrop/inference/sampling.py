@@ -1,6 +1,8 @@
-"""Text from a stored model."""
+"""Text from a stored model, up to the end of its turn."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +13,14 @@ from gpudrop.base import checks
 from gpudrop.base.checks import AnyPath
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.models import open_model
-from gpudrop.data.tokenize.template import ChatTemplate
+from gpudrop.data.chat.sandbox import STAND_IN
+from gpudrop.data.tokenize.template import ChatError, ChatTemplate
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.flags import DEFAULT_SAMPLE_TOKENS
-from gpudrop.inference.fitting import decoder_for, decoding
-from gpudrop.inference.turns import end_of_turn, until
+from gpudrop.inference.loading import decoder_for, decoding
 from gpudrop.model.code import GivenCode
+
+_TAG = re.compile(r"\s*(<[^<>\s]{1,40}>)")
 
 
 def sample(
@@ -46,12 +50,10 @@ def sample(
         raise InputError(f"{Path(model)} has no chat template; leave --chat out, or train it on `messages`")
     asked = _question(tokenizer, prompt) if chat else _opening(tokenizer, prompt)
     architecture = stored.architecture(code, quantize).for_inference(stored.full_context)
-    length, context = (
-        len(asked) + checks.whole("max_tokens", max_tokens, least=0),
-        architecture.config.context,
-    )
-    # When the context is full, the model takes its later half at once.
-    use = decoding(max(len(asked), context // 2 if length > context else 1), max(length, 1))
+    length, at_once = len(asked) + checks.whole("max_tokens", max_tokens, least=0), max(len(asked), 1)
+    if length > architecture.config.context:  # when it is full, the model takes its later half at once
+        at_once = max(at_once, architecture.config.context // 2)
+    use = decoding(at_once, max(length, 1))
     ids = decoder_for(use, stored, architecture, device, dtype, offload, host_memory).generate(
         asked,
         max_tokens=max_tokens,
@@ -74,3 +76,34 @@ def _opening(tokenizer: Tokenizer, prompt: str) -> HostArray:
 def _question(tokenizer: Tokenizer, prompt: str) -> HostArray:
     messages = [{"role": "user", "content": prompt}]
     return tokenizer.encode(ChatTemplate(tokenizer).render(messages, for_answer=True))
+
+
+def end_of_turn(tokenizer: Tokenizer) -> str | None:
+    """The tag with which the template closes an answer, unless the model's files list it as an end token."""
+    if tokenizer.conventions.template is None:
+        return None
+    turns = [("user", "?"), ("assistant", STAND_IN), ("user", "?")]
+    with suppress(ChatError):  # a template that fails says so when it is needed
+        text = ChatTemplate(tokenizer).render([{"role": role, "content": said} for role, said in turns])
+        tag = _TAG.match(text.partition(STAND_IN)[2])
+        if tag and tag[1] not in tokenizer.stop_texts:
+            return tag[1]
+    return None
+
+
+def until(tag: str | None, pieces: Iterable[str]) -> Iterator[str]:
+    """The text before a tag, which may come in several pieces. Whatever could begin it waits for the next."""
+    if tag is None:
+        yield from pieces
+        return
+    held = ""
+    for piece in pieces:
+        held, found, _ = (held + piece).partition(tag)
+        if found:
+            break
+        sure = next(at for at in range(len(held) + 1) if tag.startswith(held[at:]))
+        if sure:
+            yield held[:sure]
+        held = held[sure:]
+    if held:
+        yield held

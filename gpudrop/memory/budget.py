@@ -1,7 +1,11 @@
-"""How much memory a run may take. It follows from the device's total and never from what is free."""
+"""How much memory a run may take, of a card and of the host. It follows from their totals, never from what is free."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+import psutil
 
 from gpudrop.backend.card import Card
 from gpudrop.memory.footprint import Footprint
@@ -12,6 +16,8 @@ CONTEXT_ALLOWANCE = 3 * GB // 4  # the CUDA context, cuBLAS's code, graphs and t
 # The part of that which may come after free memory is measured, as code loads at first use.
 LATE_ALLOWANCE = GB // 4
 DESIGN_CARD = Card("8 GB card", 86, int(7.62 * GB))  # what CUDA sees of an RTX 4060
+_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_OFFLOAD_SHARE = 7 / 8
 
 
 @dataclass(frozen=True)
@@ -63,3 +69,47 @@ def size(nbytes: int) -> str:
         if nbytes >= scale:
             return f"{nbytes / scale:,.2f} {unit}"
     return f"{nbytes} bytes"
+
+
+def total_memory() -> int:
+    """The machine's, or a container's limit if that is less."""
+    return min([psutil.virtual_memory().total, *_container_limits()])
+
+
+def available_memory() -> int:
+    taken = psutil.Process().memory_info().rss
+    return max(min(psutil.virtual_memory().available, total_memory() - taken), 0)
+
+
+def usual_host_memory() -> int:
+    """The default budget for what a card offloads. That is pinned, and Windows pins about half of its memory."""
+    pinnable = total_memory()
+    if sys.platform == "win32":
+        pinnable //= 2
+    return int(pinnable * _OFFLOAD_SHARE)
+
+
+def _container_limits() -> list[int]:
+    """Those of this process's control group and of each above it, which psutil does not see. Only Linux has any."""
+    limits = []
+    for line in _text(_OWN_GROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers == "":
+            root, name = _GROUPS, "memory.max"
+        elif "memory" in controllers.split(","):  # the first version of control groups
+            root, name = _GROUPS / "memory", "memory.limit_in_bytes"
+        else:
+            continue
+        group = PurePosixPath(path).relative_to("/")
+        for folder in (group, *group.parents):  # a container may have its own group at the root
+            limit = _text(root / folder / name).strip()
+            if limit.isdigit():
+                limits.append(int(limit))
+    return limits
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8", errors="replace")
+    except OSError:
+        return ""

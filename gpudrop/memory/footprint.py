@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from gpudrop.backend import dtypes
 from gpudrop.backend.card import Card
 from gpudrop.backend.dry import BeyondLimitError, DryBackend
 from gpudrop.backend.dry_run import Need
-from gpudrop.backend.offload.parts import Offload
+from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.backend.offload.timeline import NO_COST, Cost, Timeline
 from gpudrop.backend.ops import IGNORE
 from gpudrop.base.errors import InputError
@@ -37,6 +37,7 @@ _USUAL_FLOPS = 30e12
 MOST_TOKENS = 2**22  # of a microbatch, whose ids are real even here
 # Work with offload is first run without its stand-ins, and its buffers may then lie less well than they will.
 _UNPAGED_SLACK = 1.1
+_PROCESS = 110 * 2**20  # Python, NumPy, BLAS's buffers and the report's picture
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,9 @@ class Footprint:
 
     def of(self, name: str) -> int:
         """One part, or the "state": the weights, gradients and moments together."""
-        return sum(self.parts[part] for part in (_STATE if name == "state" else [name]))
-
-
-class Costs(NamedTuple):
-    """Of a job with offload, in one process: an `update`, and what each further `step` would add to it."""
-
-    update: Cost
-    step: Cost
+        if name == "state":
+            return sum(self.parts[part] for part in _STATE)
+        return self.parts[name]
 
 
 @dataclass
@@ -92,10 +88,12 @@ def footprint(spec: JobSpec) -> Footprint:
 
 def footprint_within(spec: JobSpec, most: float) -> Footprint | None:
     """The footprint, or None as soon as it is seen to pass `most` bytes of the card. That keeps a search quick."""
-    known = _known(spec)
+    known, limit = _known(replace(spec, lanes=spec.lane_count)), most
+    if spec.offload:
+        limit *= _UNPAGED_SLACK
     if known.footprint is None and known.exceeds < most:
         try:
-            known.footprint = _measured(spec, most * _UNPAGED_SLACK if spec.offload else most)
+            known.footprint = _measured(spec, limit)
         except BeyondLimitError:
             known.exceeds = most
     return known.footprint
@@ -106,7 +104,9 @@ def _measured(spec: JobSpec, limit: float) -> Footprint:
     if spec.ranks == 1:
         return _alone(spec, DryBackend(spec.card, limit=limit), batch)
     dealt = shares(spec.model, spec.ranks, spec.cut, spec.kept_whole)
-    likely = range(2) if spec.cut else {0, *_most_laden(dealt, spec.kept_whole)}
+    likely = {0, 1}
+    if spec.cut is None:
+        likely = {0, *_most_laden(dealt, spec.kept_whole)}
     found = [
         _of_rank(DryRanks(rank, spec.ranks), spec, DryBackend(spec.card, limit=limit), batch)
         for rank in likely
@@ -126,10 +126,10 @@ def _full_batch(spec: JobSpec) -> Batch:
 
 
 @lru_cache(maxsize=64)
-def costs(spec: JobSpec) -> Costs:
-    """By the model of `Timeline`. A job with no offload has none."""
+def update_cost(spec: JobSpec) -> Cost:
+    """In one process, by the model of `Timeline`. A job with no offload has none."""
     if spec.card is None or not spec.offload:
-        return Costs(NO_COST, NO_COST)
+        return NO_COST
     timeline = Timeline(flop_rate(spec.card), TRANSFER_RATE)
     lanes, length = _telling_steps(spec)
     trainer = _trainer(replace(spec, ranks=1, cut=None), DryBackend(spec.card, timeline), lanes, length)
@@ -144,7 +144,7 @@ def costs(spec: JobSpec) -> Costs:
     more_lanes = spec.lane_count - lanes if length > 1 else 0
     for cost in steps[2:4]:
         update = update.plus(cost, more_lanes)
-    return Costs(update.plus(steps[-1], spec.every - (lanes + more_lanes) * length), steps[-1])
+    return update.plus(steps[-1], spec.every - (lanes + more_lanes) * length)
 
 
 def of_inference(
@@ -203,7 +203,9 @@ def _most_laden(dealt: list[Share], matrices: frozenset[str]) -> set[int]:
 
 
 def _alone(spec: JobSpec, backend: DryBackend, batch: Batch) -> Footprint:
-    lanes, length = _telling_steps(spec) if spec.every > 1 else (1, 1)
+    lanes, length = 1, 1
+    if spec.every > 1:
+        lanes, length = _telling_steps(spec)
     trainer = _trainer(spec, backend, lanes, length)
     trainer.epoch([batch] * (lanes * length))
     model = cast(Decoder, trainer.model)
@@ -275,3 +277,22 @@ def _scratch_by_part(need: Need) -> dict[str, int]:
     batch = sum(size for place, size in need.live.items() if "data" in place)
     activations = sum(size for place, size in need.live.items() if {"forward", "recompute"} & {*place})
     return {"batch": batch, "activations": activations, "workspace": need.nbytes - batch - activations}
+
+
+def snapshot_bytes(spec: JobSpec) -> int:
+    """The master weights, and all that the optimizer keeps."""
+    moments = state_parts(replace(spec, ranks=1, cut=None, offload=NO_PART))["moments"]
+    return sum(weight.size for weight in spec.model.changing.values()) * _itemsize(spec) + moments
+
+
+def host_estimate(spec: JobSpec) -> int:
+    """The peak resident memory of a run on the CPU, which comes while its largest tensor is saved. Data is extra."""
+    return (
+        _PROCESS
+        + footprint(spec).peak
+        + max(one.size for one in spec.model.weights.values()) * _itemsize(spec)
+    )
+
+
+def _itemsize(spec: JobSpec) -> int:
+    return dtypes.wide(dtypes.parse(spec.dtype)).itemsize

@@ -4,10 +4,14 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Self
 
+import msgspec
+
 from gpudrop.backend.array import Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dry import DryBackend
+from gpudrop.base import checks
 from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json, Strict
 from gpudrop.dropout.policy import Policy
 from gpudrop.model.code import Code, File, Stamp
 from gpudrop.model.config import DecoderConfig
@@ -18,6 +22,8 @@ from gpudrop.model.quantized import Quantization, Quantized
 from gpudrop.model.sites import Demand, DropoutSite, Site, demand_of
 from gpudrop.model.transformer import Stack, Transformer
 from gpudrop.model.weight import Weight
+
+MOST_LAYERS = 2**12
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,10 @@ class Architecture:
     def declare(self, backend: Backend) -> Outline:
         """New layers, whose weights have no memory yet."""
         with backend.as_default():
-            root = Transformer(self.config) if self.code is None else self.code.build(self.config)
+            if self.code is None:
+                root: object = Transformer(self.config)
+            else:
+                root = self.code.build(self.config)
         if not isinstance(root, Layer) or not isinstance(getattr(root, "head", None), Head):
             raise InputError(
                 "`build` must return a gpudrop.Layer whose `head` is a gpudrop.Head, such as "
@@ -53,15 +62,18 @@ class Architecture:
             self.adapter.attach(outline)
         if self.quantization is not None:
             self.quantization.apply(outline)
-        return Outline(root) if self.adapter or self.quantization else outline
+        if self.adapter or self.quantization:
+            return Outline(root)
+        return outline
 
     def with_context(self, context: int) -> Self:
         return replace(self, config=replace(self.config, context=context))
 
     def for_inference(self, length: int) -> Self:
         """In rows of this length. Other code may have weights that follow from its context, so that only grows."""
-        context = length if self.code is None else max(length, self.config.context)
-        return replace(self.with_context(context), trains=False)
+        if self.code is not None:
+            length = max(length, self.config.context)
+        return replace(self.with_context(length), trains=False)
 
     @cached_property
     def outline(self) -> Outline:
@@ -86,9 +98,10 @@ class Architecture:
 
     @cached_property
     def frozen(self) -> frozenset[str]:
+        if self.trains and self.adapter:
+            return self.outline.matching(self.freeze) | (self.weights.keys() - self.adapter_weights.keys())
         if self.trains:
-            base = self.weights.keys() - self.adapter_weights.keys() if self.adapter else self.quantized
-            return self.outline.matching(self.freeze) | base
+            return self.outline.matching(self.freeze) | self.quantized
         # An embedding's rows come from the masters, so it keeps them, to give the bits that training saw.
         looked_up = {
             layer.table
@@ -100,7 +113,9 @@ class Architecture:
     @cached_property
     def adapter_weights(self) -> dict[str, Weight]:
         """Those that the adapter adds to its base."""
-        base = replace(self, adapter=None, quantization=None).weights if self.adapter else self.weights
+        if self.adapter is None:
+            return {}
+        base = replace(self, adapter=None, quantization=None).weights
         return {name: weight for name, weight in self.weights.items() if name not in base}
 
     @property
@@ -122,8 +137,11 @@ class Architecture:
         found = []
         for path, layer in self.outline.layers:
             if isinstance(layer, DropoutSite):
-                at = next((at for at, step in enumerate(path[:-1]) if isinstance(step, int)), None)
-                block, within = (None, path) if at is None else (int(path[at]), path[at + 1 :])
+                block, within = None, path
+                for at, step in enumerate(path[:-1]):
+                    if isinstance(step, int):
+                        block, within = step, path[at + 1 :]
+                        break
                 found.append(Site(block, dotted(within), layer.width, layer.p, layer.kind))
         return tuple(found)
 
@@ -142,7 +160,9 @@ class Architecture:
     @property
     def flags(self) -> list[str]:
         """That a command needs to make this model again."""
-        return ["--code", self.code.path] if isinstance(self.code, File) else []
+        if isinstance(self.code, File):
+            return ["--code", self.code.path]
+        return []
 
     def check_code(self, stamp: Stamp | None, where: object) -> None:
         """Refuse to stand for a model that other code built."""
@@ -157,12 +177,65 @@ class Architecture:
                 f"{self.stamp.name} now has {self.stamp.hash[:12]}; put it back, or train a new run"
             )
 
-    def record(self) -> dict[str, object]:
-        """The model's part in a trainer's identity. What is not used does not show, so older runs keep theirs."""
-        later = {
+    @property
+    def facts(self) -> Json:
+        """What tells it from another model, in the types that JSON has."""
+        facts = {
+            "config": self.config,
             "code": self.stamp and self.stamp.hash,
-            "adapter": self.adapter and self.adapter.record(),
-            "quantization": self.quantization and "nf4",
-            "selects_targets": self.selects_targets,
+            "adapter": self.adapter,
+            "quantization": self.quantization,
         }
-        return self.config.record() | {name: fact for name, fact in later.items() if fact}
+        return dict(msgspec.to_builtins(facts))
+
+
+class Base(Strict, frozen=True, omit_defaults=True):
+    """A model that another began from: where it lay, a hash of its weights, its context and its family."""
+
+    address: str
+    identity: str
+    context: int
+    family: str | None = None
+
+
+class Adaptation(Strict, frozen=True):
+    """What makes a model an adapter. With a `base`, only the adapter's own weights are stored."""
+
+    adapter: Adapter
+    quantization: Quantization | None
+    base: Base | None
+
+    @classmethod
+    def of(cls, model: Architecture, base: Base | None) -> "Adaptation | None":
+        if model.adapter is None:
+            return None
+        if base is None:
+            return cls(model.adapter, None, None)
+        return cls(model.adapter, model.quantization, base)
+
+
+class ModelRecipe(Strict, frozen=True, kw_only=True):
+    """A run's model. Its first weights are those of its `base`, or else random."""
+
+    config: DecoderConfig
+    dtype: str
+    code: Stamp | None = None
+    freeze: list[str] | None = None
+    base: Base | None = None
+    adaptation: Adaptation | None = None
+    selects_targets: bool = False
+
+    def __post_init__(self) -> None:
+        checks.whole("layers", self.config.layers, most=MOST_LAYERS)
+
+    def architecture(self, code: Code | None, where: object) -> Architecture:
+        """The `code` must be what the run at `where` had."""
+        model = Architecture(
+            self.config, code, tuple(self.freeze or ()), selects_targets=self.selects_targets
+        )
+        if self.adaptation is not None:
+            model = replace(model, adapter=self.adaptation.adapter, quantization=self.adaptation.quantization)
+        model.check_code(self.code, where)
+        if code is not None and self.code is None:
+            raise InputError(f"{where} has the built-in decoder, so leave --code out")
+        return model

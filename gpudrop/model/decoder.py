@@ -23,7 +23,7 @@ from gpudrop.base.errors import InputError, StateError
 from gpudrop.dropout.stream import Dropout, Mode, is_training
 from gpudrop.dropout.ticket import Ticket
 from gpudrop.model import files
-from gpudrop.model.architecture import Architecture
+from gpudrop.model.architecture import Architecture, Base
 from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode, as_code
 from gpudrop.model.config import DecoderConfig
@@ -44,7 +44,7 @@ class Decoder:
     `offload` names what lives in the host's memory and not in the card's, which changes no bit.
     """
 
-    _base: Callable[[], files.Base] | None = None  # the stored model that it was loaded from
+    _base: Callable[[], Base] | None = None  # the stored model that it was loaded from
     packed_tokenizer: str | None = None  # that model's, which is kept only to be saved, and is not public
 
     def __init__(
@@ -233,9 +233,7 @@ class Decoder:
             return self.forward(batch, mode="train", dropout=dropout)
 
     @classmethod
-    def around(
-        cls, network: Network, values: Values = (), base: Callable[[], files.Base] | None = None
-    ) -> Decoder:
+    def around(cls, network: Network, values: Values = (), base: Callable[[], Base] | None = None) -> Decoder:
         """A decoder with given weights. Any that are not given are zero."""
         model = cls.__new__(cls)
         model.network, model.config, model._base = network, network.config, base

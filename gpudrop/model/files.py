@@ -10,119 +10,26 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 
 from gpudrop.backend.dtypes import DType
-from gpudrop.base import disk, records
+from gpudrop.base import disk
 from gpudrop.base.errors import InputError
-from gpudrop.base.records import Json, Strict
-from gpudrop.model.architecture import Architecture
+from gpudrop.base.records import Json, Strict, blaming, decode, version_of
+from gpudrop.model.architecture import MOST_LAYERS, Adaptation, Architecture, Base
 from gpudrop.model.code import Stamp
 from gpudrop.model.config import DecoderConfig
-from gpudrop.model.lora import Adapter
-from gpudrop.model.quantized import Quantization
 from gpudrop.model.tensors import TensorFile, Tensors, write_tensors
 
 FILE = "model.safetensors"
 _KEY, _TOKENIZER = "gpudrop", "tokenizer"
-_MOST_LAYERS = 2**12
-
-
-class StoredScaling(Strict, frozen=True):
-    factor: float
-    low_turns: float
-    high_turns: float
-    original_context: int
-    kind: str = "llama3"
-    attention_factor: float = 1.0
-    whole_pairs: bool = True
-
-
-class StoredConfig(Strict, frozen=True):
-    """A new field of `DecoderConfig` goes here too, with a new version of this file and of the run's record."""
-
-    vocab_size: int
-    width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    ffn_width: int
-    context: int
-    head_size: int | None
-    norm_eps: float
-    rope_base: float
-    rope_scaling: StoredScaling | None
-    tied: bool
-    # Version 1 had none of these, and its models were what the defaults say.
-    qkv_bias: bool = False
-    output_bias: bool = False
-    ffn_bias: bool = False
-    norm: str = "rms"
-    qk_norm: bool = False
-    post_norms: bool = False
-    activation: str = "silu"
-    gated: bool = True
-    learned_positions: int | None = None
-    rope_size: int | None = None
-    no_rope_layers: tuple[int, ...] = ()
-    window: int | None = None
-    full_layers: tuple[int, ...] = ()
-    window_rope_base: float | None = None
-    scaled_embedding: bool = False
-    attention_scale: float | None = None
-    logit_cap: float | None = None
-
-    @classmethod
-    def of(cls, config: DecoderConfig) -> "StoredConfig":
-        return msgspec.convert(msgspec.to_builtins(config), cls)
-
-    def config(self) -> DecoderConfig:
-        return DecoderConfig(**msgspec.to_builtins(self))
-
-
-def config_from_1(stored: object) -> object:
-    defaults = {
-        "head_size": None,
-        "norm_eps": 1e-6,
-        "rope_base": 10_000.0,
-        "rope_scaling": None,
-        "tied": True,
-    }
-    return records.with_defaults(stored, defaults)
-
-
-class Base(Strict, frozen=True, omit_defaults=True):
-    """A model that another began from: where it lay, a hash of its weights, its context and its family."""
-
-    address: str
-    identity: str
-    context: int
-    family: str | None = None
-
-
-class Adaptation(Strict, frozen=True):
-    """What makes a model an adapter. With a `base`, only the adapter's own weights are stored."""
-
-    adapter: Adapter
-    quantization: Quantization | None
-    base: Base | None
-
-    @classmethod
-    def of(cls, model: Architecture, base: Base | None) -> "Adaptation | None":
-        return (
-            None if model.adapter is None else cls(model.adapter, model.quantization if base else None, base)
-        )
+_VERSION = 2
 
 
 class _Header(Strict, frozen=True):
+    """What an earlier version left out is as the defaults say."""
+
     version: int
-    config: StoredConfig
-    code: Stamp | None
+    config: DecoderConfig
+    code: Stamp | None = None
     adaptation: Adaptation | None = None
-
-
-def _from_1(header: Json) -> Json:
-    return header | {"config": config_from_1(header.get("config")), "code": None}
-
-
-_MIGRATIONS = [_from_1]
 
 
 class Saved(NamedTuple):
@@ -167,9 +74,7 @@ def write(
     tokenizer: str | None = None,
 ) -> None:
     """The `tokenizer` is packed, and means nothing here."""
-    header = _Header(
-        records.newest(_MIGRATIONS), StoredConfig.of(model.config), model.stamp, Adaptation.of(model, base)
-    )
+    header = _Header(_VERSION, model.config, model.stamp, Adaptation.of(model, base))
     metadata = {_KEY: json.dumps(msgspec.to_builtins(header), separators=(",", ":"))}
     if tokenizer:
         metadata[_TOKENIZER] = tokenizer
@@ -188,15 +93,11 @@ def read(folder: Path) -> Saved:
     file = TensorFile(path)
     if _KEY not in file.metadata:
         raise InputError(f"{path} was not saved by gpudrop")
-    try:
-        stored = json.loads(file.metadata[_KEY])
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
-    header = records.decode(stored, _Header, _MIGRATIONS, path)
-    try:
-        config = header.config.config()
-    except InputError as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+    with blaming(path):
+        stored = msgspec.convert(json.loads(file.metadata[_KEY]), Json)
+        version_of(stored, _VERSION)
+        header = decode(stored, _Header)
+    config = header.config
     if any(dtype.itemsize < 4 for dtype in file.dtypes.values()):
         raise InputError(f"{path} is damaged: its weights are not float32 or float64")
     tokenizer = file.metadata.get(_TOKENIZER)
@@ -206,10 +107,9 @@ def read(folder: Path) -> Saved:
     model = Architecture(config, adapter=adapted.adapter if adapted else None)
     is_whole = adapted is None or adapted.base is None
     # The layer count is checked first, so that a damaged one cannot make us build a billion blocks.
-    if config.layers < (len(file) if is_whole else _MOST_LAYERS):
-        shapes = {
-            name: weight.shape for name, weight in (model.weights if is_whole else model.changing).items()
-        }
+    if config.layers < MOST_LAYERS and (config.layers < len(file) or not is_whole):
+        weights = model.weights if is_whole else model.changing
+        shapes = {name: weight.shape for name, weight in weights.items()}
         if shapes == file.shapes:  # in the model's order, whatever the file's
             return Saved(config, None, adapted, Tensors(shapes, file.__getitem__), tokenizer)
     raise InputError(f"{path} is damaged: its tensors do not match its config")

@@ -69,11 +69,6 @@ class Adapter(Strict, frozen=True):
     def scale(self) -> float:
         return self.alpha / self.rank
 
-    def record(self) -> dict[str, object]:
-        """Its part in a run's identity. A later field must show only if it is set, so that stored runs keep theirs."""
-        always = {"rank": self.rank, "alpha": self.alpha, "dropout": self.dropout, "targets": [*self.targets]}
-        return always | ({"new_rows": [*self.new_rows]} if self.new_rows else {})
-
     def attach(self, base: Outline) -> None:
         """Add the adapters to layers that have no memory yet."""
         linears = [layer for _, layer in base.layers if isinstance(layer, Linear)]

@@ -89,7 +89,7 @@ class ForwardRecord(NamedTuple):
         return self.architecture.demand(self.policy, self.batch.shape)
 
     def tickets(self) -> tuple[Ticket, ...]:
-        run = self.run or digest([self.architecture.record(), self.policy.record(), self.dtype, self.device])
+        run = self.run or digest([self.architecture.facts, self.policy.facts, self.dtype, self.device])
         issued = partial(issue, run=run, batch=self.batch.identity, model=self.model, revision=self.revision)
         tickets = []
         for site, p, shape, offset in filter(None, self.demand.portions):

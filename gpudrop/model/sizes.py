@@ -52,11 +52,14 @@ class Sizes:
 
     def __post_init__(self) -> None:
         for field in fields(Sizes):
-            if (value := getattr(self, field.name)) is not None or field.default is not None:
-                self._settle(**{field.name: checked(field.name, value)})
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                value = checked(field.name, value)
+            self._settle(**{field.name: value})  # a default too, or msgspec would not write it
         self._check_heads()
         for name in ("no_rope_layers", "full_layers"):
-            if (last := max(getattr(self, name), default=0)) >= self.layers:
+            last = max(getattr(self, name), default=0)
+            if last >= self.layers:
                 raise InputError(f"{name} has layer {last}, but the layers are 0 to {self.layers - 1}")
         if self.learned_positions is not None and self.context > self.learned_positions:
             raise InputError(
@@ -83,8 +86,11 @@ class Sizes:
 
     @property
     def rotation(self) -> Rotation:
-        size = self.head_layout.size
-        turned = 0 if self.learned_positions else size if self.rope_size is None else self.rope_size
+        size = turned = self.head_layout.size
+        if self.learned_positions:
+            turned = 0
+        elif self.rope_size is not None:
+            turned = self.rope_size
         return Rotation(size, turned, self.rope_base, self.rope_scaling)
 
     @property
@@ -96,11 +102,14 @@ class Sizes:
 
     def of_layer(self, index: int) -> Self:
         """As one block sees it: with that block's own window and RoPE."""
-        own = replace(self, window=None) if index in self.full_layers else self
+        own = self
+        if index in self.full_layers:
+            own = replace(own, window=None)
         if own.window_rope_base is not None:
             own = replace(own, rope_base=own.window_rope_base, rope_scaling=None)
-        rope_size = 0 if index in self.no_rope_layers else self.rope_size
-        return replace(own, rope_size=rope_size, no_rope_layers=(), full_layers=(), window_rope_base=None)
+        if index in self.no_rope_layers:
+            own = replace(own, rope_size=0)
+        return replace(own, no_rope_layers=(), full_layers=(), window_rope_base=None)
 
     def _check_heads(self) -> None:
         if self.heads % self.kv_heads:
@@ -118,10 +127,10 @@ class Sizes:
             )
         if self.qk_norm and size > WIDEST_NORMED_HEAD:
             raise InputError(f"qk_norm takes a head size of at most {WIDEST_NORMED_HEAD}, not {size}")
-        self._settle(
-            head_size=None if size * self.heads == self.width else size,
-            rope_size=None if self.rope_size == size else self.rope_size,
-        )
+        if size * self.heads == self.width:
+            self._settle(head_size=None)
+        if self.rope_size == size:
+            self._settle(rope_size=None)
 
     def _settle(self, **values: object) -> None:
         for name, value in values.items():

@@ -112,12 +112,11 @@ def rate_at(update: int, schedule: Schedule | None, own: float) -> float:
     return schedule(update)
 
 
-def record(schedule: Schedule | None) -> object:
-    """Its part in a trainer's identity. A user's own counts only by its name."""
+def facts_of(schedule: Schedule | None) -> object:
+    """What tells it from another. A user's own counts only by its name."""
     if isinstance(schedule, ScalingSchedule):
-        return {"scales by": record(schedule.factor)}
+        return {"scales by": facts_of(schedule.factor)}
     name = getattr(schedule, "__qualname__", type(schedule).__qualname__)
     if isinstance(schedule, WarmupSchedule):
-        fields = {field: float(value) for field, value in dataclasses.asdict(schedule).items()}
-        return fields if isinstance(schedule, CosineSchedule) else {"kind": name, **fields}
-    return None if schedule is None else name
+        return {"kind": name} | {field: float(value) for field, value in dataclasses.asdict(schedule).items()}
+    return name

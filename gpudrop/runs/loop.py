@@ -3,8 +3,10 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from statistics import fmean
 
 import numpy as np
 from msgspec import UNSET, UnsetType
@@ -21,9 +23,11 @@ from gpudrop.checkpoints.snapshots import Snapshots
 from gpudrop.flags import DEFAULT_SAVE_MINUTES
 from gpudrop.model.batch import Batch
 from gpudrop.runs.analysis.report import report
-from gpudrop.runs.callback import Callback
-from gpudrop.runs.divergence import Divergence
+from gpudrop.runs.callbacks import Callback
 from gpudrop.runs.stepper import Stepper
+
+_UPDATES = 10
+_MARGIN = 1.0  # of loss: a perplexity e times as high
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +36,8 @@ class Loop:
     """The caller holds the run's lock, and the `journal` ends where the trainer stands."""
 
     def __init__(self, run: Run, stepper: Stepper, journal: Journal, callbacks: Sequence[Callback]) -> None:
-        self._run, self._stepper, self._job, self._trainer = run, stepper, stepper.job, stepper.trainer
+        self._run, self._stepper, self._trainer = run, stepper, stepper.trainer
+        self._settings, self._steps, self._model = run.record.settings, run.record.steps, stepper.job.model
         self._journal, self._callbacks = journal, callbacks
         self._snapshots = Snapshots(run)
         start = run.record.start.updates
@@ -44,7 +49,7 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def run(self, stop_after: int | None) -> None:
-        last = min(stop_after or self._job.steps, self._job.steps)
+        last = min(stop_after or self._steps, self._steps)
         with ExitStack() as ending, stopping_gently() as stop:
             for callback in self._callbacks:
                 callback.on_start(self._run, self._trainer.updates)
@@ -71,7 +76,8 @@ class Loop:
                 raise _SpoiledError from None
             with self._saving_if_output_fails(step):
                 self._enter(metrics)
-            if warning := self._divergence.warning(step, metrics.loss):
+            warning = self._divergence.warning(step, metrics.loss)
+            if warning:
                 _log.warning("%s", warning)
             if self._is_best(metrics) or self._save_is_due(step) or step == last or stop.signal:
                 self._save()
@@ -102,18 +108,22 @@ class Loop:
 
     def _validation_before(self, step: int) -> float | UnsetType:
         """Of weights that were trained elsewhere, and that this split has not yet judged."""
-        record = self._run.record
-        new = record.base is not None if step == 1 else record.parent and not record.parent.same_validation
-        if new and step == record.start.updates + 1 and record.settings.eval_every:
+        recipe = self._run.record.recipe
+        if step == 1:
+            is_new = recipe.model.base is not None
+        else:
+            is_new = recipe.parent is not None and not recipe.parent.same_validation
+        if is_new and step == recipe.start.updates + 1 and self._settings.eval_every:
             with suppress(NonFiniteError):  # the update will meet that too, and can be replayed
-                if (loss := self._stepper.validate()) is not None:
+                loss = self._stepper.validate()
+                if loss is not None:
                     self._best = loss
                     return loss
         return UNSET
 
     def _validates_after(self, step: int) -> bool:
-        every = self._run.record.settings.eval_every
-        return every > 0 and (step % every == 0 or step == self._job.steps)
+        every = self._settings.eval_every
+        return every > 0 and (step % every == 0 or step == self._steps)
 
     def _is_best(self, metrics: Metrics) -> bool:
         if metrics.val_loss is None or metrics.val_loss >= self._best:
@@ -122,7 +132,7 @@ class Loop:
         return True
 
     def _save_is_due(self, step: int) -> bool:
-        every = self._run.record.settings.save_every
+        every = self._settings.save_every
         if every is None:
             return time.monotonic() - self._saved_at >= 60 * DEFAULT_SAVE_MINUTES
         return every > 0 and step % every == 0
@@ -131,15 +141,17 @@ class Loop:
         step = self._trainer.updates
         with region("snapshot"):
             state = self._trainer.state().with_tensors(lambda tensors: tensors.map(_finite))
-            self._snapshots.save(step, state, self._job.spec.model)
+            self._snapshots.save(step, state, self._model)
         self._saved_at = time.monotonic()
         for callback in self._callbacks:
             callback.on_save(step)
         self._snapshots.prune(self._journal)
 
     def _diverged(self, error: NonFiniteError) -> NonFiniteError:
-        step = self._trainer.updates + (not isinstance(error, _SpoiledError))
-        replay = command_line("replay", self._run.folder, "--step", step, *self._job.spec.model.flags)
+        step = self._trainer.updates
+        if not isinstance(error, _SpoiledError):  # so it was the next that failed
+            step += 1
+        replay = command_line("replay", self._run.folder, "--step", step, *self._model.flags)
         return NonFiniteError(
             f"update {step:,} gave values that are NaN or infinite, and no snapshot holds them; "
             f"`{replay}` shows where they began, "
@@ -164,3 +176,32 @@ def leave_report(run: Run) -> None:
         report(run)
     except InputError as error:
         _log.warning("%s", error)
+
+
+class Divergence:
+    """It warns when ten updates in a row are far above the lowest mean of ten, which no spike or noise does."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._recent: deque[float] = deque(maxlen=_UPDATES)
+        self._guessing, self._lowest, self._warned = math.log(vocab_size), math.inf, False
+
+    def warning(self, step: int, loss: float | None) -> str | None:
+        """Give it each update in turn. It warns again only after the loss has come back."""
+        if loss is None:
+            return None
+        recent = self._recent
+        recent.append(loss)
+        # One loss is too noisy to go by, but a run that blows up at once has no better mean.
+        if len(recent) > 2:
+            self._lowest = min(self._lowest, fmean(recent))
+        else:
+            self._lowest = min(self._lowest, max(loss, self._guessing))
+        bar = self._lowest + _MARGIN
+        self._warned &= max(recent) > bar
+        if self._warned or len(recent) < _UPDATES or min(recent) <= bar:
+            return None
+        self._warned = True
+        return (
+            f"the loss is diverging: it was down to {self._lowest:.2f}, and is {fmean(recent):.2f} at update "
+            f"{step:,}; try a lower --lr or a longer --warmup, anew or with --from a snapshot before it rose"
+        )

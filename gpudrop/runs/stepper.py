@@ -12,15 +12,21 @@ from typing import TYPE_CHECKING
 from msgspec import UNSET
 
 from gpudrop.backend.watch import region
+from gpudrop.base.errors import SnapshotError
+from gpudrop.checkpoints.folder import Run
 from gpudrop.checkpoints.journal import Metrics
+from gpudrop.checkpoints.snapshots import Snapshots
+from gpudrop.checkpoints.state import read_snapshot
 from gpudrop.checkpoints.stored import warn_of_float16
 from gpudrop.data.order import in_order
 from gpudrop.data.packing import Packing
 from gpudrop.memory.traffic import idleness
 from gpudrop.model.batch import Batch, prepacked
+from gpudrop.model.weight import Values
 from gpudrop.parallel.leader import Leader
-from gpudrop.runs.setup.job import Job
-from gpudrop.runs.setup.survey import survey
+from gpudrop.runs.branch import state_at_fork
+from gpudrop.runs.environment import survey
+from gpudrop.runs.job import Job
 from gpudrop.training.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -30,31 +36,65 @@ _log = logging.getLogger(__name__)
 
 
 class Stepper:
-    """Its `trainer` starts as it is before update 1, on all the `ranks`. A `blank` one awaits a snapshot's weights."""
+    """The one place where a run's trainer is built, for one process or for all the `ranks`."""
 
-    def __init__(self, job: Job, ranks: "World | None" = None, *, blank: bool = False) -> None:
-        self.job, spec, backend = job, job.spec, job.backend
-        weights = job.source.frozen_base() if blank else job.source.weights()
+    def __init__(self, job: Job, weights: Values, ranks: "World | None" = None) -> None:
+        self.job, spec, backend = job, job.placement.spec, job.backend
         free = survey(ranks, backend, spec)
-        warn_of_float16(job.record.base.family if job.record.base else None, spec.dtype)
         if free is not None:
-            leaner = job.sizing.within_free_memory(free)
-            spec = dataclasses.replace(spec, recompute=leaner.recompute, offload=leaner.offload)
-        if advice := idleness(spec) or job.sizing.hint:
-            _log.warning("%s", advice)
-        self.trainer: Trainer | Leader = (
-            spec.trainer(backend, weights) if ranks is None else Leader(ranks, spec, backend, weights)
-        )
+            spec = job.placement.within_free_memory(free)
+        if job.recipe.model.base is not None:
+            warn_of_float16(job.recipe.model.base.family, spec.dtype)
+        idle = idleness(spec)
+        if idle:
+            _log.warning("%s", idle)
+        self.trainer: Trainer | Leader
+        if ranks is None:
+            self.trainer = spec.trainer(backend, weights)
+        else:
+            self.trainer = Leader(ranks, spec, backend, weights)
         self._read_ahead: dict[int, Batch] = {}
+
+    @classmethod
+    def started(cls, job: Job, ranks: "World | None" = None) -> "Stepper":
+        """As it is before the run's first update."""
+        if job.recipe.parent is None:
+            return cls(job, job.first_weights(), ranks)
+        stepper = cls(job, job.frozen_weights(), ranks)
+        stepper.trainer.restore(state_at_fork(job.recipe.parent, stepper.trainer.state()))
+        return stepper
+
+    @classmethod
+    def restored(cls, job: Job, run: Run, step: int | None, ranks: "World | None" = None) -> "Stepper":
+        """As it was at the snapshot of an update or, with None, at the start."""
+        if step is None:
+            return cls.started(job, ranks)
+        stepper, folder = cls(job, job.frozen_weights(), ranks), Snapshots(run).path(step)
+        state = read_snapshot(folder, job.recipe, like=stepper.trainer.state())
+        consumed = job.batches.pace.after(step).microbatches
+        if (
+            not job.rows.items() <= run.record.environment_of(step).items()
+        ):  # other rows make other microbatches
+            state = dataclasses.replace(state, batches=consumed, data_cursor=consumed)
+        try:
+            if state.updates != (step,) or step > run.record.steps:
+                raise SnapshotError(f"it is not the state after update {step:,} of this run")
+            if state.batches != consumed:
+                raise SnapshotError(
+                    f"wrong batch cursor: its updates take {consumed:,}, not {state.batches:,}"
+                )
+            stepper.trainer.restore(state)
+        except SnapshotError as error:
+            raise SnapshotError(f"cannot use the snapshot {folder}: {error}") from error
+        return stepper
 
     def group(self, step: int) -> Iterator[Batch]:
         """The microbatches of an update."""
         for index in self.job.batches.group(step):
-            yield (
-                self._read_ahead.pop(index)
-                if index in self._read_ahead
-                else self.job.batches.microbatch(index)
-            )
+            if index in self._read_ahead:
+                yield self._read_ahead.pop(index)
+            else:
+                yield self.job.batches.microbatch(index)
 
     def update(self, group: Iterable[Batch]) -> Metrics:
         """Make the next update from its microbatches, and return its line for the journal."""
@@ -73,7 +113,7 @@ class Stepper:
             grad_norm=_finite(update.grad_norm),
             lr=update.lr,
             tokens=trainer.targets,
-            inputs=sum(inputs) if self.job.record.packing == Packing.BEST_FIT else UNSET,
+            inputs=sum(inputs) if self.job.batches.packing == Packing.BEST_FIT else UNSET,
             dropout_cursor=trainer.dropout.cursor,
             fingerprint=trainer.fingerprint(),
             skipped=update.skipped,
@@ -96,4 +136,6 @@ class Stepper:
 
 
 def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+    if math.isfinite(value):
+        return value
+    return None

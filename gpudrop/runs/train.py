@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from gpudrop.base import checks
 from gpudrop.base.checks import AnyPath, Paths
 from gpudrop.base.disk import locked
@@ -27,18 +25,19 @@ from gpudrop.checkpoints.folder import (
     recorded,
 )
 from gpudrop.checkpoints.journal import Journal, read_journal, write_journal
-from gpudrop.checkpoints.record import drift_between
+from gpudrop.checkpoints.record import Record, drift_between
 from gpudrop.checkpoints.snapshots import Snapshots, check_record
+from gpudrop.data.splits import sources_of
+from gpudrop.data.summary import summarize
 from gpudrop.flags import check_cut
 from gpudrop.model.code import GivenCode
 from gpudrop.parallel.launch import launched, lead, world
-from gpudrop.runs.callback import Callback
+from gpudrop.runs.callbacks import Callback, Profile
+from gpudrop.runs.config_file import with_config
+from gpudrop.runs.job import Job, reopen
 from gpudrop.runs.loop import Loop, leave_report
-from gpudrop.runs.profile import Profile
-from gpudrop.runs.reopen import drift, reopen, restored, started
-from gpudrop.runs.setup.config_file import with_config
-from gpudrop.runs.setup.fork import Fork, requested
-from gpudrop.runs.setup.job import Job, prepare
+from gpudrop.runs.resolve import Resolution
+from gpudrop.runs.stepper import Stepper
 
 _log = logging.getLogger(__name__)
 
@@ -64,9 +63,9 @@ def train(
     With `profile`, it ends by printing the time of an update, by op and by block.
     `from_run` is a run or a snapshot to go on from, with its state, its data, and the settings that are not given.
     """
-    settings |= {"from_run": from_run}
-    work = partial(_train, data, out, config, stop_after, callbacks, code, settings | {"profile": profile})
-    return lead(work, arguments=(data, out, config, stop_after, settings))
+    settings |= {"data": data, "out": out, "stop_after": stop_after, "from_run": from_run}
+    work = partial(_train, config, callbacks, settings | {"code": code, "profile": profile})
+    return lead(work, arguments=(config, settings))
 
 
 def resume(
@@ -88,37 +87,63 @@ def resume(
     return lead(work, arguments=(run, data, stop_after, changes))
 
 
-def _train(
-    data: Paths,
-    out: AnyPath | None,
-    config: AnyPath | None,
-    stop_after: int | None,
-    callbacks: Sequence[Callback],
-    code: GivenCode | None,
-    settings: dict[str, Any],
-) -> Run:
-    settings = with_config(config, data=data, out=out, stop_after=stop_after, code=code, **settings)
-    out, stop_after, code, profile = map(settings.get, ("out", "stop_after", "code", "profile"))
-    if profile is not None and checks.switch("--profile", profile):
+def _train(config: AnyPath | None, callbacks: Sequence[Callback], given: dict[str, Any]) -> Run:
+    given = with_config(config, **given)
+    out, stop_after = given.get("out"), given.get("stop_after")
+    if checks.switch("--profile", given.get("profile", False)):
         callbacks = [Profile(), *callbacks]
-    folder = None if out is None else Path(out)
-    if folder is not None:
-        check_unused(folder, code)
-    check_cut(settings.get("cut"), launched().size)
-    asked, fork = requested(settings)
-    _check_stop(stop_after, after=fork.step if fork else 0)
-    job = prepare(asked, code, None, partial(_tell_reading, callbacks), launched().size, fork)
-    if fork and (drifted := drift_between(fork.run.record.environment_of(fork.step), job.record.environment)):
-        _log.warning(
-            "the bits may differ from those that the parent would reach, as %s", then_and_now(drifted)
-        )
-    for callback in callbacks:
-        callback.on_data(job.summary)
-    return _on_the_device(job, partial(_begin, job, fork, folder, stop_after, callbacks))
+    if out is not None:
+        out = Path(out)
+        check_unused(out, given.get("code"))
+    check_cut(given.get("cut"), launched().size)
+
+    resolution = Resolution(given, partial(_tell_reading, callbacks))
+    branch = resolution.branch
+    _check_stop(stop_after, after=branch.step if branch else 0)
+    job = resolution.job(launched().size)
+    journal: Journal = {}
+    if branch and job.recipe.parent:
+        journal = branch.journal(job.recipe.parent)
+        then = dict(branch.run.record.environment_of(branch.step))
+        if job.recipe.data.training != branch.run.record.training:  # by choice
+            then |= job.rows
+        drifted = drift_between(then, job.environment)
+        if drifted:
+            _log.warning(
+                "the bits may differ from those that the parent would reach, as %s", then_and_now(drifted)
+            )
+    if callbacks:
+        summary = summarize(job.splits.whole, job.splits.validation, job.batches.windows)
+        for callback in callbacks:
+            callback.on_data(summary)
+    return _on_the_device(job, partial(_begin, job, journal, out, stop_after, callbacks))
+
+
+def _begin(
+    job: Job, journal: Journal, out: Path | None, stop_after: int | None, callbacks: Sequence[Callback]
+) -> Run:
+    stepper = Stepper.started(job, world())
+    record = Record(
+        identity=job.identity,
+        recipe=job.recipe,
+        flags=job.chosen.unplaced(),
+        sources=sources_of(job.splits.whole),
+        environment=job.environment,
+    )
+    with claimed(out, record.parent.address if record.parent else job.settings.model) as folder:
+        try:
+            run = create_run(folder, record, job.tokenizer, job.splits.validation, journal)
+            Loop(run, stepper, journal, callbacks).run(stop_after)
+        except Exception as error:
+            # A run that diverged at once is kept, since `replay` can explain it.
+            if stepper.trainer.updates == job.recipe.start.updates and not isinstance(error, NonFiniteError):
+                discard_run(folder)
+            raise
+    return run
 
 
 def _resume(
-    run: AnyPath,
+    name: AnyPath,
     data: Paths,
     stop_after: int | None,
     allow_drift: bool,
@@ -128,47 +153,29 @@ def _resume(
 ) -> Run:
     check_cut(changes.get("cut"), launched().size)
     _check_stop(stop_after)
-    with locked(open_run(run).folder):
-        run = open_run(run)  # as the last writer left it
-        run.record.settings.changed(**changes)  # a finished run refuses the same ones as any other
-        last = min(filter(None, (stop_after, run.record.settings.steps)), default=1)
-        snapshot = Snapshots(run).newest()
-        journal = read_journal(run.folder / JOURNAL, through=snapshot or run.record.start.updates)
-        if snapshot is not None and snapshot >= last:
+    with locked(open_run(name).folder):
+        run = open_run(name)  # as the last writer left it
+        run.record.settings.resumed(**changes)  # a finished run refuses the same ones as any other
+        snapshot, start = Snapshots(run).newest(), run.record.start.updates
+        journal = read_journal(run.folder / JOURNAL, through=snapshot or start)
+        if snapshot is not None:
             check_record(run, snapshot)
-            _tidy(run, journal)
-            return run
-        progress = partial(_tell_reading, callbacks)
-        job = reopen(run, snapshot, snapshot or 0, data, code, progress, launched().size, **changes)
-        if (drifted := drift(run, job, snapshot or 0)) and not allow_drift:
+            if snapshot >= min(stop_after or run.record.steps, run.record.steps):
+                _tidy(run, journal)
+                return run
+
+        job = reopen(
+            run, snapshot or 0, data, code, partial(_tell_reading, callbacks), launched().size, **changes
+        )
+        drifted = job.drift_from(run, snapshot or 0)
+        if drifted and not allow_drift:
             raise InputError(
                 f"the bits will differ from those of an unbroken run, as {then_and_now(drifted)}; "
                 "to go on all the same, add --allow-drift"
             )
         if snapshot is None:
-            _log.warning(
-                "%s has no whole snapshot, so it starts again from update %d",
-                run.folder,
-                run.record.start.updates + 1,
-            )
+            _log.warning("%s has no whole snapshot, so it starts again from update %d", run.folder, start + 1)
         return _on_the_device(job, partial(_go_on, run, job, snapshot, journal, stop_after, callbacks))
-
-
-def _begin(
-    job: Job, fork: Fork | None, out: Path | None, stop_after: int | None, callbacks: Sequence[Callback]
-) -> Run:
-    record, stepper = job.record, started(job, world())
-    journal = fork.journal(record.parent) if fork and record.parent else {}
-    with claimed(out, record.parent.address if record.parent else record.settings.model) as folder:
-        try:
-            run = create_run(folder, record, job.source.tokenizer, job.splits.validation, journal)
-            Loop(run, stepper, journal, callbacks).run(stop_after)
-        except Exception as error:
-            # A run that diverged at once is kept, since `replay` can explain it.
-            if stepper.trainer.updates == record.start.updates and not isinstance(error, NonFiniteError):
-                discard_run(folder)
-            raise
-    return run
 
 
 def _go_on(
@@ -179,14 +186,15 @@ def _go_on(
     stop_after: int | None,
     callbacks: Sequence[Callback],
 ) -> Run:
-    stepper = restored(run, job, snapshot, world())
+    stepper = Stepper.restored(job, run, snapshot, world())
+    settings = job.chosen.filled(data=[_portable(path, run.folder) for path in job.chosen.data])
+    record = run.record.resumed(
+        stepper.trainer.updates, settings, sources_of(job.splits.whole), job.environment
+    )
     # All that could refuse is behind us, and each of these writes can be done again after a crash.
     Snapshots(run).set_aside(after=snapshot)
     write_journal(run.folder / JOURNAL, journal.values())
-    settings = replace(
-        job.record.settings, data=tuple(_portable(path, run.folder) for path in job.record.settings.data)
-    )
-    run = recorded(run.folder, run.record.resumed(stepper.trainer.updates, settings, job.record.environment))
+    run = recorded(run.folder, record)
     Loop(run, stepper, journal, callbacks).run(stop_after)
     return run
 
@@ -199,7 +207,8 @@ def _tell_reading(callbacks: Sequence[Callback], done: int, total: int) -> None:
 def _tidy(run: Run, journal: Journal) -> None:
     """What a run that died just after its last snapshot left undone."""
     Snapshots(run).prune(journal)
-    if not (run.folder / REPORT).exists():
+    report = run.folder / REPORT
+    if not report.exists() or report.stat().st_mtime < (run.folder / JOURNAL).stat().st_mtime:
         leave_report(run)
 
 
@@ -211,14 +220,15 @@ def _on_the_device(job: Job, work: Callable[[], Run]) -> Run:
         traceback.clear_frames(error.__traceback__)
         gc.collect()
         if isinstance(error, OutOfMemoryError):
-            raise OutOfMemoryError(f"{error}; {job.sizing}") from error
+            raise OutOfMemoryError(f"{error}; {job.placement}") from error
         raise
 
 
 def _portable(path: str, folder: Path) -> str:
     """Data inside the run's folder is named from there, so that it moves with the run."""
-    inside = Path(path).is_relative_to(folder.absolute())
-    return Path(path).relative_to(folder.absolute()).as_posix() if inside else path
+    if Path(path).is_relative_to(folder.absolute()):
+        return Path(path).relative_to(folder.absolute()).as_posix()
+    return path
 
 
 def _check_stop(stop_after: int | None, after: int = 0) -> None:

@@ -8,9 +8,13 @@ from gpudrop.backend.dtypes import HostArray
 from gpudrop.base import rng
 from gpudrop.base.errors import SnapshotError
 from gpudrop.dropout.probability import shown
+from gpudrop.model.decoder import Decoder
 from gpudrop.model.tensors import Tensors
+from gpudrop.optim import schedule
 from gpudrop.optim.optimizers import OptimizerState
-from gpudrop.training.updater import LossScale
+from gpudrop.training.lanes import lane_count
+from gpudrop.training.passes import Passes
+from gpudrop.training.updater import LossScale, Updater
 
 COMMITTED = "committed"  # the phase with no open group and no gradient
 
@@ -70,7 +74,7 @@ class Snapshot:
             raise SnapshotError(
                 f"wrong batch cursor: the data is at batch {self.data_cursor}, but {self.batches} were consumed"
             )
-        match self.settings:  # which may have come from a file
+        match self.settings:
             case {"dropout": {**policy}}:
                 for name, what in (("p", ""), ("attention", " attention"), ("embedding", " the embedding")):
                     theirs, ours = (shown(name, record) for record in (policy, settings["dropout"]))
@@ -79,8 +83,32 @@ class Snapshot:
                             f"another probability: the snapshot drops{what} at {theirs}, this trainer at {ours}"
                         )
         differing = [name for name, value in settings.items() if self.settings.get(name) != value]
-        differing += ["data"] * (self.data != data)
+        if self.data != data:
+            differing.append("data")
         if differing or self.run != run:
             raise SnapshotError(
                 f"another run: the snapshot differs in its {', '.join(differing) or 'identity'}"
             )
+
+
+def describe(passes: Passes, updater: Updater) -> dict[str, Any]:
+    """The `settings` of a trainer's snapshots, whose hash names it unless a run does. They are never stored."""
+    parts = [part for group in updater.groups for part in group.parts]
+    model: object = type(passes.model).__qualname__
+    if isinstance(passes.model, Decoder):
+        model = passes.model.network.architecture.facts
+    return {
+        "model": model,
+        "parameters": [[name, list(parameter.shape)] for name, parameter in passes.weights.items()],
+        "dtype": sorted({parameter.dtype for parameter in passes.weights.values()}),
+        "backend": passes.backend.name,
+        "dropout": passes.dropout.policy.facts,
+        "optimizers": [part.optimizer.settings() for part in parts],
+        "schedules": [schedule.facts_of(part.schedule) for part in parts],
+        "clip": updater.clip,
+        "groups": [
+            {"every": group.every, "lanes": lane_count(group.every, updater.lanes)}
+            for group in updater.groups
+        ],
+        "denominator": "the group's valid targets" if updater.summed else "the batch's valid targets",
+    }

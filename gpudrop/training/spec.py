@@ -1,7 +1,7 @@
-"""The one description of a training job, which the trainer, the planner and the ranks all take."""
+"""A job as the trainer, the planner and the ranks take it: the objects that a recipe makes, and where they run."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.backend.base import Backend
@@ -58,7 +58,8 @@ class Cut:
         far: set[Weight] = set()
         near = {*Outline(model.outline.root, without=stack).weights.values()}
         for index, block in enumerate(stack.blocks):
-            (far if index in self.blocks else near).update(Outline(block).weights.values())
+            side = far if index in self.blocks else near
+            side.update(Outline(block).weights.values())
         names = [name for name, weight in model.weights.items() if weight in far]
         for name in names:
             if model.weights[name] in near:
@@ -84,19 +85,19 @@ class JobSpec:
     optimizer: MakeOptimizer
     dropout: Policy
     uses_muon: bool = False  # whether the optimizer is one, and so needs its kernels and whole matrices
-    schedule: Schedule | None = None
+    schedule: Schedule | None = field(default=None, compare=False)  # which takes no memory
     clip: float | None = None
     batch: int = 1  # rows of a microbatch, each as long as the context
     every: int = 1
     lanes: int | None = None
-    # These change only speed and memory, unless a cut has an optimizer, an `every` or a schedule of its own.
+    # The placement. It changes only speed and memory, unless a cut has its own optimizer, `every` or schedule.
     recompute: Recompute = "none"
     offload: Offload = NO_PART
     ranks: int = 1
     cut: Cut | None = None
     # These name the run and its data in tickets and snapshots.
-    run: str | None = None
-    data: str | None = None
+    run: str | None = field(default=None, compare=False)
+    data: str | None = field(default=None, compare=False)
 
     @property
     def config(self) -> DecoderConfig:
@@ -145,11 +146,12 @@ class JobSpec:
 
     def groups(self) -> dict[int, dict[str, int]]:
         """For each distinct `every`, the sizes of the parameters that move by it."""
-        far = set(self.cut.names(self.model)) if self.cut else set()
+        far: dict[str, int] = {}
+        if self.cut and self.cut.every:
+            far = dict.fromkeys(self.cut.names(self.model), self.cut.every)
         groups: dict[int, dict[str, int]] = {}
         for name, weight in self.model.trained.items():
-            own = self.cut.every if self.cut and name in far else None
-            groups.setdefault(own or self.every, {})[name] = weight.size
+            groups.setdefault(far.get(name, self.every), {})[name] = weight.size
         return groups
 
     def part(self, parameters: Mapping[str, Parameter], beyond: Cut | None = None) -> Part:
@@ -160,7 +162,10 @@ class JobSpec:
                 "each process makes its own optimizer, so give a function of the parameters, "
                 f"such as functools.partial(gpudrop.AdamW, lr=1e-3), not {make!r}"
             )
-        part = Part(make(parameters), *((beyond.every, beyond.schedule) if beyond else ()))
+        if beyond is None:
+            part = Part(make(parameters))
+        else:
+            part = Part(make(parameters), beyond.every, beyond.schedule)
         if list(part.optimizer.parameters.items()) != list(parameters.items()):
             raise InputError("the optimizer must take all the parameters that it is given, by their names")
         return part

@@ -22,9 +22,8 @@ from gpudrop.model.output import DecoderOutput
 from gpudrop.model.tensors import Tensors, tensors_of
 from gpudrop.optim.optimizers import Optimizer
 from gpudrop.optim.schedule import Schedule
-from gpudrop.training.identity import describe
 from gpudrop.training.passes import Evaluation, Model, Passes, StepResult, passes_for
-from gpudrop.training.snapshot import COMMITTED, Snapshot
+from gpudrop.training.snapshot import COMMITTED, Snapshot, describe
 from gpudrop.training.updater import Group, Part, Team, Update, Updater, scheduled
 
 _PARTS_LOST = (

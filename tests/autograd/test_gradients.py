@@ -1,5 +1,7 @@
 """Every differentiable function against central differences, in float64, along random directions."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -132,7 +134,7 @@ def test_the_gradient_matches_central_differences(name, device):
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_each_of_a_decoder_s_gradients_matches_central_differences(tied):
-    model = gd.Decoder(gd.DecoderConfig(**GROUPED.record() | {"tied": tied}), device="cpu", dtype="float64")
+    model = gd.Decoder(dataclasses.replace(GROUPED, tied=tied), device="cpu", dtype="float64")
     backward(model, PACKED, gd.Dropout(0.3, seed=2))
     random = np.random.default_rng(0)
     for name, parameter in model.parameters().items():

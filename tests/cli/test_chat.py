@@ -22,7 +22,7 @@ import gpudrop as gd
 from gpudrop.checkpoints.models import open_model
 from gpudrop.data.tokenize.template import ChatTemplate
 from gpudrop.inference import conversation
-from gpudrop.inference.turns import until
+from gpudrop.inference.sampling import until
 from gpudrop.model.decoding import Sampler
 from tests.data.chats import MOVING
 from tests.formats.tools import TEMPLATE, write_base

@@ -2,10 +2,12 @@ import json
 from pathlib import Path
 
 import pytest
+from msgspec.structs import asdict
 
 import gpudrop as gd
+from gpudrop.checkpoints.folder import open_run
 from gpudrop.data.read.finding import expand
-from gpudrop.runs.setup.config_file import with_config
+from gpudrop.runs.config_file import with_config
 from tests.data.tools import chat, jsonl, write
 
 CLEAN = """# Café
@@ -32,9 +34,11 @@ def test_a_config_holds_flags_and_a_shape_and_flags_win(gpudrop):
         "train --config 'my settings/run.toml' --epochs 1 --batch 200 --weight-decay 0.1"
     )
     assert (status, "sample" in out) == (0, False)
-    record = json.loads(Path("my settings/my run é/run.json").read_text())
-    assert {"min_lr": 0, "weight_decay": 0.1, "steps": 3, "batch": 200}.items() <= record["settings"].items()
-    assert {"width": 8, "kv_heads": 2, "ffn_width": 12, "tied": False}.items() <= record["config"].items()
+    record = open_run("my settings/my run é").record
+    assert {"min_lr": 0, "weight_decay": 0.1, "steps": 3, "batch": 200}.items() <= asdict(
+        record.settings
+    ).items()
+    assert {"width": 8, "kv_heads": 2, "ffn_width": 12, "tied": False}.items() <= vars(record.config).items()
     plan = json.loads(gpudrop("plan --config 'my settings/run.toml' --json").out)
     assert plan["parameters"] == gd.load("my settings/my run é", device="cpu").config.parameter_count
     assert gpudrop("replay 'my settings/my run é' --step 1").status == 0
@@ -49,23 +53,23 @@ def test_a_config_reads_the_same_however_it_was_saved(encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("wieght-decay = 0", "line 2: there is no setting 'wieght_decay'; the nearest is 'weight_decay'"),
+        ("wieght-decay = 0", "there is no setting 'wieght_decay'; the nearest is 'weight_decay'"),
         (
             "[shape]\nwidth = 8\nlayer = 2",
-            "line 4: there is no field of a shape 'layer'; the nearest is 'layers'",
+            "there is no field of a shape 'layer'; the nearest is 'layers'",
         ),
-        ("[shape]\ntied = 1", "line 3: tied must be true or false"),
-        ("[shape]\nseed = 2", "line 3: seed is not a field of a shape; put it above [shape]"),
-        ("layers = 2", "line 2: layers is a field of a shape; put it under [shape]"),
-        ("[train]\nlr = 1", "line 2: there is no table [train]; settings go at the top"),
-        ("learning-rate = 1", "line 2: there is no setting 'learning_rate'; here it is called 'lr'"),
-        ("[shape]\nhidden_size = 8", "line 3: there is no setting 'hidden_size'; here it is called 'width'"),
+        ("[shape]\ntied = 1", "tied must be true or false"),
+        ("[shape]\nseed = 2", "seed is not a field of a shape; put it above [shape]"),
+        ("layers = 2", "layers is a field of a shape; put it under [shape]"),
+        ("[train]\nlr = 1", "there is no table [train]; settings go at the top"),
+        ("learning-rate = 1", "there is no setting 'learning_rate'; here it is called 'lr'"),
+        ("[shape]\nhidden_size = 8", "there is no setting 'hidden_size'; here it is called 'width'"),
         ('val = "data\\test.txt"', "control character; put a path with backslashes in single quotes"),
-        ("[model]\nwidth = 8", "line 2: model names a preset"),
-        ('lr = "fast"', "line 2: --lr must be a finite number"),
-        ("device = 0", "line 2: --device must be a name"),
-        ("min_lr = 0\nmin-lr = 0", "line 3: min_lr is set twice"),
-        ("lr = 0,001", "line 2: this is not valid TOML"),
+        ("[model]\nwidth = 8", "model names a preset"),
+        ('lr = "fast"', "--lr must be a finite number"),
+        ("device = 0", "--device must be a name"),
+        ("min_lr = 0\nmin-lr = 0", "min_lr is set twice"),
+        ("lr = 0,001", "(at line 2, column 7)"),
         ('data = "C:\\Users\\me"', "backslashes in single quotes"),
         ("data = " + "[" * 9999, "hundreds deep"),
         ("#" * 2**16, "longer than 65,536 characters"),

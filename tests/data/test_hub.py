@@ -65,7 +65,7 @@ def test_a_run_records_the_revision_and_fetches_that_again_to_resume(hub):
     shutil.rmtree(folder / "home")
     python("import gpudrop as gd; gd.resume('run')")
     record = json.loads((folder / "run" / "run.json").read_text())
-    assert record["settings"]["data"] == [f"hf://datasets/owner/open@{COMMIT}/data/train-00000.jsonl"]
-    assert record["settings"]["val"] == f"hf://datasets/owner/open@{COMMIT}"
-    assert record["validation"]["tokens"] == 9 * len("test line 0.")
+    assert record["flags"]["data"] == [f"hf://datasets/owner/open@{COMMIT}/data/train-00000.jsonl"]
+    assert record["flags"]["val"] == f"hf://datasets/owner/open@{COMMIT}"
+    assert record["recipe"]["data"]["validation"]["tokens"] == 9 * len("test line 0.")
     assert [resumption["drift"] for resumption in record["resumes"]] == [False]

@@ -3,8 +3,8 @@
 import pytest
 
 import gpudrop as gd
-from gpudrop.memory.advice import advice
 from gpudrop.memory.budget import Budget
+from gpudrop.memory.placement import advice
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.code import as_code
 from gpudrop.training.spec import JobSpec

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import gpudrop as gd
-from gpudrop.memory import machine
+from gpudrop.memory import budget
 
 GB = 2**30
 
@@ -16,8 +16,8 @@ def groups(tmp_path, monkeypatch):
     """A machine of 64 GB, whose control groups are the given files."""
     memory = psutil.virtual_memory()._replace(total=64 * GB, available=60 * GB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    monkeypatch.setattr(machine, "_GROUPS", tmp_path / "groups")
-    monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(budget, "_GROUPS", tmp_path / "groups")
+    monkeypatch.setattr(budget, "_OWN_GROUPS", tmp_path / "own")
 
     def write(own, limits):
         (tmp_path / "own").write_text(own)
@@ -44,10 +44,10 @@ def test_plans_keep_within_a_container_s_limit(groups, own, limits, gigabytes):
     groups(own, limits)
     assert gd.plan(device="cpu").budget_bytes == gigabytes * GB
     assert gd.plan().host_budget_bytes == gigabytes * GB * 7 // 8
-    assert machine.available_memory() < min(gigabytes, 61) * GB
+    assert budget.available_memory() < min(gigabytes, 61) * GB
 
 
 def test_windows_offloads_within_the_half_that_it_pins(groups, monkeypatch):
-    assert machine.usual_host_memory() == 56 * GB
+    assert budget.usual_host_memory() == 56 * GB
     monkeypatch.setattr(sys, "platform", "win32")
-    assert machine.usual_host_memory() == 28 * GB
+    assert budget.usual_host_memory() == 28 * GB

@@ -240,7 +240,11 @@ def test_a_bad_adapter_is_refused_by_name(lora, message):
         adapted(lora)
 
 
-def test_an_adapters_part_in_a_trainers_identity_is_json_that_no_name_of_a_class_enters():
-    model = gd.Decoder(gd.DecoderConfig.preset("bridge"), device="cpu", lora=gd.LoRA(2, targets="up,down"))
-    adapter = gd.Trainer(model, gd.SGD(model.parameters())).snapshot().settings["model"]["adapter"]
-    assert adapter == {"rank": 2, "alpha": 2.0, "dropout": 0.0, "targets": ["up", "down"]}
+def test_a_snapshot_is_refused_by_a_trainer_whose_adapters_have_another_scale():
+    def trainer(alpha):
+        model = gd.Decoder(gd.DecoderConfig.preset("bridge"), device="cpu", lora=gd.LoRA(2, alpha))
+        return gd.Trainer(model, gd.SGD(model.parameters()))
+
+    trainer(2).restore(trainer(2).snapshot())
+    with pytest.raises(gd.SnapshotError, match="differs in its model"):
+        trainer(4).restore(trainer(2).snapshot())

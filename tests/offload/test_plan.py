@@ -11,8 +11,8 @@ import gpudrop as gd
 from gpudrop import cli
 from gpudrop.backend.offload.parts import PARTS, as_offload
 from gpudrop.memory.budget import Budget, size
-from gpudrop.memory.footprint import costs, footprint
-from gpudrop.memory.offloading import least_offload
+from gpudrop.memory.fitting import least_offload
+from gpudrop.memory.footprint import footprint, update_cost
 from gpudrop.model.quantized import Quantization
 from profiling import capacity
 from profiling.memory import markdown
@@ -88,7 +88,7 @@ def scheduled(work):
     ],
 )
 def test_the_planned_transfers_and_time_are_those_of_the_emulator_s_schedule(work):
-    (times, moved), cost = scheduled(work), costs(work).update
+    (times, moved), cost = scheduled(work), update_cost(work)
     assert cost.moved.total() == pytest.approx(moved, rel=0.01)
     assert cost.computing == pytest.approx(times.computing, rel=1e-6)
     assert cost.seconds == pytest.approx(times.total, rel=0.02)
@@ -112,9 +112,9 @@ def test_the_choice_moves_the_fewest_bytes_of_all_that_fit(share):
         for count in range(len(parts))
         for some in itertools.combinations(parts, count + 1)
     )
-    fewest = min(costs(one).update.moved.total() for one in every if budget.excess(footprint(one)) is None)
+    fewest = min(update_cost(one).moved.total() for one in every if budget.excess(footprint(one)) is None)
     chosen = dataclasses.replace(work, offload=least_offload(work, budget))
-    assert costs(chosen).update.moved.total() == fewest
+    assert update_cost(chosen).moved.total() == fewest
 
 
 def test_nothing_is_offloaded_while_recomputation_or_a_smaller_batch_will_do():
@@ -129,13 +129,13 @@ def test_nothing_is_offloaded_while_recomputation_or_a_smaller_batch_will_do():
     assert gd.plan(**SMALL, device="cpu", offload="all").offload == []
 
 
-def test_neither_the_flag_nor_the_host_decides_the_batch_or_the_lanes():
+def test_no_part_of_the_placement_decides_the_batch_or_the_lanes():
     for memory in (None, too_little() * 2 // 5):
         scant = {"host_memory": max(gd.plan(**SMALL, memory=memory).host_bytes - 1, 2**20)}
-        asked = [{}, {"offload": "all"}, {"offload": "none"}, scant, {"ranks": 2}]
-        plans = [gd.plan(**SMALL, memory=memory, **flags) for flags in asked[: 4 if memory else 5]]
+        asked = [{}, {"offload": "all"}, {"offload": "none"}, scant, {"ranks": 2}, {"recompute": "block"}]
+        plans = [gd.plan(**SMALL, memory=memory, **flags) for flags in asked]
         assert len({(plan.batch, plan.every, plan.lanes) for plan in plans}) == 1
-    assert [plan.fits for plan in plans] == [True, True, False, False]
+    assert [plan.fits for plan in plans[:4]] == [True, True, False, False]
     assert plans[0].batch > 1 == plans[0].lanes
 
 
@@ -171,21 +171,6 @@ def test_a_refusal_quotes_the_least_peak_that_the_planner_may_reach():
     assert (plan.fits, plan.peak_bytes) == (False, least)
     assert f"even with --recompute block --offload all, it would take {size(least)}," in plan.problem
     assert gd.plan(**asked, memory=least).fits
-
-
-def test_the_flags_that_would_hide_the_transfers_do():
-    asked = SMALL | {"tokens_per_update": None, "batch": 1, "offload": "moments,weights", "context": 512}
-    plan = gd.plan(**asked)
-    advised = gd.plan(**asked | flags_of(plan.hint))
-    assert plan.modelled.waiting > 0.5 > 0.1 >= advised.modelled.waiting
-    assert f"would wait {advised.modelled.waiting:.0%} of the time (modelled" in plan.hint
-    assert advised.hint is None
-
-
-def test_no_batch_is_advised_against_transfers_that_grow_with_it():
-    """Each token's row of the embedding comes from the masters."""
-    asked = SMALL | {"tokens_per_update": None, "batch": 1, "offload": "masters,moments", "context": 512}
-    assert flags_of(gd.plan(**asked).hint)["batch"] == 1
 
 
 def test_the_command_shows_the_host_the_transfers_and_a_labelled_model(capsys):

@@ -100,7 +100,10 @@ def test_a_resume_in_less_memory_recomputes_before_it_offloads(wide, tmp_path, c
     wide |= {"batch": 8}
     run = gd.train(**wide, out=tmp_path / "run", stop_after=1)
     run = gd.resume(run, memory=gd.plan(**wide, recompute="block").peak_bytes)
-    assert (run.record.settings.recompute, "--offload" in caplog.text) == ("block", False)
+    assert (run.record.settings.recompute, "--offload" in caplog.text) == (
+        "7",
+        False,
+    )  # the last of 8 saves nothing
 
 
 def test_ranks_share_the_host_s_budget(wide):

@@ -14,8 +14,8 @@ from gpudrop.cli import main
 from gpudrop.parallel import world
 from gpudrop.parallel.launch import launched
 from gpudrop.parallel.member import Member
+from gpudrop.runs import environment as team
 from gpudrop.runs import loop
-from gpudrop.runs.setup import survey as team
 from gpudrop.training.passes import DecoderPasses
 from gpudrop.training.trainer import Trainer
 

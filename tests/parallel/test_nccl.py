@@ -23,7 +23,7 @@ import functools, gpudrop as gd
 from gpudrop.backend.dtypes import FLOAT32
 from gpudrop.backend.select import select
 from gpudrop.parallel.launch import world
-from gpudrop.runs.setup import survey as team
+from gpudrop.runs import environment as team
 
 def all_to_all(ranks):
     backend = ranks.backend("cuda")

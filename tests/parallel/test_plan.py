@@ -3,9 +3,8 @@ import gc
 import pytest
 
 import gpudrop as gd
-from gpudrop.flags import Settings
 from gpudrop.parallel.launch import world
-from gpudrop.runs.setup.job import prepare
+from gpudrop.runs.resolve import Resolution
 from gpudrop.runs.stepper import Stepper
 from tests import emulator
 from tests.emulator.nccl.api import CONNECTION_BYTES
@@ -15,7 +14,9 @@ from tests.runs.tools import BOOK
 
 def started(folder, **settings):
     (folder / "book.txt").write_bytes(BOOK * 20)
-    stepper = Stepper(prepare(Settings.of(folder / "book.txt", **settings), ranks=world().size), world())
+    stepper = Stepper.started(
+        Resolution({"data": folder / "book.txt", **settings}).job(world().size), world()
+    )
     return stepper, stepper.trainer.member, gd.plan(folder / "book.txt", **settings)
 
 

@@ -6,7 +6,7 @@ import pytest
 import gpudrop as gd
 from gpudrop.data.packing import windows_of
 from gpudrop.runs import loop
-from gpudrop.runs.setup.job import prepare
+from gpudrop.runs.job import reopen
 from tests.formats.families import CONFIGS, DISTINCT, write_family
 from tests.parallel.team import on_ranks, team
 from tests.parallel.tools import SETTINGS, write_answers
@@ -32,7 +32,7 @@ def resume(run, **changes):
 
 
 def test_the_run_has_uneven_targets_a_short_group_and_one_batch_to_validate_on(alone):
-    job = prepare(alone.record.settings)
+    job = reopen(alone, 0)
     assert [len(job.batches.group(step)) for step in (1, 2, 3)] == [7, 7, 2]
     assert len({job.batches.microbatch(index).count for index in job.batches.group(1)}) > 2
     assert windows_of(job.splits.validation, 16).count <= SETTINGS["batch"]

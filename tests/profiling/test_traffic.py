@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from gpudrop.memory.lanes import fold_bytes
 from profiling import traffic
 
 SHALLOW = replace(traffic.QWEN, config=replace(traffic.QWEN.config, layers=2))
@@ -19,9 +18,9 @@ def test_an_update_moves_38_bytes_a_parameter():
 
 
 @pytest.mark.parametrize("lanes", [2, 3])
-def test_lanes_move_what_the_plan_says(lanes):
+def test_each_of_several_lanes_moves_8_bytes_a_parameter(lanes):
     one, several = (traffic.update_bytes_a_parameter(replace(SHALLOW, every=3), lanes=n) for n in (1, lanes))
-    assert several - one == pytest.approx(fold_bytes(lanes), abs=0.1)
+    assert several - one == pytest.approx(8 * lanes, abs=0.1)
 
 
 def test_recomputing_a_block_skips_its_last_product():

@@ -24,11 +24,17 @@ MOVED_BITS = {
     ),
 }
 BROKEN_MIGRATIONS = {
-    "a run's": ('"schedule": "cosine"}', '"schedule": "linear"}', "test_a_run_resumes"),
-    "a model file's": (
-        '(header.get("config"))',
-        '(header.get("config") | {"rope_base": 2e4})',
-        "test_a_model_file",
+    "from 1": ('"schedule": "cosine",', '"schedule": "linear",', "test_a_run_resumes and 0.1.0-cpu-text"),
+    "from 2": ('["held_out"] = "tail"', '["held_out"] = "files"', "test_a_run_resumes and 0.2.0-cpu-text"),
+    "of a snapshot": (
+        '"steps": optimizer["steps"], "powers": optimizer["powers"]',
+        '"steps": 0, "powers": [1, 1]',
+        "test_a_run_resumes and 0.2.0-cpu-text",
+    ),
+    "of a model file": (
+        "header = decode(stored, _Header)",
+        'header = decode(stored | {"config": stored["config"] | {"rope_base": 2e4}}, _Header)',
+        "test_a_model_file and 0.1.0-cpu-text",
     ),
 }
 
@@ -69,9 +75,9 @@ def stored_runs(clone, selection):
 
 @pytest.mark.parametrize("name", BROKEN_MIGRATIONS)
 def test_a_broken_migration_is_caught(clone, name):
-    right, wrong, test = BROKEN_MIGRATIONS[name]
+    right, wrong, selection = BROKEN_MIGRATIONS[name]
     plant(clone / "gpudrop", right, wrong)
-    status, output = stored_runs(clone, f"{test} and 0.1.0-cpu-text")
+    status, output = stored_runs(clone, selection)
     assert status == pytest.ExitCode.TESTS_FAILED, output
     assert re.search(r"\b1 failed, \d+ deselected", output), output
 

@@ -52,8 +52,11 @@ def test_it_is_told_so_and_goes_on_with_allow_drift(made, tmp_path, name):
     assert gd.replay(run, 8).mismatch is None
 
 
-def test_data_that_has_changed_is_still_refused(made, tmp_path):
+def test_data_that_has_changed_is_refused_and_once_its_hash_is_known_even_as_drift(made, tmp_path):
     run = shutil.copytree(made / "texts.run", tmp_path / "run")
     other = write(tmp_path / "texts.jsonl", FILES["texts.jsonl"].replace("7", "8"))
+    with pytest.raises(gd.InputError, match="or they have changed"):
+        gd.resume(run, data=other)
+    gd.resume(run, allow_drift=True, stop_after=5)
     with pytest.raises(gd.InputError, match="the data has changed"):
         gd.resume(run, data=other, allow_drift=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpudrop as gd
-from gpudrop.runs.divergence import Divergence
+from gpudrop.runs.loop import Divergence
 from tests.runs.tools import column, edit_journal, journal, snapshot, snapshots
 
 

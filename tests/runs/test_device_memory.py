@@ -8,8 +8,7 @@ import gpudrop as gd
 from gpudrop.backend.cuda.gpu import Gpu
 from gpudrop.backend.select import select
 from gpudrop.backend.watch import watching
-from gpudrop.flags import Settings
-from gpudrop.runs.setup.job import prepare
+from gpudrop.runs.resolve import Resolution
 from gpudrop.runs.stepper import Stepper
 from tests import emulator
 from tests.runs.tools import GROUPED, After, column, outcome, saved_fingerprint, snapshots
@@ -90,13 +89,17 @@ def test_an_interrupted_run_frees_the_card_though_a_notebook_keeps_its_traceback
 def test_an_interrupted_trainer_goes_on_and_dropping_it_frees_the_card(grouped, book):
     expected = column(grouped(**ON_THE_GPU), "fingerprint")[0]
     gc.collect()
-    before, job, ops = held_bytes(), prepare(Settings.of(book, **GROUPED | ON_THE_GPU)), itertools.count()
+    before, job, ops = (
+        held_bytes(),
+        Resolution({"data": book} | GROUPED | ON_THE_GPU).job(),
+        itertools.count(),
+    )
 
     def interrupt(op, arguments, place):
         if "backward" in place and next(ops) == 25:
             raise KeyboardInterrupt
 
-    stepper = Stepper(job)
+    stepper = Stepper.started(job)
     with pytest.raises(KeyboardInterrupt), watching(interrupt):
         stepper.trainer.epoch(stepper.group(1))
     assert stepper.update(stepper.group(1)).fingerprint == expected

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import gpudrop as gd
-from tests.runs.tools import column, edit_json, journal, saved_fingerprint
+from tests.runs.tools import at, column, edit_json, journal, saved_fingerprint
 
 FIXTURE = Path(__file__).with_name("version-1")
 
@@ -38,23 +38,32 @@ def test_a_run_of_version_1_replays_and_goes_on_as_it_would_have(run):
 
 
 def test_the_manual_names_every_key_of_the_format(run, pytestconfig):
-    manual = (pytestconfig.rootpath / "docs" / "runs.md").read_text(encoding="utf-8")
+    docs = pytestconfig.rootpath / "docs"
+    manual = "".join((docs / page).read_text("utf-8") for page in ("internals/formats.md", "runs.md"))
     record = gd.resume(run, allow_drift=True).record
     state = json.loads((run / "snapshots" / "00000006" / "state.json").read_text())
-    keys = [*record.__struct_fields__, *state, *journal(run)[-1]]
+    keys = [*record.__struct_fields__, *record.recipe.__struct_fields__, *state, *journal(run)[-1]]
     assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
-@pytest.mark.parametrize("table", [None, "settings", "config"])
+@pytest.mark.parametrize("table", ["", "flags", "recipe", "recipe.optimizer", "recipe.model.config"])
 def test_a_field_that_this_version_does_not_know_is_refused_and_not_ignored(train, table):
     run = train(stop_after=1)
-    edit_json(run.folder / "run.json", lambda record: record.get(table, record).update(experts=8))
-    with pytest.raises(gd.InputError, match="unknown field `experts`"):
+    edit_json(run.folder / "run.json", lambda record: at(record, table).update(experts=8))
+    with pytest.raises(gd.InputError, match=r"(unknown field|no setting) .experts."):
         gd.resume(run)
 
 
-def test_every_setting_and_every_field_of_a_config_is_stored(train):
-    record = train(steps=1).record
-    stored = json.loads((train(steps=1).folder / "run.json").read_text())
-    assert stored["settings"].keys() == {*record.settings.__struct_fields__}
-    assert stored["config"].keys() == vars(record.config).keys()
+@pytest.mark.parametrize("table", ["", "settings", "config"])
+def test_so_is_one_in_a_run_of_version_1(run, table):
+    edit_json(run / "run.json", lambda record: at(record, table).update(experts=8))
+    with pytest.raises(gd.InputError, match=r"(unknown field|no setting) .experts."):
+        gd.resume(run)
+
+
+@pytest.mark.parametrize("key", ["settings", "environment", "training", "resumes"])
+@pytest.mark.parametrize("value", [None, 7, [7], {}])
+def test_a_damaged_run_of_version_1_is_refused_by_name(run, key, value):
+    edit_json(run / "run.json", lambda record: record.update({key: value or ["x"], "config": value}))
+    with pytest.raises(gd.InputError, match=r"cannot read .*run\.json"):
+        gd.resume(run)

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
+import gpudrop as gd
 from tests.formats.hub import local_hub
-from tests.runs.tools import column, journal
+from tests.runs.tools import at, column, edit_json, journal
 
 FIXTURE = Path(__file__).with_name("version-2")
 KINDS = ("branch", "fine-tune", "muon", "options", "own-code", "qlora")
@@ -59,3 +60,31 @@ def test_a_run_of_version_2_loads_scores_replays_and_goes_on_as_it_would_have(us
         for name in expected.keys() - {"seconds", "fingerprint"}:
             rounded = isinstance(expected[name], float)
             assert line[name] == (pytest.approx(expected[name], rel=1e-4) if rounded else expected[name])
+
+
+@pytest.mark.parametrize(
+    ("kind", "place", "change", "message"),
+    [
+        ("muon", "settings", {"lr": 0.5}, "--lr was .* and is now 0.5"),
+        ("muon", "settings", {"momentum": 0.5}, "--momentum was .* and is now 0.5"),
+        (
+            "fine-tune",
+            "settings",
+            {"optimizer": "muon", "momentum": 0.5},
+            "--optimizer was adamw and is now muon",
+        ),
+        ("fine-tune", "base", {"identity": "other"}, "the first weights' hash was .* and is now other"),
+        ("fine-tune", "tokenizer", {"identity": "other"}, "the tokenizer's hash was .* and is now other"),
+        ("options", "config", {"logit_cap": 77.0}, "the model's logit_cap was .* and is now 77"),
+        ("options", "training", {"tokens": 5}, "the training data's tokens was .* and is now 5"),
+        ("own-code", "code", {"hash": "other"}, "the code's hash was .* and is now other"),
+        ("qlora", "adaptation.adapter", {"alpha": 77.0}, "--lora-alpha was .* and is now 77"),
+        ("qlora", "adaptation", {"quantization": None}, "the adapter's quantization"),
+        ("branch", "parent.start", {"window": 77}, "the parent's start.window was .* and is now 77"),
+    ],
+)
+def test_an_edit_to_a_run_of_version_2_is_refused(tmp_path, kind, place, change, message):
+    run = shutil.copytree(FIXTURE / kind / "run", tmp_path / "run")
+    edit_json(run / "run.json", lambda record: at(record, place).update(change))
+    with pytest.raises(gd.InputError, match=f"has changed since the run began: .*{message}"):
+        gd.resume(run, allow_drift=True)

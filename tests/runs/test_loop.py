@@ -1,12 +1,13 @@
-import json
 from pathlib import Path
 
 import msgspec
 import pytest
+from msgspec.structs import asdict
 
 import gpudrop as gd
+from gpudrop.checkpoints.folder import open_run
 from gpudrop.flags import LORA
-from gpudrop.runs.setup.job import prepare
+from gpudrop.runs.job import reopen
 from tests.runs.tools import column, contents, journal, saved_fingerprint
 
 
@@ -45,7 +46,7 @@ def test_a_run_equals_the_same_loop_written_by_hand(train):
         every=3,
         lanes=2,
     )
-    microbatch = prepare(run.record.settings).batches.microbatch
+    microbatch = reopen(run, 0).batches.microbatch
     updates = trainer.epoch(map(microbatch, range(15))) + trainer.epoch(map(microbatch, range(15, 18)))
     assert column(run, "loss") == [update.loss for update in updates]
     assert saved_fingerprint(run) == trainer.fingerprint()
@@ -60,7 +61,7 @@ def test_evaluation_changes_no_bit(train):
 
 def test_the_stored_settings_make_the_same_run_and_another_seed_does_not(train):
     run = train(steps=None, epochs=1, batch=None, every=2)
-    stored = json.loads(Path(run, "run.json").read_text())["settings"]
+    stored = asdict(open_run(run).record.settings)
     assert {name for name, value in stored.items() if value is None} == {
         "shape",
         "text_field",

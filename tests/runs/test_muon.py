@@ -1,7 +1,7 @@
 import pytest
 
 import gpudrop as gd
-from gpudrop.runs.setup.job import prepare
+from gpudrop.runs.job import reopen
 from tests.runs.tools import column, outcome, saved_fingerprint, snapshot
 
 
@@ -11,7 +11,7 @@ def test_a_run_equals_the_same_loop_written_by_hand(train):
     gains = [name for name in model.parameters() if name.endswith("gain")]
     optimizer = gd.Muon(model.parameters(), momentum=0.8, betas=(0.7, 0.99), weight_decay=0.3, no_decay=gains)
     trainer = gd.Trainer(model, optimizer, schedule=gd.LinearSchedule(2, 6, 0.02), clip=1)
-    updates = trainer.epoch(map(prepare(run.record.settings).batches.microbatch, range(6)))
+    updates = trainer.epoch(map(reopen(run, 0).batches.microbatch, range(6)))
     assert column(run, "loss") == [update.loss for update in updates]
     assert column(run, "loss")[-1] < column(run, "loss")[0] - 0.5
     assert saved_fingerprint(run) == trainer.fingerprint()

@@ -11,9 +11,8 @@ from gpudrop.backend.dry import DryBackend
 from gpudrop.backend.select import select
 from gpudrop.checkpoints.journal import read_journal
 from gpudrop.flags import Settings, memory_bytes
-from gpudrop.memory.budget import size
 from gpudrop.memory.footprint import footprint
-from gpudrop.runs.setup.sizing import Sizing
+from gpudrop.runs.job import placed
 from profiling import memory
 from tests import emulator
 from tests.memory.test_footprint import planned
@@ -184,9 +183,9 @@ def test_free_memory_raises_recomputation_or_refuses_and_changes_no_bit(train, c
 
 @pytest.mark.parametrize(("short", "recompute"), [(0, "none"), (1, "cheap")])
 def test_a_run_recomputes_sooner_than_leave_cuda_no_room_for_its_code(short, recompute, caplog):
-    sizing = Sizing.of(Settings.of(), planned(dropout=0))
-    free = footprint(sizing.work).peak + 256 * 2**20 - short
-    assert sizing.within_free_memory(free).recompute == recompute
+    placement = placed(planned(dropout=0), Settings.of(), 1, may_rise=True)
+    free = footprint(placement.spec).peak + 256 * 2**20 - short
+    assert placement.within_free_memory(free).recompute == recompute
     assert "may run out" not in caplog.text
 
 
@@ -196,24 +195,10 @@ def test_the_manual_s_figures_are_the_planner_s():
     assert memory.markdown(memory.activations()) in manual
 
 
-def test_one_lane_is_suggested_only_where_it_gains_much_and_was_not_chosen():
-    short = {"model": "laptop", "batch": 1, "every": 8}
-    plan, single = gd.plan(**short), gd.plan(**short, lanes=1)
-    assert "--lanes 1 the run would be about 26% faster (modelled" in plan.hint
-    assert f"{size(plan.parts['gradients'] - single.parts['gradients'])} less" in plan.hint
-    for settled in ({"lanes": 8}, {"lanes": 1}, {"every": 1}, {"every": 64}, {"ranks": 2}, {"device": "cpu"}):
-        assert gd.plan(**short | settled).hint is None, settled
-
-
 def test_one_lane_is_suggested_where_it_spares_recomputation():
     flags = {"model": "laptop", "batch": 16, "every": 8}
     flags["memory"] = gd.plan(**flags).peak_bytes - 1
     assert (gd.plan(**flags).recompute, gd.plan(**flags, lanes=1).recompute) == ("cheap", "none")
-    assert "--lanes 1 the run would fit with --recompute none," in gd.plan(**flags).hint
-
-
-def test_a_new_run_on_a_card_suggests_one_lane_and_its_resume_does_not(tmp_path, caplog):
-    flags = {"model": "reference", "every": 2, "steps": 2, "eval_every": 0, "tokenizer": "bytes"}
-    gd.train(out=tmp_path / "run", device="cuda", stop_after=1, **flags)
-    gd.resume(tmp_path / "run")
-    assert caplog.text.count("--lanes 1") == 1
+    assert "--lanes 1 the run would fit with --recompute none;" in gd.plan(**flags).hint
+    for settled in ({"lanes": 8}, {"lanes": 1}, {"recompute": "cheap"}, {"memory": None}, {"ranks": 2}):
+        assert gd.plan(**flags | settled).hint is None, settled

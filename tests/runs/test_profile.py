@@ -41,5 +41,5 @@ def test_a_config_file_may_ask_for_it(train, tmp_path, capsys):
     train(config=config)
     assert "matmul" in calls(capsys.readouterr().out)
     config.write_text("profile = 'yes'")
-    with pytest.raises(gd.InputError, match="line 1: --profile must be true or false"):
+    with pytest.raises(gd.InputError, match="at 'profile': --profile must be true or false"):
         train(config=config)

@@ -6,7 +6,7 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.runs import environment
-from gpudrop.runs.setup.job import prepare
+from gpudrop.runs.job import reopen
 from gpudrop.runs.stepper import Stepper
 from gpudrop.training.spec import JobSpec
 from gpudrop.training.updater import LossScale
@@ -72,7 +72,7 @@ def test_another_environment_gets_a_warning(grouped, monkeypatch, caplog):
 
 def test_it_shows_what_the_same_update_gives_by_hand(grouped):
     run = grouped(dtype="float64")
-    stepper = Stepper(prepare(run.record.settings))
+    stepper = Stepper.started(reopen(run, 0))
     trainer = stepper.trainer
     model = trainer.model
     trainer.epoch(stepper.group(1))

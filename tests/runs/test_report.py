@@ -1,9 +1,6 @@
 import itertools
 
 import pytest
-from fontTools.fontBuilder import FontBuilder
-from fontTools.pens.ttGlyphPen import TTGlyphPen
-from matplotlib import font_manager
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gpudrop as gd
@@ -37,39 +34,11 @@ def test_a_name_is_drawn_as_text_and_a_figure_may_be_missing(grouped, tmp_path):
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_$^{$ é\\t"]
 
 
-def write_font(path, characters):
-    """Each is a triangle."""
-    pen, font = TTGlyphPen(None), FontBuilder(1000, isTTF=True)
-    pen.moveTo((0, 0))
-    pen.lineTo((500, 800))
-    pen.lineTo((900, 0))
-    pen.closePath()
-    font.setupGlyphOrder([".notdef", "mark"])
-    font.setupCharacterMap(dict.fromkeys(map(ord, characters), "mark"))
-    font.setupGlyf({".notdef": TTGlyphPen(None).glyph(), "mark": pen.glyph()})
-    font.setupHorizontalMetrics(dict.fromkeys((".notdef", "mark"), (1000, 0)))
-    font.setupHorizontalHeader(ascent=800, descent=-200)
-    font.setupNameTable({"familyName": path.stem, "styleName": "Regular"})
-    font.setupOS2()
-    font.setupPost()
-    font.save(path)
-    return str(path)
-
-
 @pytest.mark.filterwarnings("error")  # as Matplotlib warns of each character that it cannot draw
-def test_a_name_in_another_script_takes_the_system_s_fonts_or_else_a_number(
-    grouped, tmp_path, monkeypatch, caplog
-):
-    (tmp_path / "Damaged.ttf").write_text("not a font")
-    fonts = [
-        str(tmp_path / "Damaged.ttf"),
-        write_font(tmp_path / "Sun.ttf", "日"),
-        write_font(tmp_path / "Book.ttf", "本"),
-    ]
-    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: fonts)
-    figure = drawn(*(grouped(out=tmp_path / name, steps=1) for name in ("日本-2", "猫")))
-    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["日本-2", "run 2"]
-    assert "no font on this machine can draw 猫, so the picture calls it run 2" in caplog.text
+def test_a_name_that_the_font_cannot_draw_gives_way_to_a_number(grouped, tmp_path, caplog):
+    figure = drawn(*(grouped(out=tmp_path / name, steps=1) for name in ("Книга-é", "猫")))
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["Книга-é", "run 2"]
+    assert "font cannot draw 猫, so that is called run 2" in caplog.text
     assert rendered(figure, "png").startswith(b"\x89PNG")
 
 

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 import gpudrop as gd
 from gpudrop.backend import select
 from gpudrop.runs import environment, loop
-from gpudrop.runs.setup.job import prepare
+from gpudrop.runs.job import reopen
 from gpudrop.runs.stepper import Stepper
 from gpudrop.training.updater import LossScale
 from tests.runs import kills, processes
@@ -18,6 +18,7 @@ from tests.runs.tools import (
     BOOK,
     GROUPED,
     After,
+    at,
     column,
     contents,
     edit_json,
@@ -47,7 +48,7 @@ def test_a_run_stopped_at_every_update_and_resumed_in_new_processes_equals_the_u
     assert outcome(stopped) == outcome(unbroken)
 
     assert column(stopped, "epoch") == [1] * 5 + [2] * 5 + [3] * 2
-    job = prepare(unbroken.record.settings)
+    job = reopen(unbroken, 0)
     for epoch in (range(1, 6), range(6, 11)):
         seen = Counter(
             t
@@ -111,7 +112,7 @@ def test_a_float16_overflow_moves_nothing_and_its_scale_survives_a_resume(groupe
     assert (second["fingerprint"], second["grad_norm"]) == (first["fingerprint"], None)
     state = json.loads((snapshot(resumed, 6) / "state.json").read_text())
     assert state["loss_scale"] == {"value": 32, "clean_updates": 4}
-    assert state["optimizers"][0]["steps"] == 5
+    assert state["optimizer"]["steps"] == 5
 
 
 def test_the_last_few_snapshots_and_the_best_are_kept(grouped, monkeypatch):
@@ -195,16 +196,18 @@ def test_changed_data_is_refused_showing_what_differs(grouped, book, text, messa
 @pytest.mark.parametrize(
     ("part", "name", "value", "message"),
     [
-        ("settings", "lr", 0.002, "--lr was 0.001 and is now 0.002"),
-        ("settings", "steps", 2, "--steps was 6 and is now 2"),
-        ("settings", "dropout", 0.5, "--dropout was 0.25 and is now 0.5"),
-        ("config", "layers", 2**30, "the model's layers was 1 and is now 1073741824"),
-        ("tokenizer", "kind", "words", r"'words' - at `\$.tokenizer.kind`"),
+        ("schedule", "lr", 0.002, "--lr was 0.001 and is now 0.002"),
+        ("schedule", "steps", 2, "--steps was 6 and is now 2"),
+        ("dropout", "residual", 0.5, "--dropout was 0.25 and is now 0.5"),
+        ("model.config", "layers", 3, "the model's layers was 1 and is now 3"),
+        ("model.config", "layers", 2**30, "layers must be a whole number from 1 to 4,096"),
+        ("data.training", "tokens", 7, "the training data's tokens was 985 and is now 7"),
+        ("data.tokenizer", "kind", "words", r"'words' - at `\$.recipe.data.tokenizer.kind`"),
     ],
 )
 def test_changed_settings_are_refused_showing_what_differs(grouped, part, name, value, message):
     run = grouped(stop_after=2)
-    edit_json(run.folder / "run.json", lambda record: record[part].update({name: value}))
+    edit_json(run.folder / "run.json", lambda record: at(record, f"recipe.{part}").update({name: value}))
     before = contents(run)
     with pytest.raises(gd.InputError, match=message):
         gd.resume(run, allow_drift=True)
@@ -225,7 +228,6 @@ def test_a_setting_that_decides_the_bits_cannot_be_given_anew(grouped, stop_afte
         (lambda state: state.pop("phase"), "missing phase"),
         (lambda state: state.update(phase="open"), "uncommitted phase"),
         (lambda state: state.update(run="other"), "another run"),
-        (lambda state: state["settings"]["dropout"].update(p_bits="0" * 16), "another probability"),
         (lambda state: state.update(batches=3, data_cursor=3), "wrong batch cursor"),
         (lambda state: state.update(updates=[1]), "not the state after update 2"),
     ],

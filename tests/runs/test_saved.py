@@ -82,7 +82,7 @@ def test_a_saved_model_reads_text_only_if_its_ids_are_bytes(book, tmp_path):
     [
         ("run.json", lambda old: old[:40], "cannot read"),
         ("run.json", lambda old: b"[" * 100_000, "cannot read"),
-        ("run.json", lambda old: old.replace(b'"version": 2', b'"version": 3'), "needs a newer gpudrop"),
+        ("run.json", lambda old: old.replace(b'"version": 3', b'"version": 4'), "needs a newer gpudrop"),
         ("run.json", lambda old: old.replace(b'"batch": 4', b'"batch": 0'), "--batch must be"),
         ("validation.safetensors", lambda old: old[:-1], "cannot read"),
         ("validation.safetensors", lambda old: old[:-1] + b"?", "is damaged"),

@@ -66,6 +66,13 @@ def saved_fingerprint(run):
     return gd.fingerprint(gd.load(run, device="cpu").parameters())
 
 
+def at(stored, place):
+    """The part of some JSON at a place such as "recipe.model"."""
+    for name in filter(None, place.split(".")):
+        stored = stored[name]
+    return stored
+
+
 def edit_json(path, change):
     stored = json.loads(path.read_text())
     change(stored)

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from gpudrop.base.errors import InputError
@@ -51,6 +51,7 @@ class DataFile:
         with reading(self.path):
             return self.path.stat().st_size
 
+    @cached_property
     def digest(self) -> str:
         with reading(self.path), self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -95,6 +96,7 @@ class Manual(DataFile):
     def size(self) -> int:
         return sum(map(len, python_manual()))
 
+    @cached_property
     def digest(self) -> str:
         return hashlib.sha256("".join(python_manual()).encode()).hexdigest()
 

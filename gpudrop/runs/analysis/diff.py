@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
+import msgspec
 import numpy as np
 
 from gpudrop.base import checks
@@ -13,14 +14,14 @@ from gpudrop.base.errors import GpudropError, InputError
 from gpudrop.base.records import Difference, differences
 from gpudrop.checkpoints.folder import JOURNAL, Run, open_run
 from gpudrop.checkpoints.journal import Journal, disagreements, read_journal
-from gpudrop.checkpoints.record import FORK, Facts, Record
+from gpudrop.checkpoints.record import Record, described
 from gpudrop.checkpoints.snapshots import Snapshots
-from gpudrop.flags import CHANGEABLE, DEFAULT_DIFF_SECONDS, SITES
+from gpudrop.flags import DEFAULT_DIFF_SECONDS, FLAGS
 from gpudrop.model import files
 from gpudrop.model.code import GivenCode
 from gpudrop.model.tensors import Tensors, tensors_of
-from gpudrop.runs.analysis.replay import Recomputation
-from gpudrop.runs.branching import maker
+from gpudrop.runs.analysis.replay import Rerun
+from gpudrop.runs.branch import maker
 
 _log = logging.getLogger(__name__)
 
@@ -69,13 +70,14 @@ def diff(
     """
     checks.real("--max-seconds", max_seconds, least=0)
     runs = open_run(first), open_run(second)
-    codes = list(code) if isinstance(code, list | tuple) else [cast(GivenCode, code)]
+    codes = [cast(GivenCode, code)]
+    if isinstance(code, list | tuple):
+        codes = list(code)
     if len(codes) > 2:
         raise InputError("give --code once for both runs, or once for each")
     a, b = (read_journal(run.folder / JOURNAL) for run in runs)
     updates = max(a, default=0), max(b, default=0)
-    shared = sorted(step for step in a.keys() | b.keys() if step <= min(updates))
-    step, figures = next(((n, found) for n in shared if (found := _figures(a, b, n))), (None, []))
+    step, figures = _parting(a, b, min(updates))
 
     tensor = None
     if step is not None and any(figure.name == "fingerprint" for figure in figures):
@@ -97,10 +99,9 @@ def diff(
     )
 
 
-def _settings(record: Record) -> Facts:
-    """With the defaults that its identity leaves out."""
-    usual = {flag(name): getattr(record.settings, name) for name in ("optimizer", "schedule", *SITES)}
-    return record.fixed() | usual | {FORK: None}
+def _settings(record: Record) -> dict[str, object]:
+    """The fork is told apart."""
+    return described(msgspec.structs.replace(record.recipe, parent=None))
 
 
 def _fork(a: Record, b: Record) -> int | None:
@@ -112,15 +113,28 @@ def _fork(a: Record, b: Record) -> int | None:
     return None
 
 
-def _figures(a: Journal, b: Journal, step: int) -> list[Difference]:
-    if step in a and step in b:
-        return disagreements(a[step], b[step])
-    return [Difference("line", *("present" if step in journal else "missing" for journal in (a, b)))]
+def _parting(a: Journal, b: Journal, last: int) -> tuple[int | None, list[Difference]]:
+    """The first update up to the `last` on which two journals disagree, and how."""
+    for step in sorted(a.keys() | b.keys()):
+        if step > last:
+            break
+        if step not in a:
+            return step, [Difference("line", "missing", "present")]
+        if step not in b:
+            return step, [Difference("line", "present", "missing")]
+        figures = disagreements(a[step], b[step])
+        if figures:
+            return step, figures
+    return None, []
 
 
 def _circumstances(run: Run, step: int) -> dict[str, object]:
-    settings = {flag(name): getattr(run.record.settings, name) for name in CHANGEABLE}
-    return settings | run.record.environment_of(step)
+    settings = run.record.settings
+    changeable = {flag(name): getattr(settings, name) for name, row in FLAGS.items() if row.changeable}
+    environment = dict(run.record.environment_of(step))
+    if environment.get("data") == run.record.training.identity:  # which the settings show
+        del environment["data"]
+    return changeable | environment
 
 
 def _weights(run: Run, journal: Journal, step: int, max_seconds: float, code: Sequence[GivenCode]) -> Tensors:
@@ -137,7 +151,10 @@ def _weights(run: Run, journal: Journal, step: int, max_seconds: float, code: Se
         )
     if step - start > len(journal):  # so that a wild step cannot pass for a quick one
         raise InputError(f"the journal of {run.folder} lacks lines")
-    again = Recomputation(run, journal, snapshot, step, code=code[0] if code and run.record.code else None)
+    own_code = None
+    if code and run.record.code:
+        own_code = code[0]
+    again = Rerun(run, journal, snapshot, step, code=own_code)
     again.advance_through(step)
     if again.trainer.fingerprint() != journal[step].fingerprint:
         raise InputError(f"update {step:,} of {run.folder} has other bits here than in its journal")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -17,7 +18,6 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 
 from gpudrop.checkpoints.folder import Run
 from gpudrop.checkpoints.journal import Journal, speed, validations
-from gpudrop.runs.analysis.fonts import families_for
 
 _LAYOUT = [["loss"] * 3 + ["val_loss"] * 3, ["grad_norm"] * 2 + ["lr"] * 2 + ["speed"] * 2]
 _TITLES = {
@@ -46,7 +46,9 @@ def draw(runs: Sequence[tuple[Run, Journal]]) -> Figure:
         keys.append(Line2D([], [], color=colour, linestyle=dashes, linewidth=2, label=label))
         parent = run.record.parent
         # Where the parent is drawn too, a branch leaves its curve at the fork.
-        first = parent.start.updates if parent and parent.identity in drawn else 0
+        first = 0
+        if parent and parent.identity in drawn:
+            first = parent.start.updates
         for name, axes in panels.items():
             _plot(
                 axes, name, [point for point in _points(journal, name) if point[0] >= first], colour, dashes
@@ -124,23 +126,23 @@ def _labels(runs: Sequence[tuple[Run, Journal]]) -> list[str]:
     names = [os.path.basename(os.path.abspath(run.folder)) for run, _ in runs]
     if len(set(names)) < len(names):
         names = [str(run.folder) for run, _ in runs]
-    return [_printable(name if len(name) <= _LABEL_LENGTH else f"…{name[-_LABEL_LENGTH:]}") for name in names]
+    return [_label(name) for name in names]
 
 
-def _printable(text: str) -> str:
+def _label(text: str) -> str:
+    if len(text) > _LABEL_LENGTH:
+        text = f"…{text[-_LABEL_LENGTH:]}"
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in unicodedata.normalize("NFC", text))
 
 
 def _letter(text: Text, number: int) -> None:
-    """In fonts that have its characters, which would else be drawn as empty boxes."""
+    """A character that the font lacks would be drawn as an empty box."""
     text.set(parse_math=False, usetex=False)
-    if (families := families_for(text.get_text())) is not None:
-        text.set_fontfamily(families)
-        return
-    _log.warning(
-        "no font on this machine can draw %s, so the picture calls it run %d; "
-        "install one that can, such as Noto Sans CJK",
-        text.get_text(),
-        number,
-    )
-    text.set_text(f"run {number}")
+    drawable = font_manager.get_font(font_manager.findfont(text.get_fontproperties())).get_charmap()
+    if not all(ord(character) in drawable for character in text.get_text()):
+        _log.warning(
+            "the picture's font cannot draw %s, so that is called run %d; Matplotlib's font.family names the font",
+            text.get_text(),
+            number,
+        )
+        text.set_text(f"run {number}")

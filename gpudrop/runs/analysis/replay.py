@@ -21,10 +21,10 @@ from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.output import ForwardRecord
-from gpudrop.runs.analysis.observer import Observer, Overflow
-from gpudrop.runs.analysis.passages import Passage, Reader, TokenLoss
-from gpudrop.runs.branching import maker
-from gpudrop.runs.reopen import drift, reopen, restored
+from gpudrop.runs.analysis.inside import Observer, Overflow, Passage, Reader, TokenLoss
+from gpudrop.runs.branch import maker
+from gpudrop.runs.job import reopen
+from gpudrop.runs.stepper import Stepper
 from gpudrop.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -71,16 +71,18 @@ def replay(
     `progress` is told the updates done and their total, before each.
     """
     named, tell = open_run(run), progress or unwatched
-    if (run := maker(named, checks.whole("--step", step))) is not named:
+    run = maker(named, checks.whole("--step", step))
+    if run is not named:
         _log.warning("update %d came before the fork, so this replays it in %s", step, run.folder)
     journal = read_journal(run.folder / JOURNAL)
     last = max(journal, default=0)
     # An update that failed has no line, so the one after the last can be replayed too.
-    if step > min(last + 1, run.record.settings.steps or 0):
+    if step > min(last + 1, run.record.steps):
         raise InputError(f"{run.folder} has not reached update {step:,}: its journal ends at update {last:,}")
-    again = Recomputation(run, journal, Snapshots(run).newest(step - 1), step, data, code, device)
+    again = Rerun(run, journal, Snapshots(run).newest(step - 1), step, data, code, device)
     start = again.trainer.updates
-    if drifted := drift(run, again.job, step):
+    drifted = again.job.drift_from(run, step)
+    if drifted:
         _log.warning("the bits may differ from the journal's, as %s", then_and_now(drifted))
     again.advance_through(step - 1, lambda done: tell(done - start, step - start))
     tell(step - 1 - start, step - start)
@@ -103,7 +105,7 @@ def replay(
     )
 
 
-class Recomputation:
+class Rerun:
     """A run's trainer, made again at a snapshot on the way to update `goal`. It keeps the first `mismatch`."""
 
     def __init__(
@@ -116,15 +118,17 @@ class Recomputation:
         code: GivenCode | None = None,
         device: str | None = None,
     ) -> None:
-        if snapshot is None and (later := Snapshots(run).newest()) is not None:
-            check_record(run, later)
-        self.job = reopen(run, snapshot, goal, data, code, device=device)
-        self._stepper = restored(run, self.job, snapshot)
+        witness = Snapshots(run).newest() if snapshot is None else snapshot
+        if witness is not None:
+            check_record(run, witness)
+        self.job = reopen(run, goal, data, code, device=device)
+        self._stepper = Stepper.restored(self.job, run, snapshot)
         self.trainer = cast(Trainer, self._stepper.trainer)
         self.model = cast(Decoder, self.trainer.model)
         self.mismatch: Mismatch | None = None
         self._journal, self._last = journal, max(journal, default=0)
-        if snapshot is not None and (line := journal.get(snapshot)) is not None:
+        if snapshot is not None and snapshot in journal:
+            line = journal[snapshot]
             self._note(snapshot, disagreements(line, replace(line, fingerprint=self.trainer.fingerprint())))
 
     def advance_through(self, last: int, progress: Callable[[int], None] = lambda done: None) -> None:
@@ -146,7 +150,8 @@ class Recomputation:
         """Hold an update to its line, and return it with the validation that the line has."""
         line = self._journal.get(step)
         if line is None:
-            self._note(step, [Difference("line", "missing", "present")] if step < self._last else [])
+            if step < self._last:
+                self._note(step, [Difference("line", "missing", "present")])
         elif metrics is None:
             self._note(step, [Difference("outcome", "an update", "NaN or infinite")])
         else:
@@ -166,6 +171,7 @@ def _tickets(model: Decoder, trainer: Trainer, batches: Iterable[Batch]) -> tupl
     cursor, tickets = trainer.dropout.cursor, []
     for batch in batches:
         record = ForwardRecord.of(model.network, batch, dropout, cursor, trainer.run)
-        tickets += [record.tickets()] if record.demand.words else []
+        if record.demand.words:
+            tickets.append(record.tickets())
         cursor += record.demand.words
     return tuple(tickets)

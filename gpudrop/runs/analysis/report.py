@@ -19,8 +19,14 @@ def report(*runs: AnyPath, out: AnyPath | None = None) -> Path:
     if not runs:
         raise InputError("name at least one run to draw")
     opened = [open_run(run) for run in runs]
-    path = Path(out) if out is not None else opened[0].folder / REPORT if len(opened) == 1 else Path(REPORT)
-    if (suffix := path.suffix.lower()) not in _FORMATS:
+    if out is not None:
+        path = Path(out)
+    elif len(opened) == 1:
+        path = opened[0].folder / REPORT
+    else:
+        path = Path(REPORT)
+    suffix = path.suffix.lower()
+    if suffix not in _FORMATS:
         raise InputError(f"the picture's name must end in {', '.join(_FORMATS)}, and {path} does not")
     journals = [(run, read_journal(run.folder / JOURNAL)) for run in opened]
 

@@ -12,14 +12,14 @@ from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.snapshots import folder_of
 from gpudrop.data.read import hub
 from gpudrop.data.read.text import BlankError, read_whole
-from gpudrop.flags import RIVALS, Settings, check_setting
+from gpudrop.flags import FLAGS, RIVALS, check_setting
 from gpudrop.model.config import PRESETS
 from gpudrop.model.sizes import FIELDS
 
 MOST_CHARACTERS = 2**16
 # Keywords of `train` that a run does not store.
 NOT_SETTINGS = ("out", "stop_after", "code", "profile", "from_run")
-_NAMES = (*Settings.__struct_fields__, *NOT_SETTINGS)
+_NAMES = (*FLAGS, *NOT_SETTINGS)
 _SIZES = {*FIELDS}
 # What other trainers call these. The name that is nearest in spelling would be a wrong one.
 _OTHER_NAMES = {
@@ -43,7 +43,9 @@ _BACKSLASHES = "; put a path with backslashes in single quotes"
 def with_config(config: AnyPath | None, **given: Any) -> dict[str, Any]:
     """The file's settings under those that are given, where None and no data mean not given."""
     given = {name: value for name, value in given.items() if not (value is None or _is_no_data(name, value))}
-    stored = {} if config is None else _read(Path(config))
+    if config is None:
+        return given
+    stored = _read(Path(config))
     overruled = {name for rivals in RIVALS if given.keys() & set(rivals) for name in rivals}
     return {name: value for name, value in stored.items() if name not in overruled} | given
 
@@ -55,13 +57,13 @@ def _is_no_data(name: str, value: object) -> bool:
 def _read(path: Path) -> dict[str, Any]:
     try:
         text = read_whole(path, MOST_CHARACTERS)
-        table = tomllib.loads(text)
     except BlankError:
         return {}
+    try:
+        table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise _broken(path, text, str(error)) from None
-    except InputError:
-        raise
+        hint = _BACKSLASHES if "\\" in text else ""
+        raise InputError(f"{path} is not valid TOML: {error}{hint}") from None
     except (RecursionError, ValueError):
         raise InputError(
             f"{path} nests its values hundreds deep, or has a number with thousands of digits"
@@ -69,25 +71,26 @@ def _read(path: Path) -> dict[str, Any]:
 
     settings: dict[str, Any] = {}
     for key, value in table.items():
-        keys, name = [key], _name(key)
+        name = _name(key)
         try:
             _check_top(name, value)
             if name in settings:
                 raise InputError(f"{name} is set twice")
             if name == "shape" and isinstance(value, dict):
-                for field, size in value.items():
-                    keys = [key, field]
-                    _check_size(_name(field), size)
                 value = {_name(field): size for field, size in value.items()}
+                for field in value:
+                    _check_size(field)
             settings[name] = _placed(name, _checked(name, value), path.parent)
         except InputError as error:
-            raise InputError(f"{path}, line {_line_of(keys, text)}: {error}") from None
+            raise InputError(f"{path}, at {key!r}: {error}") from None
     return settings
 
 
 def _name(key: str) -> str:
     name = key.removeprefix("--").replace("-", "_")
-    return "from_run" if name == "from" else name
+    if name == "from":
+        return "from_run"
+    return name
 
 
 def _check_top(name: str, value: object) -> None:
@@ -101,11 +104,10 @@ def _check_top(name: str, value: object) -> None:
     check_names([name], _NAMES, "setting")
 
 
-def _check_size(name: str, size: object) -> None:
+def _check_size(name: str) -> None:
     _check_other_names(name)
     if name in _NAMES and name not in _SIZES:
         raise InputError(f"{name} is not a field of a shape; put it above [shape]")
-    check_setting("shape", {name: size})
 
 
 def _check_other_names(name: str) -> None:
@@ -123,7 +125,9 @@ def _checked(name: str, value: object) -> object:
         return checks.switch("--profile", value)
     if name == "model" and isinstance(value, dict):
         raise InputError("model names a preset or a model to fine-tune; sizes of your own go under [shape]")
-    return value if name in NOT_SETTINGS else check_setting(name, value)
+    if name in NOT_SETTINGS:
+        return value
+    return check_setting(name, value)
 
 
 def _placed(name: str, value: Any, folder: Path) -> Any:
@@ -133,7 +137,9 @@ def _placed(name: str, value: Any, folder: Path) -> Any:
     if name == "val" or name in _PATHS:
         return _beside(folder, value)
     if name in _NOT_PATHS and value not in _NOT_PATHS[name]:
-        return beside if os.path.exists(folder_of(beside := _beside(folder, value))) else value
+        beside = _beside(folder, value)
+        if os.path.exists(folder_of(beside)):
+            return beside
     return value
 
 
@@ -144,22 +150,3 @@ def _beside(folder: Path, name: str) -> str:
     if re.search(r"[\b\t\n\f\r]", name):  # what TOML makes of "data\train.txt"
         raise InputError(f"the path reads as {name!r}, with a control character{_BACKSLASHES}")
     return os.path.join(folder if folder.parts else "", os.path.expanduser(name))
-
-
-def _line_of(keys: list[str], text: str) -> int:
-    """The line of the last key, each of which is looked for from the line of the one before."""
-    at = 0
-    for key in keys:
-        pattern = re.compile(rf"""^[^#\n]*?(?<![\w-]){re.escape(key)}["']?[ \t]*[=.\]]""", re.MULTILINE)
-        at = found.start() if (found := pattern.search(text, at)) else at
-    return text.count("\n", 0, at) + 1
-
-
-def _broken(path: Path, text: str, message: str) -> InputError:
-    cause, _, place = message.partition(" (at ")
-    lines = text.split("\n")
-    line = int(found[1]) if (found := re.match(r"line (\d+)", place)) else len(text.rstrip().split("\n"))
-    hint = _BACKSLASHES if "\\" in lines[line - 1] else ""
-    return InputError(
-        f"{path}, line {line}: this is not valid TOML ({cause}): {lines[line - 1][:80]!r}{hint}"
-    )

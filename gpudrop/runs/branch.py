@@ -1,0 +1,202 @@
+"""`--from`: what a branch takes from its parent, what its flags may change, and its way back to the parent."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from gpudrop.backend.array import Shape
+from gpudrop.base.checks import AnyPath, flag
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.folder import JOURNAL, SNAPSHOTS, Run, find_run
+from gpudrop.checkpoints.journal import Journal, read_journal
+from gpudrop.checkpoints.snapshots import Snapshots, check_record, find_snapshot
+from gpudrop.checkpoints.state import damage, read_snapshot, read_state, seal
+from gpudrop.data.corpus import Corpus
+from gpudrop.data.order import Pace, Place, Shuffled
+from gpudrop.data.splits import Split, Splits, changes_between, is_there, located, sources_of
+from gpudrop.flags import LORA, OF_THE_WEIGHTS, RIVALS, Settings, checked_settings
+from gpudrop.model.tensors import Tensors
+from gpudrop.optim.optimizers import OptimizerState
+from gpudrop.training.recipe import Parent
+from gpudrop.training.snapshot import Snapshot
+
+# When a setting changes, those that were chosen to suit it are chosen again, unless they are given too.
+_CHOSEN_FOR = {
+    "optimizer": ("lr", "min_lr", "momentum"),
+    "schedule": ("min_lr",),
+    "every": ("lanes",),
+    "tokens_per_update": ("batch", "lanes"),
+}
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """It begins where a `run` was after update `step`. Unless it `names_data`, that must be as the run had it."""
+
+    run: Run
+    step: int
+    names_data: bool
+
+    @classmethod
+    def at(cls, name: AnyPath, *, names_data: bool) -> "Branch":
+        found = None
+        if isinstance(name, str | os.PathLike):
+            _check_not_pruned(Path(name))
+            found = find_snapshot(name)
+        if found is None:
+            raise InputError(
+                f"--from takes a run, RUN@best or one of a run's snapshots, and {name} is none; "
+                "any other model is fine-tuned with --model"
+            )
+        check_record(*found)
+        return cls(*found, names_data)
+
+    @property
+    def snapshot(self) -> Path:
+        return Snapshots(self.run).path(self.step)
+
+    def settings(self, given: dict[str, Any]) -> Settings:
+        """The parent's, under those that are given."""
+        record, asked = self.run.record, checked_settings(given)
+        inherited = msgspec.structs.asdict(record.settings)
+        inherited["data"] = tuple(located(path, self.run.folder) for path in inherited["data"])
+        inherited["device"] = record.device_of(self.step)
+        changed = {name for name in asked if asked[name] != inherited[name]}
+        self._check_kept(changed.intersection(OF_THE_WEIGHTS))
+
+        if "lr" in changed:
+            inherited["min_lr"] = asked["lr"] * (inherited["min_lr"] / inherited["lr"])
+        dropped = {"recompute"}
+        for rivals in RIVALS:
+            if asked.keys() & rivals:
+                dropped.update(rivals)
+        for name in changed:
+            dropped.update(_CHOSEN_FOR.get(name, ()))
+        settings = Settings.of(**{name: inherited[name] for name in inherited.keys() - dropped} | asked)
+
+        for path in settings.data:
+            if not self.names_data and not is_there(path):
+                raise InputError(f"the run's data is not at {path}; name it as DATA where it is now")
+        if "val" not in asked and settings.val is not None and not is_there(settings.val):
+            raise InputError(
+                f"the run's validation data is not at {settings.val}; say where it is with --val"
+            )
+        return settings
+
+    def has_order(self, asked: Settings, training: Corpus) -> bool:
+        """Whether the branch's epochs are the parent's, whatever the size of its updates."""
+        record = self.run.record
+        theirs = record.training, record.config.context, record.recipe.seed
+        return (Split.of(training), asked.context, asked.seed) == theirs
+
+    def parent(self, asked: Settings, splits: Splits, batches: Shuffled) -> Parent:
+        record, recipe = self.run.record, self.run.record.recipe
+        changes = changes_between(record.sources, sources_of(splits.whole))
+        if changes and not self.names_data:
+            raise InputError(f"the data has changed: {changes}; name it as DATA to train on it as it is now")
+        if self.has_order(asked, splits.training):
+            pace = Pace(batches.windows.count, recipe.batching.batch, recipe.batching.every, recipe.start)
+            start = pace.after(self.step)
+        else:
+            _log.warning(
+                "the data, its held-out share, --context or --seed is not the parent's, so the branch begins at epoch 1"
+            )
+            start = Place(self.step, read_state(self.snapshot, recipe).batches)
+        validation = None
+        if splits.validation is not None:
+            validation = Split.of(splits.validation)
+        return Parent(
+            address=str(self.run.folder.absolute()),
+            identity=record.identity,
+            snapshot=seal(self.snapshot),
+            start=start,
+            same_validation=(validation, asked.context) == (record.validation, record.config.context),
+        )
+
+    def check_length(self, asked: Settings, steps: int, pace: Pace) -> None:
+        if steps <= self.step:
+            more = f"--epochs {pace.start.epoch + 1}" if asked.epochs else f"--steps {2 * self.step}"
+            raise InputError(
+                f"{self.snapshot} is the state after update {self.step:,}, and --steps and --epochs count those "
+                f"too, so none is left; ask for more, as with `{more}`"
+            )
+
+    def journal(self, parent: Parent) -> Journal:
+        """The branch's first lines. Validations on another split would not compare with its own."""
+        lines = read_journal(self.run.folder / JOURNAL, through=self.step)
+        if parent.same_validation:
+            return lines
+        return {step: line.unvalidated() for step, line in lines.items()}
+
+    def _check_kept(self, changed: set[str]) -> None:
+        if not changed:
+            return
+        name = "[shape]" if min(changed) == "shape" else flag(min(changed))
+        refusal = f"a branch keeps its parent's {name}; leave that out"
+        a_fine_tune_may_change = {"freeze"}
+        if "lora" in changed and self.run.record.adaptation is None:
+            a_fine_tune_may_change.update(LORA)
+        if changed <= a_fine_tune_may_change:
+            refusal += ", or fine-tune the weights alone on your DATA, with --model in place of --from"
+        raise InputError(refusal)
+
+
+def maker(run: Run, step: int) -> Run:
+    """The run that made an update: this one, or one that it descends from."""
+    while run.record.parent is not None and step <= run.record.parent.start.updates:
+        run = _open(run.record.parent, f"update {step:,} of {run.folder} is its parent's")
+    return run
+
+
+def state_at_fork(parent: Parent, own: Snapshot) -> Snapshot:
+    """The parent's, for the new trainer whose `own` state is given."""
+    need = "the branch has no snapshot yet, so it needs its parent's"
+    run = _open(parent, need)
+    folder = Snapshots(run).path(parent.start.updates)
+    if damage(folder) or seal(folder) != parent.snapshot:
+        raise InputError(f"{need}, and {folder} is gone or has changed; put it back, or start a new branch")
+    theirs = read_snapshot(folder, run.record.recipe, like=own)
+
+    (optimizer,), (new,) = theirs.optimizers, own.optimizers
+    if _shapes(optimizer) != _shapes(new):
+        _log.warning("the parent had another optimizer, so %s starts with no moments", new.settings["kind"])
+        optimizer = replace(new, buffers={kind: _zeros(shapes) for kind, shapes in _shapes(new).items()})
+    return replace(
+        theirs,
+        run=own.run,
+        optimizers=(optimizer,),
+        loss_scale=own.loss_scale and (theirs.loss_scale or own.loss_scale),
+        batches=parent.start.microbatches,
+        data_cursor=parent.start.microbatches,
+    )
+
+
+def _shapes(state: OptimizerState) -> dict[str, dict[str, Shape]]:
+    return {kind: dict(Tensors.of(tensors).shapes) for kind, tensors in state.buffers.items()}
+
+
+def _zeros(shapes: dict[str, Shape]) -> Tensors:
+    return Tensors(shapes, lambda name: np.zeros(shapes[name], np.float32))
+
+
+def _open(parent: Parent, need: str) -> Run:
+    run = find_run(Path(parent.address))
+    if run is None or run.record.identity != parent.identity:
+        raise InputError(f"{need}, and that run is not at {parent.address} now; put it back, or a link to it")
+    return run
+
+
+def _check_not_pruned(path: Path) -> None:
+    if os.path.exists(path) or path.parent.name != SNAPSHOTS:
+        return
+    run = find_run(path.parent.parent)
+    if run is not None:
+        kept = ", ".join(Snapshots(run).path(step).name for step in Snapshots(run).steps())
+        raise InputError(f"there is no snapshot {path}; those of {run.folder} are {kept or 'gone'}")

@@ -1,0 +1,138 @@
+"""How Python code watches a run, and the two watchers that come with gpudrop: `--profile` and TensorBoard."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from msgspec import UNSET
+
+from gpudrop.backend import watch
+from gpudrop.backend.watch import Timed
+from gpudrop.base.checks import AnyPath
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.folder import Run
+from gpudrop.checkpoints.journal import Metrics, speed
+from gpudrop.data.summary import DataSummary
+
+UPDATES = 3  # that are timed after the first, which loads the kernels; the rest of the run goes at full speed
+_PASSES = ("microbatch", "forward", "backward", "recompute")
+
+
+class Callback:
+    """Watches a run. Override the methods that you need."""
+
+    def on_read(self, done: int, total: int) -> None:
+        """So many of the data's bytes are read, in a pass that begins at 0. Stored tokens need no pass."""
+
+    def on_data(self, summary: DataSummary) -> None:
+        """The data of a new run is ready."""
+
+    def on_start(self, run: Run, step: int) -> None:
+        """Training starts after update `step`, which is 0 for a new run. Any later lines were taken back."""
+
+    def on_update(self, metrics: Metrics) -> None:
+        """An update is in the journal."""
+
+    def on_save(self, step: int) -> None:
+        """The snapshot after update `step` is whole on the disk."""
+
+    def on_end(self) -> None:
+        """Training has ended, for whatever reason."""
+
+
+class Profile(Callback):
+    """Times the first updates of a run. When the run ends, it gives its tables to `show`."""
+
+    def __init__(self, show: Callable[[str], object] = print) -> None:
+        self._show = show
+        self._updates: dict[int, list[Timed]] = {}
+        self._calls: list[Timed] = []
+
+    def on_start(self, run: Run, step: int) -> None:
+        watch.timer.set(self._note)
+
+    def on_update(self, metrics: Metrics) -> None:
+        if len(self._updates) <= UPDATES:
+            self._updates[metrics.step], self._calls = self._calls, []
+        if len(self._updates) > UPDATES:
+            watch.timer.set(None)
+
+    def on_end(self) -> None:
+        watch.timer.set(None)
+        steps = [*self._updates][1:] or [*self._updates]
+        if steps:
+            calls = [call for step in steps for call in self._updates[step]]
+            which = f"update {steps[0]:,}" if len(steps) == 1 else f"updates {steps[0]:,} to {steps[-1]:,}"
+            self._show(f"The time of an update, from {which}, run op by op:\n\n{tables(calls, len(steps))}")
+
+    def _note(self, call: Timed) -> None:
+        if "evaluation" not in call.place:
+            self._calls.append(call)
+
+
+def tables(calls: Sequence[Timed], updates: int) -> str:
+    """By op, the costliest first. Then by the regions around an op, with forward and backward together."""
+    by_op = _grouped(calls, lambda call: call.op.name)
+    by_block = _grouped(calls, lambda call: " / ".join(name for name in call.place if name not in _PASSES))
+    by_op.sort(key=lambda row: -sum(row[1]))
+    return "\n".join([*_rows("op", by_op, updates), "", *_rows("block", by_block, updates)])
+
+
+def _grouped(calls: Iterable[Timed], key: Callable[[Timed], str]) -> list[tuple[str, list[float]]]:
+    times = defaultdict(list)
+    for call in calls:
+        times[key(call) or "outside blocks"].append(call.milliseconds())
+    return list(times.items())
+
+
+def _rows(kind: str, rows: Sequence[tuple[str, list[float]]], updates: int) -> Iterator[str]:
+    total, width = sum(sum(times) for _, times in rows), max(len(name) for name, _ in rows) + 2
+    yield f"{kind:{width}}{'calls':>8}{'ms':>12}{'share':>8}"
+    for name, times in rows:
+        yield f"{name:{width}}{len(times) / updates:8,.0f}{sum(times) / updates:12,.3f}{sum(times) / total:8.1%}"
+    yield f"{'all':{width + 8}}{total / updates:12,.3f}"
+
+
+class TensorBoard(Callback):
+    """Writes each update's figures to `folder`, by default `tensorboard/` in the run."""
+
+    def __init__(self, folder: AnyPath | None = None) -> None:
+        try:
+            from tensorboard.compat.proto.event_pb2 import Event
+            from tensorboard.summary.writer.event_file_writer import EventFileWriter
+        except ImportError:
+            raise InputError(
+                "TensorBoard is not installed; from gpudrop's folder run `pip install '.[tensorboard]'`"
+            ) from None
+        self._folder, self._event, self._open = folder, Event, EventFileWriter
+        self._closing = ExitStack()
+        self._last: Metrics | None = None
+
+    def on_start(self, run: Run, step: int) -> None:
+        self._writer = self._open(str(Path(self._folder or run.folder / "tensorboard")), flush_secs=10)
+        self._closing.callback(self._writer.close)
+        self._last = None
+        # This makes TensorBoard drop what a killed run logged past its last snapshot.
+        self._write(step + 1, session_log={"status": "START"})
+
+    def on_update(self, metrics: Metrics) -> None:
+        figures = {
+            name: getattr(metrics, name) for name in ("loss", "val_loss", "grad_norm", "lr", "loss_scale")
+        }
+        if self._last is not None:
+            figures["tokens_per_second"] = speed(self._last, metrics)
+        values = [{"tag": tag, "simple_value": value} for tag, value in figures.items() if value is not None]
+        before = metrics.val_loss_before
+        if before is not UNSET:
+            self._write(metrics.step - 1, summary={"value": [{"tag": "val_loss", "simple_value": before}]})
+        self._write(metrics.step, summary={"value": values})
+        self._last = metrics
+
+    def on_end(self) -> None:
+        self._closing.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        self._writer.add_event(self._event(wall_time=time.time(), step=step, **content))

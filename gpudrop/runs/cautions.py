@@ -1,0 +1,108 @@
+"""Warnings for a new run that would work, but not as its author may think."""
+
+import logging
+
+from gpudrop.base.checks import flag
+from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.folder import Run, read_validation
+from gpudrop.checkpoints.snapshots import Snapshots
+from gpudrop.checkpoints.stored import StoredModel
+from gpudrop.data.corpus import overlaps, repeated
+from gpudrop.data.order import Shuffled
+from gpudrop.data.splits import Files, Splits, changes_between, sources_of
+from gpudrop.flags import DROPOUTS, Settings
+from gpudrop.training.recipe import Recipe
+
+_LITTLE = 0.5  # of an epoch
+
+_log = logging.getLogger(__name__)
+
+
+def warn_if_little_is_seen(asked: Settings, files: Files, steps: int, batches: Shuffled) -> None:
+    """It is usual to give plain text so many updates and no more, but records are meant to be seen."""
+    start, epoch = batches.pace.start, batches.pace.updates()
+    by_choice = start.epoch or start.window or (asked.steps and not any(f.has_records for f in files.data))
+    share = (steps - start.updates) / epoch
+    if asked.data and not by_choice and share < _LITTLE:
+        _log.warning(
+            "the run will see %s of the data, as it makes %s of the %s updates of an epoch; "
+            "--epochs 1 trains on all of it",
+            f"only {share:.0%}" if share >= 0.01 else "under 1%",
+            f"{steps - start.updates:,}",
+            f"{epoch:,}",
+        )
+
+
+def warn_of_repeats(splits: Splits) -> None:
+    if splits.validation is None:
+        return
+    count = repeated(splits.validation, splits.training)
+    if count:
+        _log.warning(
+            "%s of the %s held-out records are also in the training data, so the validation loss will look better "
+            "than it is; take the duplicates out",
+            f"{count:,}",
+            f"{len(splits.validation.starts):,}",
+        )
+
+
+def warn_of_fine_tuning(asked: Settings, tuned: StoredModel, recipe: Recipe, splits: Splits) -> None:
+    if not asked.data:
+        _log.warning("no DATA is given, so %s is fine-tuned on Python's manual", asked.model)
+    if tuned.base.dropouts and not any(getattr(asked, name) for name in DROPOUTS):
+        flags = " ".join(f"{flag(name)} {p}" for name, p in tuned.base.dropouts.items())
+        _log.warning("the config of %s names dropout, which is off here; %s turns it on", asked.model, flags)
+    run, context = tuned.run, recipe.model.config.context
+    if run is None:
+        if context > tuned.full_context:
+            _log.warning(
+                "--context %s is beyond the %s that %s was made for",
+                f"{context:,}",
+                f"{tuned.full_context:,}",
+                asked.model,
+            )
+        return
+
+    if run.record.adaptation or not asked.lora:  # a new adapter could keep nothing of it
+        then, now, size = run.record.recipe.batching, recipe.batching, ""
+        if (now.every, now.batch) != (then.every, then.batch):
+            size = f", with updates of {now.every} x {now.batch} rows for its {then.every} x {then.batch}"
+        _log.warning(
+            "--model takes only the weights of %s: the optimizer, the schedule and the data start anew%s; "
+            "--from goes on with all of them",
+            run.folder,
+            size,
+        )
+    elif run.record.steps not in Snapshots(run).steps():
+        _log.warning(
+            "the adapter will always need %s, which a resume of its unfinished run may delete; "
+            "to be safe, export that model and adapt the export",
+            tuned.address,
+        )
+    warn_of_leaks(run, splits)
+
+
+def warn_of_leaks(maker: Run, splits: Splits) -> None:
+    """Between the splits of a new run and those of the `maker` of its first weights."""
+    if changes_between(maker.record.sources, sources_of(splits.whole)):
+        more = int(_holds_validation(splits, maker))
+    else:
+        more = len(splits.training) - maker.record.training.tokens
+    if more > 0:
+        _log.warning(
+            "the run trains on what %s held out to validate, so that split can no longer judge the model",
+            maker.folder,
+        )
+    elif more < 0:
+        _log.warning(
+            "%s trained on some of what is now held out, so the validation loss will look better than it is",
+            maker.folder,
+        )
+
+
+def _holds_validation(splits: Splits, run: Run) -> bool:
+    try:
+        held_out = read_validation(run)
+    except InputError:  # the new run does not need it
+        return False
+    return held_out is not None and overlaps(held_out, splits.training)
