@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.packing import Packing, windows_of
+from gpudrop.data.packing import windows_of
 from gpudrop.data.read.text import python_manual
 from gpudrop.data.tokenize.tokenizer import of_bytes
 from profiling.memory import markdown
@@ -81,11 +81,11 @@ def refusals(folder):
 
 
 def paddings():
-    yield "Examples of 50 to 800 tokens", "In order", "Best fit"
+    yield "Examples of 50 to 800 tokens", "Padding"
     for count in (1_000, 100_000):
         ends = np.cumsum(np.random.default_rng(0).integers(50, 801, count))
         corpus = Corpus(np.zeros(ends[-1], np.uint8), np.append(0, ends[:-1]), np.ones(ends[-1], bool))
-        yield f"{count:,}", *(f"{windows_of(corpus, 2048, packing).padding:.2%}" for packing in Packing)
+        yield f"{count:,}", f"{windows_of(corpus, 2048).padding:.2%}"
 
 
 def main():

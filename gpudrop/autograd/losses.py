@@ -19,8 +19,8 @@ from gpudrop.backend.offload.pager import together
 from gpudrop.base.errors import InputError
 
 LOGIT_BYTES = 2**26  # of a chunk of the head's logits, unless that is too few rows
-# Each chunk reads the whole head and rewrites its gradient, so on a card it needs this many rows to pay for that.
-FEWEST_ROWS = {"cpu": 128, "cuda": 1024}
+# Each chunk reads the whole head and rewrites its gradient, so it needs this many rows to pay for that.
+FEWEST_ROWS = 1024
 
 
 def mse(a: Operand, b: Operand) -> Tensor:
@@ -129,7 +129,7 @@ class _HeadLoss:
         """Each chunk's logits, or given `upstream` their gradient; the loss is written after the last."""
         tokens, columns = self.x.shape[0], self.head.shape[0]
         fitting = LOGIT_BYTES // (columns * self.x.dtype.itemsize) // 128 * 128
-        most = max(fitting, FEWEST_ROWS[self.x.backend.name])
+        most = max(fitting, FEWEST_ROWS)
         buffer = self.x.like((min(most, tokens), columns))
         losses = self.loss.like((tokens,))
         for start in range(0, tokens, most):

@@ -79,7 +79,6 @@ def _record_from_1(record: Json) -> Json:
         **dict.fromkeys(("base", "code", "parent", "adaptation")),
         **record,
         "settings": _UNSAID | record["settings"],
-        "selects_targets": False,
         "reading": 1,
         "packing": "in order",
         "environment": first | record["environment"],
@@ -92,9 +91,10 @@ def _record_from_2(record: Json) -> Json:
     record = copy.deepcopy(record)
     settings, packing = record.pop("settings"), record.pop("packing")
     del record["dropout"]  # which only restated the settings
+    record.pop("selects_targets", None)  # a matter of the arithmetic, whose revision has risen since
     recipe: Json = {part: {} for part in _PLACES} | {"parent": record.pop("parent")}
     _move_settings(settings, recipe)
-    for name in ("config", "code", "base", "adaptation", "selects_targets"):
+    for name in ("config", "code", "base", "adaptation"):
         recipe["model"][name] = record.pop(name)
     for name in ("tokenizer", "reading", "training", "validation"):
         recipe["data"][name] = record.pop(name)

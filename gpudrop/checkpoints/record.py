@@ -104,7 +104,8 @@ class Record(Strict, frozen=True, kw_only=True):
 
     @property
     def selects_targets(self) -> bool:
-        return self.recipe.model.selects_targets
+        """Whether only the tokens with a target go through the head, as they do in every run."""
+        return True
 
     @property
     def tokenizer(self) -> Description:

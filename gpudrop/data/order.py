@@ -15,7 +15,7 @@ from gpudrop.backend.dtypes import HostArray
 from gpudrop.base.records import Strict
 from gpudrop.base.rng import Generator, Purpose
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.packing import Packing, windows_of
+from gpudrop.data.packing import windows_of
 from gpudrop.model.batch import Batch
 
 PILE = 2**18  # the most windows that are sorted at once
@@ -28,18 +28,9 @@ class Shuffled:
     The windows of a large corpus are first dealt into piles, like cards, and the piles are shuffled one by one.
     """
 
-    def __init__(
-        self,
-        corpus: Corpus,
-        *,
-        rows: int,
-        context: int,
-        every: int,
-        seed: int,
-        packing: Packing = Packing.BEST_FIT,
-    ) -> None:
-        self._corpus, self._seed, self.packing = corpus, seed, packing
-        self.windows = windows_of(corpus, context, packing)
+    def __init__(self, corpus: Corpus, *, rows: int, context: int, every: int, seed: int) -> None:
+        self._corpus, self._seed = corpus, seed
+        self.windows = windows_of(corpus, context)
         self._count = self.windows.count
         self.shape = (min(rows, self._count), context)
         self.pace = Pace(self._count, self.shape[0], every)
@@ -88,7 +79,7 @@ class Shuffled:
 
 
 def in_order(corpus: Corpus, *, rows: int, context: int) -> Iterator[Batch]:
-    """Every target once, from the first to the last, in batches of one shape."""
+    """Every target once, unshuffled, in batches of one shape."""
     windows = windows_of(corpus, context)
     for first in range(0, windows.count, rows):
         some = range(windows.count)[first : first + rows]

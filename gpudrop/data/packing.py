@@ -4,8 +4,8 @@ import tempfile
 from abc import ABC, abstractmethod
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from enum import StrEnum
+from collections.abc import Iterable
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,15 +15,11 @@ from gpudrop.data.corpus import PADDING, Corpus, release
 DOCUMENTS_AT_ONCE = 2**16  # best fit looks no further, which bounds its memory
 
 
-class Packing(StrEnum):
-    IN_ORDER = "in order"
-    BEST_FIT = "best fit"
-
-
 class Windows(ABC):
     """Between them they hold each token of the corpus once."""
 
     count: int
+    packing: ClassVar[str]  # a run records it, as another way would give other rows
 
     def __init__(self, corpus: Corpus, context: int) -> None:
         self._corpus, self.context = corpus, context
@@ -45,20 +41,17 @@ class Windows(ABC):
     def _held(self, window: int, shift: int) -> HostArray: ...
 
 
-def packing_for(corpus: Corpus) -> Packing:
-    """That of a new run."""
-    return Packing.IN_ORDER if corpus.learned is None else Packing.BEST_FIT
-
-
-def windows_of(corpus: Corpus, context: int, packing: Packing = Packing.IN_ORDER) -> Windows:
+def windows_of(corpus: Corpus, context: int) -> Windows:
     """Plain text is cut anywhere, but an answer is never parted from its prompt."""
     if corpus.learned is None:
         return _Tiled(corpus, context)
-    return _BestFit(corpus, context) if packing == Packing.BEST_FIT else _InOrder(corpus, context)
+    return _BestFit(corpus, context)
 
 
 class _Tiled(Windows):
     """The tiling begins at token `shift` and goes round the end."""
+
+    packing = "in order"
 
     def __init__(self, corpus: Corpus, context: int) -> None:
         super().__init__(corpus, context)
@@ -69,28 +62,10 @@ class _Tiled(Windows):
         return shift + np.arange(first, min(first + self.context, len(self._corpus)))
 
 
-class _InOrder(Windows):
-    """Each window takes as many of the next documents as fit whole, or else part of a long text."""
-
-    def __init__(self, corpus: Corpus, context: int) -> None:
-        super().__init__(corpus, context)
-        self._bounds = np.fromiter(self._cuts(), INT64)
-        self.count = len(self._bounds) - 1
-
-    def _cuts(self) -> Iterator[int]:
-        corpus, first = self._corpus, 0
-        while first + self.context < len(corpus):
-            yield first
-            start = int(corpus.starts[corpus.document(first + self.context)])
-            first = start if start > first else first + self.context
-        yield from (first, len(corpus))
-
-    def _held(self, window: int, shift: int) -> HostArray:
-        return np.arange(*self._bounds[window : window + 2])
-
-
 class _BestFit(Windows):
     """A table on the disk has the window, the first token and the end of each part, sorted by window."""
+
+    packing = "best fit"
 
     def __init__(self, corpus: Corpus, context: int) -> None:
         super().__init__(corpus, context)

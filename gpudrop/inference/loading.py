@@ -54,13 +54,7 @@ def load(
         adapter = stored.adapted(lora)
     if adapter or quantize:  # or else nothing of it could be trained
         quantization = whole.quantization
-    trainable = replace(
-        whole,
-        freeze=as_globs(freeze),
-        adapter=adapter,
-        quantization=quantization,
-        selects_targets=bool(adapter),
-    )
+    trainable = replace(whole, freeze=as_globs(freeze), adapter=adapter, quantization=quantization)
     decoder = stored.decoder(trainable, device, dtype, seed, as_offload(offload))
     try:  # now, as its files may be gone when the model is saved
         decoder.packed_tokenizer = pack(stored.tokenizer())

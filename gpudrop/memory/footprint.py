@@ -250,10 +250,9 @@ def _of_rank(ranks: DryRanks, spec: JobSpec, backend: DryBackend, batch: Batch) 
 
 def _with_fewer_targets(spec: JobSpec, batch: Batch) -> list[Batch]:
     """The most tokens that are picked out for the head, which takes a copy of them."""
-    counts = selection_sizes(spec.tokens)[-1:] if spec.model.selects_targets else []
     return [
         Batch(batch.inputs, np.where(np.arange(spec.tokens) < n, 0, IGNORE).reshape(batch.shape))
-        for n in counts
+        for n in selection_sizes(spec.tokens)[-1:]
     ]
 
 

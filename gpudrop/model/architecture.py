@@ -30,7 +30,7 @@ MOST_LAYERS = 2**12
 class Architecture:
     """With no `code` it is the built-in decoder. One that never `trains` holds no more than it needs to compute.
 
-    With an `adapter`, all else is frozen. If it `selects_targets`, only those tokens go through the head in training.
+    With an `adapter`, all else is frozen.
     """
 
     config: DecoderConfig
@@ -39,7 +39,6 @@ class Architecture:
     trains: bool = True
     adapter: Adapter | None = None
     quantization: Quantization | None = None
-    selects_targets: bool = False
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Other ranks get the fields alone, and build their own outline."""
@@ -223,16 +222,13 @@ class ModelRecipe(Strict, frozen=True, kw_only=True):
     freeze: list[str] | None = None
     base: Base | None = None
     adaptation: Adaptation | None = None
-    selects_targets: bool = False
 
     def __post_init__(self) -> None:
         checks.whole("layers", self.config.layers, most=MOST_LAYERS)
 
     def architecture(self, code: Code | None, where: object) -> Architecture:
         """The `code` must be what the run at `where` had."""
-        model = Architecture(
-            self.config, code, tuple(self.freeze or ()), selects_targets=self.selects_targets
-        )
+        model = Architecture(self.config, code, tuple(self.freeze or ()))
         if self.adaptation is not None:
             model = replace(model, adapter=self.adaptation.adapter, quantization=self.adaptation.quantization)
         model.check_code(self.code, where)

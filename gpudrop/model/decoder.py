@@ -64,9 +64,7 @@ class Decoder:
         if lora is not None:
             checks.instance("lora", lora, LoRA)
             adapter = lora.adapter()
-        architecture = Architecture(
-            config, as_code(code), as_globs(freeze), adapter=adapter, selects_targets=bool(lora)
-        )
+        architecture = Architecture(config, as_code(code), as_globs(freeze), adapter=adapter)
         # The adapter's come last, so that the base is the model that this seed gives without one.
         own = architecture.adapter_weights
         base = {name: weight for name, weight in architecture.weights.items() if name not in own}

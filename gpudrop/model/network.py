@@ -107,9 +107,9 @@ class Network:
         parts = [pack(batch, first_position)]
         if self._learns_positions:
             parts.append(position_buckets(batch))
-        if training and self.architecture.selects_targets:
+        if training:
             parts.append(selection(batch))
-        if len(parts) == 1:
+        if not any(part.size for part in parts[1:]):
             return parts[0]  # which may have been packed ahead, and needs no copy
         return np.concatenate(parts)
 

@@ -17,7 +17,6 @@ from gpudrop.checkpoints.record import Environment, drift_between
 from gpudrop.checkpoints.snapshots import Snapshots
 from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.order import Shuffled
-from gpudrop.data.packing import Packing
 from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.data.read.finding import Finder
 from gpudrop.data.splits import Files, Split, Splits, changes_between, is_there, located, sources_of
@@ -68,7 +67,7 @@ class Job:
     @property
     def rows(self) -> Environment:
         """What its rows are made of, which another gpudrop may do otherwise with the same recipe."""
-        return {"data": self.splits.training.identity, "packing": self.batches.packing.value}
+        return {"data": self.splits.training.identity, "packing": self.batches.windows.packing}
 
     @property
     def environment(self) -> Environment:
@@ -137,7 +136,6 @@ def reopen(
         context=model.config.context,
         every=batching.every,
         seed=recipe.seed,
-        packing=Packing(record.packing),
     )
     return Job(
         recipe=recipe,

@@ -79,12 +79,7 @@ class Origin(ABC):
         if adapter is None:
             self._refuse_adapter_flags()
         model = Architecture(
-            config,
-            self._code,
-            tuple(self._asked.freeze or ()),
-            adapter=adapter,
-            quantization=quantization,
-            selects_targets=self.is_trained or adapter is not None,
+            config, self._code, tuple(self._asked.freeze or ()), adapter=adapter, quantization=quantization
         )
         if self.stored is not None and self._code is None:
             model.check_code(self.stored.code, self._asked.model)

@@ -11,7 +11,6 @@ from gpudrop.base.errors import InputError
 from gpudrop.base.records import digest
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Shuffled
-from gpudrop.data.packing import Packing, packing_for
 from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.data.read.finding import Finder
 from gpudrop.data.read.records import Fields
@@ -172,16 +171,8 @@ class Resolution:
         return splits
 
     def batches(self, corpus: Corpus, spec: JobSpec) -> Shuffled:
-        packing = packing_for(corpus)
-        if self.branch is not None and self.branch.has_order(self.asked, corpus):
-            packing = Packing(self.branch.run.record.packing)
         return Shuffled(
-            corpus,
-            rows=spec.batch,
-            context=spec.config.context,
-            every=spec.every,
-            seed=self.asked.seed,
-            packing=packing,
+            corpus, rows=spec.batch, context=spec.config.context, every=spec.every, seed=self.asked.seed
         )
 
     def steps(self, batches: Shuffled) -> int:
@@ -208,7 +199,6 @@ class Resolution:
                 code=model.stamp,
                 base=origin.base,
                 adaptation=origin.adaptation,
-                selects_targets=model.selects_targets,
             ),
             data=self._data(),
             batching=Batching(**batching),

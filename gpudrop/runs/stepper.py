@@ -19,7 +19,6 @@ from gpudrop.checkpoints.snapshots import Snapshots
 from gpudrop.checkpoints.state import read_snapshot
 from gpudrop.checkpoints.stored import warn_of_float16
 from gpudrop.data.order import in_order
-from gpudrop.data.packing import Packing
 from gpudrop.memory.traffic import idleness
 from gpudrop.model.batch import Batch, prepacked
 from gpudrop.model.weight import Values
@@ -113,7 +112,7 @@ class Stepper:
             grad_norm=_finite(update.grad_norm),
             lr=update.lr,
             tokens=trainer.targets,
-            inputs=sum(inputs) if self.job.batches.packing == Packing.BEST_FIT else UNSET,
+            inputs=UNSET if self.job.splits.training.learned is None else sum(inputs),
             dropout_cursor=trainer.dropout.cursor,
             fingerprint=trainer.fingerprint(),
             skipped=update.skipped,

@@ -150,7 +150,7 @@ def test_each_of_a_decoder_s_gradients_matches_central_differences(tied):
 
 def test_the_loss_in_chunks_is_the_loss_of_the_whole_logits(device, monkeypatch):
     monkeypatch.setattr(losses, "LOGIT_BYTES", 1)
-    monkeypatch.setitem(losses.FEWEST_ROWS, device, 128)
+    monkeypatch.setattr(losses, "FEWEST_ROWS", 128)
     tokens = np.random.default_rng(0).integers(0, 37, (11, 31))
     batch = gd.Batch(tokens, np.where(tokens % 5 == 0, -100, tokens[::-1]))
     chunked, whole = (gd.Decoder(GROUPED, device=device, dtype="float64") for _ in range(2))

@@ -7,7 +7,7 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.data.order import Shuffled, in_order
-from gpudrop.data.packing import Packing, windows_of
+from gpudrop.data.packing import windows_of
 from gpudrop.data.tokenize.template import ChatTemplate
 from gpudrop.data.tokenize.tokenizer import END, Conventions
 from gpudrop.data.tokenize.vocabulary import JsonTokenizer
@@ -142,7 +142,7 @@ def test_an_example_is_held_out_whole(read):
 def test_packed_documents_give_the_loss_and_gradients_of_the_same_documents_apart(read, device, field):
     texts = ["a short one", "é", "the third is longer"]
     corpus = read([{field: text} | ({} if field == "text" else {"prompt": "Q:"}) for text in texts]).corpus
-    windows = windows_of(corpus, 48 if field == "text" else 32, Packing.BEST_FIT)
+    windows = windows_of(corpus, 48 if field == "text" else 32)
     packed = corpus.batch(windows.places(range(windows.count), windows.count))
     config = gd.DecoderConfig.preset("bridge", vocab_size=257, context=48)
     together, apart = (gd.Decoder(config, seed=1, device=device, dtype="float64") for _ in range(2))

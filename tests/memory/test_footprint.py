@@ -27,7 +27,7 @@ FAMILY_LIKE = [
     ({"qk_norm": True, "post_norms": True, "window": 9, "window_rope_base": 9, "full_layers": [1]}, "cheap"),
     ({"norm": "layer", "gated": False, "learned_positions": 99, "qkv_bias": True, "ffn_bias": True}, "block"),
 ]
-LORA = {"adapter": gd.LoRA(16, dropout=0.1).adapter(), "selects_targets": True}
+LORA = {"adapter": gd.LoRA(16, dropout=0.1).adapter()}
 
 
 def planned(config=LAPTOP, dropout=0.1, code=None, freeze=(), model=None, **changes):

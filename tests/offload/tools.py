@@ -22,7 +22,7 @@ ODD = gd.DecoderConfig(
 )
 ADAPTER = gd.LoRA(2, dropout=0.1).adapter()
 FULL = Architecture(ODD)
-QLORA = Architecture(ODD, adapter=ADAPTER, quantization=Quantization(), selects_targets=True)
+QLORA = Architecture(ODD, adapter=ADAPTER, quantization=Quantization())
 
 
 def job(model=FULL, offload="none", **changes):

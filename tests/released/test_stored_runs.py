@@ -43,6 +43,7 @@ class Stored(NamedTuple):
     settings: dict
     seen: dict
     drifts: bool
+    repacked: bool  # whether its examples went into rows in their order, so that it now trains on other rows
 
 
 @pytest.fixture(params=STORED)
@@ -62,7 +63,9 @@ def stored(request, once, package_of, tmp_path, monkeypatch):
     seen = json.loads((home / name / "seen.json").read_text())
     assert Path(seen["package"]).is_relative_to(package)
     run = shutil.copytree(home / name / "stopped", tmp_path / "run")
-    return Stored(home / name, run, json.loads((home / "cases.json").read_text())[name], seen, maker.drifts)
+    settings = json.loads((home / "cases.json").read_text())[name]
+    repacked = maker.name == "0.1.0" and settings["data"] == "chats.jsonl"
+    return Stored(home / name, run, settings, seen, maker.drifts, repacked)
 
 
 def bits(tensors):
@@ -80,6 +83,16 @@ def assert_holds_the_model(model, stored):
 def assert_ends_as_the_unbroken_run(run, stored):
     """A later journal may have more keys."""
     unbroken = stored.folder / "unbroken"
+    if (
+        stored.repacked
+    ):  # its rows are others, so only what went before, the rates and the course of the loss compare
+        lines, expected = journal(run), journal(unbroken)
+        assert [line["fingerprint"] for line in lines[: program.STOP]] == [
+            line["fingerprint"] for line in expected[: program.STOP]
+        ]
+        assert [line["lr"] for line in lines] == [line["lr"] for line in expected]
+        assert lines[-1]["val_loss"] == pytest.approx(expected[-1]["val_loss"], rel=1e-2)
+        return
     for line, expected in zip(journal(run), journal(unbroken), strict=True):
         for key in sorted(expected.keys() - {"seconds"}):
             where = f"{key} of update {line['step']}"
@@ -136,6 +149,9 @@ def test_a_run_resumes(stored):
     if stored.drifts:
         with pytest.raises(gd.InputError, match=r"arithmetic .* --allow-drift"):
             gd.resume(stored.run, **code)
+    if stored.repacked:
+        with pytest.raises(gd.InputError, match=r"packing was in order and is now best fit"):
+            gd.resume(stored.run, **code)
     gd.resume(stored.run, allow_drift=stored.drifts, stop_after=program.STOP + 1, **code)
     record = gd.resume(stored.run, **code).record  # from today's snapshot, with no flag
     drifts = {resumption.step: resumption.drift for resumption in record.resumes}
@@ -149,10 +165,16 @@ def test_a_run_resumes(stored):
 def test_a_run_branches(stored, tmp_path):
     branch = gd.train(from_run=stored.run, out=tmp_path / "branch", **program.own_code(stored.settings))
     assert_ends_as_the_unbroken_run(branch.folder, stored)
+    if stored.repacked:
+        resumed = gd.resume(stored.run, allow_drift=True)
+        assert journal(branch.folder)[-1]["fingerprint"] == journal(resumed.folder)[-1]["fingerprint"]
 
 
 def test_a_run_replays(stored):
     found = gd.replay(stored.run, program.STOP, **program.own_code(stored.settings))
+    if stored.repacked:
+        assert found.mismatch is not None
+        return
     assert found.metrics.loss == pytest.approx(journal(stored.run)[program.STOP - 1]["loss"], rel=1e-2)
     assert stored.drifts or found.mismatch is None, MOVED
 
