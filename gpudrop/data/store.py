@@ -27,7 +27,7 @@ from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.version import __version__
 
 # The revision of the rules by which files become tokens. Raise it with any change to the tokens that a file gives.
-READING = 2
+READING = 3
 
 _MANIFEST = "manifest.json"
 # A store goes when such a file of it is so many days old: its writer was killed, or nobody uses it.

@@ -20,7 +20,7 @@ from gpudrop.model.tensors import TensorFile, Tensors, write_tensors
 
 FILE = "model.safetensors"
 _KEY, _TOKENIZER = "gpudrop", "tokenizer"
-_VERSION = 2
+_VERSION = 3
 
 
 class _Header(Strict, frozen=True):
