@@ -62,27 +62,36 @@ class DataRecipe(Strict, frozen=True, kw_only=True):
 
 
 class Files(NamedTuple):
+    """`counts` says how many of the `data` files came from each argument, in order. One may have given none."""
+
     data: Sequence[DataFile]
+    counts: tuple[int, ...]
     val: Sequence[DataFile] = ()
+
+    @classmethod
+    def of(cls, groups: Sequence[Sequence[DataFile]], val: Sequence[DataFile] = ()) -> "Files":
+        return cls([file for group in groups for file in group], tuple(map(len, groups)), val)
 
     @classmethod
     def find(cls, finder: Finder, data: Sequence[str], val: str | None = None) -> "Files":
         """With no data, Python's manual. Files of `val` often lie in the data's folder, and are left out of it."""
-        found = finder.find(data) or [Manual()]
+        groups = finder.find_each(data) or [[Manual()]]
+        found = cls.of(groups)
         if val is None:
-            finder.check_used(found)
-            return cls(found)
+            finder.check_used(found.data)
+            return found
         held_out = finder.find([val], VALIDATION)
-        finder.check_used([*found, *held_out])
+        finder.check_used([*found.data, *held_out])
         real_paths = {os.path.realpath(file.path) for file in held_out}
-        rest = [file for file in found if os.path.realpath(file.path) not in real_paths]
-        if not rest:
+        kept = [[file for file in group if os.path.realpath(file.path) not in real_paths] for group in groups]
+        rest = cls.of(kept, held_out)
+        if not rest.data:
             _log.warning("--val holds all of the data, so the validation loss is of what was trained on")
-        elif len(rest) < len(found):
-            _log.warning(
-                "files that --val names are left out of the training data: %d", len(found) - len(rest)
-            )
-        return cls(rest or found, held_out)
+            return cls.of(groups, held_out)
+        left_out = len(found.data) - len(rest.data)
+        if left_out:
+            _log.warning("files that --val names are left out of the training data: %d", left_out)
+        return rest
 
     @property
     def all(self) -> list[DataFile]:

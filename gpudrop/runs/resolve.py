@@ -73,7 +73,7 @@ class Resolution:
         fields = Fields(asked.text_field, asked.prompt_field, asked.completion_field)
         finder = Finder(fields, asked.encoding, insist=self.branch is None)
         if foreseeing:
-            self.files = Files(finder.find(filter(is_there, asked.data)))
+            self.files = Files.of(finder.find_each(filter(is_there, asked.data)))
         else:
             self.files = Files.find(finder, asked.data, asked.val)
 

@@ -64,8 +64,11 @@ class Finder:
 
     def find(self, names: Iterable[str], splits: Sequence[str] = TRAINING) -> list[DataFile]:
         """Of a data set that has several `splits`, the first of these."""
+        return [file for group in self.find_each(names, splits) for file in group]
+
+    def find_each(self, names: Iterable[str], splits: Sequence[str] = TRAINING) -> list[list[DataFile]]:
         hints: dict[str, DataFile] = {}
-        files = [self._laid_out(file, hints) for name in names for file in self._files(name, splits)]
+        files = [[self._laid_out(file, hints) for file in self._files(name, splits)] for name in names]
         for hint, file in hints.items():
             _log.warning("%s %s", file, hint)
         return files
