@@ -21,7 +21,7 @@ from gpudrop.base.records import digest
 from gpudrop.data.corpus import PIECE, Corpus, pieces
 from gpudrop.data.read.files import DataFile, Progress, through, unwatched
 from gpudrop.data.read.records import Form
-from gpudrop.data.tokenize.documents import Encoder, Tally, no_targets, warn
+from gpudrop.data.tokenize.documents import UNCUT, Encoder, Tally, no_targets, warn
 from gpudrop.data.tokenize.template import ChatTemplate
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.version import __version__
@@ -35,7 +35,7 @@ _STALE_DAYS = {f"*{disk.PARTIAL}/tokens": 1, f"*/{_MANIFEST}": 30}
 
 
 class Extent(msgspec.Struct):
-    """One file's tokens, from `first` up to `end`, their hash, and that of its documents' lines."""
+    """One file's tokens, from `first` up to `end`, their hash, and that of its documents' lines and keys."""
 
     first: int
     end: int
@@ -46,10 +46,14 @@ class Extent(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Prepared:
-    """There is one of the `extents` for each of the `files`, and one of the `lines` for each document."""
+    """There is one of the `extents` for each of the `files`, and one of the `lines` and `keys` for each document.
+
+    A document's two keys are the hashes of its record's prompt and of the whole record, or zeros if it has none.
+    """
 
     corpus: Corpus
     lines: HostArray
+    keys: HostArray
     files: Sequence[DataFile]
     extents: list[Extent]
     _lines_before: list[int] = field(default_factory=lambda: [0], init=False)  # each piece of the tokens
@@ -82,16 +86,17 @@ class _Layout(NamedTuple):
     folder: Path
     columns: dict[str, DType]
 
-    def mapped(self) -> tuple[Corpus, HostArray]:
+    def mapped(self) -> tuple[Corpus, HostArray, HostArray]:
         arrays = {name: np.asarray(np.memmap(self.folder / name, t, "r")) for name, t in self.columns.items()}
-        lines = arrays.pop("lines")
-        return Corpus(**arrays), lines
+        lines, keys = arrays.pop("lines"), arrays.pop("keys").reshape(-1, 2)
+        return Corpus(**arrays), lines, keys
 
 
 def prepare(
-    files: Sequence[DataFile], tokenizer: Tokenizer, context: int, progress: Progress = unwatched
+    files: Sequence[DataFile], tokenizer: Tokenizer, context: int | None, progress: Progress = unwatched
 ) -> Prepared:
-    """The files' tokens, from the store if it has them whole. Examples are cut to the `context`."""
+    """The files' tokens, from the store if it has them whole. Examples are cut to the `context`, if there is one."""
+    context = context or UNCUT
     examples = any(file.has_answers for file in files)
     sources = [
         (file.digest, file.path.suffix.lower(), file.layout, file.encoding, file.header) for file in files
@@ -104,6 +109,7 @@ def prepare(
         examples * context,
     ]
     columns = {"tokens": np.min_scalar_type(tokenizer.vocab_size - 1), "starts": INT64, "lines": INT64}
+    columns["keys"] = np.dtype(np.uint64)
     if examples:
         columns["learned"] = np.dtype(bool)
     layout = _Layout(disk.writable_cache(home()) / digest([sources, made_by]), columns)
@@ -130,11 +136,13 @@ def _open(layout: _Layout, files: Sequence[DataFile]) -> Prepared | None:
     """None if the store is missing or damaged."""
     with suppress(OSError, ValueError, msgspec.DecodeError):
         extents = msgspec.json.decode((layout.folder / _MANIFEST).read_bytes(), type=list[Extent])
-        corpus, lines = layout.mapped()
-        if len(extents) != len(files) or extents[-1].end != len(corpus) or len(lines) != len(corpus.starts):
+        corpus, lines, keys = layout.mapped()
+        if len(extents) != len(files) or extents[-1].end != len(corpus):
             return None
-        if all(_hashes(corpus, lines, extent) == (extent.identity, extent.lines) for extent in extents):
-            return Prepared(corpus, lines, files, extents)
+        if not len(lines) == len(keys) == len(corpus.starts):
+            return None
+        if all(_hashes(corpus, lines, keys, extent) == (extent.identity, extent.lines) for extent in extents):
+            return Prepared(corpus, lines, keys, files, extents)
     return None
 
 
@@ -160,11 +168,12 @@ def _write(
     return Prepared(*layout.mapped(), files, extents)
 
 
-def _hashes(corpus: Corpus, lines: HostArray, extent: Extent) -> tuple[str, str]:
+def _hashes(corpus: Corpus, lines: HostArray, keys: HostArray, extent: Extent) -> tuple[str, str]:
     first, end = np.searchsorted(corpus.starts, [extent.first, extent.end])
     hashed = hashlib.sha256()
-    for piece in pieces(lines[first:end]):
-        hashed.update(piece.data)
+    for column in (lines[first:end], keys[first:end].reshape(-1)):
+        for piece in pieces(column):
+            hashed.update(piece.data)
     return corpus.identity_of(extent.first, extent.end), hashed.hexdigest()[:32]
 
 
@@ -180,9 +189,9 @@ def _sweep(cache: Path) -> None:
 
 def _write_manifest(layout: _Layout, extents: list[Extent]) -> None:
     """The mapping ends with this call, as Windows renames nothing that is mapped."""
-    corpus, lines = layout.mapped()
+    corpus, lines, keys = layout.mapped()
     for extent in extents:
-        extent.identity, extent.lines = _hashes(corpus, lines, extent)
+        extent.identity, extent.lines = _hashes(corpus, lines, keys, extent)
     (layout.folder / _MANIFEST).write_bytes(msgspec.json.encode(extents))
 
 
@@ -198,10 +207,11 @@ def _write_columns(
 
         for file, seen in through(files, progress):
             encoder, first = Encoder(file, tokenizer, template, context), count
-            for ids, line, learned in encoder.chunks(seen):
+            for ids, line, learned, keys in encoder.chunks(seen):
                 if line is not None:
                     append("starts", count)
                     append("lines", line)
+                    outputs["keys"].write(keys)
                 if "learned" in outputs:
                     append("learned", np.ones(len(ids), bool) if learned is None else learned)
                 append("tokens", ids)

@@ -13,7 +13,7 @@ from gpudrop.data.chat.messages import Span
 from gpudrop.data.corpus import PIECE, Corpus
 from gpudrop.data.packing import Windows
 from gpudrop.data.store import Prepared
-from gpudrop.data.tokenize.documents import Example, Examples
+from gpudrop.data.tokenize.documents import UNCUT, Example, Examples
 from gpudrop.data.tokenize.template import ChatTemplate
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 
@@ -73,7 +73,8 @@ def summarize(whole: Prepared, validation: Corpus | None, windows: Windows) -> D
     )
 
 
-def previews(whole: Prepared, tokenizer: Tokenizer, context: int, count: int) -> list[Preview]:
+def previews(whole: Prepared, tokenizer: Tokenizer, context: int | None, count: int) -> list[Preview]:
+    context = context or UNCUT
     shown: list[Preview] = []
     for index, file in enumerate(whole.files):
         with ChatTemplate(tokenizer) as template:

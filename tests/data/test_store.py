@@ -7,7 +7,7 @@ import gpudrop as gd
 from gpudrop.data import store
 from gpudrop.data.read.files import DataFile
 from gpudrop.data.tokenize.tokenizer import ByteTokenizer
-from tests.data.tools import documents, jsonl, prepared, write
+from tests.data.tools import chat, documents, jsonl, prepared, write
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +38,30 @@ def test_the_field_and_the_context_of_examples_each_get_their_own_tokens(tmp_pat
     assert [len(prepared(path, **one).corpus) for one in options] == [4, 5, 3, 5]
 
 
-@pytest.mark.parametrize("name", ["tokens", "starts", "lines", "manifest.json"])
+def test_no_context_cuts_nothing(tmp_path):
+    path = write(tmp_path / "a.jsonl", jsonl([{"prompt": "a" * 70_000, "completion": "bc"}]))
+    assert len(prepared(path, context=None).corpus) == 70_003
+
+
+def test_keys_follow_from_a_record_alone(tmp_path):
+    def keys(name, records):
+        return prepared(write(tmp_path / name, jsonl(records))).keys.tolist()
+
+    one, same_prompt, other = keys(
+        "chats.jsonl", [chat("2+2?", "4"), chat("2+2?", "four"), chat("3+1?", "4")]
+    )
+    assert (one[0] == same_prompt[0], one[1] == same_prompt[1], one[0] == other[0]) == (True, False, False)
+    assert keys("a.jsonl", [{"question": "3+1?", "answer": "4"}, {"question": "2+2?", "answer": "4"}]) == [
+        other,
+        one,
+    ]
+    assert keys("b.jsonl", [{"completion": "4", "prompt": "2+2?"}]) == [one]
+    first, second, again = keys("c.jsonl", [{"text": "a"}, {"text": "b"}, {"text": "a"}])
+    assert first == again != second
+    assert keys("d.txt", ["plain text"]) == [[0, 0]]
+
+
+@pytest.mark.parametrize("name", ["tokens", "starts", "lines", "keys", "manifest.json"])
 def test_a_damaged_store_is_made_again(tmp_path, cache, name):
     path = write(tmp_path / "a.txt", "some text")
     encoded(path)

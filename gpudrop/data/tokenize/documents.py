@@ -3,9 +3,11 @@
 A `Tally` counts the records that are not trained on as they stand, so that a person can be told.
 """
 
+import hashlib
 import itertools
+import json
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, cast
@@ -18,14 +20,17 @@ from gpudrop.base.errors import InputError
 from gpudrop.data.chat.messages import Chat, Rendered
 from gpudrop.data.read.files import DataFile
 from gpudrop.data.read.formats import read_ids
-from gpudrop.data.read.records import Completion, Form
+from gpudrop.data.read.records import Completion, Content, Form
 from gpudrop.data.read.text import Seen, unseen
 from gpudrop.data.tokenize.template import ChatError, ChatTemplate, batched
 from gpudrop.data.tokenize.tokenizer import Piece, Tokenizer, split_text
 
 _BARE = "have an empty answer, which teaches the model to stop at once"
 
+UNCUT = 2**40  # a context that holds any record
 BATCH_CHARACTERS = 2**18
+_NO_KEYS = bytes(16)
+_canonical = json.JSONEncoder(sort_keys=True, default=str).encode
 _SPLIT_OTHERWISE = (
     "have a prompt that ends in a space, which is trained as part of the next token but is a token of its own "
     "when sampling; move the space to the start of the completion"
@@ -40,12 +45,27 @@ class Chunk(NamedTuple):
     ids: HostArray
     line: int | None = None
     learned: HostArray | None = None
+    keys: bytes = _NO_KEYS
 
 
 class _Part(NamedTuple):
     piece: Piece
     line: int
     ends_record: bool
+    keys: bytes = _NO_KEYS
+
+
+def keys_of(record: Content) -> bytes:
+    """Eight bytes of a hash of its prompt, and eight of one of all of it. A completion has those of the same chat."""
+    if isinstance(record, str):
+        return hashlib.sha256(record.encode()).digest()[:8] * 2
+    if isinstance(record, Completion):
+        record = record.as_chat()
+    first = min(record.answers, default=len(record.messages))
+    hashed = hashlib.sha256(_canonical(record.messages[:first]).encode())
+    prompt = hashed.digest()[:8]
+    hashed.update(_canonical([record.messages[first:], record.tools]).encode())
+    return prompt + hashed.digest()[:8]
 
 
 class Encoder:
@@ -81,7 +101,8 @@ class Encoder:
             pieces = list(map(self._unopened, split_text([self._unended(str(text))])))
             self.tally.records += 1
             self.tally.empty += not pieces
-            yield from (_Part(piece, line, piece is pieces[-1]) for piece in pieces)
+            keys = keys_of(text)
+            yield from (_Part(piece, line, piece is pieces[-1], keys) for piece in pieces)
 
     def _unopened(self, piece: Piece) -> Piece:
         """Without a first token of its own, as every document is given one."""
@@ -105,7 +126,7 @@ class Encoder:
                 if len(ids) and begun:
                     yield Chunk(ids)
                 elif len(ids):
-                    yield Chunk(np.append(self._opening, ids), part.line)
+                    yield Chunk(np.append(self._opening, ids), part.line, keys=part.keys)
                     begun = True
                 if part.ends_record and begun:
                     yield Chunk(self._ending)
@@ -128,7 +149,7 @@ class Encoder:
             if kept and example.learned.sum() == 1 and example.ids[kept - 1] in self._tokenizer.stops:
                 tally.note(_BARE, example.line)
             if kept:
-                yield Chunk(example.ids[:kept], example.line, example.learned[:kept])
+                yield Chunk(example.ids[:kept], example.line, example.learned[:kept], example.keys)
 
 
 class Example(NamedTuple):
@@ -140,6 +161,7 @@ class Example(NamedTuple):
     ends: HostArray
     learned: HostArray
     notes: tuple[str, ...]
+    keys: bytes = _NO_KEYS
 
     def kept(self, context: int) -> int:
         """How many of the ids are trained on: those up to the last target that a row can hold."""
@@ -152,8 +174,17 @@ class Examples:
         self._tokenizer, self._template, self._context = tokenizer, template, context
 
     def of(self, file: DataFile, seen: Seen = unseen) -> Iterator[Example]:
+        waiting: deque[bytes] = deque()
+
+        def records() -> Iterator[tuple[int, Content]]:
+            for line, record in file.records(seen):
+                waiting.append(keys_of(record))
+                yield line, record
+
+        return (example._replace(keys=waiting.popleft()) for example in self._of(file, records()))
+
+    def _of(self, file: DataFile, records: Iterable[tuple[int, Content]]) -> Iterator[Example]:
         """A completion begins as any document does, and a chat as its template has it."""
-        records = file.records(seen)
         if file.form == Form.PAIRS and self._tokenizer.conventions.template is not None:
             records = ((line, one.as_chat() if isinstance(one, Completion) else one) for line, one in records)
         for kind, some in itertools.groupby(records, lambda record: type(record[1])):
@@ -247,7 +278,7 @@ def warn(files: Sequence[DataFile], tallies: Sequence[Tally], context: int) -> N
     if cut:
         _log.warning("%s were cut to the context of %s tokens", _share(cut), f"{context:,}")
     empty = [(file, tally.empty, tally.records) for file, tally in counted if tally.empty]
-    if any(file.has_answers for file, _, _ in empty):
+    if context != UNCUT and any(file.has_answers for file, _, _ in empty):
         _log.warning(
             "%s had no targets in their first %s tokens, and are left out", _share(empty), f"{context:,}"
         )
@@ -274,9 +305,11 @@ def no_targets(files: Sequence[DataFile], tallies: Sequence[Tally], context: int
         )
     noted = dict.fromkeys(note for tally in tallies for note in tally.notes)
     notes = "".join(f"; records {note}" for note in noted)
+    where = "is in it"
+    if context != UNCUT:
+        where = f"begins in the first {context:,} tokens of its record"
     return InputError(
-        f"{name} has no targets: no completion, and no message of the 'assistant' that is to be learned, begins in "
-        f"the first {context:,} tokens of its record{notes}"
+        f"{name} has no targets: no completion, and no message of the 'assistant' that is to be learned, {where}{notes}"
     )
 
 
