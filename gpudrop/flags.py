@@ -152,6 +152,11 @@ def _globs(name: str, value: object) -> list[str] | None:
     return _texts(name, value, "patterns for the names of weights, such as 'blocks.0.*'") or None
 
 
+def _ignored(name: str, value: object) -> list[str] | None:
+    names = _texts(name, value, "the names of fields or of parts of a chat, such as system")
+    return sorted({one.strip().lower() for one in names}) or None
+
+
 def _probability(name: str, value: object) -> float | str:
     if isinstance(value, str):  # as all is on the command line
         with suppress(ValueError):
@@ -212,6 +217,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     completion_field: Annotated[str | None, Flag(
         DATA, "The field of each record that holds the answer to its prompt.",
         _name, "data.completion_field")] = None
+    ignore: Annotated[list[str] | None, Flag(
+        DATA, "A field of the records, or a part of a chat, that is not wanted: such as system, tools, calls, "
+        "reasoning or images. It may be repeated.", _ignored, "data.ignore")] = None
     encoding: Annotated[str | None, Flag(
         DATA, "Of files with no byte-order mark, such as cp1252 for Excel's. By default UTF-8.",
         _name, "data.encoding")] = None

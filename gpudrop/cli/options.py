@@ -60,6 +60,7 @@ READING = (
     _flag("text_field", str | None, None, FLAGS["text_field"].help),
     _flag("prompt_field", str | None, None, FLAGS["prompt_field"].help),
     _flag("completion_field", str | None, None, FLAGS["completion_field"].help),
+    _flag("ignore", list[str] | None, None, FLAGS["ignore"].help),
     _flag("encoding", str | None, None, FLAGS["encoding"].help),
     _flag("context", int | None, None, FLAGS["context"].help),
 )

@@ -49,6 +49,7 @@ class DataRecipe(Strict, frozen=True, kw_only=True):
     text_field: str | None
     prompt_field: str | None
     completion_field: str | None
+    ignore: list[str] | None = None
     encoding: str | None
     reading: int  # the revision of the rules by which its files became tokens
     held_out: HeldOut
@@ -58,7 +59,7 @@ class DataRecipe(Strict, frozen=True, kw_only=True):
 
     @property
     def fields(self) -> Fields:
-        return Fields(self.text_field, self.prompt_field, self.completion_field)
+        return Fields(self.text_field, self.prompt_field, self.completion_field, tuple(self.ignore or ()))
 
 
 class Files(NamedTuple):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gpudrop.backend.offload.parts import GivenOffload
@@ -17,6 +17,7 @@ from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.data.read.finding import VALIDATION, Finder
 from gpudrop.data.read.records import Fields
 from gpudrop.data.store import prepare
+from gpudrop.flags import check_setting
 from gpudrop.inference.loading import decoder_for, evaluating
 from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode
@@ -40,6 +41,7 @@ def score(
     text_field: str | None = None,
     prompt_field: str | None = None,
     completion_field: str | None = None,
+    ignore: str | Sequence[str] | None = None,
     encoding: str | None = None,
     context: int | None = None,
     device: str = "auto",
@@ -64,9 +66,14 @@ def score(
     )
     if context is not None:
         length = checks.whole("--context", context, most=2**20)
-    finder = Finder(Fields(text_field, prompt_field, completion_field), encoding)
-    if stored.run is not None and not any(finder.fields):
-        finder = Finder(stored.run.record.recipe.data.fields, encoding, insist=False)
+    fields = given = Fields(text_field, prompt_field, completion_field)
+    if stored.run is not None and given.named:
+        fields = given._replace(ignore=stored.run.record.recipe.data.fields.ignore)
+    elif stored.run is not None:
+        fields = stored.run.record.recipe.data.fields
+    if ignore is not None:
+        fields = fields._replace(ignore=tuple(check_setting("ignore", ignore) or ()))
+    finder = Finder(fields, encoding, insist=bool(given.named))
     files = finder.find(as_paths(data), VALIDATION)
     finder.check_used(files)
     corpus: Corpus | None

@@ -70,7 +70,9 @@ class Resolution:
         asked, self._progress = self.asked, progress
 
         # A branch may have its parent's fields, and data of another kind.
-        fields = Fields(asked.text_field, asked.prompt_field, asked.completion_field)
+        fields = Fields(
+            asked.text_field, asked.prompt_field, asked.completion_field, tuple(asked.ignore or ())
+        )
         finder = Finder(fields, asked.encoding, insist=self.branch is None)
         if foreseeing:
             self.files = Files.of(finder.find_each(filter(is_there, asked.data)))

@@ -25,6 +25,7 @@ class Chat(NamedTuple):
     tools: list[Any] | None = None
     answers: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
+    options: dict[str, Any] | None = None  # a record's `chat_template_kwargs`
 
 
 class Rendered(NamedTuple):

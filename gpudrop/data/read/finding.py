@@ -75,8 +75,8 @@ class Finder:
 
     def check_used(self, files: Sequence[DataFile]) -> None:
         """A field that no file can have is a mistake."""
-        named = [part for part, name in self.fields._asdict().items() if name and self.insist]
-        if named and not any(file.has_records for file in files):
+        named = list(self.fields.named)
+        if named and self.insist and not any(file.has_records for file in files):
             found = f"{files[0]} has none with that field" if files else "no data is given"
             raise InputError(f"--{named[0]}-field is for JSONL and other files of records, and {found}")
 
@@ -125,9 +125,9 @@ class Finder:
         except InputError as error:
             raise file.refusal(line, error) from None
         hint = passed_over(names, layout)
-        if hint and not any(self.fields):
+        if hint and not self.fields.named:
             hints.setdefault(hint, file)
-        return layout
+        return layout._replace(ignore=self.fields.ignore)
 
     def _misnamed(self, file: DataFile, hints: dict[str, DataFile]) -> DataFile | None:
         """A file that is named as text, if it holds records: in JSON, or as a spreadsheet saves them as text."""

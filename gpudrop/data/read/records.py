@@ -60,9 +60,15 @@ class Fields(NamedTuple):
     text: str | None = None
     prompt: str | None = None
     completion: str | None = None
+    ignore: tuple[str, ...] = ()
+
+    @property
+    def named(self) -> dict[str, str]:
+        parts = {"text": self.text, "prompt": self.prompt, "completion": self.completion}
+        return {part: name for part, name in parts.items() if name}
 
     def may_use(self, name: str) -> bool:
-        return _folded(name) in _USUAL or _folded(name) in (_folded(one) for one in self if one)
+        return _folded(name) in _USUAL or _folded(name) in map(_folded, self.named.values())
 
 
 class Layout(NamedTuple):
@@ -71,6 +77,7 @@ class Layout(NamedTuple):
     form: Form
     needed: tuple[str, ...] = ()
     optional: dict[str, str] = {}  # noqa: RUF012
+    ignore: tuple[str, ...] = ()
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -181,6 +188,40 @@ def _folded(name: str) -> str:
 def content(record: object, layout: Layout) -> Content:
     """An `InputError` says what is wrong with the record, and the caller adds where it is."""
     fields = as_object(record, "a record")
+    fields = {name: value for name, value in fields.items() if _folded(name) not in layout.ignore}
+    found = _content(fields, layout)
+    if not isinstance(found, Chat):
+        return found
+    options = _unpacked(fields.get("chat_template_kwargs"))
+    if options:
+        found = found._replace(options=as_object(options, "chat_template_kwargs"))
+    if layout.ignore:
+        return _without(found, layout.ignore)
+    return found
+
+
+def _without(chat: Chat, ignore: Collection[str]) -> Chat:
+    roles, names = set(), set()
+    if "system" in ignore:
+        roles |= {"system", "developer"}
+    if "calls" in ignore:
+        roles |= {"tool", "ipython"}
+        names |= {"tool_calls", "function_call"}
+    if "reasoning" in ignore:
+        names |= set(REASONING)
+    messages: list[Message] = []
+    answers = []
+    for number, message in enumerate(chat.messages):
+        kept = {name: value for name, value in message.items() if name not in names}
+        if message["role"] in roles or not (kept == message or kept.get("content") or kept.get("tool_calls")):
+            continue
+        if number in chat.answers:
+            answers.append(len(messages))
+        messages.append(kept)
+    return chat._replace(messages=messages, answers=tuple(answers))
+
+
+def _content(fields: dict[str, Any], layout: Layout) -> Content:
     if layout.form == Form.DOCUMENTS:
         return _text(fields, *layout.needed)
     beside = {name: fields[spelt] for name, spelt in layout.optional.items() if fields.get(spelt)}
