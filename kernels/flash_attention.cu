@@ -11,7 +11,7 @@
 // A block owns 64 rows of one head, and the other side streams past in tiles of STEP rows, one a turn; tiles that no
 // own row can see are never fetched. The backward is two passes, one owning queries and one owning keys, so each
 // output has a single writer and no atomic is needed. Registers hold the first HELD columns of the own rows, and SLICE
-// columns of the result. The launcher has the table of these sizes, and docs/attention.md the design and its counts.
+// columns of the result. The launcher has the table of these sizes, and docs/internals/attention.md the design.
 #include "common/heads.cuh"
 #include "common/random.cuh"
 #include "common/tiles.cuh"

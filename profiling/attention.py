@@ -1,6 +1,6 @@
 """python -m tests.emulator profiling.attention: what attention's passes ask of a card. Nothing is timed.
 
-docs/attention.md says how each figure is made.
+docs/internals/attention.md says how each figure is made.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""An emulated GPU: real CuPy, running the PTX of real kernels on the CPU. See docs/emulator.md."""
+"""An emulated GPU: real CuPy, running the PTX of real kernels on the CPU. See docs/internals/emulator.md."""
 
 import contextlib
 import ctypes

@@ -5,6 +5,8 @@ import pytest
 import gpudrop as gd
 from tests.manual.pages import PAGES, ROOT
 
+INTERNALS = ROOT / "docs" / "internals"
+
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
 def test_every_link_leads_somewhere(page):
@@ -15,13 +17,13 @@ def test_every_link_leads_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_manual_names_everything_that_is_public():
-    manual = "".join(PAGES.values())
+def test_the_users_pages_name_everything_that_is_public():
+    manual = "".join(text for page, text in PAGES.items() if page.parent != INTERNALS)
     assert [name for name in gd.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
 
 
 def test_the_tests_that_the_promise_rests_on_exist():
-    named = re.findall(r"\| `(\S+\.py)` \| `(test_\w+)` \|", PAGES[ROOT / "docs" / "architecture.md"])
+    named = re.findall(r"\| `(\S+\.py)` \| `(test_\w+)` \|", PAGES[INTERNALS / "architecture.md"])
     assert named
     assert [
         name for file, name in named if f"def {name}(" not in (ROOT / "tests" / file).read_text("utf-8")

@@ -1,4 +1,4 @@
-"""What attention's passes ask of a card. docs/attention.md says how each figure is made."""
+"""What attention's passes ask of a card. docs/internals/attention.md says how each figure is made."""
 
 import pytest
 

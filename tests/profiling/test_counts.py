@@ -1,4 +1,4 @@
-"""What `laptop` asks of a card at batch 1. docs/performance.md says how each figure is counted."""
+"""What `laptop` asks of a card at batch 1. docs/internals/counts.md says how it is counted."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What an update asks of a card at a large vocabulary. docs/performance.md says how each figure is counted."""
+"""What an update asks of a card at a large vocabulary. docs/internals/counts.md says how it is counted."""
 
 from dataclasses import replace
 
