@@ -45,7 +45,8 @@ def test_a_settings_file_can_be_planned(settings):
 
 @pytest.mark.parametrize("name", cli.COMMANDS)
 def test_the_example_in_a_command_s_help_is_one_of_the_manual_s(name):
-    assert any(cli.COMMANDS[name].EXAMPLE in text for text in PAGES.values())
+    _, example = cli.COMMANDS[name]
+    assert any(example in text for text in PAGES.values())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
