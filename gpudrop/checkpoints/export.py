@@ -7,12 +7,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from gpudrop.backend import dtypes
 from gpudrop.base import checks, disk
 from gpudrop.base.checks import AnyPath
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.models import open_model
 from gpudrop.checkpoints.stored import StoredModel
+from gpudrop.data.tokenize.template import end_of_turn
+from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.formats.hugging_face.export import write_adapter, write_model
 from gpudrop.formats.hugging_face.folder import ADAPTER_CONFIG, CONFIG
 from gpudrop.formats.hugging_face.peft import to_peft
@@ -34,6 +38,7 @@ class Export:
         self.stored = open_model(model)
         _check_exportable(self.stored, Path(model), self._format)
         self._config = replace(self.stored.config, context=self.stored.full_context)
+        self._tokenizer = _ending_turns(self.stored.tokenizer())
         self._is_folder = self._format != "gguf"
         if self._is_folder:
             self._staging = disk.Staging(target, "export")
@@ -76,21 +81,19 @@ class Export:
         if self._format == "gguf":
             from gpudrop.formats.gguf.export import GgufModel  # the library is slow to import
 
-            self._gguf = GgufModel(
-                self._config, stored.tokenizer(), self._dtype, self._quantize, stored.family
-            )
+            self._gguf = GgufModel(self._config, self._tokenizer, self._dtype, self._quantize, stored.family)
             self._gguf.write(folder / self.target.name, stored.merged())
         elif self._format == "peft":
             self._write_adapter(folder)
         else:
-            write_model(folder, self._config, stored.merged(), stored.tokenizer(), self._dtype, stored.family)
+            write_model(folder, self._config, stored.merged(), self._tokenizer, self._dtype, stored.family)
 
     def _write_adapter(self, folder: Path) -> None:
         stored = self.stored
         assert stored.adapter is not None
         own, layout, base = stored.weights(), stored.base.layout(self._config), stored.base.address
         adapter = to_peft(stored.adapter, own, layout, base, quantized=stored.quantization is not None)
-        write_adapter(folder, adapter, self._config.context, stored.tokenizer(), self._dtype)
+        write_adapter(folder, adapter, self._config.context, self._tokenizer, self._dtype)
         if files.holds_saved_model(Path(base)):
             _log.warning(
                 "PEFT cannot read the base, %s, which gpudrop saved; export that too, and give it to PEFT",
@@ -115,6 +118,17 @@ class Export:
     def _in_use(self) -> InputError:
         place = "a new or empty folder" if self._is_folder else "a new name"
         return InputError(f"{self.target} is already in use; export to {place}")
+
+
+def _ending_turns(tokenizer: Tokenizer) -> Tokenizer:
+    """Other programs stop only at end tokens, and a base model's files do not list the one that ends a turn."""
+    tag = end_of_turn(tokenizer)
+    if tag is None:
+        return tokenizer
+    token, conventions = int(tokenizer.encode(tag)[-1]), tokenizer.conventions
+    if tokenizer.spelling(token) != tag.encode():
+        return tokenizer
+    return tokenizer.following(msgspec.structs.replace(conventions, stops=(token, *conventions.stops)))
 
 
 def _format(target: Path, asked: str | None, quantize: str | None) -> str:

@@ -159,11 +159,11 @@ class _Peft(StoredModel):
         return self._base.usual_context
 
     def tokenizer(self) -> Tokenizer:
-        """PEFT saves no generation config, which is where a model lists the tokens that end an answer."""
+        """PEFT saves no generation config, which is which has a model's end tokens and its settings for sampling."""
         of_base = self._base.tokenizer()
         if not self._folder.has(TOKENIZER):
             return of_base
-        return read_tokenizer(self._folder, usual_stops=of_base.conventions.stops)
+        return read_tokenizer(self._folder, usual=of_base.conventions)
 
     def weights(self) -> Tensors:
         return self._weights

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -84,15 +84,22 @@ def chat(
 ) -> None:
     """Talk to a model, which remembers the conversation.
 
-    From a pipe, each line is a message, and only the answers are printed.
+    From a pipe, each line is a message, /clear or /exit, and only the answers are printed.
     """
     conversation = gd.chat(model, system=system, max_tokens=max_tokens, **flags)
     terminal.note_device(flags["device"])
     if sys.stdin is not None and sys.stdin.isatty():
         _talk(conversation)
     else:
-        for line in _piped():
-            terminal.stream(conversation.say(line))
+        for line in takewhile(lambda line: line != "/exit", _piped()):
+            _answer(conversation, line)
+
+
+def _answer(conversation: "gd.Conversation", message: str) -> None:
+    if message == "/clear":
+        conversation.clear()
+    elif message:
+        terminal.stream(conversation.say(message))
 
 
 def _talk(conversation: "gd.Conversation") -> None:
@@ -104,10 +111,7 @@ def _talk(conversation: "gd.Conversation") -> None:
             message = _typed()
             if message == "/exit":
                 return
-            if message == "/clear":
-                conversation.clear()
-            elif message:
-                terminal.stream(conversation.say(message))
+            _answer(conversation, message)
         except KeyboardInterrupt:
             terminal.note("")
         except EOFError:

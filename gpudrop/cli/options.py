@@ -55,6 +55,11 @@ def _flag(name: str, kind: Any, default: object, help: str, **option: Any) -> in
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
+def _own(name: str, kind: type, help: str, otherwise: int) -> inspect.Parameter:
+    """A setting for sampling, which a model may come with."""
+    return _flag(name, kind | None, None, f"{help} By default the model's own, or else {otherwise}.")
+
+
 # Groups of flags for `with_flags`. Each flag is a keyword of the function that its command calls.
 READING = (
     _flag("text_field", str | None, None, FLAGS["text_field"].help),
@@ -65,9 +70,11 @@ READING = (
     _flag("context", int | None, None, FLAGS["context"].help),
 )
 SAMPLING = (
-    _flag("temperature", float, 1.0, "Lower is tamer; 0 takes the likeliest token."),
-    _flag("top_k", int | None, None, "Choose among this many of the likeliest tokens."),
-    _flag("top_p", float | None, None, "Choose among the fewest tokens that have this probability."),
+    _own("temperature", float, "Lower is tamer; 0 takes the likeliest token.", 1),
+    _own("top_k", int, "Choose among this many of the likeliest tokens; 0 for all.", 0),
+    _own("top_p", float, "Choose among the fewest tokens that have this probability.", 1),
+    _own("min_p", float, "Leave out the tokens that have less than this share of the likeliest's chance.", 0),
+    _own("repetition_penalty", float, "Above 1, a token that the text already has gets less likely.", 1),
     _flag("seed", int, 0, "The same seed gives the same text."),
 )
 LOADING = (

@@ -16,6 +16,10 @@ import msgspec
 from gpudrop.base.errors import GpudropError
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+# Unicode's controls of direction, under which a line can read as another.
+_CONTROLS |= {
+    code: f"\\u{code:04x}" for code in (0x61C, 0x200E, 0x200F, *range(0x202A, 0x202F), *range(0x2066, 0x206A))
+}
 
 _PLAIN_LINES = 10
 _BAR_WIDTH = 60

@@ -104,7 +104,7 @@ def prepare(
     made_by = [
         __version__,
         READING,
-        msgspec.to_builtins(tokenizer.description),
+        msgspec.to_builtins(tokenizer.description.of_reading),
         tokenizer.vocab_size,
         examples * context,
     ]

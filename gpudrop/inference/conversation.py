@@ -14,14 +14,14 @@ from gpudrop.base.interrupts import uninterrupted
 from gpudrop.base.shell import code_flags, command_line
 from gpudrop.checkpoints.models import open_model
 from gpudrop.data.read.text import check_characters
-from gpudrop.data.tokenize.template import ChatTemplate
+from gpudrop.data.tokenize.template import ChatTemplate, end_of_turn
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.flags import DEFAULT_ANSWER_TOKENS
 from gpudrop.inference.loading import decoder_for, decoding
-from gpudrop.inference.sampling import end_of_turn, until
+from gpudrop.inference.sampling import until
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
-from gpudrop.model.decoding import Sampler
+from gpudrop.model.decoding import Sampler, Sampling
 
 _FIRST_CAPACITY = 2048  # it doubles as needed, since a cache for the whole context can take gigabytes
 _AT_ONCE = 256  # tokens of a long message, which bounds the scratch memory and the wait for Ctrl-C
@@ -92,7 +92,7 @@ class Conversation:
         for _ in range(self._max_tokens):
             if len(ids) > self._context:
                 ids = ids[-max(self._context // 2, 1) :]
-            token = self._sampler.choose(self._logits_after(ids))
+            token = self._sampler.choose(self._logits_after(ids), ids)
             if token in self._tokenizer.stops:
                 return
             ids = np.append(ids, token)
@@ -114,9 +114,11 @@ def chat(
     *,
     system: str | None = None,
     max_tokens: int = DEFAULT_ANSWER_TOKENS,
-    temperature: float = 1.0,
+    temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
     seed: int = 0,
     device: str = "auto",
     dtype: str | None = None,
@@ -125,12 +127,19 @@ def chat(
     offload: GivenOffload = "auto",
     host_memory: str | int | None = None,
 ) -> Conversation:
-    """A conversation with a model, by its chat template. `max_tokens` is the most of one answer."""
-    sampler, most = Sampler(temperature, top_k, top_p, seed), checks.whole("max_tokens", max_tokens)
+    """A conversation with a model, by its chat template. `max_tokens` is the most of one answer.
+
+    A setting for sampling that is None is the model's own, if it has one.
+    """
+    most = checks.whole("max_tokens", max_tokens)
     if system is not None:
         _text("the system message", system)
     stored = open_model(model)
     architecture, tokenizer = stored.architecture(code, quantize), stored.tokenizer()
+    settings = (tokenizer.conventions.sampling or Sampling()).under(
+        temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty
+    )
+    sampler = Sampler(seed=seed, **settings)
     if tokenizer.conventions.template is None:
         tokenizer.encode("?")  # a model with no tokenizer is told so, as neither way below would work
         plain = command_line("sample", model, *code_flags(code))

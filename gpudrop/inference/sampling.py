@@ -1,8 +1,6 @@
 """Text from a stored model, up to the end of its turn."""
 
-import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +11,12 @@ from gpudrop.base import checks
 from gpudrop.base.checks import AnyPath
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.models import open_model
-from gpudrop.data.chat.sandbox import STAND_IN
-from gpudrop.data.tokenize.template import ChatError, ChatTemplate
+from gpudrop.data.tokenize.template import ChatTemplate, end_of_turn
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.flags import DEFAULT_SAMPLE_TOKENS
 from gpudrop.inference.loading import decoder_for, decoding
 from gpudrop.model.code import GivenCode
-
-_TAG = re.compile(r"\s*(<[^<>\s]{1,40}>)")
+from gpudrop.model.decoding import Sampling
 
 
 def sample(
@@ -28,9 +24,11 @@ def sample(
     prompt: str = "",
     *,
     max_tokens: int = DEFAULT_SAMPLE_TOKENS,
-    temperature: float = 1.0,
+    temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
     seed: int = 0,
     chat: bool = False,
     device: str = "auto",
@@ -43,9 +41,13 @@ def sample(
     """The text that follows a prompt, up to an end token or the end of a turn, in pieces as it is made.
 
     An empty prompt stands for a new line. With `chat` the prompt is a user's message, and the text the answer.
+    A setting for sampling that is None is the model's own, if it has one.
     """
     stored = open_model(model)
     tokenizer = stored.tokenizer()
+    settings = (tokenizer.conventions.sampling or Sampling()).under(
+        temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty
+    )
     if chat and tokenizer.conventions.template is None:
         raise InputError(f"{Path(model)} has no chat template; leave --chat out, or train it on `messages`")
     asked = _question(tokenizer, prompt) if chat else _opening(tokenizer, prompt)
@@ -55,13 +57,7 @@ def sample(
         at_once = max(at_once, architecture.config.context // 2)
     use = decoding(at_once, max(length, 1))
     ids = decoder_for(use, stored, architecture, device, dtype, offload, host_memory).generate(
-        asked,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        stop=tokenizer.stops,
+        asked, max_tokens=max_tokens, seed=seed, stop=tokenizer.stops, **settings
     )
     return until(end_of_turn(tokenizer), tokenizer.decode(ids))
 
@@ -76,19 +72,6 @@ def _opening(tokenizer: Tokenizer, prompt: str) -> HostArray:
 def _question(tokenizer: Tokenizer, prompt: str) -> HostArray:
     messages = [{"role": "user", "content": prompt}]
     return tokenizer.encode(ChatTemplate(tokenizer).render(messages, for_answer=True))
-
-
-def end_of_turn(tokenizer: Tokenizer) -> str | None:
-    """The tag with which the template closes an answer, unless the model's files list it as an end token."""
-    if tokenizer.conventions.template is None:
-        return None
-    turns = [("user", "?"), ("assistant", STAND_IN), ("user", "?")]
-    with suppress(ChatError):  # a template that fails says so when it is needed
-        text = ChatTemplate(tokenizer).render([{"role": role, "content": said} for role, said in turns])
-        tag = _TAG.match(text.partition(STAND_IN)[2])
-        if tag and tag[1] not in tokenizer.stop_texts:
-            return tag[1]
-    return None
 
 
 def until(tag: str | None, pieces: Iterable[str]) -> Iterator[str]:

@@ -144,6 +144,8 @@ class Decoder:
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int = 0,
         stop: int | Collection[int] = (),
         dropout: Dropout | None = None,
@@ -157,7 +159,7 @@ class Decoder:
         if ids.ndim != 1 or ids.size == 0:
             raise InputError(f"the prompt must be a list of at least one token id, not of shape {ids.shape}")
         check_ids("prompt", ids, self.config.vocab_size)
-        sampler = Sampler(temperature, top_k, top_p, seed)
+        sampler = Sampler(temperature, top_k, top_p, seed, min_p, repetition_penalty)
         if not isinstance(stop, Collection):
             stop = [stop]
         count = checks.whole("max_tokens", max_tokens, least=0)
@@ -180,7 +182,7 @@ class Decoder:
                 logits = self._next(seen, dropout)
             else:
                 logits = self.decode([seen[cache.length :]], cache)
-            token = sampler.choose(logits.numpy()[0])
+            token = sampler.choose(logits.numpy()[0], seen)
             if token in stops:
                 return
             seen.append(token)

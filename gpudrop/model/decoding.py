@@ -1,6 +1,10 @@
 """Decoding token by token: the keys and values of those so far, and the choice of the next."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
+from msgspec.structs import asdict
 
 from gpudrop.autograd.recording import recording_to
 from gpudrop.autograd.tensor import Tensor
@@ -10,6 +14,7 @@ from gpudrop.backend.program import Programs
 from gpudrop.backend.watch import region
 from gpudrop.base import checks
 from gpudrop.base.errors import InputError, NonFiniteError, StateError
+from gpudrop.base.records import Strict
 from gpudrop.base.rng import Generator, Purpose
 from gpudrop.model.batch import Batch
 from gpudrop.model.network import Network
@@ -89,29 +94,89 @@ def _last_of_each_row(hidden: Array) -> Array:
     return last
 
 
+class Sampling(Strict, frozen=True, kw_only=True, omit_defaults=True):
+    """Settings for the choice of a token, by transformers' names. None is one that was not given."""
+
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None  # 0 keeps them all
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.temperature is not None:
+            checks.real("temperature", self.temperature, least=0)
+        if self.top_k is not None:
+            checks.whole("top_k", self.top_k, least=0)
+        if self.top_p is not None:
+            checks.real("top_p", self.top_p, above=0, most=1)
+        if self.min_p is not None:
+            checks.real("min_p", self.min_p, least=0, most=1)
+        if self.repetition_penalty is not None:
+            checks.real("repetition_penalty", self.repetition_penalty, above=0)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def under(self, **flags: Any) -> dict[str, Any]:
+        """A `Sampler`'s keywords, with any flags that are not None in place of these settings.
+
+        A flag that only a random choice has a use for asks for one, whatever `do_sample` says.
+        """
+        asked, chosen = Sampling(**flags).given, self.given
+        if not chosen.pop("do_sample", True) and asked.keys() <= {"repetition_penalty"}:
+            chosen["temperature"] = 0.0
+        return chosen | asked
+
+
 class Sampler:
     """It chooses on the host in float64, so that a seed means the same on every device."""
 
-    def __init__(self, temperature: float, top_k: int | None, top_p: float | None, seed: int) -> None:
+    def __init__(
+        self,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+    ) -> None:
         self._temperature = checks.real("temperature", temperature, least=0)
-        self._top_k = None if top_k is None else checks.whole("top_k", top_k)
-        self._top_p = None if top_p is None else checks.real("top_p", top_p, above=0, most=1)
+        self._settings = Sampling(
+            top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty
+        )
         self._generator = Generator.for_purpose(seed, Purpose.SAMPLING)
 
-    def choose(self, logits: HostArray) -> int:
-        """Temperature first, then the `top_k` likeliest, then the fewest of those that reach `top_p`."""
+    def choose(self, logits: HostArray, seen: Sequence[int] | HostArray = ()) -> int:
+        """In transformers' order: the penalty on what was `seen`, temperature, `top_k`, `top_p`, `min_p`."""
+        settings = self._settings
         if not np.isfinite(logits).all():
             raise NonFiniteError("the model's logits are NaN or infinite, so no token can be chosen")
+        if settings.repetition_penalty is not None:
+            logits = _penalized(logits, seen, settings.repetition_penalty)
         if self._temperature == 0:
             return int(logits.argmax())
-        likeliest = _likeliest(logits, self._top_k)
+        likeliest = _likeliest(logits, settings.top_k or None)
         with np.errstate(over="ignore"):
             scores = (logits[likeliest].astype(np.float64) - float(logits.max())) / self._temperature
-        mass = np.cumsum(np.exp(scores))
-        if self._top_p is not None:
-            mass = mass[: np.searchsorted(mass, self._top_p * mass[-1]) + 1]
+        odds = np.exp(scores)  # the likeliest has 1
+        mass = np.cumsum(odds)
+        if settings.top_p is not None:
+            mass = mass[: np.searchsorted(mass, settings.top_p * mass[-1]) + 1]
+        if settings.min_p is not None:
+            mass = mass[: np.count_nonzero(odds >= settings.min_p)]
         drawn = self._generator.uniform(1)[0] * mass[-1]
         return int(likeliest[np.searchsorted(mass[:-1], drawn, side="right")])
+
+
+def _penalized(logits: HostArray, seen: Sequence[int] | HostArray, penalty: float) -> HostArray:
+    """A token is penalized once, however often it was seen."""
+    logits, ids = logits.astype(np.float64), np.asarray(seen, int)
+    with np.errstate(over="ignore"):
+        logits[ids] = np.where(logits[ids] < 0, logits[ids] * penalty, logits[ids] / penalty)
+    return np.nan_to_num(logits)
 
 
 def _likeliest(logits: HostArray, count: int | None) -> HostArray:

@@ -195,7 +195,7 @@ class FineTune(Origin):
             return suited(own, self._files.all)
         if name != "bpe":
             given = open_tokenizer(name)
-            if isinstance(own, NoTokenizer) or given.description == own.description:
+            if isinstance(own, NoTokenizer) or given.description.of_reading == own.description.of_reading:
                 return suited(given, self._files.all)
         raise InputError(f"{self._asked.model} was trained with its own tokenizer, so leave --tokenizer out")
 

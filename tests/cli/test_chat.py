@@ -42,14 +42,14 @@ def chosen_from(monkeypatch):
     """The logits of each token that is sampled."""
     seen, choose = [], Sampler.choose
     monkeypatch.setattr(
-        Sampler, "choose", lambda self, logits: (seen.append(logits), choose(self, logits))[1]
+        Sampler, "choose", lambda self, logits, ids: (seen.append(logits), choose(self, logits, ids))[1]
     )
     return seen
 
 
 def speaking(monkeypatch, text):
     ids = iter(open_model("base").tokenizer().encode(f"</s>{text}")[1:].tolist())
-    monkeypatch.setattr(Sampler, "choose", lambda self, logits: next(ids))
+    monkeypatch.setattr(Sampler, "choose", lambda *_: next(ids))
 
 
 @pytest.mark.parametrize(
@@ -136,6 +136,23 @@ def test_from_a_pipe_each_line_is_a_message_and_only_answers_are_printed(gpudrop
     monkeypatch.setattr(sys, "stdin", piped("café\r\n\r\n日本".encode(encoding)))
     assert gpudrop(f"{CHAT} --system Be")[:2] == (0, " one\\x1b\n two\n")
     assert [one["content"] for one in talks[0].messages] == ["Be", "café", " one\x1b", "日本", " two"]
+
+
+def test_a_pipe_can_clear_and_leave(gpudrop, monkeypatch):
+    base()
+
+    def answers(lines):
+        monkeypatch.setattr(sys, "stdin", piped(lines))
+        return gpudrop(CHAT)[1]
+
+    alone = answers(b"the\n")
+    assert answers(b"the\n/clear\nthe\n/exit\nthe\n") == 2 * alone != answers(b"the\nthe\n")
+
+
+def test_controls_of_direction_reach_the_terminal_escaped(gpudrop, monkeypatch):
+    base()
+    speaking(monkeypatch, "a\u202eb\u2066\u200f\u05d0</s>")
+    assert gpudrop("sample base --device cpu")[:2] == (0, " a\\u202eb\\u2066\\u200f\u05d0\n")
 
 
 def test_what_cannot_be_a_conversation_is_refused(gpudrop, monkeypatch, caplog):

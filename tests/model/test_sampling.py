@@ -86,7 +86,10 @@ def test_top_k_breaks_ties_for_the_lower_id_at_its_edge_and_within(values, top_k
 
 @pytest.mark.parametrize(
     "options",
-    [{"prompt": []}, {"prompt": [266]}, {"max_tokens": -1}, {"temperature": -1}, {"top_k": 0}, {"top_p": 0}],
+    [
+        *({"prompt": []}, {"prompt": [266]}, {"max_tokens": -1}, {"temperature": -1}),
+        *({"top_k": -1}, {"top_p": 0}, {"min_p": 2}, {"repetition_penalty": 0}),
+    ],
 )
 def test_bad_settings_are_refused_at_the_call_and_not_at_the_first_token(options):
     with pytest.raises(gd.InputError, match=next(iter(options))):

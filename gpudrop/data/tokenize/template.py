@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 from collections import deque
@@ -21,6 +22,7 @@ from gpudrop.data.chat.messages import (
     Task,
     TemplateError,
 )
+from gpudrop.data.chat.sandbox import STAND_IN
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 
 # For a tokenizer that has no template of its own.
@@ -162,3 +164,19 @@ def _cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+_TAG = re.compile(r"\s*(<[^<>\s]{1,40}>)")
+
+
+def end_of_turn(tokenizer: Tokenizer) -> str | None:
+    """The tag with which the template closes an answer, unless the model's files list it as an end token."""
+    if tokenizer.conventions.template is None:
+        return None
+    turns = [("user", "?"), ("assistant", STAND_IN), ("user", "?")]
+    with suppress(ChatError):  # a template that fails says so when it is needed
+        text = ChatTemplate(tokenizer).render([{"role": role, "content": said} for role, said in turns])
+        tag = _TAG.match(text.partition(STAND_IN)[2])
+        if tag and tag[1] not in tokenizer.stop_texts:
+            return tag[1]
+    return None

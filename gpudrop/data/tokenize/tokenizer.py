@@ -16,6 +16,7 @@ from gpudrop.backend.dtypes import HostArray
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Strict
 from gpudrop.data.read.text import check_characters
+from gpudrop.model.decoding import Sampling
 
 if TYPE_CHECKING:
     import tokenizers
@@ -46,6 +47,7 @@ class Conventions(Strict, frozen=True, kw_only=True, omit_defaults=True):
 
     specials: dict[str, str] = msgspec.field(default_factory=dict)
     stops: tuple[int, ...] = ()
+    sampling: Sampling | None = None  # as the model's makers advise
     template: str | None = None
 
 
@@ -55,6 +57,15 @@ class Description(Strict, frozen=True, kw_only=True, omit_defaults=True):
     kind: Literal["bytes", "json", "none"]
     identity: str | None = None
     conventions: Conventions | None = None
+
+    @property
+    def of_reading(self) -> Description:
+        """Only what bears on the tokens that data gives."""
+        if self.conventions is None:
+            return self
+        return msgspec.structs.replace(
+            self, conventions=msgspec.structs.replace(self.conventions, sampling=None)
+        )
 
 
 class Piece(NamedTuple):

@@ -17,9 +17,16 @@ from gpudrop.formats.gguf.architectures import add_config, architecture_for, con
 from gpudrop.formats.gguf.tokenizer import add_tokenizer
 from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.model.config import DecoderConfig
+from gpudrop.model.decoding import Sampling
 from gpudrop.model.tensors import Tensors
 
 _FLOATS = {"float32": Kind.F32, "float16": Kind.F16, "bfloat16": Kind.BF16}
+_SAMPLING = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 _ELEMENTS_AT_ONCE = 2**22
 
 _log = logging.getLogger(__name__)
@@ -53,6 +60,7 @@ class GgufModel:
         self._writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         add_config(self._writer, config)
         add_tokenizer(self._writer, tokenizer, config.vocab_size)
+        _add_sampling(self._writer, tokenizer.conventions.sampling or Sampling(), config)
 
     def write(self, path: Path, weights: Tensors) -> None:
         theirs = self._layout.theirs(weights)
@@ -116,3 +124,14 @@ class GgufModel:
                 if not np.isfinite(gguf.dequantize(data[at : at + step], kind)).all():
                     raise InputError(f"{name} has values that are not finite in {kind.name}")
         return data
+
+
+def _add_sampling(writer: gguf.GGUFWriter, sampling: Sampling, config: DecoderConfig) -> None:
+    settings = sampling.under()
+    for name, key in _SAMPLING.items():
+        if name in settings:
+            writer.add_float32(f"general.sampling.{key}", settings[name])
+    if "top_k" in settings:
+        writer.add_int32("general.sampling.top_k", min(settings["top_k"], config.vocab_size))
+    if "repetition_penalty" in settings:  # llama.cpp's own would look back only 64 tokens
+        writer.add_int32("general.sampling.penalty_last_n", config.context)

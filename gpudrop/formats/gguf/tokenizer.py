@@ -135,7 +135,8 @@ def _scores(texts: tuple[str, ...], model: Json) -> list[float]:
 
 def _add_specials(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int, no_text: int | None) -> None:
     """With no end token named, llama.cpp would stop at one of its own choice, which may be a comma."""
-    ends = [n for n in dict.fromkeys([tokenizer.end, *tokenizer.stops]) if n is not None and 0 <= n < rows]
+    stops = dict.fromkeys([tokenizer.end, *tokenizer.conventions.stops])
+    ends = [n for n in stops if n is not None and 0 <= n < rows]
     if not ends and no_text is not None:
         ends = [no_text]
     slots = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id

@@ -22,7 +22,7 @@ from gpudrop.formats.hugging_face.folder import (
 )
 from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.formats.hugging_face.peft import PeftAdapter
-from gpudrop.formats.hugging_face.tokenizer import special_ids_json, tokenizer_files
+from gpudrop.formats.hugging_face.tokenizer import generation_json, special_ids_json, tokenizer_files
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.tensors import Tensors, write_tensors
 
@@ -43,7 +43,6 @@ def write_model(
             f"and {config.heads}"
         )
     family = family_for(config, base_family)
-    ids = special_ids_json(tokenizer)
     texts = tokenizer_files(tokenizer, config.context)
     tensors = Layout(family, config).theirs(weights)
     shards = _shards(tensors, dtype)
@@ -51,8 +50,10 @@ def write_model(
         size = sum(map(math.prod, tensors.shapes.values())) * dtype.itemsize
         homes = {name: file for file, shard in shards.items() for name in shard}
         texts[INDEX] = json.dumps({"metadata": {"total_size": size}, "weight_map": homes}, indent=2)
-    texts[GENERATION] = json.dumps(ids, indent=2)
-    texts[CONFIG] = json.dumps(config_json(family, config, dtype.name) | ids, indent=2)
+    texts[GENERATION] = generation_json(tokenizer)
+    texts[CONFIG] = json.dumps(
+        config_json(family, config, dtype.name) | special_ids_json(tokenizer), indent=2
+    )
     _write(folder, shards, texts, dtype, {})
 
 
@@ -60,6 +61,7 @@ def write_adapter(
     folder: Path, adapter: PeftAdapter, context: int, tokenizer: Tokenizer, dtype: DType
 ) -> None:
     texts = tokenizer_files(tokenizer, context) | {ADAPTER_CONFIG: json.dumps(adapter.keys, indent=2)}
+    texts[GENERATION] = generation_json(tokenizer)
     _write(folder, {ADAPTER_WEIGHTS: adapter.tensors}, texts, dtype, adapter.notes)
 
 

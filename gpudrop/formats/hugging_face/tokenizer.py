@@ -1,6 +1,7 @@
 """A tokenizer, its special tokens and its chat template, in the several files that hold them."""
 
 import json
+import logging
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,9 @@ from gpudrop.formats.hugging_face.folder import (
     TOKENIZER_CONFIG,
     Folder,
 )
+from gpudrop.model.decoding import Sampling
+
+_log = logging.getLogger(__name__)
 
 
 class _Token(msgspec.Struct):
@@ -57,12 +61,15 @@ class _Stops(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
 
 
-def read_tokenizer(folder: Folder, name: str = TOKENIZER, usual_stops: tuple[int, ...] = ()) -> Tokenizer:
-    """The files beside a `tokenizer.json` belong to it. One of another name stands alone."""
+def read_tokenizer(folder: Folder, name: str = TOKENIZER, usual: Conventions | None = None) -> Tokenizer:
+    """The files beside a `tokenizer.json` belong to it. One of another name stands alone.
+
+    Where they give no end tokens or no settings for sampling, the `usual` ones hold.
+    """
     read = partial(JsonTokenizer.read, folder.path / name)
     if name != TOKENIZER:
         return read(Conventions(), None)
-    conventions, holder = _conventions(folder, usual_stops), None
+    conventions, holder = _conventions(folder, usual or Conventions()), None
     if conventions.template:
         holder = folder.path / (TEMPLATE if folder.has(TEMPLATE) else TOKENIZER_CONFIG)
     tokenizer = read(conventions, holder)
@@ -70,13 +77,15 @@ def read_tokenizer(folder: Folder, name: str = TOKENIZER, usual_stops: tuple[int
     if conventions.specials or conventions.template or len(stops) != 1 or stops[0] >= tokenizer.vocab_size:
         return tokenizer
     # GPT-2's files name no special token, and give only the id of the one that ends a text.
-    named = read(Conventions(specials={"eos_token": "".join(tokenizer.decode(stops))}, stops=stops))
+    named = read(
+        msgspec.structs.replace(conventions, specials={"eos_token": "".join(tokenizer.decode(stops))})
+    )
     if named.end in stops:
         return named
     return tokenizer
 
 
-def _conventions(folder: Folder, usual_stops: tuple[int, ...]) -> Conventions:
+def _conventions(folder: Folder, usual: Conventions) -> Conventions:
     config = folder.read(TOKENIZER_CONFIG, _TokenizerConfig)
     template = read_whole(folder.path / TEMPLATE) if folder.has(TEMPLATE) else config.chat_template
     if isinstance(template, list):
@@ -90,9 +99,24 @@ def _conventions(folder: Folder, usual_stops: tuple[int, ...]) -> Conventions:
         specials |= folder.read(SPECIAL_TOKENS, _Specials).texts()
     return Conventions(
         specials={role: text for role, text in specials.items() if text},
-        stops=tuple(stops or usual_stops),
+        stops=tuple(stops or usual.stops),
+        sampling=_sampling(folder) or usual.sampling,
         template=template or None,
     )
+
+
+def _sampling(folder: Folder) -> Sampling | None:
+    """A setting that cannot be used is no reason not to train the model."""
+    usable = {}
+    for name, value in folder.read(GENERATION, dict[str, Any]).items():
+        if name in Sampling.__struct_fields__:
+            try:
+                usable |= msgspec.convert({name: value}, Sampling).given
+            except msgspec.ValidationError:
+                _log.warning("%s gives %s as %r, which is left out", folder.path / GENERATION, name, value)
+    if not usable:
+        return None
+    return Sampling(**usable)
 
 
 def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, str]:
@@ -135,3 +159,8 @@ def special_ids_json(tokenizer: Tokenizer) -> dict[str, Any]:
         "eos_token_id": stops[0] if len(stops) == 1 else list(stops) or None,
         "pad_token_id": tokenizer.special("pad_token"),
     }
+
+
+def generation_json(tokenizer: Tokenizer) -> str:
+    sampling = tokenizer.conventions.sampling or Sampling()
+    return json.dumps(special_ids_json(tokenizer) | sampling.given, indent=2)
