@@ -107,7 +107,7 @@ def _conventions(folder: Folder, usual: Conventions) -> Conventions:
 
 def _sampling(folder: Folder) -> Sampling | None:
     """A setting that cannot be used is no reason not to train the model."""
-    usable = {}
+    usable: dict[str, Any] = {}
     for name, value in folder.read(GENERATION, dict[str, Any]).items():
         if name in Sampling.__struct_fields__:
             try:
