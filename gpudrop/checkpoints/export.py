@@ -2,8 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,9 +50,7 @@ class Export:
         merges = self.stored.adapter is not None and self._format != "peft"
         return self._dtype.itemsize > 2 and self._quantize is None and not merges
 
-    @contextmanager
-    def written(self) -> Iterator[None]:
-        """The export is whole inside the block, but until that ends it counts as unfinished and can be redone."""
+    def write(self) -> None:
         is_new = self._is_folder and not os.path.lexists(self.target)
         try:
             if not self._staging.is_unfinished:
@@ -61,9 +58,8 @@ class Export:
             with self._staging.held(f"{self.target} is in use: another process is exporting to it"):
                 self._write(self._staging.folder)
                 self._publish()
-                yield
         except OSError as error:
-            raise InputError(f"cannot export to {self.target}: {error}") from error
+            raise InputError(f"cannot export to {self.target}: {error.strerror or error}") from error
         finally:
             if is_new:
                 with suppress(OSError):
@@ -139,15 +135,19 @@ def _format(target: Path, asked: str | None, quantize: str | None) -> str:
         format = "gguf"
     else:
         format = "transformers"
+    if is_named_gguf and format != "gguf":
+        raise InputError(
+            f"{target} is named as a GGUF file, and --format {format} writes a folder; "
+            "give that another name, or leave --format out"
+        )
     if quantize not in (None, "q8_0", "q4_0"):
         raise InputError(
             f"--quantize must be q8_0 or q4_0, not {quantize!r}; llama-quantize makes the others from an export"
         )
     if quantize is not None and format != "gguf":
-        refusal = f"--quantize is for GGUF, and {target} would be a folder for {format}"
-        if is_named_gguf:
-            raise InputError(f"{refusal}; leave that or --format out")
-        raise InputError(f"{refusal}; name a .gguf file, with no --format")
+        raise InputError(
+            f"--quantize is for GGUF, and {target} would be a folder for {format}; name a .gguf file, with no --format"
+        )
     return format
 
 

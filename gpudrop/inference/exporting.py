@@ -42,15 +42,15 @@ def export(
         validate = None
     if validate is not None:
         select(device)  # a wrong one is refused before the work
-    with job.written():
-        if validate is not None:
-            try:
-                written = _Written(job.stored, *job.read_back())
-                losses = _losses([written, job.stored], device, progress or unwatched)
-            except (GpudropError, MemoryError) as error:
-                _log.warning("%s is whole, but its loss was not measured: %s", job.target, error)
-            else:
-                validate(*losses)
+    job.write()
+    if validate is not None:
+        try:
+            written = _Written(job.stored, *job.read_back())
+            losses = _losses([written, job.stored], device, progress or unwatched)
+        except (GpudropError, MemoryError, OSError) as error:
+            _log.warning("%s is whole, but its loss was not measured: %s", job.target, error)
+        else:
+            validate(*losses)
     return job.target
 
 

@@ -445,10 +445,10 @@ OF_MODELS = [
         (RUN,),
     ),
     Refusal(
-        "; leave that or --format out",
-        "export run out.gguf --format transformers --quantize q8_0",
-        ["export run out.gguf --quantize q8_0", "export run out.gguf --format transformers"],
-        (RUN,),
+        "; give that another name, or leave --format out",
+        "export run out.gguf --format peft",
+        ["export run out --format peft", "export run out.gguf"],
+        (ADAPTED,),
     ),
     Refusal("; use one of …, ", "export run out.gguf --dtype float64", ["{line} --dtype {0}"], (RUN,)),
     Refusal(

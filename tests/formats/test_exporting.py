@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -93,20 +94,29 @@ def test_an_export_that_is_killed_at_any_write_blocks_no_retry(made, name):
 
 
 @pytest.mark.parametrize("name", ["out", "out.gguf"])
-def test_one_killed_while_it_validates_is_whole_and_can_be_redone_unless_it_was_changed(made, name):
+def test_one_killed_while_it_validates_is_finished_and_no_later_one_replaces_it(made, name):
     code = (
         "import os, sys, gpudrop; gpudrop.export(*sys.argv[1:], validate=lambda *_: os.kill(os.getpid(), 9))"
     )
     ended = subprocess.run([sys.executable, "-c", code, made / "lora", f"a/{name}"])
     assert ended.returncode == -signal.SIGKILL
-    killed = contents(shutil.copytree("a", "b"))
-    gd.export(made / "lora", f"a/{name}")
-    assert contents("a").items() < killed.items()
+    gd.export(made / "lora", f"whole/{name}")
+    for later in ("full", "lora"):
+        with pytest.raises(gd.InputError, match="already in use"):
+            gd.export(made / later, f"a/{name}")
+    assert contents("a") == contents("whole")
 
-    mine = write(Path("b", name if name == "out.gguf" else "out/config.json"), "mine")
-    with pytest.raises(gd.InputError, match="already in use"):
-        gd.export(made / "lora", f"b/{name}")
-    assert mine.read_text() == "mine"
+
+@pytest.mark.parametrize("name", ["out", "out.gguf"])
+def test_a_write_that_the_disk_refuses_names_the_cause_and_leaves_nothing(made, name):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(gd.InputError, match=f"{name}.*File too large"):
+            gd.export(made / "full", name)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir() == []
 
 
 @pytest.mark.parametrize("mine", ["tokenizer.json", "notes.txt"])
@@ -125,12 +135,15 @@ def test_the_current_folder_can_take_an_export_if_it_is_empty(made):
 
 
 @pytest.mark.parametrize("name", ["out", "out.gguf"])
-def test_a_second_export_is_refused_during_the_first_and_after_it(made, name):
-    def again(done, total):
+def test_a_second_export_is_refused_during_the_first_and_after_it(made, name, monkeypatch):
+    def publish_after_another(first):
         with pytest.raises(gd.InputError, match="another process is exporting"):
             gd.export(made / "full", name)
+        publish(first)
 
-    assert losses(made / "lora", name, progress=again)
+    publish = export.Export._publish
+    monkeypatch.setattr(export.Export, "_publish", publish_after_another)
+    gd.export(made / "lora", name)
     before = contents(".")
     with pytest.raises(gd.InputError, match="already in use"):
         gd.export(made / "lora", name)

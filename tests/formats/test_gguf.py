@@ -5,7 +5,7 @@ import json
 import gguf
 import numpy as np
 import pytest
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import gpudrop as gd
 from gpudrop.checkpoints.models import open_model
@@ -136,26 +136,55 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused_by_name(exported, make, cau
         exported(as_ours(make()))
 
 
+def in_metaspace(**parts):
+    metaspace = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    return as_ours(changed("llama2", normalizer=normalizers.NFC(), pre_tokenizer=metaspace, **parts))
+
+
+def stripping(manner):
+    return as_ours(with_token(manner, AddedToken("<end>", rstrip=True)))
+
+
+def with_no_first_token():
+    return as_ours(LIBRARIES["llama2"](), template=TEMPLATE.replace("{{ bos_token }}", ""))
+
+
 @pytest.mark.parametrize(
-    ("make", "warning"),
+    ("make", "family", "difference"),
     [
-        (lambda: changed("gpt2", pre_tokenizer=vocabularies.split_by(FIRST_BPE)), "numbers of over 3 digits"),
-        (lambda: with_token("gpt2", AddedToken("<end>", rstrip=True)), "keeps the spaces beside <end>"),
-        (lambda: with_model("llama2", merges=lambda merges: merges[1:]), "joins any two pieces"),
-        (
-            lambda: changed("llama2", normalizer=normalizers.NFC(), pre_tokenizer=pre_tokenizers.Metaspace()),
-            "after every special token",
-        ),
+        (in_metaspace, "mistral", "after every special token"),
+        (lambda: stripping("phi4"), "phi3", "keeps the spaces beside <end>"),
+        (lambda: as_ours(with_model("llama2", merges=lambda merges: merges[1:])), "llama", "joins any two"),
+        (lambda: as_ours(LIBRARIES["nemo"]()), "mistral", "not in ASCII"),
+        (with_no_first_token, "llama", "begins a chat with <first>"),
     ],
 )
-def test_a_tokenizer_that_llama_cpp_nearly_has_gets_a_warning(exported, caplog, make, warning):
-    assert exported(as_ours(make())).tensors
-    assert [warning in message for message in caplog.messages] == [True]
+def test_a_difference_passes_only_for_a_base_that_has_it_in_llama_cpp_too(
+    exported, tmp_path, caplog, make, family, difference
+):
+    assert exported(make(), family=family).tensors
+    assert [difference in message for message in caplog.messages] == [True]
+    gd.load(tmp_path / "base", device="cpu").save(own := tmp_path / "own")
+    with pytest.raises(gd.InputError, match=f"other tokens: it .*{difference}.*a folder for transformers"):
+        gd.export(own, tmp_path / "own.gguf")
+    assert not (tmp_path / "own.gguf").exists()
+    assert (gd.export(own, tmp_path / "folder") / "tokenizer.json").is_file()
 
 
-def test_a_template_with_no_first_token_gets_a_warning_if_texts_have_one(exported, caplog):
-    exported(as_ours(LIBRARIES["llama2"](), template=TEMPLATE.replace("{{ bos_token }}", "")))
-    assert caplog.messages == ["llama.cpp begins a chat with <first>, which this template leaves out"]
+@pytest.mark.parametrize(
+    ("make", "difference"),
+    [
+        (
+            lambda: as_ours(changed("gpt2", pre_tokenizer=vocabularies.split_by(FIRST_BPE))),
+            "BPE of gpudrop 0.1.0",
+        ),
+        (lambda: stripping("gpt2"), "keeps the spaces beside <end>"),
+        (lambda: in_metaspace(decoder=decoders.Metaspace()), "after every special token"),
+    ],
+)
+def test_it_is_refused_for_a_base_whose_tokenizer_the_converter_does_not_take(exported, make, difference):
+    with pytest.raises(gd.InputError, match=f"other tokens: it .*{difference}"):
+        exported(make())
 
 
 def test_special_tokens_and_the_template_are_named_and_spare_rows_are_unused(exported):

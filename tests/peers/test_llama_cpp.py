@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 import gpudrop as gd
 from gpudrop.backend import dtypes
@@ -17,6 +17,7 @@ from gpudrop.formats.gguf.tokenizer import NAMES
 from gpudrop.formats.hugging_face.export import write_model
 from gpudrop.runs import loop
 from tests.data.tools import chat, jsonl, write
+from tests.formats.test_gguf import in_metaspace, stripping
 from tests.formats.tools import SCALING, edit_weights, write_random
 from tests.formats.vocabularies import LIBRARIES, TEXT, as_ours
 from tests.manual.pages import PAGES, ROOT
@@ -135,6 +136,17 @@ def test_each_tokenizer_has_our_ids_around_special_tokens_and_in_any_text(manner
         text = text.encode("ascii", "ignore").decode()
     assert ["not in ASCII" in message for message in caplog.messages] == [True] * (manner == "nemo")
     assert llama_cpp.ids(file, text) == library.encode(text).ids
+
+
+def test_the_differences_that_are_refused_are_real_and_the_converter_decides_as_we_do(tmp_path):
+    from gguf.vocab import LlamaHfVocab
+
+    for family, tokenizer in (("mistral", in_metaspace()), ("phi3", stripping("phi4"))):
+        base, text = write_random(tmp_path / family, tokenizer, family), "so<end>  say<turn>so"
+        assert llama_cpp.ids(gd.export(base, tmp_path / f"{family}.gguf"), text) != our_ids(base, text)
+    assert LlamaHfVocab(tmp_path / "mistral").tokenizer_model == "llama"
+    with pytest.raises(FileNotFoundError):
+        LlamaHfVocab(write_random(tmp_path / "other", in_metaspace(decoder=decoders.Metaspace())))
 
 
 def test_the_text_tells_every_splitter_from_the_others(tmp_path, monkeypatch):

@@ -59,7 +59,7 @@ class GgufModel:
         self._writer.add_file_type(gguf.LlamaFileType[file_type])
         self._writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         add_config(self._writer, config)
-        add_tokenizer(self._writer, tokenizer, config.vocab_size)
+        add_tokenizer(self._writer, tokenizer, config.vocab_size, family)
         _add_sampling(self._writer, tokenizer.conventions.sampling or Sampling(), config)
 
     def write(self, path: Path, weights: Tensors) -> None:
@@ -70,9 +70,13 @@ class GgufModel:
             writer.write_header_to_file(path)
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
+        # The library writes tensors through NumPy, whose errors name no cause.
+        with path.open("ab") as file:
             for name in self._shapes:
                 holder = self._extra if name in self._extra else theirs
-                writer.write_tensor_data(self._encoded(name, holder[name]))
+                file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+                file.write(self._encoded(name, holder[name]).data)
+            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
 
     def read(self, path: Path) -> Tensors:
         """Our weights, from the file that was written. The library's reader would take seconds over the tokens."""

@@ -6,6 +6,7 @@ A file cannot say how a text is split before it is merged. It can only name one 
 import json
 import logging
 import re
+from collections.abc import Iterator
 
 import gguf
 from gguf import TokenType
@@ -43,11 +44,23 @@ NAMES = {
     ((_TEKKEN,), True): "tekken",
 }
 
+# By the name of a way to split, the families whose makers publish such a tokenizer. llama.cpp's own converter takes
+# those, and writes the keys that we do. Of byte-level vocabularies it takes no others.
+_CONVERTED = {
+    "default": ("llama", "mistral", "gemma3_text"),  # SentencePiece's
+    "gpt-2": ("gpt2",),
+    "smollm": ("llama",),
+    "llama-bpe": ("llama", "smollm3"),
+    "dbrx": ("phi3",),
+    "qwen2": ("qwen2", "qwen3"),
+    "tekken": ("llama", "mistral"),
+}
+
 _log = logging.getLogger(__name__)
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
-    """llama.cpp wants a token for each of the embedding's `rows`."""
+def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int, family: str | None) -> None:
+    """llama.cpp wants a token for each of the embedding's `rows`. `family` is that of the model's base."""
     source = tokenizer.as_json()
     if source is None:
         raise InputError(
@@ -61,12 +74,22 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int) -> N
         raise _unmatched("marks where words go on or end")
     is_byte_level = any(step["type"] == "ByteLevel" for step in _steps(whole))
     if is_byte_level:
+        name = byte_level_name(whole)
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(byte_level_name(whole))
         # The list cannot be empty, so plain bytes get a merge that never applies.
         writer.add_token_merges([" ".join(pair) for pair in model["merges"] or [(_NO_TEXT, _NO_TEXT)]])
     else:
+        name = "default"
         _add_sentencepiece(writer, whole)
+    writer.add_tokenizer_pre(name)
+    for difference in _differences(whole, tokenizer, is_byte_level):
+        if not _is_converted(whole, name, family):
+            raise InputError(
+                f"llama.cpp would give other tokens: it {difference}; export a folder for transformers instead"
+            )
+        _log.warning(
+            "llama.cpp %s. A file that its own converter makes of this base does the same.", difference
+        )
 
     tokens = _tokens(whole, is_byte_level)
     texts, kinds = zip(*(tokens.get(n, (f"[PAD{n}]", TokenType.UNUSED)) for n in range(rows)), strict=True)
@@ -79,13 +102,35 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int) -> N
         _add_specials(writer, tokenizer, rows, no_text=model["vocab"].get("<0xFF>"))
     template = tokenizer.conventions.template
     if template:
-        opening = tokenizer.opening_text
         writer.add_chat_template(_preamble(tokenizer, template) + template)
-        if tokenizer.opening and "bos_token" not in template and opening not in template:
-            _log.warning("llama.cpp begins a chat with %s, which this template leaves out", opening)
+
+
+def _differences(whole: Json, tokenizer: Tokenizer, is_byte_level: bool) -> Iterator[str]:
+    """What llama.cpp does with the nearest file that can be written, and this tokenizer does not."""
+    if is_byte_level and whole["model"]["merges"]:
+        if _splitting(whole) == (_OUR_FIRST,):
+            yield "splits numbers, apostrophes, marks and long words otherwise than this BPE of gpudrop 0.1.0"
+        if _splitting(whole) == (_TEKKEN,):
+            yield "may split words that are not in ASCII otherwise than this tokenizer"
+    if not is_byte_level:
+        if any(step["type"] == "Metaspace" and step["prepend_scheme"] != "never" for step in _steps(whole)):
+            yield "puts a space first and after every special token, which this tokenizer does not always do"
+        unlisted = next(_unlisted_merges(whole), None)
+        if unlisted:
+            yield f"joins any two pieces that make a token, such as {unlisted}, and this tokenizer only some"
     stripping = [one["content"] for one in whole["added_tokens"] if one["lstrip"] or one["rstrip"]]
     if stripping:
-        _log.warning("llama.cpp keeps the spaces beside %s, which this tokenizer drops", stripping[0])
+        yield f"keeps the spaces beside {stripping[0]}, which this tokenizer drops"
+    template, opening = tokenizer.conventions.template, tokenizer.opening_text
+    if template and opening and "bos_token" not in template and opening not in template:
+        yield f"begins a chat with {opening}, which this template leaves out"
+
+
+def _is_converted(whole: Json, name: str, family: str | None) -> bool:
+    """Whether llama.cpp's own converter makes the same tokenizer of the base, so that all its users meet that one."""
+    if name == "default" and (whole["decoder"] or {}).get("type") != "Sequence":
+        return False  # by which the converter knows one of SentencePiece's
+    return family in _CONVERTED.get(name, ())
 
 
 def _add_sentencepiece(writer: gguf.GGUFWriter, whole: Json) -> None:
@@ -93,19 +138,17 @@ def _add_sentencepiece(writer: gguf.GGUFWriter, whole: Json) -> None:
     if not model["byte_fallback"] or not model["vocab"].keys() >= _RAW_BYTES:
         raise _unmatched("cannot spell every byte")
     writer.add_tokenizer_model("llama")
-    writer.add_tokenizer_pre("default")
     writer.add_add_space_prefix(_adds_space(whole))
-    # SentencePiece's own vocabularies list every merge that makes a token.
+
+
+def _unlisted_merges(whole: Json) -> Iterator[tuple[str, str]]:
+    """SentencePiece's own vocabularies list every merge that makes a token."""
+    model = whole["model"]
     pieces = model["vocab"].keys() - _RAW_BYTES - {one["content"] for one in whole["added_tokens"]}
     merges = {tuple(pair) for pair in model["merges"]}
     for left, right in ((text[:at], text[at:]) for text in sorted(pieces) for at in range(1, len(text))):
         if left in pieces and right in pieces and (left, right) not in merges:
-            _log.warning(
-                "llama.cpp joins any two pieces that make a token, such as %r and %r, and this tokenizer only those "
-                "that it lists, so some words get other tokens",
-                *(left, right),
-            )
-            break
+            yield left, right
 
 
 def _tokens(whole: Json, is_byte_level: bool) -> dict[int, tuple[str, TokenType]]:
@@ -165,24 +208,22 @@ def _preamble(tokenizer: Tokenizer, template: str) -> str:
 
 
 def byte_level_name(tokenizer: Json) -> str:
-    patterns = tuple(pattern for step in _steps(tokenizer) for pattern in _patterns(step))
+    patterns = _splitting(tokenizer)
     whole_words = tokenizer["model"]["ignore_merges"]
     if not tokenizer["model"]["merges"] and not whole_words:
         return "gpt-2"  # any will do
     if patterns == (_OUR_FIRST,):
-        _log.warning(
-            "llama.cpp cannot split text quite as this BPE of gpudrop 0.1.0 does, and may give other tokens for "
-            "numbers of over 3 digits, apostrophes, combining marks and words of over 32 letters"
-        )
         return "gpt-2"
     if (patterns, whole_words) not in NAMES:
         how = " and ".join(patterns) or "no pattern"
         if whole_words:
             how += ", with ignore_merges"
         raise _unmatched(f"splits text by {how}")
-    if patterns == (_TEKKEN,):
-        _log.warning("llama.cpp may split words that are not in ASCII otherwise than this tokenizer does")
     return NAMES[patterns, whole_words]
+
+
+def _splitting(tokenizer: Json) -> tuple[str, ...]:
+    return tuple(pattern for step in _steps(tokenizer) for pattern in _patterns(step))
 
 
 def _patterns(step: Json) -> list[str]:
@@ -218,10 +259,6 @@ def _adds_space(tokenizer: Json) -> bool:
                 marks = True
                 if scheme != "never":
                     adds = True
-                    _log.warning(
-                        "llama.cpp puts a space first and after every special token, which this tokenizer does not "
-                        "always do, so a prompt may get other tokens there"
-                    )
             case _:
                 raise _unmatched(f"has a {step['type']} step")
     if not marks:
