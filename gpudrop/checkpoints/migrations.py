@@ -129,7 +129,9 @@ def _recipe_then(facts: Json, now: Json) -> Json:
     """An old snapshot told its run's facts in words. What those leave out is taken to be as it is now."""
     then = copy.deepcopy(now)
     settings = _UNSAID | {name.replace("-", "_"): value for name, value in _starting("--", facts).items()}
-    if settings["freeze"] is not None:
+    if settings["freeze"] == " ".join(now["model"]["freeze"] or ()):  # a pattern may have a space in it
+        settings["freeze"] = now["model"]["freeze"]
+    elif settings["freeze"] is not None:
         settings["freeze"] = settings["freeze"].split(" ")
     if settings["momentum"] is not None:
         settings["momentum"] = float(settings["momentum"])

@@ -55,7 +55,7 @@ class Record(Strict, frozen=True, kw_only=True):
 
     @property
     def settings(self) -> Settings:
-        """The flags that would make this run again."""
+        """Its flags, with the choices that were made for it."""
         placed: Json = {name: self.recipe.at(row.place) for name, row in FLAGS.items() if row.place}
         return Settings.of(**self.flags | placed)
 

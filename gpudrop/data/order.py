@@ -62,15 +62,15 @@ class Shuffled:
         return self.pace.after(step - 1).epoch + 1
 
     def _places(self, index: int) -> HostArray:
-        epoch, places = self.pace.rows_of(index)
+        epoch, turns = self.pace.rows_of(index)
         rows, context = self.shape
-        packing = Generator.for_purpose(self._seed, Purpose.PACKING, cursor=epoch)
-        shift = int(packing.words(1)[0]) % context
-        return self.windows.places([self._window(epoch, place) for place in places], rows, shift)
+        shifts = Generator.for_purpose(self._seed, Purpose.PACKING, cursor=epoch)
+        shift = int(shifts.words(1)[0]) % context
+        return self.windows.places([self._window(epoch, turn) for turn in turns], rows, shift)
 
-    def _window(self, epoch: int, place: int) -> int:
-        pile = bisect_right(self._pile_starts, place) - 1
-        return pile + self._piles * int(self._pile(epoch, pile)[place - self._pile_starts[pile]])
+    def _window(self, epoch: int, turn: int) -> int:
+        pile = bisect_right(self._pile_starts, turn) - 1
+        return pile + self._piles * int(self._pile(epoch, pile)[turn - self._pile_starts[pile]])
 
     def _shuffle_pile(self, epoch: int, pile: int) -> HostArray:
         first, end = self._pile_starts[pile : pile + 2]
@@ -129,7 +129,7 @@ class Pace:
         return start.updates + self.updates(start.window) + (epochs - start.epoch - 1) * self.updates()
 
     def rows_of(self, microbatch: int) -> tuple[int, range]:
-        """Its epoch, and its places in that epoch's order."""
+        """Its epoch, and its turns in that epoch's order."""
         epoch, window = self.start.epoch, self.start.window
         done, rest = microbatch - self.start.microbatches, self.microbatches(window)
         if done >= rest:

@@ -66,9 +66,9 @@ def fit_shape(asked: JobSpec, budget: Budget, *, batch: bool, lanes: bool) -> Jo
         if not batch:
             choices = [spec]
         elif level == "block" and spec.card is not None:
-            choices = list(_splits(spec, _AMPLE_TOKENS_RECOMPUTED))
+            choices = list(_batch_sizes(spec, _AMPLE_TOKENS_RECOMPUTED))
         else:
-            choices = list(_splits(spec))
+            choices = list(_batch_sizes(spec))
         # With one microbatch there is one gradient buffer, so the largest batch may fit where no other does.
         if fits(choices[0], budget):
             return choices[0]
@@ -97,7 +97,7 @@ def fit_recomputation(asked: JobSpec, budget: Budget) -> JobSpec | None:
     return None
 
 
-def _splits(spec: JobSpec, most_tokens: int = _AMPLE_TOKENS) -> Iterator[JobSpec]:
+def _batch_sizes(spec: JobSpec, most_tokens: int = _AMPLE_TOKENS) -> Iterator[JobSpec]:
     """The ways to cut an update's rows into equal microbatches, the largest first."""
     rows = spec.batch * spec.every
     for batch in range(min(rows, max(most_tokens // spec.config.context, 1)), 0, -1):
@@ -204,7 +204,7 @@ def fit_same_bits(spec: JobSpec, budget: Budget, *, recompute: bool, offload: bo
 
 def _batch_for_offload(asked: JobSpec, budget: Budget) -> JobSpec:
     best, seconds = asked, math.inf
-    for spec in reversed([*_splits(asked)]):
+    for spec in reversed([*_batch_sizes(asked)]):
         lean = replace(spec, recompute="block")
         parts = least_offload(lean, replace(budget, host=math.inf))
         if parts is None:

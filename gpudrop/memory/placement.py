@@ -13,7 +13,15 @@ from gpudrop.memory.budget import (
     available_memory,
     size,
 )
-from gpudrop.memory.fitting import fit_same_bits, fit_shape, fits, is_hopeless, leanest, least_offload
+from gpudrop.memory.fitting import (
+    fit_recomputation,
+    fit_same_bits,
+    fit_shape,
+    fits,
+    is_hopeless,
+    leanest,
+    least_offload,
+)
 from gpudrop.memory.footprint import footprint, least_state, update_cost
 from gpudrop.model.lora import LoRA
 from gpudrop.model.quantized import Quantization
@@ -26,7 +34,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Placement:
-    """The `spec` has the card, the ranks, the cut, the recomputation and the offload, none of which changes a bit.
+    """The `spec` has the ranks, the cut, the recomputation and the offload, none of which changes a bit.
 
     It fits the `budget`; or, with a `problem`, it is the one that comes nearest.
     """
@@ -128,6 +136,9 @@ def _shortfall(asked: JobSpec, budget: Budget, *, recompute: bool, offload: bool
     if offload and least.offload:  # if the host is what is short, no more should go there than must
         parts = least_offload(least, replace(budget, host=math.inf))
         least = replace(least, offload=parts or least.offload)
+    elif recompute and not least.offload:  # to recompute the last block too may cost a little
+        but_one = replace(least, recompute=max(least.model.block_count - 1, 0))
+        least = min(least, but_one, key=lambda spec: footprint(spec).peak)
     cause = str(budget.excess(footprint(least)))
     if least == asked:
         return least, cause
@@ -183,10 +194,13 @@ def _nearest(spec: JobSpec, budget: Budget) -> JobSpec | None:
     context = spec.config.context
     while context:
         shorter = replace(spec, model=spec.model.with_context(context))
-        for batch in (False, True):
-            found = fit_shape(shorter, budget, batch=batch, lanes=True)
-            if found:
-                return found
+        found = (
+            fit_recomputation(shorter, budget)
+            or fit_shape(shorter, budget, batch=False, lanes=True)
+            or fit_shape(shorter, budget, batch=True, lanes=True)
+        )
+        if found:
+            return found
         if budget.host:
             found = _nearest_with_offload(replace(shorter, recompute="block"), budget)
             if found:

@@ -55,4 +55,4 @@ class ScheduleRecipe(Strict, frozen=True, kw_only=True):
     warmup: int
 
     def schedule(self) -> WarmupSchedule:
-        return SCHEDULES[self.kind](self.warmup, self.steps, self.lr, self.min_lr)
+        return SCHEDULES[self.kind](warmup=self.warmup, total=self.steps, peak=self.lr, floor=self.min_lr)

@@ -30,7 +30,8 @@ _CHOSEN_FOR = {
     "optimizer": ("lr", "min_lr", "momentum"),
     "schedule": ("min_lr",),
     "every": ("lanes",),
-    "tokens_per_update": ("batch", "lanes"),
+    "tokens_per_update": ("batch", "lanes", "recompute"),
+    **dict.fromkeys(("context", "batch", "dtype", "memory"), ("recompute",)),
 }
 
 _log = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ class Branch:
 
         if "lr" in changed:
             inherited["min_lr"] = asked["lr"] * (inherited["min_lr"] / inherited["lr"])
-        dropped = {"recompute"}
+        dropped: set[str] = set()
         for rivals in RIVALS:
             if asked.keys() & rivals:
                 dropped.update(rivals)
@@ -93,8 +94,8 @@ class Branch:
     def has_order(self, asked: Settings, training: Corpus) -> bool:
         """Whether the branch's epochs are the parent's, whatever the size of its updates."""
         record = self.run.record
-        theirs = record.training, record.config.context, record.recipe.seed
-        return (Split.of(training), asked.context, asked.seed) == theirs
+        theirs = record.environment_of(self.step)["data"], record.config.context, record.recipe.seed
+        return (training.identity, asked.context, asked.seed) == theirs
 
     def parent(self, asked: Settings, splits: Splits, batches: Shuffled) -> Parent:
         record, recipe = self.run.record, self.run.record.recipe

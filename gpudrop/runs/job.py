@@ -198,9 +198,10 @@ def placed(
 def _splits_again(run: Run, whole: Prepared) -> Splits:
     """A file that is as it was, and gives other tokens, is let through. That is then drift."""
     recipe, before, now = run.record.recipe.data, list(run.record.sources), sources_of(whole)
-    for index, (old, new) in enumerate(zip(before, now, strict=False)):
-        may_be_unchanged = old.file is None and recipe.reading < READING  # with no hash, there is no telling
-        if old.file == new.file or may_be_unchanged:
+    for index, (old, new, file) in enumerate(zip(before, now, whole.files, strict=False)):
+        # With no hash there is no telling. But only records are read by rules that change.
+        may_be_unchanged = old.file is None and recipe.reading < READING and file.has_records
+        if old.file == new.file or (may_be_unchanged and old.name == new.name):
             before[index] = new
     changes = changes_between(before, now)
     if changes:

@@ -68,6 +68,7 @@ class Resolution:
             self.branch = Branch.at(given["from_run"], names_data="data" in flags)
             self.asked = self.branch.settings(flags)
         asked, self._progress = self.asked, progress
+        self.chooses_recompute = flags.get("recompute") is None  # so that a parent's may rise
 
         # A branch may have its parent's fields, and data of another kind.
         fields = Fields(
@@ -124,7 +125,7 @@ class Resolution:
             splits=self.splits,
             batches=batches,
             backend=backend,
-            placement=placed(spec, settings, ranks, may_rise=asked.recompute is None),
+            placement=placed(spec, settings, ranks, may_rise=self.chooses_recompute),
             base=origin.stored,
         )
 
@@ -151,7 +152,7 @@ class Resolution:
                     lanes=asked.lanes is None,
                     may_offload=asked.resource_profile is None,
                 )
-        return placed(spec, asked, ranks, may_rise=asked.recompute is None, may_adapt=self.origin.is_trained)
+        return placed(spec, asked, ranks, may_rise=self.chooses_recompute, may_adapt=self.origin.is_trained)
 
     @cached_property
     def splits(self) -> Splits:

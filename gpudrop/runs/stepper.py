@@ -65,15 +65,14 @@ class Stepper:
 
     @classmethod
     def restored(cls, job: Job, run: Run, step: int | None, ranks: "World | None" = None) -> "Stepper":
-        """As it was at the snapshot of an update or, with None, at the start."""
+        """As it was at the snapshot of an update or, with None, at the start. `check_record` has passed that one."""
         if step is None:
             return cls.started(job, ranks)
         stepper, folder = cls(job, job.frozen_weights(), ranks), Snapshots(run).path(step)
         state = read_snapshot(folder, job.recipe, like=stepper.trainer.state())
-        consumed = job.batches.pace.after(step).microbatches
-        if (
-            not job.rows.items() <= run.record.environment_of(step).items()
-        ):  # other rows make other microbatches
+        consumed, then = job.batches.pace.after(step).microbatches, run.record.environment_of(step)
+        rows_changed = any(then.get(name) != value for name, value in job.rows.items())
+        if rows_changed:  # which is drift, and the updates so far would have taken other microbatches
             state = dataclasses.replace(state, batches=consumed, data_cursor=consumed)
         try:
             if state.updates != (step,) or step > run.record.steps:
@@ -103,6 +102,7 @@ class Stepper:
             inputs.append(int((batch.documents >= 0).sum()))
             return batch
 
+        # This is update `updates + 1`. Its microbatches are an "epoch" to the trainer, which closes a short one too.
         with trainer.meanwhile(partial(self._prepare_first_of, trainer.updates + 2)):
             (update,) = trainer.epoch(map(counted, group))
         return Metrics(

@@ -104,9 +104,9 @@ def _train(config: AnyPath | None, callbacks: Sequence[Callback], given: dict[st
     journal: Journal = {}
     if branch and job.recipe.parent:
         journal = branch.journal(job.recipe.parent)
-        then = dict(branch.run.record.environment_of(branch.step))
-        if job.recipe.data.training != branch.run.record.training:  # by choice
-            then |= job.rows
+        then = branch.run.record.environment_of(branch.step)
+        if then["data"] != job.rows["data"]:  # which has had its own warning
+            then = then | job.rows
         drifted = drift_between(then, job.environment)
         if drifted:
             _log.warning(
@@ -173,6 +173,8 @@ def _resume(
                 f"the bits will differ from those of an unbroken run, as {then_and_now(drifted)}; "
                 "to go on all the same, add --allow-drift"
             )
+        if drifted:
+            _log.warning("the bits will differ from those of an unbroken run, as %s", then_and_now(drifted))
         if snapshot is None:
             _log.warning("%s has no whole snapshot, so it starts again from update %d", run.folder, start + 1)
         return _on_the_device(job, partial(_go_on, run, job, snapshot, journal, stop_after, callbacks))

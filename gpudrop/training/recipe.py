@@ -17,7 +17,13 @@ from gpudrop.optim.recipe import OptimizerMaker, OptimizerRecipe, ScheduleRecipe
 from gpudrop.training.spec import JobSpec
 
 # Where a thing lay, what it was called and how it was read. Its hash says what it is.
-_NO_FACTS = ("address", "name", "reading")
+_NO_FACTS = {
+    "model.code.name",
+    "model.base.address",
+    "model.adaptation.base.address",
+    "data.reading",
+    "parent.address",
+}
 
 
 class Batching(Strict, frozen=True, kw_only=True):
@@ -105,6 +111,6 @@ def _by_place(part: Json, prefix: str) -> dict[str, object]:
     for name, value in part.items():
         if isinstance(value, dict):
             facts |= _by_place(value, f"{prefix}{name}.")
-        elif value is not None and name not in _NO_FACTS:
+        elif value is not None and prefix + name not in _NO_FACTS:
             facts[prefix + name] = value
     return facts

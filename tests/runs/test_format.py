@@ -67,3 +67,9 @@ def test_a_damaged_run_of_version_1_is_refused_by_name(run, key, value):
     edit_json(run / "run.json", lambda record: record.update({key: value or ["x"], "config": value}))
     with pytest.raises(gd.InputError, match=r"cannot read .*run\.json"):
         gd.resume(run)
+
+
+def test_other_text_is_refused_even_as_drift_though_the_run_has_no_hash_of_its_file(run):
+    (run / "counting.txt").write_text("Something else altogether. " * 20)
+    with pytest.raises(gd.InputError, match="the data has changed"):
+        gd.resume(run, allow_drift=True)

@@ -202,3 +202,16 @@ def test_one_lane_is_suggested_where_it_spares_recomputation():
     assert "--lanes 1 the run would fit with --recompute none;" in gd.plan(**flags).hint
     for settled in ({"lanes": 8}, {"lanes": 1}, {"recompute": "cheap"}, {"memory": None}, {"ranks": 2}):
         assert gd.plan(**flags | settled).hint is None, settled
+
+
+def test_the_advice_recomputes_more_blocks_before_it_changes_a_bit():
+    asked = {
+        "model": "bridge",
+        "shape": {"layers": 6, "width": 128},
+        "context": 64,
+        "batch": 8,
+        "offload": "none",
+    }
+    least = min(gd.plan(**asked, recompute=level).peak_bytes for level in (5, "block"))
+    assert gd.plan(**asked, recompute=1, memory=least).problem.endswith("it fits with --recompute 5")
+    assert gd.plan(**asked, memory=least - 1).peak_bytes == least

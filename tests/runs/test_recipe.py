@@ -123,3 +123,11 @@ def test_the_manual_s_new_flag_works_and_neither_it_nor_new_words_stop_an_older_
     assert outcome(stopped) == outcome(unbroken)
     gpudrop("train", book, *flags(GROUPED), "--eps", 0.1, "--out", tmp_path / "new")
     assert column(tmp_path / "new", "fingerprint")[0] != column(unbroken, "fingerprint")[0]
+
+
+def test_a_branch_keeps_its_parent_s_recomputation_until_its_shape_changes(grouped, tmp_path):
+    parent = grouped(recompute="block", stop_after=2)
+    same, other = (
+        gd.train(from_run=parent, out=tmp_path / str(batch), batch=batch, stop_after=3) for batch in (2, 1)
+    )
+    assert (same.record.settings.recompute, other.record.settings.recompute) == ("block", "none")
