@@ -204,6 +204,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         ADAPTERS, "The matrices to adapt, such as query,value. By default those of every linear layer.",
         _targets)] = None
     quantize: Annotated[str | None, Flag(ADAPTERS, f"With adapters, {QUANTIZE_HELP}", _one_of("nf4"))] = None
+    base: Annotated[str | None, Flag(
+        ADAPTERS, "Where an adapter's base is now: any folder or Hugging Face id that has the same weights.",
+        _name, changeable=True)] = None
 
     tokenizer: Annotated[str | None, Flag(
         DATA, "bytes, bpe (trained on the data), a tokenizer.json, or a model that has one. "

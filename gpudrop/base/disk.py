@@ -13,6 +13,7 @@ import logging
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -67,8 +68,9 @@ def encode_json(value: object) -> bytes:
 # Writing
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes, mode: int = 0o666) -> None:
     with failing_to("write", path), whole_file(path) as partial:
+        partial.touch(mode)
         partial.write_bytes(content)
 
 
@@ -103,6 +105,30 @@ def whole_folder(path: Path, *, lasting: bool = True, mode: int = 0o777) -> Iter
         shutil.rmtree(partial, ignore_errors=True)
     if lasting:
         sync(path.parent)
+
+
+class Held:
+    """A file that is held open, so that it can be kept though another process has deleted it since."""
+
+    def __init__(self, path: Path) -> None:
+        with failing_to("read", path):
+            self._path, self._file = path.absolute(), path.open("rb")
+        weakref.finalize(self, self._file.close)
+
+    def keep_in(self, folder: Path) -> None:
+        """As the one file of a new folder: a hard link, which takes no room, or failing that a copy."""
+        status = os.fstat(self._file.fileno())
+        with whole_folder(folder) as partial:
+            kept = partial / self._path.name
+            with suppress(OSError):
+                # One that we may not write cannot be synced.
+                if os.path.samestat(status, self._path.stat()) and os.access(self._path, os.W_OK):
+                    os.link(self._path, kept)
+                    return
+            kept.touch(status.st_mode & 0o666 | 0o600)
+            self._file.seek(0)
+            with kept.open("wb") as copy:
+                shutil.copyfileobj(self._file, copy)
 
 
 def make_folder(folder: Path) -> None:

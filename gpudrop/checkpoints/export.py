@@ -30,11 +30,17 @@ class Export:
     """A `stored` model on its way to a `target`. All that can be refused without writing is refused at once."""
 
     def __init__(
-        self, model: AnyPath, target: Path, dtype: str, format: str | None, quantize: str | None
+        self,
+        model: AnyPath,
+        target: Path,
+        dtype: str,
+        format: str | None,
+        quantize: str | None,
+        base: AnyPath | None = None,
     ) -> None:
         self.target, self._dtype, self._quantize = target, dtypes.parse(dtype), quantize
         self._format = _format(target, format, quantize)
-        self.stored = open_model(model)
+        self.stored = open_model(model, base)
         _check_exportable(self.stored, Path(model), self._format)
         self._config = replace(self.stored.config, context=self.stored.full_context)
         self._tokenizer = _ending_turns(self.stored.tokenizer())

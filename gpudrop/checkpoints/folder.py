@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from gpudrop.data.read.text import read_whole
 from gpudrop.data.splits import Split
 from gpudrop.data.tokenize.tokenizer import ByteTokenizer, Conventions, NoTokenizer, Tokenizer
 from gpudrop.data.tokenize.vocabulary import JsonTokenizer, identity
+from gpudrop.model import files
 
 RECORD = "run.json"
 JOURNAL = "metrics.jsonl"
@@ -28,6 +30,7 @@ BEST = "@best"
 SNAPSHOTS = "snapshots"
 REPORT = "report.png"
 _BEFORE_THE_RECORD = {disk.LOCK, JOURNAL, VALIDATION, TOKENIZER}
+_KEPT = re.compile(files.KEPT + "[0-9a-f]{16}")
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ def check_unused(folder: Path, code: object = None) -> None:
         names = set()
         if folder.is_dir():
             names = set(os.listdir(folder))
-        whole = {name for name in names if not name.endswith(disk.PARTIAL)}
+        whole = {name for name in names if not name.endswith(disk.PARTIAL) and not _KEPT.fullmatch(name)}
         is_free = not names or (disk.LOCK in names and whole <= _BEFORE_THE_RECORD)
         if not is_free or folder.is_file():
             refusal = f"{folder} is already in use; give --out a new or empty folder"
@@ -77,15 +80,35 @@ def claimed(folder: Path | None, model: str) -> Iterator[Path]:
 
 
 def create_run(
-    folder: Path, record: Record, tokenizer: Tokenizer, validation: Corpus | None, journal: Journal
+    folder: Path,
+    record: Record,
+    tokenizer: Tokenizer,
+    validation: Corpus | None,
+    journal: Journal,
+    bases: Sequence[files.Source],
+    validated: Sequence[Path],
 ) -> Run:
-    """The record comes last, as it is what makes the folder a run."""
+    """The record comes last, as it is what makes the folder a run. The `validation` is of the `validated` files."""
+    with failing_to("keep the base in", folder):
+        for base in bases:
+            base.keep_in(folder)
     write_journal(folder / JOURNAL, journal.values())
     if isinstance(tokenizer, JsonTokenizer):
         write_whole(folder / TOKENIZER, tokenizer.as_json().encode())
     if validation is not None:
-        write_whole(folder / VALIDATION, validation.serialized())
+        write_whole(folder / VALIDATION, validation.serialized(), _mode_of_a_copy(validated, folder))
     return recorded(folder, record)
+
+
+def _mode_of_a_copy(originals: Sequence[Path], folder: Path) -> int:
+    """Others may read it only if they may read each original, and enter the folders that hold only that."""
+    mode, shared = 0o666, {*(folder.resolve() / RECORD).parents}
+    for path in originals:
+        with suppress(OSError):  # Python's manual is no file
+            mode &= path.stat().st_mode
+            for parent in {*path.resolve().parents} - shared:
+                mode &= (parent.stat().st_mode & 0o111) * 0o6  # rw- for each --x
+    return mode | 0o600
 
 
 def recorded(folder: Path, record: Record) -> Run:
@@ -97,7 +120,8 @@ def discard_run(folder: Path) -> None:
     """Take back a run that made no update, so that the folder can be used again."""
     with suppress(OSError):
         # In this order, what is left at any moment is a run that can be resumed, or a free folder.
-        for name in (SNAPSHOTS, RECORD, JOURNAL, VALIDATION, TOKENIZER):
+        kept = filter(_KEPT.fullmatch, os.listdir(folder))
+        for name in (SNAPSHOTS, RECORD, JOURNAL, VALIDATION, TOKENIZER, *kept):
             disk.remove(folder / name)
 
 
@@ -117,6 +141,16 @@ def open_run(folder: AnyPath) -> Run:
     if run is None:
         raise InputError(f"{Path(folder)} is not the folder of a run: there is no {RECORD} in it")
     return run
+
+
+def moved_with(folder: Path, address: str) -> Iterator[Path]:
+    """Where a folder that was at an `address` may be, if it has moved along with this one. The likeliest first."""
+    names = Path(address).parts
+    for first in range(len(names)):
+        for above in Path(os.path.abspath(folder)).parents:
+            place = above.joinpath(*names[first:])
+            if os.path.isdir(place):
+                yield place
 
 
 def read_validation(run: Run) -> Corpus | None:

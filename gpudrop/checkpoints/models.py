@@ -4,6 +4,7 @@ import base64
 import copy
 import os
 import zlib
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ import msgspec
 from gpudrop.base.checks import AnyPath
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Strict
-from gpudrop.checkpoints.folder import BEST, SNAPSHOTS, Run, find_run, run_tokenizer
+from gpudrop.checkpoints.folder import BEST, SNAPSHOTS, Run, find_run, moved_with, run_tokenizer
 from gpudrop.checkpoints.snapshots import Snapshots, find_snapshot, folder_of
 from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.tokenize.tokenizer import ByteTokenizer, Conventions, NoTokenizer, Tokenizer
@@ -40,9 +41,12 @@ from gpudrop.model.lora import NEW_ROWS, A, B
 from gpudrop.model.quantized import Nf4
 from gpudrop.model.tensors import Tensors
 
+_GIVE_BASE = "; say where it is with --base"
+
 
 class _Saved(StoredModel):
-    def __init__(self, folder: Path, run: Run | None) -> None:
+    def __init__(self, folder: Path, run: Run | None, base: AnyPath | None) -> None:
+        self._base_given = base
         self._folder, self.run, self.address = folder, run, str(folder.absolute())
         self.config, self.code, adapted, _, self._tokenizer = files.read(folder)
         self._frozen_base = None
@@ -60,7 +64,8 @@ class _Saved(StoredModel):
     @cached_property
     def base(self) -> StoredModel:
         if self._frozen_base is not None:
-            return open_again(self._frozen_base, f"{self._folder} is an adapter, which needs its base").base
+            need = f"{self._folder} is an adapter, which needs its base"
+            return open_again(self._frozen_base, need, self.run or self._folder, self._base_given).base
         if self.adapter is None:
             return self
         rest = copy.copy(self)  # the file holds both
@@ -136,14 +141,16 @@ class _Imported(StoredModel):
 
 
 class _Peft(StoredModel):
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, given: AnyPath | None) -> None:
         self._folder, self.address, keys = folder, folder.address, read_adapter_config(folder)
         try:
-            self._base = base = _open_base(keys.base)
+            self._base = base = _open_base(given or keys.base)
         except InputError as error:
+            if given is not None:
+                raise
             raise InputError(
                 f"{folder} is an adapter, which needs the base that its {ADAPTER_CONFIG} gives as "
-                f"base_model_name_or_path, and {error}"
+                f"base_model_name_or_path, and {error}{_GIVE_BASE}"
             ) from error
         config, self.code, self.family = base.config, base.code, base.family
         self.adapter, self._weights, quantize = read_adapter(folder, keys, base.layout(config))
@@ -172,27 +179,84 @@ class _Peft(StoredModel):
         return [self._folder.weights_file(ADAPTER_WEIGHTS)]
 
 
-def open_again(base: Base, need: str) -> StoredModel:
-    """The model that was there when `base` was noted."""
-    if os.path.isabs(base.address) and not os.path.isdir(base.address):
-        raise InputError(f"{need}, and {base.address} is not a folder now; put it back, or a link to it")
-    try:
-        model = open_model(base.address)
-    except InputError as error:
-        raise InputError(f"{need}, and {error}") from error
+class Bases:
+    """Those that a stored `run` has noted. One that is `given` is its adapter's base, or else its first weights."""
+
+    def __init__(self, run: Run | None, given: AnyPath | None) -> None:
+        self.run, self._given = run, given
+        if given is not None and (run is None or run.record.base is None):
+            raise InputError("the run began from no stored model, so leave --base out")
+
+    @cached_property
+    def frozen(self) -> StoredModel | None:
+        if self.run is None or self.run.record.adaptation is None or self.run.record.adaptation.base is None:
+            return None
+        need = "the run trains an adapter, which needs its base"
+        return open_again(self.run.record.adaptation.base, need, self.run, self._given).base
+
+    def first(self) -> StoredModel:
+        assert self.run is not None
+        assert self.run.record.base is not None
+        base, adaptation = self.run.record.base, self.run.record.adaptation
+        need = "the run's first updates need the model that it began from"
+        if adaptation is None or adaptation.base is None or adaptation.base.identity == base.identity:
+            return open_again(base, need, self.run, self._given)
+        adapter = open_again(base, need, self.run)  # which the run trains further
+        return open_model(adapter.address, self.frozen and self.frozen.address)
+
+
+def open_again(base: Base, need: str, holder: Run | Path, given: AnyPath | None = None) -> StoredModel:
+    """The model that was there when a `holder` noted its `base`: the one that is `given`, or any with its hash."""
+    if given is not None:
+        return _as_noted(base, given, f"{need}, and --base {given} has other weights than it had")
+    cause = f"{base.address} is not a folder now"
+    for place in dict.fromkeys(_places(base, holder)):
+        try:
+            return _as_noted(base, place, f"{base.address} has other weights now")
+        except InputError as error:
+            if place == base.address:
+                cause = str(error)
+    raise InputError(f"{need}, and {cause}{_GIVE_BASE}")
+
+
+def _places(base: Base, holder: Run | Path) -> Iterator[AnyPath]:
+    folder = Path(holder).absolute()
+    places: list[AnyPath | None] = [files.kept_base(folder, base), files.kept_base(folder.parent, base)]
+    if isinstance(holder, Run):
+        places.append(holder.record.settings.base)
+    places += [base.address, *moved_with(folder, base.address), files.last_seen(base)]
+    return (place for place in places if place and (os.path.isdir(place) or is_hub_id(place)))
+
+
+def _as_noted(base: Base, place: AnyPath, refusal: str) -> StoredModel:
+    model = _open(place, adapters=True)
     if model.reference.identity != base.identity:
-        raise InputError(f"{need}, and {base.address} has other weights now")
+        raise InputError(refusal)
+    if model.run is None and model.family is None:  # a snapshot's copy has no run to tell of these
+        model.family = base.family
+        model.reference = msgspec.structs.replace(base, address=model.address)
     return model
 
 
-def open_model(name: AnyPath) -> StoredModel:
-    """A run stands for its newest whole snapshot."""
+def open_model(name: AnyPath, base: AnyPath | None = None) -> StoredModel:
+    """A run stands for its newest whole snapshot. `base` says where an adapter's is now."""
     if isinstance(name, StoredModel):
         return name
-    return _open(name, adapters=True)
+    model = _open(name, base, adapters=True)
+    model.typed = os.fspath(name)
+    if base is not None and model.base.address == model.address:
+        raise InputError(f"{model.typed} is no adapter with a base elsewhere, so leave --base out")
+    return model
 
 
-def _open_base(name: str) -> StoredModel:
+def base_address(name: str) -> str:
+    """`--base` as a run stores it."""
+    if is_hub_id(name):
+        return name
+    return os.path.abspath(name)
+
+
+def _open_base(name: AnyPath) -> StoredModel:
     """One file of ours may hold a base together with an adapter."""
     model = _open(name, adapters=False)
     if model.base.address != model.address:
@@ -204,16 +268,16 @@ def _stacked(name: object) -> InputError:
     return InputError(f"{name} is an adapter too; export it, which merges it, and name that")
 
 
-def _open(name: AnyPath, *, adapters: bool) -> StoredModel:
+def _open(name: AnyPath, base: AnyPath | None = None, *, adapters: bool) -> StoredModel:
     if not isinstance(name, str | os.PathLike):
         fix = "; `save` it to one first" if isinstance(name, Decoder) else ""
         raise InputError(f"the model must be a folder or a Hub id, not a {type(name).__name__}{fix}")
     if is_hub_id(name):
-        return _of_hugging_face(Folder.fetch(os.fspath(name)), adapters)
+        return _of_hugging_face(Folder.fetch(os.fspath(name)), adapters, base)
     found = find_snapshot(name)
     if found is not None:
         run, step = found
-        return _Saved(Snapshots(run).path(step), run)
+        return _Saved(Snapshots(run).path(step), run, base)
     folder = Path(name)
     if not os.path.isdir(folder):
         if os.path.isdir(folder_of(name)):
@@ -227,17 +291,17 @@ def _open(name: AnyPath, *, adapters: bool) -> StoredModel:
         )
     has_config = any(os.path.exists(folder / name) for name in (CONFIG, ADAPTER_CONFIG))
     if has_config and not files.holds_saved_model(folder):
-        return _of_hugging_face(Folder(folder), adapters)
+        return _of_hugging_face(Folder(folder), adapters, base)
     above = folder.resolve().parent
     if above.name == SNAPSHOTS:  # one that was set aside
-        return _Saved(folder, find_run(above.parent))
-    return _Saved(folder, None)
+        return _Saved(folder, find_run(above.parent), base)
+    return _Saved(folder, None, base)
 
 
-def _of_hugging_face(folder: Folder, adapters: bool) -> StoredModel:
+def _of_hugging_face(folder: Folder, adapters: bool, base: AnyPath | None) -> StoredModel:
     """A folder may hold a model beside an adapter, which then can be its own base."""
     if adapters and folder.has(ADAPTER_CONFIG):
-        return _Peft(folder)
+        return _Peft(folder, base)
     if folder.has(ADAPTER_CONFIG) and not folder.has(CONFIG):
         raise _stacked(folder)
     return _Imported(folder)

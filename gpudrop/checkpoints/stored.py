@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
@@ -14,7 +15,7 @@ from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.base import checks
-from gpudrop.base.disk import failing_to
+from gpudrop.base.disk import Held, failing_to
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.folder import Run, read_validation
 from gpudrop.data.corpus import Corpus
@@ -23,6 +24,7 @@ from gpudrop.flags import Settings, check_setting
 from gpudrop.formats.hugging_face.config import FAMILIES, family_for
 from gpudrop.formats.hugging_face.family import Family
 from gpudrop.formats.hugging_face.layout import Layout
+from gpudrop.model import files
 from gpudrop.model.architecture import Architecture, Base
 from gpudrop.model.code import GivenCode, Stamp, as_code
 from gpudrop.model.config import DecoderConfig
@@ -41,6 +43,7 @@ class StoredModel(ABC):
 
     config: DecoderConfig
     address: str
+    typed: str | None = None  # the name by which a user opened it
     code: Stamp | None = None
     run: Run | None = None
     family: str | None = None  # the `model_type` that it was imported as, or that its base was
@@ -107,6 +110,17 @@ class StoredModel(ABC):
                 hashed.update(hashlib.file_digest(file, "sha256").digest())
         return Base(self.address, hashed.hexdigest()[:32], self.full_context, self.family)
 
+    def source(self) -> files.Source:
+        """Itself as a base."""
+        folder = Path(self.address)
+        if not folder.is_absolute():  # it is on the Hub
+            return files.Source(self.reference, self.address, None)
+        if self.run is not None or folder == files.kept_base(folder.parent, self.reference):
+            name = files.kept_base(Path(), self.reference).name
+            return files.Source(self.reference, os.path.join(".", name), Held(folder / files.FILE))
+        # With the dot, no path is taken for a Hub id.
+        return files.Source(self.reference, os.path.join(".", self.typed or folder.name), None)
+
     def architecture(self, code: GivenCode | None, quantize: str | None = None) -> Architecture:
         model = Architecture(
             self.config, as_code(code), adapter=self.adapter, quantization=self.quantized(quantize)
@@ -155,6 +169,7 @@ class StoredModel(ABC):
         lacking = new.keys() - model.adapter_weights.keys()
         if lacking and not may_add:
             raise InputError(f"the code's model has {min(lacking)}, and {self.address} does not")
+        base, own = base.map(self.base._finite), own.map(self._finite)
         return self._values(model, base, {**own}, first_values(new, seed))
 
     def decoder(
@@ -162,7 +177,9 @@ class StoredModel(ABC):
     ) -> Decoder:
         values, network = self.values(model, seed), Network.on(model, device, dtype, offload)
         warn_of_float16(self.family, network.dtype.name)
-        return Decoder.around(network, values, base=lambda: self.base.reference)
+        if model.adapter is None or not model.trains:
+            return Decoder.around(network, values)
+        return Decoder.around(network, values, self.base.source())
 
     def merged(self) -> Tensors:
         """Every weight in floats. Those of an adapter's base are as it saw them, and have it added."""
@@ -178,6 +195,13 @@ class StoredModel(ABC):
             return adapter.merged(name, values, own)
 
         return Tensors({name: model.shapes[name] for name in base}, fetch)
+
+    def _finite(self, name: str, values: HostArray) -> HostArray:
+        if not np.isfinite(values).all():
+            raise InputError(
+                f"{self.address} is damaged: its weight {name} has values that are NaN or infinite"
+            )
+        return values
 
     def _values(self, model: Architecture, base: Tensors, own: dict[str, HostArray], first: Values) -> Values:
         quantized, new_rows = model.quantized, model.adapter and model.adapter.new_rows

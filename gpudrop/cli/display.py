@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec import UNSET
 
 from gpudrop.base.errors import GpudropError, NonFiniteError
-from gpudrop.checkpoints.folder import JOURNAL, Run
+from gpudrop.checkpoints.folder import JOURNAL, RECORD, Run
 from gpudrop.checkpoints.journal import Metrics, read_journal, tokens_of, validations
 from gpudrop.checkpoints.record import Record
 from gpudrop.checkpoints.snapshots import Snapshots
@@ -45,7 +45,9 @@ class Display(Callback):
             terminal.note(f"Interrupted. {self._summary() if self._run else 'Nothing was changed.'}")
             raise
         except GpudropError as error:
-            if self._saved and not isinstance(error, NonFiniteError):
+            # A branch that failed before its first update has been discarded.
+            is_kept = self._run is not None and (self._run.folder / RECORD).exists()
+            if self._saved and is_kept and not isinstance(error, NonFiniteError):
                 terminal.note(self._summary())
             raise
         with suppress(terminal.OutputError):  # the result is the run, and that is saved

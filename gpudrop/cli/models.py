@@ -14,7 +14,7 @@ import typer
 import gpudrop as gd
 from gpudrop.base.errors import InputError
 from gpudrop.cli import terminal
-from gpudrop.cli.options import LOADING, READING, SAMPLING, Device, Json, Model, with_flags
+from gpudrop.cli.options import LOADING, READING, SAMPLING, Base, Device, Json, Model, with_flags
 from gpudrop.flags import DEFAULT_ANSWER_TOKENS, DEFAULT_SAMPLE_TOKENS
 
 _KEYS = (
@@ -173,6 +173,7 @@ def export(
         ),
     ] = True,
     device: Device = "auto",
+    base: Base = None,
 ) -> None:
     """Write a model and its tokenizer for transformers, PEFT or llama.cpp."""
 
@@ -194,6 +195,7 @@ def export(
             quantize=quantize,
             validate=report if validate else None,
             device=device,
+            base=base,
             progress=meter.follow,
         )
     terminal.result(str(path))

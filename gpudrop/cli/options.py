@@ -47,6 +47,7 @@ Data = Annotated[
 ]
 MoreData = Annotated[list[Path] | None, typer.Argument(metavar="--data PATH", hidden=True)]
 Device = Annotated[str, typer.Option(help=FLAGS["device"].help)]
+Base = Annotated[str | None, typer.Option(metavar="PATH", help=FLAGS["base"].help)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -81,6 +82,7 @@ LOADING = (
     _flag("device", str, "auto", FLAGS["device"].help),
     _flag("dtype", str | None, None, FLAGS["dtype"].help),
     _flag("code", Path | None, None, _CODE_HELP, metavar="FILE.py"),
+    _flag("base", str | None, None, FLAGS["base"].help, metavar="PATH"),
     _flag("quantize", str | None, None, QUANTIZE_HELP),
     _flag("offload", str, "auto", FLAGS["offload"].help, show_default=False),
     _flag("host_memory", str | None, None, FLAGS["host_memory"].help),

@@ -8,7 +8,7 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.cli.options import Code, Data, MoreData, Run, moved_data
+from gpudrop.cli.options import Base, Code, Data, MoreData, Run, moved_data
 from gpudrop.flags import DEFAULT_DIFF_SECONDS
 
 DIFFERENT = 1  # the status of a replay that does not match, and of two runs that are not the same
@@ -20,12 +20,13 @@ def replay(
     more: MoreData = None,
     data: Data = None,
     code: Code = None,
+    base: Base = None,
     device: Annotated[str | None, typer.Option(help="auto, cuda or cpu. By default the run's.")] = None,
 ) -> None:
     """Compute an update again, check it against the journal, and show what went into it."""
     with terminal.Meter("Update") as meter:
         replay = gd.replay(
-            run, step, data=moved_data(data, more), code=code, device=device, progress=meter.follow
+            run, step, data=moved_data(data, more), code=code, base=base, device=device, progress=meter.follow
         )
     sections = (
         "\n".join(lines(replay)) for lines in (_batch, _worst_tokens, _gradient_norms, _tickets, _verdict)

@@ -123,6 +123,7 @@ def chat(
     device: str = "auto",
     dtype: str | None = None,
     code: GivenCode | None = None,
+    base: AnyPath | None = None,
     quantize: str | None = None,
     offload: GivenOffload = "auto",
     host_memory: str | int | None = None,
@@ -134,7 +135,7 @@ def chat(
     most = checks.whole("max_tokens", max_tokens)
     if system is not None:
         _text("the system message", system)
-    stored = open_model(model)
+    stored = open_model(model, base)
     architecture, tokenizer = stored.architecture(code, quantize), stored.tokenizer()
     settings = (tokenizer.conventions.sampling or Sampling()).under(
         temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty

@@ -49,6 +49,7 @@ def score(
     progress: Progress | None = None,
     reading: Progress | None = None,
     code: GivenCode | None = None,
+    base: AnyPath | None = None,
     quantize: str | None = None,
     offload: GivenOffload = "auto",
     host_memory: str | int | None = None,
@@ -58,7 +59,7 @@ def score(
     `progress` is told the targets done and their total, before each batch. Before that, `reading` is told the same
     of the data's bytes, if it has to be encoded.
     """
-    stored = open_model(model)
+    stored = open_model(model, base)
     architecture, tokenizer, length = (
         stored.architecture(code, quantize),
         stored.tokenizer(),

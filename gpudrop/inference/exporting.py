@@ -29,6 +29,7 @@ def export(
     validate: Callable[[float, float], object] | None = None,
     device: str = "auto",
     progress: Progress | None = None,
+    base: AnyPath | None = None,
 ) -> Path:
     """Write a model and its tokenizer: as a folder for transformers, or for llama.cpp if the name ends in .gguf.
 
@@ -36,7 +37,7 @@ def export(
     run's weights, `validate` is told the validation loss of what was written, and the run's. Those are computed on the
     `device`, while `progress` is told the targets done and their total.
     """
-    job = Export(model, Path(folder), dtype, format, quantize)
+    job = Export(model, Path(folder), dtype, format, quantize, base)
     run = job.stored.run
     if job.is_exact or not (run and run.record.validation):
         validate = None

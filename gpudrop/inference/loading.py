@@ -38,6 +38,7 @@ def load(
     device: str = "auto",
     dtype: str | None = None,
     code: GivenCode | None = None,
+    base: AnyPath | None = None,
     freeze: Globs = (),
     lora: LoRA | None = None,
     quantize: str | None = None,
@@ -48,7 +49,7 @@ def load(
 
     With `lora` it gets new adapters, whose first values follow from `seed`. `offload` is as for a `Decoder`.
     """
-    stored = open_model(model)
+    stored = open_model(model, base)
     whole, adapter, quantization = stored.architecture(code, quantize), stored.adapter, None
     if lora is not None:
         adapter = stored.adapted(lora)

@@ -34,6 +34,7 @@ def sample(
     device: str = "auto",
     dtype: str | None = None,
     code: GivenCode | None = None,
+    base: AnyPath | None = None,
     quantize: str | None = None,
     offload: GivenOffload = "auto",
     host_memory: str | int | None = None,
@@ -43,7 +44,7 @@ def sample(
     An empty prompt stands for a new line. With `chat` the prompt is a user's message, and the text the answer.
     A setting for sampling that is None is the model's own, if it has one.
     """
-    stored = open_model(model)
+    stored = open_model(model, base)
     tokenizer = stored.tokenizer()
     settings = (tokenizer.conventions.sampling or Sampling()).under(
         temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from os import PathLike
@@ -23,7 +23,7 @@ from gpudrop.base.errors import InputError, StateError
 from gpudrop.dropout.stream import Dropout, Mode, is_training
 from gpudrop.dropout.ticket import Ticket
 from gpudrop.model import files
-from gpudrop.model.architecture import Architecture, Base
+from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode, as_code
 from gpudrop.model.config import DecoderConfig
@@ -44,7 +44,7 @@ class Decoder:
     `offload` names what lives in the host's memory and not in the card's, which changes no bit.
     """
 
-    _base: Callable[[], Base] | None = None  # the stored model that it was loaded from
+    _base: files.Source | None = None  # of an adapter, the stored model that it adapts
     packed_tokenizer: str | None = None  # that model's, which is kept only to be saved, and is not public
 
     def __init__(
@@ -91,9 +91,9 @@ class Decoder:
         Of an adapter on a stored model, it writes only the adapter, and the name and hash of that base.
         """
         network, model = self.network, self.network.architecture
-        base, names = None, model.weights
-        if self._base and model.adapter:
-            base, names = self._base(), model.changing
+        base, names = self._base, model.weights
+        if base is not None:
+            names = model.changing
         weights = {name: network.weights[name] for name in names}
         files.save(Path(folder), model, tensors_of(weights), wide(network.dtype), base, self.packed_tokenizer)
 
@@ -233,7 +233,7 @@ class Decoder:
             return self.forward(batch, mode="train", dropout=dropout)
 
     @classmethod
-    def around(cls, network: Network, values: Values = (), base: Callable[[], Base] | None = None) -> Decoder:
+    def around(cls, network: Network, values: Values = (), base: files.Source | None = None) -> Decoder:
         """A decoder with given weights. Any that are not given are zero."""
         model = cls.__new__(cls)
         model.network, model.config, model._base = network, network.config, base

@@ -21,6 +21,7 @@ from gpudrop.model.tensors import TensorFile, Tensors, write_tensors
 FILE = "model.safetensors"
 _KEY, _TOKENIZER = "gpudrop", "tokenizer"
 _VERSION = 3
+KEPT = "base-"  # begins the name of a folder in which a model keeps its own base
 
 
 class _Header(Strict, frozen=True):
@@ -40,16 +41,52 @@ class Saved(NamedTuple):
     tokenizer: str | None
 
 
+class Source(NamedTuple):
+    """A `base` as it was opened, with a `name` that tells no more of this machine than its user typed.
+
+    A run may delete its snapshots, so the file of one is `held`, for what is made from it to keep.
+    """
+
+    base: Base
+    name: str
+    held: disk.Held | None
+
+    def keep_in(self, folder: Path) -> None:
+        if self.held is not None and not kept_base(folder, self.base).is_dir():
+            self.held.keep_in(kept_base(folder, self.base))
+
+
+def kept_base(folder: Path, base: Base) -> Path:
+    return folder / f"{KEPT}{base.identity[:16]}"
+
+
+def last_seen(base: Base) -> str | None:
+    """Where it lay when an adapter of it was saved on this machine, which the adapter's file does not say."""
+    with suppress(OSError):
+        return os.fsdecode(_note_of(base).read_bytes())
+    return None
+
+
+def _note(base: Base) -> None:
+    with suppress(OSError):
+        _note_of(base).parent.mkdir(parents=True, exist_ok=True)
+        _note_of(base).write_bytes(os.fsencode(base.address))
+
+
+def _note_of(base: Base) -> Path:
+    return kept_base(disk.user_cache("bases"), base)
+
+
 def save(
     folder: Path,
     model: Architecture,
     weights: Tensors,
     dtype: DType,
-    base: Base | None = None,
+    source: Source | None = None,
     tokenizer: str | None = None,
 ) -> None:
     """The file appears whole or not at all, and lasts. Of two saves at once, the later one stays."""
-    if base is not None and os.path.realpath(base.address) == os.path.realpath(folder):
+    if source is not None and os.path.realpath(source.base.address) == os.path.realpath(folder):
         raise InputError(
             f"{folder} holds this adapter's base, which this would replace; save to another folder"
         )
@@ -59,8 +96,15 @@ def save(
                 f"{folder} holds another program's model, which this would replace; save to another folder"
             )
         disk.make_folder(folder)
-        with disk.taking_turns(folder / FILE), disk.whole_file(folder / FILE) as partial:
-            write(partial, model, weights, dtype, base, tokenizer)
+        with disk.taking_turns(folder / FILE):
+            base = None
+            if source is not None:
+                disk.sweep(folder, f"{KEPT}*")
+                source.keep_in(folder)
+                _note(source.base)
+                base = msgspec.structs.replace(source.base, address=source.name)
+            with disk.whole_file(folder / FILE) as partial:
+                write(partial, model, weights, dtype, base, tokenizer)
     except OSError as error:
         raise InputError(f"cannot save the model in {folder}: {error}") from error
 

@@ -12,7 +12,7 @@ import numpy as np
 from gpudrop.backend.array import Shape
 from gpudrop.base.checks import AnyPath, flag
 from gpudrop.base.errors import InputError
-from gpudrop.checkpoints.folder import JOURNAL, SNAPSHOTS, Run, find_run
+from gpudrop.checkpoints.folder import JOURNAL, SNAPSHOTS, Run, find_run, moved_with
 from gpudrop.checkpoints.journal import Journal, read_journal
 from gpudrop.checkpoints.snapshots import Snapshots, check_record, find_snapshot
 from gpudrop.checkpoints.state import damage, read_snapshot, read_state, seal
@@ -152,14 +152,14 @@ class Branch:
 def maker(run: Run, step: int) -> Run:
     """The run that made an update: this one, or one that it descends from."""
     while run.record.parent is not None and step <= run.record.parent.start.updates:
-        run = _open(run.record.parent, f"update {step:,} of {run.folder} is its parent's")
+        run = _open(run.record.parent, run, f"update {step:,} of {run.folder} is its parent's")
     return run
 
 
-def state_at_fork(parent: Parent, own: Snapshot) -> Snapshot:
-    """The parent's, for the new trainer whose `own` state is given."""
+def state_at_fork(parent: Parent, near: Run | None, own: Snapshot) -> Snapshot:
+    """The parent's, for the new trainer whose `own` state is given. It may have moved along with a run `near` it."""
     need = "the branch has no snapshot yet, so it needs its parent's"
-    run = _open(parent, need)
+    run = _open(parent, near, need)
     folder = Snapshots(run).path(parent.start.updates)
     if damage(folder) or seal(folder) != parent.snapshot:
         raise InputError(f"{need}, and {folder} is gone or has changed; put it back, or start a new branch")
@@ -187,11 +187,14 @@ def _zeros(shapes: dict[str, Shape]) -> Tensors:
     return Tensors(shapes, lambda name: np.zeros(shapes[name], np.float32))
 
 
-def _open(parent: Parent, need: str) -> Run:
-    run = find_run(Path(parent.address))
-    if run is None or run.record.identity != parent.identity:
-        raise InputError(f"{need}, and that run is not at {parent.address} now; put it back, or a link to it")
-    return run
+def _open(parent: Parent, near: Run | None, need: str) -> Run:
+    places = [Path(parent.address)]
+    if near is not None:
+        places += moved_with(near.folder, parent.address)
+    for run in map(find_run, places):
+        if run is not None and run.record.identity == parent.identity:
+            return run
+    raise InputError(f"{need}, and that run is not at {parent.address} now; put it back, or a link to it")
 
 
 def _check_not_pruned(path: Path) -> None:

@@ -5,7 +5,6 @@ import logging
 from gpudrop.base.checks import flag
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.folder import Run, read_validation
-from gpudrop.checkpoints.snapshots import Snapshots
 from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.corpus import overlaps, repeated
 from gpudrop.data.order import Shuffled
@@ -72,12 +71,6 @@ def warn_of_fine_tuning(asked: Settings, tuned: StoredModel, recipe: Recipe, spl
             "--from goes on with all of them",
             run.folder,
             size,
-        )
-    elif run.record.steps not in Snapshots(run).steps():
-        _log.warning(
-            "the adapter will always need %s, which a resume of its unfinished run may delete; "
-            "to be safe, export that model and adapt the export",
-            tuned.address,
         )
     warn_of_leaks(run, splits)
 

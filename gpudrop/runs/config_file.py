@@ -36,7 +36,7 @@ _PATHS = {
     "code": "--code must be the path of a file",
     "from_run": "--from must be the path of a run",
 }
-_NOT_PATHS = {"model": PRESETS, "tokenizer": ("bytes", "bpe")}
+_NOT_PATHS = {"model": PRESETS, "base": (), "tokenizer": ("bytes", "bpe")}
 _BACKSLASHES = "; put a path with backslashes in single quotes"
 
 

@@ -12,7 +12,7 @@ from gpudrop.base.checks import Paths, as_level, as_paths
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Difference
 from gpudrop.checkpoints.folder import Run, read_validation, run_tokenizer
-from gpudrop.checkpoints.models import open_again
+from gpudrop.checkpoints.models import Bases, base_address
 from gpudrop.checkpoints.record import Environment, drift_between
 from gpudrop.checkpoints.snapshots import Snapshots
 from gpudrop.checkpoints.stored import StoredModel
@@ -27,6 +27,7 @@ from gpudrop.memory.budget import CORE_8GB, Budget, total_memory, usual_host_mem
 from gpudrop.memory.placement import Placement
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.code import GivenCode, as_code
+from gpudrop.model.files import Source
 from gpudrop.model.weight import Values, first_values
 from gpudrop.runs.environment import environment
 from gpudrop.training.recipe import Recipe
@@ -49,6 +50,7 @@ class Job:
     batches: Shuffled
     backend: Backend
     placement: Placement
+    noted: Bases
     base: StoredModel | None = None
 
     @property
@@ -60,6 +62,7 @@ class Job:
         """Its settings as a run stores them."""
         return self.settings.filled(
             data=[file.location for file in self.splits.whole.files if self.settings.data],
+            base=self.settings.base and base_address(self.settings.base),
             device=self.backend.name,
             recompute=self.placement.spec.recompute,
         )
@@ -81,19 +84,25 @@ class Job:
         return found
 
     def first_weights(self) -> Values:
-        base, seed = self.recipe.model.base, self.recipe.seed
-        if base is None:
+        seed = self.recipe.seed
+        if self.recipe.model.base is None:
             return first_values(self.model.weights, seed)
-        stored = self.base or open_again(base, "the run's first updates need the model that it began from")
+        stored = self.base or self.noted.first()
         return stored.values(self.model, seed, may_add=self.model.adapter is None)
 
     def frozen_weights(self) -> Values:
         """Those that no snapshot holds."""
-        adaptation = self.recipe.model.adaptation
-        if adaptation is None or adaptation.base is None:
+        if self.noted.frozen is None:
             return ()
-        stored = open_again(adaptation.base, "the run trains an adapter, which needs its base")
-        return stored.base.values(self.model, self.recipe.seed)
+        return self.noted.frozen.values(self.model, self.recipe.seed)
+
+    def bases(self) -> list[Source]:
+        """The stored models that a new run will need again, to replay its first updates or to have a model at all."""
+        if self.base is not None:
+            return [self.base.source(), self.base.base.source()]
+        if self.noted.frozen is None:
+            return []
+        return [self.noted.frozen.source()]
 
 
 def reopen(
@@ -146,6 +155,7 @@ def reopen(
         batches=batches.starting(recipe.start),
         backend=backend,
         placement=placement,
+        noted=Bases(run, changes.get("base")),
     )
 
 

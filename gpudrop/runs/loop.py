@@ -162,7 +162,7 @@ class Loop:
 def _finite(name: str, values: HostArray) -> HostArray:
     """An update is judged by its gradients, so weights that it overflowed would show only in the next one."""
     if not np.isfinite(values).all():
-        raise _SpoiledError
+        raise _SpoiledError(f"{name} has values that are NaN or infinite")
     return values
 
 

@@ -180,7 +180,7 @@ class FineTune(Origin):
                 f"--model must be one of {', '.join(map(repr, PRESETS))}, the folder of a run or of a model, "
                 f"or a Hub id such as owner/name, not {asked.model!r}"
             )
-        self.stored = open_model(asked.model)
+        self.stored = open_model(asked.model, asked.base)
         shape = dict(asked.shape or {})
         context = shape.pop("context", None)
         self._check_shape(shape)

@@ -9,6 +9,7 @@ from gpudrop.backend.base import Backend
 from gpudrop.backend.select import select
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import digest
+from gpudrop.checkpoints.models import Bases
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Shuffled
 from gpudrop.data.read.files import Progress, unwatched
@@ -69,6 +70,7 @@ class Resolution:
             self.asked = self.branch.settings(flags)
         asked, self._progress = self.asked, progress
         self.chooses_recompute = flags.get("recompute") is None  # so that a parent's may rise
+        self._base_given = flags.get("base")
 
         # A branch may have its parent's fields, and data of another kind.
         fields = Fields(
@@ -126,6 +128,7 @@ class Resolution:
             batches=batches,
             backend=backend,
             placement=placed(spec, settings, ranks, may_rise=self.chooses_recompute),
+            noted=self._noted(),
             base=origin.stored,
         )
 
@@ -210,6 +213,13 @@ class Resolution:
             dropout=DropoutRecipe(**asked.within("dropout")),
             parent=parent,
         )
+
+    def _noted(self) -> Bases:
+        if self.branch is not None:
+            return Bases(self.branch.run, self._base_given)
+        if self.origin.stored is not None:  # which was opened with any --base
+            return Bases(None, None)
+        return Bases(None, self._base_given)
 
     def _data(self) -> DataRecipe:
         splits, validation = self.splits, None

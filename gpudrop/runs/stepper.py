@@ -60,7 +60,7 @@ class Stepper:
         if job.recipe.parent is None:
             return cls(job, job.first_weights(), ranks)
         stepper = cls(job, job.frozen_weights(), ranks)
-        stepper.trainer.restore(state_at_fork(job.recipe.parent, stepper.trainer.state()))
+        stepper.trainer.restore(state_at_fork(job.recipe.parent, job.noted.run, stepper.trainer.state()))
         return stepper
 
     @classmethod

@@ -116,11 +116,17 @@ def _train(config: AnyPath | None, callbacks: Sequence[Callback], given: dict[st
         summary = summarize(job.splits.whole, job.splits.validation, job.batches.windows)
         for callback in callbacks:
             callback.on_data(summary)
-    return _on_the_device(job, partial(_begin, job, journal, out, stop_after, callbacks))
+    validated = [file.path for file in resolution.files.val or resolution.files.data]
+    return _on_the_device(job, partial(_begin, job, validated, journal, out, stop_after, callbacks))
 
 
 def _begin(
-    job: Job, journal: Journal, out: Path | None, stop_after: int | None, callbacks: Sequence[Callback]
+    job: Job,
+    validated: list[Path],
+    journal: Journal,
+    out: Path | None,
+    stop_after: int | None,
+    callbacks: Sequence[Callback],
 ) -> Run:
     stepper = Stepper.started(job, world())
     record = Record(
@@ -132,7 +138,9 @@ def _begin(
     )
     with claimed(out, record.parent.address if record.parent else job.settings.model) as folder:
         try:
-            run = create_run(folder, record, job.tokenizer, job.splits.validation, journal)
+            run = create_run(
+                folder, record, job.tokenizer, job.splits.validation, journal, job.bases(), validated
+            )
             Loop(run, stepper, journal, callbacks).run(stop_after)
         except Exception as error:
             # A run that diverged at once is kept, since `replay` can explain it.

@@ -428,11 +428,13 @@ OF_MODELS = [
     ),
     Refusal("; name the text files to evaluate", "eval base", ["{line} book.txt"]),
     Refusal(
-        "; put it back, or a link to it",
+        "; say where it is with --base",
         "eval run",
-        [(link("base", "aside"), "{line}")],
+        ["{line} --base aside"],
         (ADAPTED, move("base", "aside")),
     ),
+    Refusal("so leave --base out", "eval base book.txt --base base", ["eval base book.txt"]),
+    Refusal("so leave --base out", "resume run --base base", ["resume run"], (STOPPED,)),
     Refusal(
         "; --format peft is for a model that was trained with --lora",
         "export base out --format peft",

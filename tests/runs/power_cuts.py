@@ -170,6 +170,24 @@ class Save(Job):
         self._new.save(self._file.parent)
 
 
+class SaveOfAnAdapter(Job):
+    """Its base is a run's snapshot, which it must keep."""
+
+    def __init__(self, run):
+        self._model = gd.load(run, device="cpu", lora=gd.LoRA(2))
+
+    def work(self, report):
+        super().work(report)
+        self._whole = read_tree(Path())
+
+    def look(self, left, reports):
+        if reports or Path("mine/model.safetensors") in left:
+            assert left.items() >= self._whole.items(), "the adapter or its base is lost"
+
+    def retry(self):
+        self._model.save("mine")
+
+
 class Export(Job):
     def __init__(self, model, target, **flags):
         self._target, self._export = Path(target), functools.partial(gd.export, model, target, **flags)
@@ -260,12 +278,14 @@ def _jobs(made):
         "full run": Training("runs/reference-1", book, **full),
         "fine-tune": Training("new/run", book, **tuned | {"val_fraction": 0}),
         "LoRA run": Training("run", book, **lora),
+        "LoRA run on a run": Training("run", book, **lora | {"model": made / "full"}),
         "full branch": Training("run", (), **branch, val_fraction=0),
         "LoRA branch": Training("run", (), from_run=made / "lora", steps=8),
         "failed branch": FailedTraining("run", (), **branch),
         "damaged run": DamagedTraining("run", book, **full | {"keep": 2}),
         "save": Save(over_an_older_one=False),
         "save over another": Save(over_an_older_one=True),
+        "save of an adapter": SaveOfAnAdapter(made / "full"),
         "transformers export": Export(made / "full", "new/out"),
         "peft export": Export(made / "lora", "out", format="peft"),
         "gguf export": Export(made / "full", "new/out.gguf"),
@@ -331,6 +351,7 @@ def recorded(scratch):
     root.mkdir()
     with chdir(root), pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
+        patch.setattr(os, "link", mock.Mock(side_effect=OSError))  # a copy has more to lose
         patch.setattr(loop, "report", lambda run: None)
         patch.setattr(store, "home", lambda: scratch / "tokens")
         yield [Trial(name, job, root) for name, job in _jobs(scratch / "made").items()]

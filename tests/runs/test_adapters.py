@@ -268,15 +268,6 @@ def test_a_file_that_holds_both_is_the_base_of_its_export_and_is_not_saved_over(
     np.testing.assert_allclose(logits(theirs), model.logits(BATCH.inputs).numpy(), atol=1e-5)
 
 
-def test_a_base_that_has_moved_is_found_by_a_link(base, tmp_path):
-    gd.load(base, device="cpu", lora=gd.LoRA(2)).save(tmp_path / "ours")
-    moved = base.rename(tmp_path / "moved")
-    with pytest.raises(gd.InputError, match="put it back, or a link to it"):
-        gd.load(tmp_path / "ours", device="cpu")
-    base.symlink_to(moved)
-    np.testing.assert_allclose(logits(tmp_path / "ours"), logits(moved), atol=1e-6)
-
-
 def test_a_large_export_is_in_shards(adapt, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "SHARD_BYTES", 14_000)
     folder = gd.export(run := adapt(), tmp_path / "out")
@@ -312,14 +303,6 @@ def test_a_model_that_does_not_fit_is_told_the_nearest_command_and_that_works(
     )
     with pytest.raises(SystemExit, match="0"):
         cli.main(["train", str(chats), f"--out={tmp_path / 'run'}", *flags])
-
-
-@pytest.mark.parametrize("stop_after", [1, None])
-def test_an_adapter_on_an_unfinished_run_is_warned_that_a_resume_may_delete_its_base(
-    train, stop_after, caplog
-):
-    train(model=train(steps=2, stop_after=stop_after).folder, lora=2, steps=1)
-    assert ("may delete" in caplog.text) == bool(stop_after)
 
 
 @pytest.mark.parametrize("context", [32, 33])

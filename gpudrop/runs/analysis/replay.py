@@ -65,6 +65,7 @@ def replay(
     device: str | None = None,
     progress: Progress | None = None,
     code: GivenCode | None = None,
+    base: AnyPath | None = None,
 ) -> Replay:
     """Compute update `step` again, from the nearest earlier snapshot or from the start. The run is not changed.
 
@@ -79,7 +80,7 @@ def replay(
     # An update that failed has no line, so the one after the last can be replayed too.
     if step > min(last + 1, run.record.steps):
         raise InputError(f"{run.folder} has not reached update {step:,}: its journal ends at update {last:,}")
-    again = Rerun(run, journal, Snapshots(run).newest(step - 1), step, data, code, device)
+    again = Rerun(run, journal, Snapshots(run).newest(step - 1), step, data, code, device, base)
     start = again.trainer.updates
     drifted = again.job.drift_from(run, step)
     if drifted:
@@ -117,11 +118,12 @@ class Rerun:
         data: Paths = (),
         code: GivenCode | None = None,
         device: str | None = None,
+        base: AnyPath | None = None,
     ) -> None:
         witness = Snapshots(run).newest() if snapshot is None else snapshot
         if witness is not None:
             check_record(run, witness)
-        self.job = reopen(run, goal, data, code, device=device)
+        self.job = reopen(run, goal, data, code, device=device, base=base)
         self._stepper = Stepper.restored(self.job, run, snapshot)
         self.trainer = cast(Trainer, self._stepper.trainer)
         self.model = cast(Decoder, self.trainer.model)
