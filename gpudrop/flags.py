@@ -26,6 +26,10 @@ DEFAULT_TUNING_LR = 5e-5
 DEFAULT_LORA_LR = 2e-4
 DEFAULT_TUNING_CONTEXT = 1024
 DEFAULT_TUNING_EPOCHS = 3
+DEFAULT_EPOCHS = 12  # by which a new model has learned what a small text can teach it
+MOST_TOKENS_UNASKED = 50_000_000  # of an epoch that is made with no length given
+DEFAULT_VALIDATIONS = 10
+DEFAULT_EVAL_EVERY = 500  # at most
 DEFAULT_BPE_SIZE = 4096  # for a preset whose own vocabulary is smaller
 DEFAULT_VAL_FRACTION = 0.1
 DEFAULT_VAL_TOKENS = 2**17  # the most that is held out unasked, so that evaluating a large corpus stays quick
@@ -226,13 +230,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     encoding: Annotated[str | None, Flag(
         DATA, "Of files with no byte-order mark, such as cp1252 for Excel's. By default UTF-8.",
         _name, "data.encoding")] = None
-    val: Annotated[str | None, Flag(DATA, "Data to validate on, in place of a held-out tail.", checks.path)] = None
+    val: Annotated[str | None, Flag(DATA, "Data to validate on, in place of a held-out share.", checks.path)] = None
     val_fraction: Annotated[float | None, Flag(
-        DATA, "The share of the data, at its end, that is held out; 0 for none. "
+        DATA, "The share of the data that is held out: records by their hashes, and a text's end; 0 for none. "
         f"By default {DEFAULT_VAL_FRACTION}, up to {DEFAULT_VAL_TOKENS:,} tokens.",
         _share, "data.val_fraction")] = None
     context: Annotated[int | None, Flag(
-        DATA, f"Tokens in a row. By default the model's, and at most {DEFAULT_TUNING_CONTEXT:,} of an imported one.",
+        DATA, f"Tokens in a row. By default the model's, up to {DEFAULT_TUNING_CONTEXT:,} of an imported one, and more "
+        "if the examples need it.",
         _count, "model.config.context")] = None
 
     batch: Annotated[int | None, Flag(
@@ -244,8 +249,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         UPDATES, "Runs of microbatches that an update sums apart. By default --every, up to 8.",
         _count, "batching.lanes")] = None
     steps: Annotated[int | None, Flag(
-        UPDATES, f"Updates to make. By default {DEFAULT_STEPS}, and at most {DEFAULT_TUNING_EPOCHS} epochs of a "
-        "fine-tune.", _count, "schedule.steps")] = None
+        UPDATES, f"Updates to make. By default {DEFAULT_STEPS}, but at most {DEFAULT_EPOCHS} epochs, or "
+        f"{DEFAULT_TUNING_EPOCHS} of a fine-tune; and at least one epoch of a fine-tune or of records.",
+        _count, "schedule.steps")] = None
     epochs: Annotated[int | None, Flag(UPDATES, "Passes over the data, in place of --steps.", _count)] = None
 
     optimizer: Annotated[str, Flag(
@@ -260,7 +266,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         "in the last fifth). By default cosine, and linear with Muon.",
         _one_of("cosine", "linear", "constant", "wsd"), "schedule.kind")] = None
     min_lr: Annotated[float | None, Flag(
-        OPTIMIZER, "The rate at the last update. By default a tenth of --lr after a cosine, else 0.",
+        OPTIMIZER, "The rate at the last update. By default a tenth of --lr after a cosine, else just above 0.",
         _size, "schedule.min_lr")] = None
     warmup: Annotated[int | None, Flag(
         OPTIMIZER, f"Updates in which the rate rises. By default a tenth of all, up to {DEFAULT_WARMUP}, or "
@@ -287,9 +293,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         DROPOUT, "Seeds the weights, the data order and the dropout.",
         partial(checks.whole, least=0, most=2**64 - 1), "seed")] = 0
 
-    eval_every: Annotated[int, Flag(
-        SAVING, "Validate after this many updates, and after the last; 0 for never.",
-        _count_or_0, changeable=True)] = 250
+    eval_every: Annotated[int | None, Flag(
+        SAVING, "Validate after this many updates, and after the last; 0 for never. "
+        f"By default about {DEFAULT_VALIDATIONS} times, and at least every {DEFAULT_EVAL_EVERY}.",
+        _count_or_0, changeable=True)] = None
     save_every: Annotated[int | None, Flag(
         SAVING, f"Save after this many updates; 0 for never. By default every {DEFAULT_SAVE_MINUTES} minutes.",
         _count_or_0, changeable=True)] = None
@@ -394,6 +401,10 @@ FLAGS: dict[str, Flag] = {
     for name, hint in get_type_hints(Settings, include_extras=True).items()
     if name in Settings.__struct_fields__
 }
+
+
+def usual_eval_every(steps: int) -> int:
+    return min(max(round(steps / DEFAULT_VALIDATIONS), 1), DEFAULT_EVAL_EVERY)
 
 
 def check_setting(name: str, value: object) -> Any:

@@ -1,6 +1,7 @@
 """A run's snapshots: a folder each, named for its update, which appears and disappears by one rename."""
 
 import logging
+import math
 import os
 import re
 from contextlib import suppress
@@ -55,8 +56,8 @@ class Snapshots:
         return None
 
     def best(self, journal: Journal) -> int | None:
-        """The first snapshot with the least validation loss."""
-        losses = validations(journal)
+        """The first snapshot with the least validation loss. That of update 0 has learned nothing, and is never it."""
+        losses = validations(journal, first=1)
         return min((step for step in self.steps() if step in losses), key=losses.__getitem__, default=None)
 
     def worse_than_best(self, step: int) -> str | None:
@@ -69,12 +70,16 @@ class Snapshots:
         if best is None:
             return None
         last = max(losses)
+        if losses[best] >= losses.get(0, math.inf) + _CLEARLY:
+            return (
+                f"training has only raised the validation loss, from {losses[0]:.4f} to {losses[best]:.4f} at best; "
+                "try a lower --lr"
+            )
         if losses[last] < losses[best] + _CLEARLY:
             return None
-        when = f"after update {best:,}" if best else "before update 1"
         return (
-            f"the validation loss was {losses[best]:.4f} {when}, and {losses[last]:.4f} after update {last:,}; "
-            f"{self._run.folder}{BEST} names the better model"
+            f"the validation loss was {losses[best]:.4f} after update {best:,}, and {losses[last]:.4f} after "
+            f"update {last:,}; {self._run.folder}{BEST} names the better model"
         )
 
     def save(self, step: int, snapshot: Snapshot, model: Architecture) -> None:
@@ -175,13 +180,10 @@ def _best(run: Run) -> int:
     snapshots, path = Snapshots(run), run.folder / JOURNAL
     last = max(snapshots.steps(), default=0)
     journal = read_journal(path, through=last)
-    with suppress(
-        InputError
-    ):  # the next line may have the loss from before it, and a power cut may have torn it
+    # The next line may have the loss from before it, and a power cut may have torn it.
+    with suppress(InputError):
         journal = read_journal(path, through=last + 1)
-    step = snapshots.best(journal)
-    if step is None:
-        raise InputError(
-            f"no snapshot of {run.folder} has a validation loss; leave {BEST} out to take the newest"
-        )
+    step = snapshots.best(journal) or snapshots.newest()  # until there is a validation
+    if not step:
+        raise InputError(f"{run.folder} has saved no update yet; go on with `{run.command('resume')}`")
     return step

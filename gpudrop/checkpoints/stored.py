@@ -12,8 +12,10 @@ import msgspec
 import numpy as np
 
 from gpudrop.backend.array import Shape
+from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.offload.parts import NO_PART, Offload
+from gpudrop.backend.select import select
 from gpudrop.base import checks
 from gpudrop.base.disk import Held, failing_to
 from gpudrop.base.errors import InputError
@@ -34,6 +36,8 @@ from gpudrop.model.network import Network
 from gpudrop.model.quantized import Nf4, Quantization
 from gpudrop.model.tensors import Tensors
 from gpudrop.model.weight import Values, Weight, first_values
+
+LONGEST_ROW = 2**15  # that is taken unasked
 
 _log = logging.getLogger(__name__)
 
@@ -90,11 +94,25 @@ class StoredModel(ABC):
         return max(self.config.context, self.run.record.base.context)
 
     @property
+    def most_context(self) -> int:
+        """That examples may make a row grow to. A model that a run made from the start has no limit but its table's."""
+        if self.run is not None and self.run.record.base is None:
+            return self.config.learned_positions or LONGEST_ROW
+        return self.full_context
+
+    @property
     def settings(self) -> Settings | None:
         """Those that it was trained with, if it is a run's."""
         if self.run is None:
             return None
         return self.run.record.settings
+
+    def dtype_on(self, backend: Backend, asked: str | None) -> str:
+        """By default the backend's own, unless that would overflow."""
+        dtype = backend.dtype(asked).name
+        if asked is None and _overflows(self.family, dtype):
+            return "float32"
+        return dtype
 
     def validation(self) -> Corpus | None:
         if self.run is None:
@@ -175,7 +193,11 @@ class StoredModel(ABC):
     def decoder(
         self, model: Architecture, device: str, dtype: str | None, seed: int = 0, offload: Offload = NO_PART
     ) -> Decoder:
-        values, network = self.values(model, seed), Network.on(model, device, dtype, offload)
+        backend = select(device)
+        values, network = (
+            self.values(model, seed),
+            Network.on(model, backend, self.dtype_on(backend, dtype), offload),
+        )
         warn_of_float16(self.family, network.dtype.name)
         if model.adapter is None or not model.trains:
             return Decoder.around(network, values)
@@ -242,8 +264,12 @@ def grown(values: HostArray, shape: Shape) -> HostArray:
     return np.vstack([values, np.tile(mean, (shape[0] - len(values), 1))])
 
 
+def _overflows(family: str | None, dtype: str) -> bool:
+    return dtype == "float16" and family in FAMILIES and FAMILIES[family].overflows_float16
+
+
 def warn_of_float16(family: str | None, dtype: str) -> None:
-    if dtype == "float16" and family in FAMILIES and FAMILIES[family].overflows_float16:
+    if _overflows(family, dtype):
         _log.warning(
             "the activations of a %s model overflow float16, so expect NaNs; use --dtype float32, "
             "or bfloat16 on a card that has it",

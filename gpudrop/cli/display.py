@@ -164,6 +164,8 @@ def _updates(run: Run, step: int) -> str:
         f"{run.folder}, {terminal.counted(settings.steps or 0, 'update')} of "
         f"{settings.every} x {settings.batch} x {settings.context} tokens, recompute {settings.recompute}"
     )
+    if settings.eval_every and run.record.validation:
+        text += f", validating every {settings.eval_every:,}"
     if step:
         text += f", going on after update {step:,}"
     elif parent:

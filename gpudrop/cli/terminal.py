@@ -21,6 +21,7 @@ _CONTROLS |= {
     code: f"\\u{code:04x}" for code in (0x61C, 0x200E, 0x200F, *range(0x202A, 0x202F), *range(0x2066, 0x206A))
 }
 
+_EARLY = 3  # updates, after which the time that is left is known well enough to be told
 _PLAIN_LINES = 10
 _BAR_WIDTH = 60
 _SLOW_MEGABYTES = 4  # less data is read before a bar could be seen
@@ -142,7 +143,7 @@ class Meter:
         due = done * _PLAIN_LINES // self._total
         if self._live.is_started:
             self._live.update(Group(Text(place), Text(figures), ProgressBar(self._total, done, _BAR_WIDTH)))
-        elif due > self._lines:
+        elif due > self._lines or (done - self._before == _EARLY and self._unit == "Update"):
             self._lines = due
             note(f"{place}  {figures}".rstrip())
 

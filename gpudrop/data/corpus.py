@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from safetensors import SafetensorError
@@ -57,9 +58,9 @@ class Corpus:
 
     def serialized(self) -> bytes:
         """What `load` reads."""
-        columns = {"tokens": self.tokens, "starts": self.starts}
+        columns = {"tokens": self.tokens[:], "starts": self.starts}
         if self.learned is not None:
-            columns["learned"] = self.learned
+            columns["learned"] = self.learned[:]
         return save(columns)
 
     def __len__(self) -> int:
@@ -88,7 +89,7 @@ class Corpus:
             hashed.update((starts - first).astype("<i8").data)
         for column in (self.tokens, self.learned):
             if column is not None:
-                for piece in pieces(column[first:end]):
+                for piece in pieces(column, first, end):
                     hashed.update(piece.data)
         return hashed.hexdigest()[:32]
 
@@ -100,18 +101,13 @@ class Corpus:
         """Where up to `count` documents begin, from this one on, and then where the last of them ends."""
         return np.append(self.starts[document : document + count + 1], len(self))[: count + 1]
 
-    def split(self, at: int) -> tuple[Corpus, Corpus]:
-        """The tokens before `at`, and the rest. An example is never split, but goes with the rest."""
-        start = int(self.starts[self.document(at)])
-        before = after = None
-        if self.learned is not None:
-            if not self.learned[start]:
-                at = start
-            before, after = np.split(self.learned, [at])
-        return (
-            Corpus(self.tokens[:at], self.starts[: np.searchsorted(self.starts, at)], before),
-            Corpus(self.tokens[at:], np.append(0, self.starts[self.document(at) + 1 :] - at), after),
-        )
+    def example_lengths(self) -> HostArray:
+        """For each document, its length if it is an example, and 0 if it is plain text."""
+        if self.learned is None:
+            return np.zeros(len(self.starts), INT64)
+        is_text = self.learned[self.starts]
+        release(self.learned)
+        return np.where(is_text, 0, np.diff(self.starts, append=len(self)))
 
     def batch(self, places: HostArray) -> Batch:
         """The tokens at some places, which may be `PADDING`, or may go on round the end."""
@@ -136,17 +132,68 @@ class Corpus:
         return self.tokens[positions].astype(INT32), documents
 
 
-def pieces(array: HostArray) -> Iterator[HostArray]:
+class Stretches:
+    """Some stretches of a corpus, in order and apart, which are taken to lie end to end."""
+
+    def __init__(self, firsts: HostArray, ends: HostArray) -> None:
+        firsts, ends = firsts[firsts < ends], ends[firsts < ends]
+        joined = np.flatnonzero(ends[:-1] == firsts[1:])
+        self.firsts, self.ends = np.delete(firsts, joined + 1), np.delete(ends, joined)
+        self._offsets = np.append(0, np.cumsum(self.ends - self.firsts))
+
+    def __len__(self) -> int:
+        return int(self._offsets[-1])
+
+    def in_whole(self, positions: HostArray) -> HostArray:
+        """Where in the whole corpus each of some of their own positions lies."""
+        index = np.searchsorted(self._offsets, positions, side="right") - 1
+        return np.asarray(positions + self.firsts[index] - self._offsets[index])
+
+    def of(self, whole: Corpus) -> Corpus:
+        """A stretch begins a document. No token is copied, as there may be more than fit in memory."""
+        starts = np.union1d(whole.starts, self.firsts)
+        index = np.searchsorted(self.ends, starts, side="right")
+        is_inside = starts >= np.append(self.firsts, len(whole))[index]
+        starts, index = starts[is_inside], index[is_inside]
+        corpus = Corpus(self._column(whole.tokens), starts - self.firsts[index] + self._offsets[index])
+        if whole.learned is None:
+            return corpus
+        return Corpus(corpus.tokens, corpus.starts, self._column(whole.learned))
+
+    def _column(self, column: HostArray) -> HostArray:
+        if len(self.firsts) == 1:
+            return column[self.firsts[0] : self.ends[0]]
+        return cast(HostArray, _Gathered(column, self))
+
+
+class _Gathered:
+    """As much of an array as a corpus needs: its length, and the values at a slice or at some positions."""
+
+    def __init__(self, base: HostArray, stretches: Stretches) -> None:
+        self.base, self.dtype, self._stretches = base, base.dtype, stretches
+
+    def __len__(self) -> int:
+        return len(self._stretches)
+
+    def __getitem__(self, positions: slice | HostArray) -> HostArray:
+        if isinstance(positions, slice):
+            positions = np.arange(*positions.indices(len(self)))
+        return np.asarray(self.base[self._stretches.in_whole(positions)])
+
+
+def pieces(array: HostArray, first: int = 0, end: int | None = None) -> Iterator[HostArray]:
     """The array in order, a piece at a time, without the pages that were read piling up in this process."""
-    for first in range(0, len(array), PIECE):
-        yield array[first : first + PIECE]
+    if end is None:
+        end = len(array)
+    for start in range(first, end, PIECE):
+        yield array[start : min(start + PIECE, end)]
         release(array)
 
 
 def release(array: HostArray) -> None:
     """Hand the pages of a mapped array back. Windows does so by itself."""
     owner: object = array
-    while isinstance(owner, np.ndarray):
+    while isinstance(owner, np.ndarray | _Gathered):
         owner = owner.base
     if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         owner.madvise(mmap.MADV_DONTNEED)
@@ -195,6 +242,6 @@ def _hash(corpus: Corpus, first: int, end: int) -> bytes:
     if end - first <= _AT_ONCE:  # too short to be worth releasing
         return hashlib.sha256(corpus.tokens[first:end].data).digest()
     hashed = hashlib.sha256()
-    for piece in pieces(corpus.tokens[first:end]):
+    for piece in pieces(corpus.tokens, first, end):
         hashed.update(piece.data)
     return hashed.digest()

@@ -1,23 +1,31 @@
-"""A run's data: found, read, and parted into training and validation tokens."""
+"""A run's data: found, given rows that hold its examples, and parted into training and validation tokens."""
 
+import itertools
 import logging
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from gpudrop.backend.dtypes import HostArray
+from gpudrop.base.errors import InputError
 from gpudrop.base.records import Strict
-from gpudrop.data.corpus import Corpus
+from gpudrop.data.corpus import Corpus, Stretches
 from gpudrop.data.read import hub
 from gpudrop.data.read.files import DataFile, Manual
 from gpudrop.data.read.finding import VALIDATION, Finder, may_exist
 from gpudrop.data.read.records import Fields
 from gpudrop.data.store import Prepared
-from gpudrop.data.tokenize.tokenizer import Description
+from gpudrop.data.tokenize.tokenizer import Description, Tokenizer
 
-HeldOut = Literal["tail", "files", "nothing"]
+HeldOut = Literal["shares", "tail", "files", "nothing"]
 
 _CHANGES_SHOWN = 5
+_OUTLIER = 4  # times the length that 99% of the examples are within
+_MOST_LEFT_OUT = 0.01
 
 _log = logging.getLogger(__name__)
 
@@ -43,7 +51,10 @@ class Source(Strict, frozen=True):
 
 
 class DataRecipe(Strict, frozen=True, kw_only=True):
-    """What is `held_out` is the `val_fraction` at the data's tail, files of its own, or nothing."""
+    """What is `held_out` is the `val_fraction` in shares of each kind of data or at the tail of all, files, or nothing.
+
+    `counts` are the files of each argument. An example that no row holds is cut if it `cuts`, and else left out.
+    """
 
     tokenizer: Description
     text_field: str | None
@@ -56,6 +67,8 @@ class DataRecipe(Strict, frozen=True, kw_only=True):
     val_fraction: float | None
     training: Split
     validation: Split | None
+    counts: tuple[int, ...] = ()
+    cuts: bool = True
 
     @property
     def fields(self) -> Fields:
@@ -106,19 +119,39 @@ class Files(NamedTuple):
 
 
 class Splits(NamedTuple):
-    """`fraction` is the share of the `whole` that is held out at its tail."""
+    """The `training` tokens are the `kept` stretches of the `whole`, of which a `fraction` is held out.
+
+    So many examples are `left_out` of both, as no row holds them.
+    """
 
     whole: Prepared
+    kept: Stretches
     training: Corpus
     validation: Corpus | None
     fraction: float | None
+    left_out: int
 
     @classmethod
-    def of(cls, whole: Prepared, fraction: float | None) -> "Splits":
-        if not fraction:
-            return cls(whole, whole.corpus, None, fraction)
-        training, validation = whole.corpus.split(int(len(whole.corpus) * (1 - fraction)))
-        return cls(whole, training, validation, fraction)
+    def of(
+        cls, whole: Prepared, context: int, held_out: HeldOut, fraction: float | None, counts: Sequence[int]
+    ) -> "Splits":
+        corpus = whole.corpus
+        ends = np.append(corpus.starts[1:], len(corpus))
+        fits = corpus.example_lengths() <= context
+        # Each document trains up to its cut, and validates from there.
+        cuts = ends
+        if fraction and held_out == "tail":
+            cuts = _at_the_tail(corpus, ends, fraction)
+        elif fraction and held_out == "shares":
+            cuts = _in_shares(whole, ends, fits, fraction, counts)
+        kept, validation = Stretches(corpus.starts[fits], cuts[fits]), None
+        if fraction and held_out in ("tail", "shares"):
+            validation = Stretches(cuts[fits], ends[fits]).of(corpus)
+        return cls(whole, kept, kept.of(corpus), validation, fraction, int((~fits).sum()))
+
+    def source(self, position: int, tokenizer: Tokenizer) -> tuple[str, int]:
+        """The file and the line that a training token came from."""
+        return self.whole.source(int(self.kept.in_whole(np.array(position))), tokenizer)
 
     def problem(self, context: int) -> str | None:
         """Why they cannot be trained on, if they cannot."""
@@ -137,6 +170,114 @@ class Splits(NamedTuple):
             fix = "a larger --val-fraction, or 0 for none" if self.fraction else "a longer --val file"
             return f"the validation split is too short to hold a target; give {fix}"
         return None
+
+
+def context_for(corpora: Sequence[Corpus], usual: int, most: int, *, power_of_two: bool = False) -> int:
+    """The length of a row that holds every example but outliers, and is no shorter than the `usual` one."""
+    lengths = np.sort(np.concatenate([corpus.example_lengths() for corpus in corpora]))
+    lengths = lengths[lengths > 0]
+    if not lengths.size:
+        return usual
+    most = max(most, usual)
+    if (lengths > most).mean() > _MOST_LEFT_OUT:
+        raise InputError(
+            f"the longest example has {lengths[-1]:,} tokens, and the model was made for {most:,}; "
+            f"to cut the examples to that, give --context {most}{cost_of_cutting(corpora, most)}"
+        )
+    common = lengths[math.ceil(0.99 * len(lengths)) - 1]
+    needed = int(lengths[lengths <= min(_OUTLIER * common, most)][-1])
+    if needed <= usual:
+        return usual
+    if power_of_two:
+        return min(1 << (needed - 1).bit_length(), most)
+    return min(-(-needed // 64) * 64, most)
+
+
+def cost_of_cutting(corpora: Sequence[Corpus], context: int) -> str:
+    """As the end of a sentence that advises this context."""
+    examples = cut = lost = 0
+    for corpus in corpora:
+        lengths = corpus.example_lengths()
+        examples += int((lengths > 0).sum())
+        for start, length in zip(corpus.starts[lengths > context], lengths[lengths > context], strict=True):
+            assert corpus.learned is not None
+            cut, lost = cut + 1, lost + int(corpus.learned[start + context : start + length].sum())
+    if not cut:
+        return ""
+    targets = sum(corpus.targets for corpus in corpora)
+    return f", which cuts {cut:,} of the {examples:,} examples and {lost / targets:.0%} of the targets"
+
+
+def within(corpus: Corpus, context: int) -> Corpus:
+    """Without the examples that no row of this length holds."""
+    fits = corpus.example_lengths() <= context
+    warn_of_outliers(int((~fits).sum()), context)
+    return Stretches(corpus.starts[fits], np.append(corpus.starts[1:], len(corpus))[fits]).of(corpus)
+
+
+def warn_of_outliers(count: int, context: int) -> None:
+    if count:
+        _log.warning(
+            "examples that are left out, as no row of %s tokens holds them: %s", f"{context:,}", f"{count:,}"
+        )
+
+
+def _at_the_tail(corpus: Corpus, ends: HostArray, fraction: float) -> HostArray:
+    """An example is never parted, but goes with the tail."""
+    at = int(len(corpus) * (1 - fraction))
+    if corpus.example_lengths()[corpus.document(at)]:
+        at = int(corpus.starts[corpus.document(at)])
+    return np.asarray(np.clip(at, corpus.starts, ends))
+
+
+def _in_shares(
+    whole: Prepared, ends: HostArray, fits: HostArray, fraction: float, counts: Sequence[int]
+) -> HostArray:
+    """Each argument's plain text gives its tail. All records give their share together, however they lie in files."""
+    starts, cuts = whole.corpus.starts, ends.copy()
+    is_record = np.zeros(len(starts), bool)
+    for index, file in enumerate(whole.files):
+        own = whole.documents(index)
+        is_record[own.start : own.stop] = file.has_records
+
+    def take_tail(documents: HostArray, trained: int) -> None:
+        lengths = ends[documents] - starts[documents]
+        cuts[documents] = starts[documents] + np.clip(trained - (np.cumsum(lengths) - lengths), 0, lengths)
+
+    for first, end in itertools.pairwise([0, *itertools.accumulate(filter(None, counts))]):
+        documents = np.arange(whole.documents(first).start, whole.documents(end - 1).stop)
+        texts = documents[~is_record[documents]]
+        take_tail(texts, int((ends[texts] - starts[texts]).sum() * (1 - fraction)))
+
+    records = np.flatnonzero(is_record & fits)
+    if records.size:
+        lengths = ends[records] - starts[records]
+        share = int(fraction * lengths.sum())
+        held = records[_by_hash(whole.keys[records], lengths, share)]
+        cuts[held] = starts[held]
+        size = int((ends[held] - starts[held]).sum())
+        if size > share and not whole.corpus.example_lengths()[held].any():  # a long text gives only its tail
+            take_tail(held, size - share)
+    return cuts
+
+
+def _by_hash(keys: HostArray, lengths: HostArray, share: int) -> HostArray:
+    """Which documents are held out: those of the lowest hashes, up to a `share` of tokens, and at least one record.
+
+    Records with one prompt go together, unless together they are over the share.
+    """
+    prompts, records = keys.T
+    _, group = np.unique(prompts, return_inverse=True)
+    is_large = np.bincount(group, lengths)[group] > share
+    hashes = np.where(is_large, records, prompts)
+    if (hashes == hashes[0]).all():  # one record, many times over
+        hashes = np.arange(len(hashes))
+    _, unit = np.unique(hashes, return_inverse=True)
+    sizes = np.bincount(unit, lengths)
+    is_held = (sizes <= share) & (np.cumsum(sizes * (sizes <= share)) <= share)
+    if not is_held.any():
+        is_held[sizes.argmin()] = True
+    return np.asarray(is_held[unit])
 
 
 def is_there(name: str) -> bool:

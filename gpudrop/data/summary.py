@@ -10,8 +10,9 @@ import numpy as np
 
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.data.chat.messages import Span
-from gpudrop.data.corpus import PIECE, Corpus
+from gpudrop.data.corpus import PIECE
 from gpudrop.data.packing import Windows
+from gpudrop.data.splits import Splits
 from gpudrop.data.store import Prepared
 from gpudrop.data.tokenize.documents import UNCUT, Example, Examples
 from gpudrop.data.tokenize.template import ChatTemplate
@@ -52,8 +53,9 @@ class Preview:
         return [self.text[start:end] for start, end in self.spans]
 
 
-def summarize(whole: Prepared, validation: Corpus | None, windows: Windows) -> DataSummary:
+def summarize(splits: Splits, windows: Windows) -> DataSummary:
     """The `windows` are those of the part that is trained on."""
+    whole = splits.whole
     tallies = [extent.tally for extent in whole.extents]
     lengths = _lengths(whole)
     plain = (whole.documents(n) for n, file in enumerate(whole.files) if not file.has_records)
@@ -66,8 +68,8 @@ def summarize(whole: Prepared, validation: Corpus | None, windows: Windows) -> D
         context=windows.context,
         records_cut=sum(tally.cut for tally in tallies),
         targets_cut=sum(tally.targets_cut for tally in tallies),
-        records_left_out=sum(tally.empty for tally in tallies),
-        validation_tokens=len(validation or ()),
+        records_left_out=sum(tally.empty for tally in tallies) + splits.left_out,
+        validation_tokens=len(splits.validation or ()),
         rows=windows.count,
         padding=windows.padding,
     )

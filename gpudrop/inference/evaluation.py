@@ -16,6 +16,7 @@ from gpudrop.data.order import in_order
 from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.data.read.finding import VALIDATION, Finder
 from gpudrop.data.read.records import Fields
+from gpudrop.data.splits import context_for, within
 from gpudrop.data.store import prepare
 from gpudrop.flags import check_setting
 from gpudrop.inference.loading import decoder_for, evaluating
@@ -78,7 +79,11 @@ def score(
     files = finder.find(as_paths(data), VALIDATION)
     finder.check_used(files)
     corpus: Corpus | None
-    if files:
+    if files and context is None:
+        corpus = prepare(files, tokenizer, None, reading or unwatched).corpus
+        length = context_for([corpus], length, stored.most_context)
+        corpus = within(corpus, length)
+    elif files:
         corpus = prepare(files, tokenizer, length, reading or unwatched).corpus
     else:
         corpus = stored.validation()
@@ -87,7 +92,7 @@ def score(
     if not corpus.targets:
         raise InputError("the data is too short to hold a target, which takes two tokens")
     # The run's own microbatch is known to fit, and gives the bits of its journal.
-    if stored.run is not None and context is None:
+    if stored.run is not None and context is None and length == stored.config.context:
         rows = stored.run.record.recipe.batching.batch
     else:
         rows, length = 1, min(length, len(corpus))

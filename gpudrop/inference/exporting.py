@@ -84,7 +84,7 @@ class _Written(StoredModel):
 def _losses(models: list[StoredModel], device: str, progress: Progress) -> list[float]:
     """All in one dtype, so that only their weights differ."""
     settings, backend = models[0].settings, select(device)
-    dtype = backend.dtype(None)
+    dtype = backend.dtype(models[0].dtype_on(backend, None))
     if settings and settings.dtype in ("float32", "float64"):
         dtype = backend.dtype(settings.dtype)
     needed = models[0].config.parameter_count * dtype.itemsize

@@ -91,7 +91,7 @@ def decoder_for(
     if host_memory is not None:
         host = memory_bytes(host_memory, "--host-memory")
     if isinstance(backend, CudaBackend) and parts != NO_PART:
-        work = model, backend.card, backend.dtype(dtype).name, use
+        work = model, backend.card, stored.dtype_on(backend, dtype), use
         measure = cache(partial(of_inference, *work))
         if parts is None:
             parts = _needed(measure, cache(partial(inference_cost, *work)), Budget(backend.room(), host=host))

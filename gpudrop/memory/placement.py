@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
 from gpudrop.backend.offload.parts import EVERY_PART, NO_PART, spelled
@@ -27,9 +27,15 @@ from gpudrop.model.lora import LoRA
 from gpudrop.model.quantized import Quantization
 from gpudrop.training.spec import JobSpec
 
+Caveat = Callable[[JobSpec], str]  # the words that follow the advice of a job with other bits
+
 _USUAL_RANK = 16
 
 _log = logging.getLogger(__name__)
+
+
+def no_caveat(found: JobSpec) -> str:
+    return ""
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Placement:
         chosen: Collection[str],
         *,
         may_adapt: bool = False,
-        caveat: str = "",
+        caveat: Caveat = no_caveat,
     ) -> "Placement":
         """It may change the "recompute" and the "offload" if they are among the `chosen`. The rest is for `advice`."""
         recompute, offload = "recompute" in chosen, "offload" in chosen
@@ -151,17 +157,22 @@ def _shortfall(asked: JobSpec, budget: Budget, *, recompute: bool, offload: bool
 
 
 def advice(
-    asked: JobSpec, budget: Budget, *, may_adapt: bool = False, chosen: Collection[str] = (), caveat: str = ""
+    asked: JobSpec,
+    budget: Budget,
+    *,
+    may_adapt: bool = False,
+    chosen: Collection[str] = (),
+    caveat: Caveat = no_caveat,
 ) -> str:
     """The nearest flags that would fit: the same update if that can be had, else a shorter context, or adapters.
 
-    The settings that are `chosen` for the user need no flag. The `caveat` follows advice that changes the bits.
+    The settings that are `chosen` for the user need no flag.
     """
     plain = replace(asked, offload=NO_PART)
     candidates = [plain]
     if may_adapt:
         candidates += _lighter(plain)
-    ways, changed = [], set()
+    ways = []
     for spec in candidates:
         try:
             found = _nearest(spec, budget)
@@ -175,14 +186,14 @@ def advice(
         if found.offload or asked.offload:
             after["offload"] = "auto"
         changes = [name for name in after if after[name] != before.get(name) and name not in chosen]
-        changed.update(changes)
-        ways.append(" ".join(f"--{name} {after[name]}" for name in changes))
+        way = " ".join(f"--{name} {after[name]}" for name in changes)
+        if set(changes) - {"recompute", "offload"}:
+            way += caveat(found)
+        ways.append(way)
         if found.config.context == asked.config.context:
             break
-    if changed - {"recompute", "offload"}:
-        return f"it fits with {', or with '.join(ways)}{caveat}"
     if ways:
-        return f"it fits with {ways[0]}"
+        return f"it fits with {', or with '.join(ways)}"
     if is_hopeless(plain, budget):
         return "no batch or context changes that; choose a smaller --model"
     return "no batch or context is small enough; choose a smaller --model"

@@ -19,7 +19,7 @@ from gpudrop.checkpoints.state import damage, read_snapshot, read_state, seal
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Pace, Place, Shuffled
 from gpudrop.data.splits import Split, Splits, changes_between, is_there, located, sources_of
-from gpudrop.flags import LORA, OF_THE_WEIGHTS, RIVALS, Settings, checked_settings
+from gpudrop.flags import LORA, OF_THE_WEIGHTS, RIVALS, Settings, checked_settings, usual_eval_every
 from gpudrop.model.tensors import Tensors
 from gpudrop.optim.optimizers import OptimizerState
 from gpudrop.training.recipe import Parent
@@ -75,6 +75,10 @@ class Branch:
         if "lr" in changed:
             inherited["min_lr"] = asked["lr"] * (inherited["min_lr"] / inherited["lr"])
         dropped: set[str] = set()
+        if not record.recipe.data.cuts:  # it followed the data, and stays unless other data needs more
+            dropped.add("context")
+        if inherited["eval_every"] == usual_eval_every(record.steps):
+            dropped.add("eval_every")
         for rivals in RIVALS:
             if asked.keys() & rivals:
                 dropped.update(rivals)
@@ -91,18 +95,18 @@ class Branch:
             )
         return settings
 
-    def has_order(self, asked: Settings, training: Corpus) -> bool:
+    def has_order(self, seed: int, context: int, training: Corpus) -> bool:
         """Whether the branch's epochs are the parent's, whatever the size of its updates."""
         record = self.run.record
         theirs = record.environment_of(self.step)["data"], record.config.context, record.recipe.seed
-        return (training.identity, asked.context, asked.seed) == theirs
+        return (training.identity, context, seed) == theirs
 
-    def parent(self, asked: Settings, splits: Splits, batches: Shuffled) -> Parent:
-        record, recipe = self.run.record, self.run.record.recipe
+    def parent(self, seed: int, splits: Splits, batches: Shuffled) -> Parent:
+        record, recipe, context = self.run.record, self.run.record.recipe, batches.windows.context
         changes = changes_between(record.sources, sources_of(splits.whole))
         if changes and not self.names_data:
             raise InputError(f"the data has changed: {changes}; name it as DATA to train on it as it is now")
-        if self.has_order(asked, splits.training):
+        if self.has_order(seed, context, splits.training):
             pace = Pace(batches.windows.count, recipe.batching.batch, recipe.batching.every, recipe.start)
             start = pace.after(self.step)
         else:
@@ -118,7 +122,7 @@ class Branch:
             identity=record.identity,
             snapshot=seal(self.snapshot),
             start=start,
-            same_validation=(validation, asked.context) == (record.validation, record.config.context),
+            same_validation=(validation, context) == (record.validation, record.config.context),
         )
 
     def check_length(self, asked: Settings, steps: int, pace: Pace) -> None:

@@ -46,8 +46,6 @@ def warn_of_repeats(splits: Splits) -> None:
 
 
 def warn_of_fine_tuning(asked: Settings, tuned: StoredModel, recipe: Recipe, splits: Splits) -> None:
-    if not asked.data:
-        _log.warning("no DATA is given, so %s is fine-tuned on Python's manual", asked.model)
     if tuned.base.dropouts and not any(getattr(asked, name) for name in DROPOUTS):
         flags = " ".join(f"{flag(name)} {p}" for name, p in tuned.base.dropouts.items())
         _log.warning("the config of %s names dropout, which is off here; %s turns it on", asked.model, flags)
@@ -77,10 +75,13 @@ def warn_of_fine_tuning(asked: Settings, tuned: StoredModel, recipe: Recipe, spl
 
 def warn_of_leaks(maker: Run, splits: Splits) -> None:
     """Between the splits of a new run and those of the `maker` of its first weights."""
-    if changes_between(maker.record.sources, sources_of(splits.whole)):
+    theirs = maker.record
+    is_same_data = not changes_between(theirs.sources, sources_of(splits.whole))
+    has_records = any(file.has_records for file in splits.whole.files)
+    if not is_same_data or (has_records and theirs.recipe.data.held_out == "tail"):
         more = int(_holds_validation(splits, maker))
-    else:
-        more = len(splits.training) - maker.record.training.tokens
+    else:  # the same records are held out first, whatever the share
+        more = len(splits.training) - theirs.training.tokens
     if more > 0:
         _log.warning(
             "the run trains on what %s held out to validate, so that split can no longer judge the model",

@@ -11,7 +11,7 @@ from gpudrop.backend.select import select
 from gpudrop.base.checks import Paths, as_level, as_paths
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Difference
-from gpudrop.checkpoints.folder import Run, read_validation, run_tokenizer
+from gpudrop.checkpoints.folder import RECORD, Run, read_validation, run_tokenizer
 from gpudrop.checkpoints.models import Bases, base_address
 from gpudrop.checkpoints.record import Environment, drift_between
 from gpudrop.checkpoints.snapshots import Snapshots
@@ -24,7 +24,7 @@ from gpudrop.data.store import READING, Prepared, prepare
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.flags import Settings, cut_blocks, memory_bytes, offload_parts
 from gpudrop.memory.budget import CORE_8GB, Budget, total_memory, usual_host_memory
-from gpudrop.memory.placement import Placement
+from gpudrop.memory.placement import Caveat, Placement, no_caveat
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.code import GivenCode, as_code
 from gpudrop.model.files import Source
@@ -132,12 +132,17 @@ def reopen(
     spec = recipe.spec(model, backend.card, record.identity)
     may_rise = changes.get("recompute") is None
     placement = placed(
-        spec, settings, ranks, may_rise=may_rise, caveat=", if you use `train --from` in place of `resume`"
+        spec,
+        settings,
+        ranks,
+        may_rise=may_rise,
+        caveat=lambda found: ", if you use `train --from` in place of `resume`",
     )
     placement.check()
 
     tokenizer = run_tokenizer(run)
-    splits = _splits_again(run, prepare(files.data, tokenizer, model.config.context, progress))
+    cut_to = model.config.context if recipe.data.cuts else None
+    splits = _splits_again(run, prepare(files.data, tokenizer, cut_to, progress))
     batching = recipe.batching
     batches = Shuffled(
         splits.training,
@@ -194,7 +199,7 @@ def placed(
     *,
     may_rise: bool,
     may_adapt: bool = False,
-    caveat: str = "",
+    caveat: Caveat = no_caveat,
 ) -> Placement:
     """As the settings say, and else as is fastest. If it `may_rise`, their recomputation is only the least."""
     parts = NO_PART if spec.card is None else offload_parts(settings.offload)
@@ -219,7 +224,9 @@ def _splits_again(run: Run, whole: Prepared) -> Splits:
             f"the data has changed: {changes}; give --data the run's own files, in their first order"
         )
 
-    splits = Splits.of(whole, recipe.val_fraction if recipe.held_out == "tail" else None)
+    if recipe.held_out == "shares" and sum(recipe.counts) != len(whole.files):
+        raise InputError(f"{run.folder / RECORD} is damaged: its counts of files do not add up")
+    splits = Splits.of(whole, run.record.config.context, recipe.held_out, recipe.val_fraction, recipe.counts)
     if splits.validation is None or Split.of(splits.validation) != recipe.validation:
         splits = splits._replace(validation=read_validation(run))
     problem = splits.problem(run.record.config.context)

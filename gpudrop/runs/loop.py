@@ -41,7 +41,7 @@ class Loop:
         self._journal, self._callbacks = journal, callbacks
         self._snapshots = Snapshots(run)
         start = run.record.start.updates
-        self._best = min(validations(journal, start).values(), default=math.inf)
+        self._best = min(validations(journal, max(start, 1)).values(), default=math.inf)
         self._divergence = Divergence(run.record.config.vocab_size)
         for line in journal.values():  # so that a resume or a branch remembers how low the loss has been
             if line.step > start or (run.record.parent and run.record.parent.same_validation):
@@ -117,13 +117,14 @@ class Loop:
             with suppress(NonFiniteError):  # the update will meet that too, and can be replayed
                 loss = self._stepper.validate()
                 if loss is not None:
-                    self._best = loss
+                    if step > 1:  # a branch's first snapshot has been trained
+                        self._best = loss
                     return loss
         return UNSET
 
     def _validates_after(self, step: int) -> bool:
         every = self._settings.eval_every
-        return every > 0 and (step % every == 0 or step == self._steps)
+        return bool(every and (step % every == 0 or step == self._steps))
 
     def _is_best(self, metrics: Metrics) -> bool:
         if metrics.val_loss is None or metrics.val_loss >= self._best:

@@ -13,7 +13,7 @@ from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.folder import run_tokenizer
 from gpudrop.checkpoints.models import open_model, open_tokenizer
 from gpudrop.checkpoints.snapshots import folder_of
-from gpudrop.checkpoints.stored import StoredModel
+from gpudrop.checkpoints.stored import LONGEST_ROW, StoredModel
 from gpudrop.data.read.files import Progress
 from gpudrop.data.read.records import Form
 from gpudrop.data.splits import Files
@@ -67,6 +67,11 @@ class Origin(ABC):
     @property
     def adaptation(self) -> Adaptation | None:
         return None
+
+    @property
+    def most_context(self) -> int:
+        """That the data may make a row grow to: what the first weights were made for, if they were made for any."""
+        return self.architecture.config.learned_positions or LONGEST_ROW
 
     @property
     def _has_no_data(self) -> bool:
@@ -209,6 +214,10 @@ class FineTune(Origin):
         return self.architecture
 
     @property
+    def most_context(self) -> int:
+        return self.stored.most_context
+
+    @property
     def base(self) -> Base:
         return self.stored.reference
 
@@ -268,6 +277,12 @@ class Inherited(Origin):
         config = replace(model.config, context=self._asked.context or model.config.context)
         model = msgspec.structs.replace(model, config=config, adaptation=self.adaptation)
         return model.architecture(self._code, self._parent.folder)
+
+    @property
+    def most_context(self) -> int:
+        if self.base is None:
+            return super().most_context
+        return self.base.context
 
     @property
     def base(self) -> Base | None:

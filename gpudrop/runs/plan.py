@@ -97,11 +97,11 @@ def plan(
     """The memory of `train(data, **settings)`. It needs no GPU, no CuPy and no model's weights.
 
     With no GPU here, it plans for an 8 GB card unless the device is "cpu". The data serves only to foresee the
-    vocabulary, and need not be there yet. With no data and no tokenizer, a preset keeps its own.
+    vocabulary and the context, and need not be there yet. With no data and no tokenizer, a preset keeps its own.
     The figures are those of the fullest of the `ranks`: by default as many as were launched, or two for a cut.
     """
     resolution = Resolution(with_config(config, data=data, code=code, **settings), foreseeing=True)
-    asked, model = resolution.asked, resolution.origin.foreseen()
+    asked, model = resolution.asked, resolution.foreseen()
     if ranks is None:
         ranks = max(launched().size, 2 if cut_blocks(asked.cut) else 1)
     check_cut(asked.cut, checks.whole("--ranks", ranks))
@@ -203,16 +203,17 @@ def inspect_data(
     given = with_config(config, data=data, **settings)
     with _collected_warnings() as warnings:
         resolution = Resolution(given, progress)
-        spec = resolution.spec(resolution.origin.architecture, DryBackend(None))
+        spec = resolution.spec(resolution.model, DryBackend(None))
         splits, context = resolution.splits, spec.config.context
-        problem = splits.problem(context)
-        batches = resolution.batches(splits.whole.corpus if problem else splits.training, spec)
+        batches = resolution.batches(
+            splits.whole.corpus if splits.problem(context) else splits.training, spec
+        )
         warn_if_little_is_seen(resolution.asked, resolution.files, resolution.steps(batches), batches)
     return Inspection(
-        **asdict(summarize(splits.whole, splits.validation, batches.windows)),
+        **asdict(summarize(splits, batches.windows)),
         examples=previews(splits.whole, resolution.origin.tokenizer, context, count),
         warnings=[record.getMessage() for record in warnings],
-        problem=problem,
+        problem=resolution.problem,
     )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,13 +13,27 @@ from gpudrop.base.records import digest
 from gpudrop.checkpoints.models import Bases
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Shuffled
-from gpudrop.data.read.files import Progress, unwatched
+from gpudrop.data.read.files import DataFile, Progress, unwatched
 from gpudrop.data.read.finding import Finder
 from gpudrop.data.read.records import Fields
-from gpudrop.data.splits import DataRecipe, Files, HeldOut, Split, Splits, is_there
-from gpudrop.data.store import READING, prepare
+from gpudrop.data.splits import (
+    DataRecipe,
+    Files,
+    HeldOut,
+    Split,
+    Splits,
+    changes_between,
+    context_for,
+    cost_of_cutting,
+    is_there,
+    sources_of,
+    warn_of_outliers,
+    within,
+)
+from gpudrop.data.store import READING, Prepared, prepare
 from gpudrop.dropout.policy import DropoutRecipe
 from gpudrop.flags import (
+    DEFAULT_EPOCHS,
     DEFAULT_LORA_LR,
     DEFAULT_LR,
     DEFAULT_MOMENTUM,
@@ -30,7 +45,9 @@ from gpudrop.flags import (
     DEFAULT_VAL_FRACTION,
     DEFAULT_VAL_TOKENS,
     DEFAULT_WARMUP,
+    MOST_TOKENS_UNASKED,
     Settings,
+    usual_eval_every,
 )
 from gpudrop.memory.fitting import choose_shape, is_hopeless
 from gpudrop.memory.placement import Placement
@@ -53,7 +70,7 @@ _log = logging.getLogger(__name__)
 
 
 class Resolution:
-    """Each part is worked out when it is first needed, so `plan` reads no data and `data` fits no memory.
+    """Each part is worked out when it is first needed, so `plan` reads only the data that it must.
 
     `given` are the keywords of `train`. When it is only `foreseeing`, data that is not there yet is passed over.
     """
@@ -77,7 +94,8 @@ class Resolution:
             asked.text_field, asked.prompt_field, asked.completion_field, tuple(asked.ignore or ())
         )
         finder = Finder(fields, asked.encoding, insist=self.branch is None)
-        if foreseeing:
+        named = [*asked.data, *filter(None, [asked.val])]
+        if foreseeing and not (asked.data and all(map(is_there, named))):
             self.files = Files.of(finder.find_each(filter(is_there, asked.data)))
         else:
             self.files = Files.find(finder, asked.data, asked.val)
@@ -98,25 +116,31 @@ class Resolution:
             raise InputError(
                 f"--lora adapts a trained model, and {asked.model} is a preset; name one with --model"
             )
+        if origin.stored is not None and not asked.data:
+            raise InputError(
+                f"name the DATA to fine-tune {asked.model} on, as in `gpudrop train chats.jsonl --model ...`"
+            )
         self.placement(origin.foreseen(), backend, ranks).check()  # before any time goes into the data
-        placement = self.placement(origin.architecture, backend, ranks)
+        placement = self.placement(self.model, backend, ranks)
         placement.check()
-        problem = self.splits.problem(placement.spec.config.context)
-        if problem:
-            raise InputError(problem)
+        if self.problem:
+            raise InputError(self.problem)
 
         batches, parent = self.batches(self.splits.training, placement.spec), None
         if self.branch is not None:
-            parent = self.branch.parent(asked, self.splits, batches)
+            parent = self.branch.parent(asked.seed, self.splits, batches)
             batches = batches.starting(parent.start)
         recipe = self._recipe(placement.spec, batches, parent)
         self._warn(recipe, batches)
 
         identity = digest(recipe.facts())
-        spec = recipe.spec(origin.architecture, backend.card, identity)
+        spec = recipe.spec(self.model, backend.card, identity)
+        # The recipe has the batching and the length now, so what only chose those is not stored.
         settings = asked.filled(
             tokenizer=origin.tokenizer_name, tokens_per_update=None, epochs=None, lanes=None
         )
+        if asked.eval_every is None:
+            settings = settings.filled(eval_every=usual_eval_every(recipe.schedule.steps))
         if asked.val is not None:
             settings = settings.filled(val=self.files.val_location(asked.val))
         return Job(
@@ -127,10 +151,31 @@ class Resolution:
             splits=self.splits,
             batches=batches,
             backend=backend,
+            # Once more, as small data may have made the batch smaller. The planner remembers all else.
             placement=placed(spec, settings, ranks, may_rise=self.chooses_recompute),
             noted=self._noted(),
             base=origin.stored,
         )
+
+    @cached_property
+    def model(self) -> Architecture:
+        """In rows that hold the data's examples, unless a context is given."""
+        model = self.origin.architecture
+        if not self._context_follows_data:
+            return model
+        power_of_two = self.asked.tokens_per_update is not None  # which a row must divide
+        context = context_for(
+            self._corpora, model.config.context, self.origin.most_context, power_of_two=power_of_two
+        )
+        if context == model.config.context:
+            return model
+        return model.with_context(context)
+
+    def foreseen(self) -> Architecture:
+        """The model, with no pass over the data unless its context depends on that."""
+        if self._context_follows_data:
+            return self.model
+        return self.origin.foreseen()
 
     def spec(self, model: Architecture, backend: Backend) -> JobSpec:
         """Before any fitting."""
@@ -140,6 +185,8 @@ class Resolution:
             batch, every = asked.batch or 1, self._microbatches(asked.tokens_per_update, model.config.context)
         batching = Batching(batch=batch, every=every, lanes=asked.lanes or DEFAULT_LANES)
         dtype, dropout = backend.dtype(asked.dtype).name, DropoutRecipe(**asked.within("dropout"))
+        if self.origin.stored is not None:
+            dtype = self.origin.stored.dtype_on(backend, asked.dtype)
         return job_spec(model, backend.card, dtype, self._optimizer, dropout.policy(asked.seed), batching)
 
     def placement(self, model: Architecture, backend: Backend, ranks: int) -> Placement:
@@ -155,26 +202,44 @@ class Resolution:
                     lanes=asked.lanes is None,
                     may_offload=asked.resource_profile is None,
                 )
-        return placed(spec, asked, ranks, may_rise=self.chooses_recompute, may_adapt=self.origin.is_trained)
+
+        def caveat(found: JobSpec) -> str:
+            if self._context_follows_data and found.config.context < model.config.context:
+                return cost_of_cutting(self._corpora, found.config.context)
+            return ""
+
+        may_adapt = self.origin.is_trained and self.branch is None
+        return placed(spec, asked, ranks, may_rise=self.chooses_recompute, may_adapt=may_adapt, caveat=caveat)
 
     @cached_property
     def splits(self) -> Splits:
-        tokenizer, context = self.origin.tokenizer, self.origin.architecture.config.context
-        whole, fraction = (
-            prepare(self.files.data, tokenizer, context, self._progress),
-            self.asked.val_fraction,
-        )
-        if self.asked.val is not None:
-            splits = Splits(
-                whole, whole.corpus, prepare(self.files.val, tokenizer, context, self._progress).corpus, None
-            )
-        elif fraction is None:
-            splits = Splits.of(whole, min(DEFAULT_VAL_FRACTION, DEFAULT_VAL_TOKENS / len(whole.corpus)))
-        else:
-            splits = Splits.of(whole, fraction)
+        whole, context = self._whole, self.model.config.context
+        held_out, counts = self._held_out
+        fraction = self.asked.val_fraction
+        if fraction is None and held_out != "files":
+            fraction = min(DEFAULT_VAL_FRACTION, DEFAULT_VAL_TOKENS / len(whole.corpus))
+        splits = Splits.of(whole, context, held_out, fraction, counts)
+        warn_of_outliers(splits.left_out, context)
+        if held_out == "files":
+            splits = splits._replace(validation=within(self._corpora[1], context))
         if splits.problem(context) is None and self.files.data != self.files.val:
             warn_of_repeats(splits)
         return splits
+
+    @cached_property
+    def problem(self) -> str | None:
+        """Why the data cannot be trained on as it is asked, if it cannot."""
+        tokens = len(self.splits.training)
+        if (
+            self._makes_an_epoch
+            and tokens > MOST_TOKENS_UNASKED
+            and not (self.asked.steps or self.asked.epochs)
+        ):
+            return (
+                f"the data has {tokens:,} tokens to train on, so say how long the run is to be: "
+                "--epochs 1 for all of them, or --steps N"
+            )
+        return self.splits.problem(self.model.config.context)
 
     def batches(self, corpus: Corpus, spec: JobSpec) -> Shuffled:
         return Shuffled(
@@ -186,9 +251,59 @@ class Resolution:
             return batches.pace.last_update_of(self.asked.epochs)
         if self.asked.steps:
             return self.asked.steps
-        if self.origin.is_trained:
-            return min(DEFAULT_STEPS, batches.pace.last_update_of(DEFAULT_TUNING_EPOCHS))
-        return DEFAULT_STEPS
+        most_epochs = DEFAULT_TUNING_EPOCHS if self.origin.is_trained else DEFAULT_EPOCHS
+        steps = min(DEFAULT_STEPS, batches.pace.last_update_of(most_epochs))
+        if self._makes_an_epoch:
+            return max(steps, batches.pace.last_update_of(1))
+        return steps
+
+    @property
+    def _makes_an_epoch(self) -> bool:
+        """Unless a length is given. A new model on plain text need not see all of it."""
+        return self.origin.is_trained or any(file.has_records for file in self.files.data)
+
+    @property
+    def _cuts(self) -> bool:
+        """Examples are cut only to a context that the user gives."""
+        return self.asked.context is not None or (
+            self.branch is None and "context" in (self.asked.shape or {})
+        )
+
+    @property
+    def _context_follows_data(self) -> bool:
+        return not self._cuts and any(file.has_answers for file in self.files.all)
+
+    def _prepared(self, files: Sequence[DataFile]) -> Prepared:
+        context = self.origin.architecture.config.context if self._cuts else None
+        return prepare(files, self.origin.tokenizer, context, self._progress)
+
+    @cached_property
+    def _whole(self) -> Prepared:
+        return self._prepared(self.files.data)
+
+    @cached_property
+    def _corpora(self) -> list[Corpus]:
+        """That of the data, and then that of any files to validate on."""
+        if self.files.val:
+            return [self._whole.corpus, self._prepared(self.files.val).corpus]
+        return [self._whole.corpus]
+
+    @cached_property
+    def _held_out(self) -> tuple[HeldOut, tuple[int, ...]]:
+        """With the files of each argument. A branch parts its parent's data as that did."""
+        held_out: HeldOut = "shares"
+        counts = self.files.counts
+        if self.branch is not None:
+            theirs = self.branch.run.record
+            if not changes_between(theirs.sources, sources_of(self._whole)):
+                counts = theirs.recipe.data.counts or (len(theirs.sources),)
+                if theirs.recipe.data.held_out == "tail":
+                    held_out = "tail"
+        if self.files.val:
+            held_out = "files"
+        elif self.asked.val_fraction == 0:
+            held_out = "nothing"
+        return held_out, counts
 
     def _recipe(self, spec: JobSpec, batches: Shuffled, parent: Parent | None) -> Recipe:
         """A flag whose place is a field of one of these parts gets there with no line of its own."""
@@ -223,15 +338,16 @@ class Resolution:
 
     def _data(self) -> DataRecipe:
         splits, validation = self.splits, None
-        held_out: HeldOut = "nothing"
+        held_out, counts = self._held_out
         if splits.validation is not None:
-            held_out = "tail" if splits.fraction else "files"
             validation = Split.of(splits.validation)
         return DataRecipe(
             **self.asked.within("data", val_fraction=splits.fraction),
             tokenizer=self.origin.tokenizer.description,
             reading=READING,
             held_out=held_out,
+            counts=counts,
+            cuts=self._cuts,
             training=Split.of(splits.training),
             validation=validation,
         )
@@ -255,10 +371,9 @@ class Resolution:
         if warmup is None:
             warmup = min(longest_warmup, steps // 10)
         if min_lr is None:
-            min_lr = lr / 10 if kind == "cosine" else 0.0
-        chosen = asked.filled(
-            schedule=kind, steps=steps, lr=lr, min_lr=min_lr, warmup=warmup
-        )  # which checks them
+            min_lr = _last_rate(kind, lr, steps - warmup)
+        # As settings they are checked against each other, and are refused by their flags' names.
+        chosen = asked.filled(schedule=kind, steps=steps, lr=lr, min_lr=min_lr, warmup=warmup)
         return ScheduleRecipe(**chosen.within("schedule"))
 
     def _microbatches(self, tokens: int, context: int) -> int:
@@ -279,3 +394,15 @@ class Resolution:
         warn_if_little_is_seen(self.asked, self.files, recipe.schedule.steps, batches)
         if self.asked.schedule == "constant" and self.asked.min_lr:
             _log.warning("--min-lr has no effect, as --schedule constant stays at --lr")
+
+
+def _last_rate(schedule: str, lr: float, updates: int) -> float:
+    """So many follow the warm-up. A line would reach 0 one update past the end, so that every update learns."""
+    if schedule == "cosine":
+        return lr / 10
+    if schedule == "constant":
+        return 0.0
+    falling = max(updates, 0)
+    if schedule == "wsd":
+        return lr / (falling / 5 + 1)
+    return lr / (falling + 1)

@@ -113,7 +113,7 @@ def _train(config: AnyPath | None, callbacks: Sequence[Callback], given: dict[st
                 "the bits may differ from those that the parent would reach, as %s", then_and_now(drifted)
             )
     if callbacks:
-        summary = summarize(job.splits.whole, job.splits.validation, job.batches.windows)
+        summary = summarize(job.splits, job.batches.windows)
         for callback in callbacks:
             callback.on_data(summary)
     validated = [file.path for file in resolution.files.val or resolution.files.data]

@@ -22,6 +22,10 @@ _NO_FACTS = {
     "model.base.address",
     "model.adaptation.base.address",
     "data.reading",
+    # And how it was parted, which the hashes of the splits cover too.
+    "data.counts",
+    "data.cuts",
+    "data.held_out",
     "parent.address",
 }
 

@@ -8,6 +8,7 @@ import pytest
 import gpudrop as gd
 from gpudrop.data.order import Shuffled, in_order
 from gpudrop.data.packing import windows_of
+from gpudrop.data.splits import Splits
 from gpudrop.data.tokenize.template import ChatTemplate
 from gpudrop.data.tokenize.tokenizer import END, Conventions
 from gpudrop.data.tokenize.vocabulary import JsonTokenizer
@@ -133,8 +134,10 @@ def test_an_epoch_holds_each_example_whole_and_once_beside_a_long_text(tmp_path)
         assert sum(batch.count for batch in taken) == corpus.targets == sum(n % 9 + 1 for n in range(40)) + 69
 
 
-def test_an_example_is_held_out_whole(read):
-    before, after = read([{"prompt": "ab", "completion": "cd"}] * 3).corpus.split(12)
+@pytest.mark.parametrize("held_out", ["tail", "shares"])
+def test_an_example_is_held_out_whole(read, held_out):
+    splits = Splits.of(read([{"prompt": "ab", "completion": "cd"}] * 3), 64, held_out, 0.2, [1])
+    before, after = splits.training, splits.validation
     assert (len(before), before.targets, after.starts.tolist(), after.targets) == (10, 6, [0], 3)
 
 

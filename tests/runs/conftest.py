@@ -6,7 +6,7 @@ import gpudrop as gd
 from gpudrop.runs import loop
 from tests.runs.tools import BOOK, GROUPED
 
-SMALL = {"model": "bridge", "device": "cpu", "batch": 4, "steps": 6}
+SMALL = {"model": "bridge", "device": "cpu", "batch": 4, "steps": 6, "eval_every": 250}
 
 
 @pytest.fixture

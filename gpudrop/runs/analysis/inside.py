@@ -144,7 +144,7 @@ class Reader:
         )
 
     def _source(self, position: int) -> tuple[str, int]:
-        return self._job.splits.whole.source(int(position), self._job.tokenizer)
+        return self._job.splits.source(int(position), self._job.tokenizer)
 
 
 def _nan_highest(loss: float) -> float:
