@@ -247,7 +247,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         UPDATES, "Tokens in an update, in place of --every. --batch is then the largest that fits.", _count)] = None
     lanes: Annotated[int | None, Flag(
         UPDATES, "Runs of microbatches that an update sums apart. By default --every, up to 8.",
-        _count, "batching.lanes")] = None
+        partial(_count, most=2**16), "batching.lanes")] = None
     steps: Annotated[int | None, Flag(
         UPDATES, f"Updates to make. By default {DEFAULT_STEPS}, but at most {DEFAULT_EPOCHS} epochs, or "
         f"{DEFAULT_TUNING_EPOCHS} of a fine-tune; and at least one epoch of a fine-tune or of records.",

@@ -36,6 +36,7 @@ from gpudrop.runs.callbacks import Callback, Profile
 from gpudrop.runs.config_file import with_config
 from gpudrop.runs.job import Job, reopen
 from gpudrop.runs.loop import Loop, leave_report
+from gpudrop.runs.probe import check_for_leaks
 from gpudrop.runs.resolve import Resolution
 from gpudrop.runs.stepper import Stepper
 
@@ -129,6 +130,7 @@ def _begin(
     callbacks: Sequence[Callback],
 ) -> Run:
     stepper = Stepper.started(job, world())
+    check_for_leaks(stepper)
     record = Record(
         identity=job.identity,
         recipe=job.recipe,

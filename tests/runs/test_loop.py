@@ -161,3 +161,8 @@ def test_every_device_starts_from_the_same_weights_and_draws_the_same_rows_and_m
     on_the_cpu = seen("cpu")
     assert all(on_the_cpu)
     assert seen("cuda") == on_the_cpu
+
+
+def test_absurd_lanes_are_refused_by_their_flag(train):
+    with pytest.raises(gd.InputError, match=r"--lanes must be .*65,?536"):
+        train(every=10**8, lanes=10**8)

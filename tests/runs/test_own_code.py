@@ -21,7 +21,7 @@ import gpudrop as gd
 class Block(gd.Block):
     def forward(self, x, tokens):
         x = super().forward(x, tokens).value
-        return x / float(gd.mean(x * x))
+        return x / float(gd.mean(self.ffn_norm.gain))
 
 def build(config):
     return gd.Transformer(config, Block)
