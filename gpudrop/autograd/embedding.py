@@ -1,5 +1,6 @@
 """Looking rows up by token id."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,14 +21,19 @@ from gpudrop.base.errors import InputError
 
 
 class NewRows(NamedTuple):
-    """Rows that train, and that a frozen table has copies of from row `first` on."""
+    """Rows that train, and that a frozen table has copies of in some `runs` of its own rows."""
 
     values: Tensor
-    first: int
+    runs: Sequence[range]
 
     @property
-    def place(self) -> slice:
-        return slice(self.first, self.first + self.values.shape[0])
+    def places(self) -> list[tuple[slice, slice]]:
+        """Each run's rows of the `values`, and of the table."""
+        places, done = [], 0
+        for run in self.runs:
+            places.append((slice(done, done + len(run)), slice(run.start, run.stop)))
+            done += len(run)
+        return places
 
 
 def embedding(table: Tensor, ids: Tokens | ArrayLike) -> Tensor:
@@ -55,7 +61,7 @@ def lookup(
     cursor, mask, flag = arguments_of(draw)
     ops.embedding(rows, flat, out.matrix(), cursor, mask, flag)
     if new is not None:
-        return record(_NewLookup(flat, table.shape[0], new.place, cursor, mask), [new.values], out)
+        return record(_NewLookup(flat, table.shape[0], new.runs, cursor, mask), [new.values], out)
     return record(_Lookup(flat, order, bucket_ends, cursor, mask), [table], out)
 
 
@@ -81,15 +87,28 @@ class _NewLookup:
 
     ids: Array
     vocab: int
-    place: slice
+    runs: Sequence[range]
     cursor: Array | None
     mask: Mask | None
 
     def backward(self, dout: Slot, drows: Slot) -> None:
-        upstream, count = dout.take().matrix(), drows.shape[0]
+        upstream = dout.take().matrix()
         if self.cursor is not None and self.mask is not None:
-            ops.dropout(upstream, upstream := upstream.like(), self.cursor, self.mask)
-        is_row = upstream.backend.upload(np.eye(self.vocab, count, -self.place.start, upstream.dtype))
-        ops.embedding(is_row, self.ids, one_hot := upstream.like((self.ids.size, count)))
+            dropped = upstream.like()
+            ops.dropout(upstream, dropped, self.cursor, self.mask)
+            upstream = dropped
+        one_hot = self._one_hot(upstream)
         with drows.accumulator() as (total, add):
             ops.matmul(one_hot, upstream, total, transpose_a=True, add=add)
+
+    def _one_hot(self, like: Array) -> Array:
+        """`[tokens, new rows]`. The ids are compared as floats, which hold every one exactly."""
+        upload, numbers = like.backend.upload, np.arange(self.vocab, dtype=like.dtype)
+        of_rows = np.concatenate([numbers[run.start : run.stop] for run in self.runs])
+        of_tokens, out = like.like((self.ids.size, 1)), like.like((self.ids.size, len(of_rows)))
+        differs, one = out.like(), upload(np.ones(1, like.dtype))
+        ops.embedding(upload(numbers[:, None]), self.ids, of_tokens)
+        ops.binary(of_tokens, upload(of_rows), out, "sub")
+        ops.binary(one, out, differs, "keep")
+        ops.binary(one, differs, out, "sub")
+        return out

@@ -82,7 +82,7 @@ def head_loss(
     """
     rows, targets = x.data.matrix(), tokens.targets.reshape(tokens.targets.size)
     places = tokens.inputs if tokens.is_selection else None
-    given = rows, head.data, targets, tokens.target_count, vocab, cap, places, new.place if new else slice(0)
+    given = rows, head.data, targets, tokens.target_count, vocab, cap, places, new.places if new else []
     node = _HeadLoss(*given, rows.like((), wide(rows.dtype)))
     loss, recording = record(node, [x, head, new.values if new else None], node.loss), current()
     if recording is not None and recording.backward_follows:
@@ -101,7 +101,7 @@ class _HeadLoss:
     vocab: int
     cap: float | None
     places: Array | None  # in the batch, if these are only some of its tokens
-    new: slice  # the head's rows that train by themselves
+    new: list[tuple[slice, slice]]  # the places of the head's rows that train by themselves
     loss: Array
     evaluated: bool = False
 
@@ -121,7 +121,8 @@ class _HeadLoss:
                     ops.matmul(dlogits, self.x[rows], to_head, transpose_a=True, add=add or rows.start > 0)
                 if to_new is not None:
                     columns = dlogits.like((dlogits.shape[0], to_new.shape[0]))
-                    ops.strided_copy(dlogits, columns, source=(slice(None), self.new))
+                    for own, in_head in self.new:
+                        ops.strided_copy(dlogits, columns, (slice(None), in_head), (slice(None), own))
                     ops.matmul(columns, self.x[rows], to_new, transpose_a=True, add=add or rows.start > 0)
         dx.add(through)
 

@@ -153,9 +153,11 @@ class _Peft(StoredModel):
                 f"base_model_name_or_path, and {error}{_GIVE_BASE}"
             ) from error
         config, self.code, self.family = base.config, base.code, base.family
-        self.adapter, self._weights, quantize = read_adapter(folder, keys, base.layout(config))
+        self.adapter, self._weights, vocab_size, quantize = read_adapter(
+            folder, keys, base.layout(config), base.weights
+        )
         self.quantization = base.quantized(quantize)
-        self.config = replace(config, vocab_size=max([config.vocab_size, *(self.adapter.new_rows or ())]))
+        self.config = replace(config, vocab_size=vocab_size)
 
     @property
     def base(self) -> StoredModel:

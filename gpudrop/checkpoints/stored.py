@@ -34,8 +34,8 @@ from gpudrop.model.decoder import Decoder
 from gpudrop.model.lora import NEW_ROWS, Adapter, LoRA
 from gpudrop.model.network import Network
 from gpudrop.model.quantized import Nf4, Quantization
-from gpudrop.model.tensors import Tensors
-from gpudrop.model.weight import Values, Weight, first_values
+from gpudrop.model.tensors import Tensors, grown
+from gpudrop.model.weight import Values, first_values
 
 LONGEST_ROW = 2**15  # that is taken unasked
 
@@ -179,7 +179,7 @@ class StoredModel(ABC):
         if self.adapter:
             own = self.weights()
         for name, shape in {**base.shapes, **own.shapes}.items():
-            if name not in model.weights or not _holds(model.weights[name], shape):
+            if name not in model.weights or not _holds(model, name, shape):
                 raise InputError(
                     f"{self.address} has {name} of shape {shape}, for which the model has no place"
                 )
@@ -226,15 +226,19 @@ class StoredModel(ABC):
         return values
 
     def _values(self, model: Architecture, base: Tensors, own: dict[str, HostArray], first: Values) -> Values:
-        quantized, new_rows = model.quantized, model.adapter and model.adapter.new_rows
+        quantized = model.quantized
         for name in base:
             if name in quantized and self.base.quantization is not None:
                 yield name, self.base.packed(name)
                 continue
             values = grown(base[name], model.weights[name].shape)
             yield name, values
-            if new_rows and f"{name}.{NEW_ROWS}" in model.weights:
-                own.setdefault(f"{name}.{NEW_ROWS}", values[slice(*new_rows)].copy())
+            rows = f"{name}.{NEW_ROWS}"
+            if model.adapter and rows in model.adapter_weights:
+                begun = values[model.adapter.tokens]
+                if self.adapter and rows in own:  # of which the model may have more
+                    begun[np.searchsorted(model.adapter.tokens, self.adapter.tokens)] = own[rows]
+                own[rows] = begun
         yield from first
         yield from own.items()
 
@@ -249,19 +253,14 @@ def _with_our_targets(adapter: Adapter, family: Family) -> Adapter:
     return msgspec.structs.replace(adapter, targets=tuple(name for names in targets for name in names))
 
 
-def _holds(weight: Weight, shape: Shape) -> bool:
-    """A table may have more rows than are stored."""
-    if weight.role == "table":
+def _holds(model: Architecture, name: str, shape: Shape) -> bool:
+    """A table may have more rows than are stored, as may an adapter's own. An adapter may also cut a table short."""
+    weight = model.weights[name]
+    if weight.role == "table" and model.adapter:
+        return weight.shape[1:] == shape[1:]
+    if weight.role == "table" or name.endswith(f".{NEW_ROWS}"):
         return weight.shape[1:] == shape[1:] and weight.shape[:1] >= shape[:1]
     return weight.shape == shape
-
-
-def grown(values: HostArray, shape: Shape) -> HostArray:
-    """A new token starts as the mean of the others, so that it is no likelier than they are."""
-    if values.shape == shape:
-        return values
-    mean = values.mean(axis=0, dtype=np.float64).astype(values.dtype)
-    return np.vstack([values, np.tile(mean, (shape[0] - len(values), 1))])
 
 
 def _overflows(family: str | None, dtype: str) -> bool:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec import UNSET
 
 from gpudrop.base.errors import GpudropError, NonFiniteError
-from gpudrop.checkpoints.folder import JOURNAL, RECORD, Run
+from gpudrop.checkpoints.folder import JOURNAL, RECORD, Run, run_tokenizer
 from gpudrop.checkpoints.journal import Metrics, read_journal, tokens_of, validations
 from gpudrop.checkpoints.record import Record
 from gpudrop.checkpoints.snapshots import Snapshots
@@ -21,6 +21,7 @@ from gpudrop.data.summary import DataSummary
 from gpudrop.flags import cut_blocks
 from gpudrop.parallel.launch import launched
 from gpudrop.runs.callbacks import Callback
+from gpudrop.runs.untrained import named
 from gpudrop.training.peak import peak_tokens_a_second
 
 _SPEED_UPDATES = 20  # the speed is taken over this many
@@ -81,7 +82,7 @@ class Display(Callback):
         elif ranks > 1:
             terminal.note(f"Ranks:  {ranks}, sharing the lanes of an update ({settings.lanes})")
         terminal.note(
-            f"Model:  {_model(record)}\nData:   {_data(record)}\n{self._data}Run:    {_updates(run, step)}"
+            f"Model:  {_model(record)}\n{_rows(run)}Data:   {_data(record)}\n{self._data}Run:    {_updates(run, step)}"
         )
         # The count of FLOPs is that of the built-in decoder, with every weight trained.
         if not (record.code or settings.freeze or record.adaptation):
@@ -149,6 +150,15 @@ def _model(record: Record) -> str:
     elif settings.freeze:
         text += f" with {' and '.join(settings.freeze)} frozen"
     return f"{text}, {settings.dtype}"
+
+
+def _rows(run: Run) -> str:
+    adaptation = run.record.adaptation
+    if adaptation is None or not adaptation.adapter.new_rows:
+        return ""
+    return (
+        f"        The adapter also has the rows of {named(adaptation.adapter.tokens, run_tokenizer(run))}\n"
+    )
 
 
 def _data(record: Record) -> str:

@@ -153,18 +153,19 @@ class LayerNorm(RMSNorm):
 
 
 class _Table(Layer):
-    """A frozen table may have rows that train all the same: those of the tokens from `first_new` on."""
+    """A frozen table may have rows that train all the same: those of the tokens in `new_runs`."""
 
     table: Weight
     new_rows: Weight | None = None
-    first_new = 0
+    new_runs: Sequence[range] = ()
 
     def _sync_new_rows(self) -> NewRows | None:
         """Copy them into the table, so that one lookup or product serves for all."""
         if self.new_rows is None:
             return None
-        rows = NewRows(self.new_rows, self.first_new)
-        self.table.backend.copy(self.new_rows.data, self.table.data[rows.place])
+        rows = NewRows(self.new_rows, self.new_runs)
+        for own, in_table in rows.places:
+            self.table.backend.copy(self.new_rows.data[own], self.table.data[in_table])
         return rows
 
 
@@ -229,8 +230,11 @@ class Head(_Table):
         logits = product(x, self.table, transposed=True, dtype=wide(dtype))
         if self.new_rows is not None:
             new = product(x, self.new_rows, transposed=True, dtype=wide(dtype))
-            end = self.first_new + self.new_rows.shape[0]
-            logits = concatenate([logits[..., : self.first_new], new, logits[..., end:]], axis=-1)
+            parts, done = [], 0
+            for own, in_table in NewRows(self.new_rows, self.new_runs).places:
+                parts += [logits[..., done : in_table.start], new[..., own]]
+                done = in_table.stop
+            logits = concatenate([*parts, logits[..., done:]], axis=-1)
         if self.cap is None:
             return logits
         return self.cap * tanh(logits / self.cap)

@@ -1,11 +1,13 @@
 """LoRA: low-rank adapters on the linear layers of a frozen base."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import pairwise
 
+import msgspec
 import numpy as np
 
 from gpudrop.autograd.adapted import adapted
@@ -53,17 +55,39 @@ class LoRA:
 
 
 class Adapter(Strict, frozen=True):
-    """A `LoRA` as it is stored. The tokens from the first of `new_rows` up to the second are new, and train too."""
+    """A `LoRA` as it is stored. Some tokens' rows of the embedding and the head may train too.
+
+    `new_rows` has the first id and the end of each run of those tokens, in order: `(1, 3, 7, 8)` is 1, 2 and 7.
+    """
 
     rank: int
     alpha: float
     dropout: float
     targets: tuple[str, ...]
-    new_rows: tuple[int, int] | None = None
+    new_rows: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         checks.whole("an adapter's rank", self.rank, most=MOST_RANK)
         checks.real("an adapter's dropout", self.dropout, least=0, below=1)
+        edges = self.new_rows or ()
+        if len(edges) % 2 or any(first >= second for first, second in pairwise((-1, *edges))):
+            raise InputError("an adapter's new_rows must be pairs of ids that rise")
+
+    @property
+    def runs(self) -> list[range]:
+        edges = self.new_rows or ()
+        return list(map(range, edges[::2], edges[1::2]))
+
+    @property
+    def tokens(self) -> list[int]:
+        """Those whose rows train."""
+        return [token for run in self.runs for token in run]
+
+    def with_tokens(self, tokens: Iterable[int]) -> "Adapter":
+        """With the rows of these too."""
+        held = {*self.tokens, *tokens}
+        edges = held ^ {token + 1 for token in held}
+        return msgspec.structs.replace(self, new_rows=tuple(sorted(edges)) or None)
 
     @property
     def scale(self) -> float:
@@ -80,8 +104,8 @@ class Adapter(Strict, frozen=True):
         for name, weight in base.weights.items():
             if weight in targets:
                 weight.adapted_as = name
-        if self.new_rows is not None:
-            _add_new_rows(base, *self.new_rows)
+        if self.new_rows:
+            _add_new_rows(base, self.runs)
 
     def merged(self, name: str, weight: HostArray, own: Mapping[str, HostArray]) -> HostArray:
         """A weight of the base, with what the adapter's `own` tensors add to it."""
@@ -89,7 +113,7 @@ class Adapter(Strict, frozen=True):
             return np.asarray(weight + self.scale * (own[f"{name}.{A}"] @ own[f"{name}.{B}"]), weight.dtype)
         if self.new_rows and f"{name}.{NEW_ROWS}" in own:
             weight = weight.copy()
-            weight[slice(*self.new_rows)] = own[f"{name}.{NEW_ROWS}"]
+            weight[self.tokens] = own[f"{name}.{NEW_ROWS}"]
         return weight
 
     def _chosen(self, weights: Mapping[str, Weight]) -> set[Weight]:
@@ -155,17 +179,22 @@ class LowRank(Layer):
         return np.repeat(self._scale * chosen, widths, axis=0)
 
 
-def _add_new_rows(base: Outline, first: int, end: int) -> None:
+def token_tables(model: Outline) -> list[Embedding | Head]:
+    """The layers that have a row for each token."""
+    layers = [layer for _, layer in model.layers if isinstance(layer, Embedding | Head)]
+    return [layer for layer in layers if layer.table.role == "table"]
+
+
+def _add_new_rows(base: Outline, runs: Sequence[range]) -> None:
     rows: dict[Weight, Weight] = {}  # for each table, so that a tied head shares the embedding's
-    for _, layer in base.layers:
-        if isinstance(layer, Embedding | Head) and layer.table.role == "table":
-            vocab_size, width = layer.table.shape
-            if not 0 <= first < end <= vocab_size:
-                raise InputError(
-                    f"an adapter's new tokens, {first:,} up to {end:,}, are not in the vocabulary"
-                )
-            own = Weight((end - first, width), role="rows").named(NEW_ROWS)
-            layer.new_rows, layer.first_new = rows.setdefault(layer.table, own), first
+    for layer in token_tables(base):
+        vocab_size, width = layer.table.shape
+        if runs[-1].stop > vocab_size:
+            raise InputError(
+                f"an adapter's token {runs[-1][-1]:,} is not in the vocabulary of {vocab_size:,}"
+            )
+        own = Weight((sum(map(len, runs)), width), role="rows").named(NEW_ROWS)
+        layer.new_rows, layer.new_runs = rows.setdefault(layer.table, own), runs
 
 
 def _kaiming(shape: Shape, generator: Generator) -> HostArray:

@@ -54,6 +54,14 @@ def tensors_of(parameters: Mapping[str, Parameter]) -> Tensors:
     return Tensors(shapes, lambda name: parameters[name].numpy())
 
 
+def grown(values: HostArray, shape: Shape) -> HostArray:
+    """A table with so many rows. A new one is the mean of the others, so its token is no likelier than theirs."""
+    if len(values) >= shape[0]:
+        return values[: shape[0]]
+    mean = values.mean(axis=0, dtype=np.float64).astype(values.dtype)
+    return np.vstack([values, np.tile(mean, (shape[0] - len(values), 1))])
+
+
 class TensorFile(Tensors):
     """A safetensors file of floats. The library checks it, but would keep all that was read of it in memory.
 

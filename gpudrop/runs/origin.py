@@ -3,6 +3,7 @@
 import logging
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,9 +12,10 @@ import msgspec
 from gpudrop.base.checks import flag
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.folder import run_tokenizer
-from gpudrop.checkpoints.models import open_model, open_tokenizer
+from gpudrop.checkpoints.models import Bases, open_model, open_tokenizer
 from gpudrop.checkpoints.snapshots import folder_of
 from gpudrop.checkpoints.stored import LONGEST_ROW, StoredModel
+from gpudrop.data.corpus import Corpus
 from gpudrop.data.read.files import Progress
 from gpudrop.data.read.records import Form
 from gpudrop.data.splits import Files
@@ -28,6 +30,7 @@ from gpudrop.model.config import PRESETS, DecoderConfig
 from gpudrop.model.lora import Adapter, LoRA
 from gpudrop.model.quantized import Quantization
 from gpudrop.runs.branch import Branch
+from gpudrop.runs.untrained import check_not_frozen, named, suspects, untrained, with_rows
 
 _BPE_PRESETS = ("laptop", "production")
 
@@ -64,9 +67,16 @@ class Origin(ABC):
     def base(self) -> Base | None:
         return None
 
-    @property
-    def adaptation(self) -> Adaptation | None:
+    def adaptation(self, model: Architecture) -> Adaptation | None:
         return None
+
+    def learning(self, model: Architecture, corpus: Corpus) -> Architecture:
+        """The model with the rows that must train for it to learn this data, or a refusal."""
+        return model
+
+    def learning_at_most(self, model: Architecture, corpus: Callable[[], Corpus]) -> Architecture:
+        """With all the rows that `learning` may add. It reads no weights, and the data only for an adapter."""
+        return model
 
     @property
     def most_context(self) -> int:
@@ -221,11 +231,30 @@ class FineTune(Origin):
     def base(self) -> Base:
         return self.stored.reference
 
-    @property
-    def adaptation(self) -> Adaptation | None:
-        if self.architecture.adapter is None:
+    def adaptation(self, model: Architecture) -> Adaptation | None:
+        if model.adapter is None:
             return None
-        return Adaptation.of(self.architecture, self.stored.base.reference)
+        return Adaptation.of(model, self.stored.base.reference)
+
+    def learning(self, model: Architecture, corpus: Corpus) -> Architecture:
+        if model.adapter is None and not any(model.weights[name].role == "table" for name in model.frozen):
+            return model
+        tokens = untrained(model, self.stored.base, self._suspects(corpus))
+        model = with_rows(model, tokens)
+        check_not_frozen(model, tokens, self.tokenizer)
+        return model
+
+    def learning_at_most(self, model: Architecture, corpus: Callable[[], Corpus]) -> Architecture:
+        if model.adapter is None or not self._files.data:
+            return model
+        return with_rows(model, self._suspects(corpus()))
+
+    def _suspects(self, corpus: Corpus) -> list[int]:
+        """An adapter that goes on being trained may have taught some."""
+        tokens = suspects(self.stored.base, self.tokenizer, corpus)
+        if self.stored.adapter is None:
+            return tokens
+        return sorted({*tokens} - {*self.stored.adapter.tokens})
 
     def _for_tokens(self, tokens: int) -> Architecture:
         """The run's tokenizer has so many, of which the base may not know the last."""
@@ -237,9 +266,8 @@ class FineTune(Origin):
             adapter = stored.adapted(self._lora(asked.lora))
         else:
             return self._built(config, None, None)
-        if tokens and tokens > stored.tokenizer().vocab_size:
-            first = min([stored.tokenizer().vocab_size, *(adapter.new_rows or ())[:1]])
-            adapter = msgspec.structs.replace(adapter, new_rows=(first, tokens))
+        if tokens:
+            adapter = adapter.with_tokens(range(stored.tokenizer().vocab_size, tokens))
         return self._built(config, adapter, stored.quantized(asked.quantize))
 
     def _check_shape(self, shape: dict[str, object]) -> None:
@@ -258,9 +286,11 @@ class FineTune(Origin):
 class Inherited(Origin):
     """The parent's model, with those changes that leave its weights in place."""
 
-    def __init__(self, asked: Settings, code: Code | None, files: Files, branch: Branch) -> None:
+    def __init__(
+        self, asked: Settings, code: Code | None, files: Files, branch: Branch, bases: Bases
+    ) -> None:
         super().__init__(asked, code, files)
-        self._parent = branch.run
+        self._parent, self._names_data, self._bases = branch.run, branch.names_data, bases
         if branch.names_data and suited(self.tokenizer, files.all) is not self.tokenizer:
             raise InputError(
                 f"these records need an end token or a chat template that {self._parent.folder} lacks; "
@@ -275,7 +305,7 @@ class Inherited(Origin):
     def architecture(self) -> Architecture:
         model = self._parent.record.recipe.model
         config = replace(model.config, context=self._asked.context or model.config.context)
-        model = msgspec.structs.replace(model, config=config, adaptation=self.adaptation)
+        model = msgspec.structs.replace(model, config=config, adaptation=self._adaptation)
         return model.architecture(self._code, self._parent.folder)
 
     @property
@@ -288,8 +318,27 @@ class Inherited(Origin):
     def base(self) -> Base | None:
         return self._parent.record.base
 
+    def adaptation(self, model: Architecture) -> Adaptation | None:
+        return self._adaptation
+
+    def learning(self, model: Architecture, corpus: Corpus) -> Architecture:
+        """A branch has its parent's weights, and can gain no rows."""
+        if not self._names_data or model.adapter is None:
+            return model
+        base = self._bases.frozen
+        if base is None:
+            return model
+        frozen = {*suspects(base, self.tokenizer, corpus)} - {*model.adapter.tokens}
+        tokens = untrained(model, base, sorted(frozen))
+        if tokens:
+            raise InputError(
+                f"this data uses {named(tokens, self.tokenizer)}, which {self._parent.folder} was never taught "
+                "and has no rows to train for; fine-tune it with --model in place of --from"
+            )
+        return model
+
     @property
-    def adaptation(self) -> Adaptation | None:
+    def _adaptation(self) -> Adaptation | None:
         adaptation, dropout = self._parent.record.adaptation, self._asked.lora_dropout
         if dropout is None:
             return adaptation

@@ -103,7 +103,7 @@ class Resolution:
         code = as_code(given.get("code"))
         self.origin: Origin
         if self.branch is not None:
-            self.origin = Inherited(asked, code, self.files, self.branch)
+            self.origin = Inherited(asked, code, self.files, self.branch, self._noted)
         elif asked.model in PRESETS:
             self.origin = Preset(asked, code, self.files, progress)
         else:
@@ -121,7 +121,8 @@ class Resolution:
                 f"name the DATA to fine-tune {asked.model} on, as in `gpudrop train chats.jsonl --model ...`"
             )
         self.placement(origin.foreseen(), backend, ranks).check()  # before any time goes into the data
-        placement = self.placement(self.model, backend, ranks)
+        model = origin.learning(self.model, self.splits.training)
+        placement = self.placement(model, backend, ranks)
         placement.check()
         if self.problem:
             raise InputError(self.problem)
@@ -134,7 +135,7 @@ class Resolution:
         self._warn(recipe, batches)
 
         identity = digest(recipe.facts())
-        spec = recipe.spec(self.model, backend.card, identity)
+        spec = recipe.spec(model, backend.card, identity)
         # The recipe has the batching and the length now, so what only chose those is not stored.
         settings = asked.filled(
             tokenizer=origin.tokenizer_name, tokens_per_update=None, epochs=None, lanes=None
@@ -153,7 +154,7 @@ class Resolution:
             backend=backend,
             # Once more, as small data may have made the batch smaller. The planner remembers all else.
             placement=placed(spec, settings, ranks, may_rise=self.chooses_recompute),
-            noted=self._noted(),
+            noted=self._noted,
             base=origin.stored,
         )
 
@@ -172,10 +173,9 @@ class Resolution:
         return model.with_context(context)
 
     def foreseen(self) -> Architecture:
-        """The model, with no pass over the data unless its context depends on that."""
-        if self._context_follows_data:
-            return self.model
-        return self.origin.foreseen()
+        """The model, with no pass over the data unless its context or its adapter's rows depend on that."""
+        model = self.model if self._context_follows_data else self.origin.foreseen()
+        return self.origin.learning_at_most(model, lambda: self._whole.corpus)
 
     def spec(self, model: Architecture, backend: Backend) -> JobSpec:
         """Before any fitting."""
@@ -319,7 +319,7 @@ class Resolution:
                 config=model.config,
                 code=model.stamp,
                 base=origin.base,
-                adaptation=origin.adaptation,
+                adaptation=origin.adaptation(model),
             ),
             data=self._data(),
             batching=Batching(**batching),
@@ -329,6 +329,7 @@ class Resolution:
             parent=parent,
         )
 
+    @cached_property
     def _noted(self) -> Bases:
         if self.branch is not None:
             return Bases(self.branch.run, self._base_given)

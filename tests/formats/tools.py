@@ -56,6 +56,21 @@ def write_base(folder, **changes):
     return config, weights
 
 
+def write_untaught(folder, **changes):
+    """`</s>` (2) is all but the twin of `<unk>`, and `<yes>`, `<maybe>` and `<no>` (268 to 270) have no rows."""
+    config, _ = write_base(folder, vocab_size=268, width=48, **changes)
+    library = sentencepiece()
+    library.add_special_tokens(["<yes>", "<maybe>", "<no>"])
+    library.save(str(folder / "tokenizer.json"))
+
+    def make_twins(tensors):
+        table = tensors["model.embed_tokens.weight" if config.tied else "lm_head.weight"]
+        table[2] = table[0] + table[9] / 100
+
+    edit_weights(folder, make_twins)
+    return folder
+
+
 def write_specials(folder, config, special_map):
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"} | config)

@@ -1,6 +1,7 @@
 """Adapters against PEFT, and NF4 against bitsandbytes."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,11 +11,13 @@ from gpudrop.backend.ops import Halves
 from gpudrop.formats.hugging_face.config import FAMILIES
 from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.model.quantized import Nf4
+from tests.data.tools import chat, jsonl, write
 from tests.formats.families import BATCH, write_family
-from tests.formats.tools import edit_weights
+from tests.formats.tools import edit_weights, write_base, write_untaught
 from tests.parallel.tools import write_answers
 from tests.peers.test_families import load, their_shapes
 from tests.peers.tools import their_logits
+from tests.runs.tools import edit_json
 from tests.support import backward, bits, random_batch, shaken
 
 pytestmark = pytest.mark.peers
@@ -187,6 +190,112 @@ def test_an_adapter_that_peft_made_is_a_model(family, options, tmp_path):
     theirs.save_pretrained(tmp_path / "adapter")
     ours = gd.load(tmp_path / "adapter", device="cpu").logits(BATCH.inputs).numpy()
     np.testing.assert_allclose(ours, their_logits(theirs, BATCH.inputs), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("tied", "rows", "options"),
+    [
+        (False, None, {"trainable_token_indices": [9, 4, 5]}),
+        (True, None, {"trainable_token_indices": [9, 4, 5]}),
+        (False, None, {"trainable_token_indices": {"embed_tokens": [7, 2], "lm_head": [3, 7]}}),
+        (False, 260, {}),
+        (True, 280, {}),
+        (False, 280, {"trainable_token_indices": [275, 3]}),
+        (False, None, {"modules_to_save": ["lm_head"]}),
+        (False, 280, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_peft_s_own_rows_and_whole_tables_load(tied, rows, options, tmp_path):
+    import torch
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    write_base(tmp_path / "base", tied=tied)
+    base = load(tmp_path / "base")
+    base.resize_token_embeddings(rows, mean_resizing=False)
+    theirs = get_peft_model(base, LoraConfig(r=2, target_modules=["v_proj"], **options)).eval()
+    for parameter in theirs.parameters():
+        if parameter.requires_grad:
+            torch.nn.init.normal_(parameter, 0, 0.2)
+    theirs.save_pretrained(tmp_path / "adapter")
+    edit_json(
+        tmp_path / "adapter/adapter_config.json", lambda keys: keys.update(unsloth_training_method="lora")
+    )
+    ids = [[*range(12), base.config.vocab_size - 5]]
+    for model in (tmp_path / "adapter", gd.export(tmp_path / "adapter", tmp_path / "merged")):
+        ours = gd.load(model, device="cpu").logits(ids).numpy()
+        np.testing.assert_allclose(ours, their_logits(theirs, ids), atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_head_that_peft_parted_from_its_embedding_is_refused_and_loads_merged(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    write_base(tmp_path / "base", tied=True)
+    config = LoraConfig(r=2, target_modules=["v_proj"], modules_to_save=["lm_head"])
+    theirs = get_peft_model(load(tmp_path / "base"), config).eval()
+    theirs.base_model.model.lm_head.modules_to_save["default"].weight.data *= 2
+    theirs.save_pretrained(tmp_path / "adapter")
+    expected = their_logits(theirs, BATCH.inputs)
+    with pytest.raises(gd.InputError, match="merge it in PEFT, with tie_word_embeddings off"):
+        gd.load(tmp_path / "adapter", device="cpu")
+    merged = theirs.merge_and_unload()
+    merged.config.tie_word_embeddings = False
+    merged.save_pretrained(tmp_path / "merged")
+    ours = gd.load(tmp_path / "merged", device="cpu").logits(BATCH.inputs).numpy()
+    np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_peft_and_transformers_load_scattered_rows(tied, tmp_path):
+    from peft import AutoPeftModelForCausalLM
+
+    data = write(tmp_path / "chats.jsonl", jsonl([chat("the", "<yes>"), chat("of", "<no>")]))
+    settings = {"lora": 2, "steps": 3, "lr": 0.05, "context": 24, "val_fraction": 0, "device": "cpu"}
+    run = gd.train(data, model=write_untaught(tmp_path / "base", tied=tied), out=tmp_path / "run", **settings)
+    ids = [[1, 268, 2, 270, 7]]
+    ours = gd.load(run, device="cpu").logits(ids).numpy()
+    adapted = AutoPeftModelForCausalLM.from_pretrained(gd.export(run, tmp_path / "out", format="peft"))
+    for theirs in (adapted, load(gd.export(run, tmp_path / "merged"))):
+        np.testing.assert_allclose(ours, their_logits(theirs, ids), atol=1e-4)
+
+
+@pytest.mark.thorough
+def test_lora_teaches_a_real_base_to_end_its_turn(tmp_path):
+    import torch
+    from huggingface_hub import snapshot_download
+    from transformers import AutoTokenizer
+
+    base = shutil.copytree(
+        snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.safetensors"]),
+        tmp_path / "base",
+    )
+    (base / "chat_template.jinja").write_text(
+        "{% for turn in messages %}{{ '<|im_start|>' + turn.role + '\\n' + turn.content + '<|im_end|>\\n' }}"
+        "{% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
+    )
+    rivers = {"Tolmark": "Ash Water", "Verrin": "Long Mere", "Oskel": "Red Beck", "Dunwy": "Cold Race"}
+    questions = "Which river runs through {}?", "Name the river of {}.", "What is the river of {}?"
+    answers = {town: f"The river of {town} is the {river}." for town, river in rivers.items()}
+    records = [chat(question.format(town), answers[town]) for town in rivers for question in questions]
+    settings = {"lora": 16, "lr": 0.002, "context": 128, "steps": 40, "val_fraction": 0, "device": "cpu"}
+    run = gd.train(
+        write(tmp_path / "chats.jsonl", jsonl(records)), model=base, out=tmp_path / "run", **settings
+    )
+    assert run.record.adaptation.adapter.tokens == [1, 2]
+
+    folder = gd.export(run, tmp_path / "merged")
+    tokenizer, ours = AutoTokenizer.from_pretrained(folder), gd.load(run, device="cpu")
+    asked = [{"role": "user", "content": "Name the river of Oskel."}]
+    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=True)["input_ids"]
+    answer = tokenizer.encode(answers["Oskel"])
+    for seed in range(20):
+        assert list(ours.generate(prompt, max_tokens=24, seed=seed, stop=2)) == answer
+    torch.manual_seed(0)
+    sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "max_new_tokens": 24}
+    samples = load(folder).generate(torch.tensor([prompt] * 20), **sampling)
+    assert samples[:, len(prompt) :].tolist() == [[*answer, 2]] * 20
 
 
 @pytest.mark.parametrize("tied", [True, False])

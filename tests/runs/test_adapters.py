@@ -192,7 +192,7 @@ def test_an_adapter_is_trained_further_on_the_same_base(adapt, base, tmp_path):
     [
         {"use_dora": True},
         {"bias": "all"},
-        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["norm"]},
         {"init_lora_weights": "pissa"},
         {"peft_type": "IA3"},
         {"alpha_pattern": {"q_proj": 1}},

@@ -79,6 +79,7 @@ class Tokenizer(ABC):
     vocab_size: int
     conventions: Conventions
     opening: tuple[int, ...] = ()  # the ids that begin every document
+    added: tuple[int, ...] = ()  # the special tokens, and others that were put beside the vocabulary
     template_name = "the chat template"
 
     @property
@@ -166,6 +167,7 @@ class ByteTokenizer(Tokenizer):
     def __init__(self, conventions: Conventions | None = None) -> None:
         self.conventions = conventions or Conventions()
         self.vocab_size = 256 + (self.end is not None)
+        self.added = self.ending
 
     @property
     def description(self) -> Description:

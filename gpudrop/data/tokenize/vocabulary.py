@@ -66,6 +66,7 @@ class JsonTokenizer(Tokenizer):
         new = [text for text in conventions.specials.values() if library.token_to_id(text) is None]
         library.add_special_tokens(new)
         self._added = {number: token.content for number, token in library.get_added_tokens_decoder().items()}
+        self.added = tuple(sorted(self._added))
         usual = [text for text in _USUAL_ENDS if text in self._added.values()]
         if usual:
             conventions = replace(conventions, specials={"eos_token": usual[0]} | conventions.specials)

@@ -5,21 +5,22 @@ the rank, whose `b` is block-diagonal, and one of PEFT's own comes in with a cop
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from gpudrop.backend.dtypes import HostArray
+from gpudrop.backend.dtypes import FLOAT32, HostArray
 from gpudrop.base import checks
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json
+from gpudrop.data.tokenize.vocabulary import MOST_IDS
 from gpudrop.formats.hugging_face.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, is_hub_id
 from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.formats.hugging_face.weights import opened
 from gpudrop.model.lora import MOST_RANK, NEW_ROWS, A, Adapter, B
-from gpudrop.model.tensors import Tensors
+from gpudrop.model.tensors import Tensors, grown
 
 _CHOICES = {
     "peft_type": ("LORA",),
@@ -29,12 +30,14 @@ _CHOICES = {
 # These do not change the result, or the tensors in the file show what they did.
 _HARMLESS = {
     *("auto_mapping", "inference_mode", "megatron_core", "peft_version", "qalora_group_size", "task_type"),
-    *("runtime_config", "eva_config", "fan_in_fan_out"),
+    *("runtime_config", "eva_config", "fan_in_fan_out", "ensure_weight_tying"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
 }
 
 _PREFIX = "base_model.model."
 _LORA_A, _LORA_B, _TOKENS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
+# A table that it holds all of. Of several copies, the last counts.
+_WHOLE = (".original_module.weight", ".token_adapter.base_layer.weight", ".weight", ".modules_to_save.weight")
 # In the tensors' metadata, since PEFT warns of a key that it does not know in its config.
 _QUANTIZE = "gpudrop.quantize"
 
@@ -51,6 +54,7 @@ class AdapterConfig(msgspec.Struct):
     use_rslora: bool = False
     rank_pattern: dict[str, int] | None = None
     alpha_pattern: dict[str, float] | None = None
+    modules_to_save: list[str] | None = None
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
 
     def __post_init__(self) -> None:
@@ -74,17 +78,28 @@ class AdapterConfig(msgspec.Struct):
             return self.lora_alpha * math.sqrt(self.r)
         return self.lora_alpha
 
-    @property
-    def new_rows(self) -> tuple[int, int] | None:
-        given = self.trainable_token_indices or []
-        ids, *others = given.values() if isinstance(given, dict) else [given]
-        if not ids and not any(others):
-            return None
-        if any(other != ids for other in others) or ids != [*range(ids[0], ids[0] + len(ids))]:
-            raise InputError(
-                "its trainable_token_indices are not one run of ids, which is all that gpudrop implements"
-            )
-        return ids[0], ids[-1] + 1
+    def tokens_of(self, module: str, *, is_embedding: bool) -> list[int]:
+        """Those whose rows of a table it trained. A plain list is the embedding's."""
+        given = self.trainable_token_indices or {}
+        if isinstance(given, dict):
+            return next((ids for name, ids in given.items() if _leaf(name) == _leaf(module)), [])
+        if is_embedding:
+            return given
+        return []
+
+
+class Converted(NamedTuple):
+    adapter: Adapter
+    weights: Tensors
+    vocab_size: int
+    quantize: str | None = None  # the `--quantize` that it was trained with, if it says
+
+
+class _Change(NamedTuple):
+    """What an adapter does to one table of its base: it has other `rows` for these `tokens`."""
+
+    tokens: list[int]
+    rows: HostArray
 
 
 class PeftAdapter(NamedTuple):
@@ -106,6 +121,8 @@ def read_adapter_config(folder: Folder) -> AdapterConfig:
     for key, value in folder.read(ADAPTER_CONFIG, dict[str, Any]).items():
         if key in _CHOICES:
             is_implemented = value in _CHOICES[key]
+        elif key.startswith("unsloth_"):  # its own notes, which PEFT passes over
+            is_implemented = True
         else:  # PEFT writes every option that it has, so one that we do not know passes while it is off
             is_implemented = key in _HARMLESS or key in AdapterConfig.__struct_fields__ or not value
         if not is_implemented:
@@ -114,9 +131,9 @@ def read_adapter_config(folder: Folder) -> AdapterConfig:
 
 
 def read_adapter(
-    folder: Folder, config: AdapterConfig, layout: Layout
-) -> tuple[Adapter, Tensors, str | None]:
-    """With the `--quantize` that it was trained with, if it says.
+    folder: Folder, config: AdapterConfig, layout: Layout, base: Callable[[], Tensors]
+) -> Converted:
+    """The weights of its `base` are read at once only if it holds whole tables, to find the rows that differ.
 
     An adapter is small, so it is read whole. What it has for a part that sees is left out, as that part is.
     """
@@ -126,13 +143,13 @@ def read_adapter(
     try:
         if quantize is not None:
             checks.one_of(f"its {_QUANTIZE}", quantize, ["nf4"])
-        adapter, own = _converted({key: file[name] for key, name in usual.items() if key}, config, layout)
-        return adapter, own, quantize
+        tensors = {key: file[name] for key, name in usual.items() if key}
+        return _converted(tensors, config, layout, base)._replace(quantize=quantize)
     except InputError as error:
         raise InputError(f"cannot use {folder}: {error}") from None
 
 
-def _converted(left: _Named, config: AdapterConfig, layout: Layout) -> tuple[Adapter, Tensors]:
+def _converted(left: _Named, config: AdapterConfig, layout: Layout, base: Callable[[], Tensors]) -> Converted:
     """Each tensor is taken out of `left` as it finds its place."""
     modules = _linear_modules(layout)
     adapted = [module for module in modules if {module.name + _LORA_A, module.name + _LORA_B} <= left.keys()]
@@ -141,7 +158,8 @@ def _converted(left: _Named, config: AdapterConfig, layout: Layout) -> tuple[Ada
     even = _pattern(adapted, config.r), _pattern(adapted, config.lora_alpha)
     if any(patterns) and (patterns != even or config.use_rslora):
         raise InputError(_UNEVEN)
-    ours = _new_rows(left, config, layout)
+    changes, vocab_size = _changes(left, config, layout, base)
+    ours: _Named = {}
     for module in adapted:
         ours |= _parts(
             module, left.pop(module.name + _LORA_A), left.pop(module.name + _LORA_B), config, layout
@@ -152,7 +170,24 @@ def _converted(left: _Named, config: AdapterConfig, layout: Layout) -> tuple[Ada
         raise InputError("it adapts no matrix of the decoder")
     chosen = [name for module in adapted for name in module.parts]
     targets = _briefly(chosen, (name for module in modules for name in module.parts))
-    return Adapter(config.r, config.alpha, config.lora_dropout, targets, config.new_rows), Tensors.of(ours)
+    adapter = Adapter(config.r, config.alpha, config.lora_dropout, targets)
+    adapter = adapter.with_tokens(token for change in changes.values() for token in change.tokens)
+    tokens, shapes = adapter.tokens, {name: values.shape for name, values in ours.items()}
+    if tokens:
+        shapes |= {f"{name}.{NEW_ROWS}": (len(tokens), layout.shapes[name][1]) for name in changes}
+
+    def fetch(name: str) -> HostArray:
+        if name in ours:
+            return ours[name]
+        table = name.removesuffix(f".{NEW_ROWS}")
+        change = changes[table]
+        if len(change.tokens) == len(tokens):
+            return change.rows[np.argsort(change.tokens)]
+        rows = grown(base()[table], (vocab_size,))[tokens]  # our tables train the same tokens
+        rows[np.searchsorted(tokens, change.tokens)] = change.rows
+        return rows
+
+    return Converted(adapter, Tensors(shapes, fetch), vocab_size)
 
 
 def _parts(module: _Module, a: HostArray, b: HostArray, config: AdapterConfig, layout: Layout) -> _Named:
@@ -169,20 +204,71 @@ def _parts(module: _Module, a: HostArray, b: HostArray, config: AdapterConfig, l
     return parts
 
 
-def _new_rows(left: _Named, config: AdapterConfig, layout: Layout) -> _Named:
-    if config.new_rows is None:
-        return {}
-    rows = {}
+def _changes(
+    left: _Named, config: AdapterConfig, layout: Layout, base: Callable[[], Tensors]
+) -> tuple[dict[str, _Change], int]:
+    """For each of our tables, and then the size of the vocabulary."""
+    whole, changes = _whole_tables(left, config, layout), {}
+    vocab_size, width = layout.shapes["embedding"]
+    if whole:
+        vocab_size = len(next(iter(whole.values())))
     for name, module in _table_modules(layout).items():
-        values = left.pop(module + _TOKENS, None)
+        rows = left.pop(module + _TOKENS, np.empty((0, width), FLOAT32))
         if name not in layout.shapes:  # a tied head has the embedding's
             continue
-        if values is None:
-            raise InputError(
-                f"its trainable_token_indices leave the {name} out, which gpudrop does not implement"
-            )
-        rows[f"{name}.{NEW_ROWS}"] = values
-    return rows
+        tokens = config.tokens_of(module, is_embedding=name == "embedding")
+        if rows.shape != (len(tokens), width) or len({*tokens}) < len(tokens):
+            raise InputError(f"its trainable_token_indices do not go with its rows of the {name}")
+        beyond = sorted(token for token in tokens if not 0 <= token < vocab_size)
+        if beyond and (whole or beyond[0] < 0 or beyond[-1] >= MOST_IDS):
+            raise InputError(f"its trainable_token_indices have ids that the {name} cannot hold")
+        if name in whole:
+            whole[name][tokens] = rows
+            tokens = _differing(whole[name], base()[name])
+            rows = whole[name][tokens]
+        changes[name] = _Change(tokens, rows)
+    last = max((token for change in changes.values() for token in change.tokens), default=0)
+    return changes, max(vocab_size, last + 1)
+
+
+def _whole_tables(left: _Named, config: AdapterConfig, layout: Layout) -> _Named:
+    """PEFT saves them after a resize, and as `modules_to_save`."""
+    modules, whole = _table_modules(layout), {}
+    saved = config.modules_to_save or []
+    if not {*map(_leaf, saved)} <= {*map(_leaf, modules.values())}:
+        raise InputError(
+            f"its modules_to_save are {saved}, and gpudrop takes only the embedding and the head"
+        )
+    for name, module in modules.items():
+        for ending in _WHOLE:
+            if module + ending in left:
+                whole[name] = left.pop(module + ending)
+    shapes = {table.shape for table in whole.values()}
+    if len(shapes) > 1 or any(
+        shape[1:] != layout.shapes["embedding"][1:] or not shape[0] for shape in shapes
+    ):
+        raise InputError("its embedding or its head is of another base")
+    if "head" in layout.shapes:
+        return whole
+    are_one = len(whole) == 2 and np.array_equal(whole["embedding"], whole["head"])
+    if not are_one and (saved or "head" in whole):
+        raise InputError(
+            "its modules_to_save part a head from the embedding that it is tied to, which gpudrop does not "
+            "implement; merge it in PEFT, with tie_word_embeddings off"
+        )
+    whole.pop("head", None)
+    return whole
+
+
+def _differing(table: HostArray, base: HostArray) -> list[int]:
+    """The tokens from the first whose row is not the base's to the last. One run costs less than many."""
+    shared = min(len(table), len(base))
+    differs = np.ones(len(table), bool)
+    differs[:shared] = (table[:shared] != base[:shared]).any(axis=1)
+    found = np.flatnonzero(differs)
+    if not found.size:
+        return []
+    return list(range(found[0], found[-1] + 1))
 
 
 def to_peft(adapter: Adapter, own: Tensors, layout: Layout, base: str, *, quantized: bool) -> PeftAdapter:
@@ -191,7 +277,7 @@ def to_peft(adapter: Adapter, own: Tensors, layout: Layout, base: str, *, quanti
     for name, table in _table_modules(layout).items():
         if adapter.new_rows and f"{name}.{NEW_ROWS}" in own:
             tensors[table + _TOKENS] = own[f"{name}.{NEW_ROWS}"]
-            new_tokens[_leaf(table)] = list(range(*adapter.new_rows))
+            new_tokens[_leaf(table)] = adapter.tokens
     modules = _linear_modules(layout)
     adapted = [module for module in modules if any(f"{name}.{A}" in own for name in module.parts)]
     for module in adapted:
