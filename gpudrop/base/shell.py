@@ -7,7 +7,7 @@ import shlex
 def command_line(command: str, folder: str | os.PathLike[str], *flags: object) -> str:
     folder = os.fspath(folder)
     path = os.path.join(os.curdir, folder) if folder.startswith("-") else folder
-    return " ".join(["gpudrop", command, _quoted(path), *(_quoted(str(flag)) for flag in flags)])
+    return " ".join(["gpudrop", command, quoted(path), *(quoted(str(flag)) for flag in flags)])
 
 
 def code_flags(code: object) -> list[object]:
@@ -15,7 +15,7 @@ def code_flags(code: object) -> list[object]:
     return ["--code", os.fspath(code)] if isinstance(code, str | os.PathLike) else []
 
 
-def _quoted(path: str) -> str:
+def quoted(path: str) -> str:
     if os.name != "nt":
         return shlex.quote(path)
     # Both of Windows' shells take double quotes, which no path there can hold.

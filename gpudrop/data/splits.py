@@ -16,8 +16,9 @@ from gpudrop.base.records import Strict
 from gpudrop.data.corpus import Corpus, Stretches
 from gpudrop.data.read import hub
 from gpudrop.data.read.files import DataFile, Manual
-from gpudrop.data.read.finding import VALIDATION, Finder, may_exist
+from gpudrop.data.read.finding import Finder, may_exist
 from gpudrop.data.read.records import Fields
+from gpudrop.data.read.sets import VALIDATION
 from gpudrop.data.store import Prepared
 from gpudrop.data.tokenize.tokenizer import Description, Tokenizer
 

@@ -14,8 +14,9 @@ from gpudrop.checkpoints.models import open_model
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import in_order
 from gpudrop.data.read.files import Progress, unwatched
-from gpudrop.data.read.finding import VALIDATION, Finder
+from gpudrop.data.read.finding import Finder
 from gpudrop.data.read.records import Fields
+from gpudrop.data.read.sets import VALIDATION
 from gpudrop.data.splits import context_for, within
 from gpudrop.data.store import prepare
 from gpudrop.flags import check_setting

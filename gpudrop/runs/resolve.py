@@ -98,6 +98,9 @@ class Resolution:
         if foreseeing and not (asked.data and all(map(is_there, named))):
             self.files = Files.of(finder.find_each(filter(is_there, asked.data)))
         else:
+            is_open = asked.val is None and asked.val_fraction is None
+            if is_open and len(asked.data) == 1 and finder.has_validation(asked.data[0]):
+                asked = self.asked = asked.filled(val=asked.data[0])
             self.files = Files.find(finder, asked.data, asked.val)
 
         code = as_code(given.get("code"))

@@ -246,7 +246,7 @@ def test_a_folder_gives_its_tables_of_records_and_a_saved_set_one_split(tmp_path
     for split in ("train", "test"):
         save_to_disk(tmp_path / "data" / "set" / split, [{"text": split}])
     assert documents(prepared(tmp_path / "data").corpus) == [f"row{END}", f"train{END}"]
-    assert "the others are left out: test" in caplog.text
+    assert "train is trained on, and not test" in caplog.text
     assert "sizes.csv" in caplog.text
     found = gd.inspect_data(tmp_path / "data" / "set", val=tmp_path / "data" / "set")
     assert (found.tokens, found.validation_tokens) == (len("train") + 1, len("test") + 1)

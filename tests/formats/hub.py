@@ -8,8 +8,10 @@ import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 COMMIT = "0123abcd" * 5
+CONVERTED = "4567cdef" * 5  # of the branch refs/convert/parquet
 GATED = {"X-Error-Code": "GatedRepo"}
 # By model: the part of an address that is refused, with the status and the headers of the answer.
 REFUSALS = {
@@ -41,14 +43,23 @@ class Hub(BaseHTTPRequestHandler):
         model, files = path.split("/owner/")[1].split("/")[0], self.server.files
         if (refusal := REFUSALS[model]) and refusal[0] in path:
             return *refusal[1:], b""
+        commit = COMMIT
+        if "/refs%2Fconvert%2Fparquet" in path or CONVERTED in path:
+            commit, files = CONVERTED, self.server.converted
         hashes = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         if "/resolve/" in path:
             name = path.partition("/resolve/")[2].partition("/")[2]
-            return 200, {"X-Repo-Commit": COMMIT, "ETag": hashes[name]}, files[name]
+            return 200, {"X-Repo-Commit": commit, "ETag": hashes[name]}, files[name]
         if "/tree/" in path:
-            listing = [{"type": "file", "path": n, "size": len(files[n]), "oid": hashes[n]} for n in files]
+            folder = f"{unquote(path.partition('/tree/')[2].partition('/')[2])}/".lstrip("/")
+            names = [name for name in files if name.startswith(folder)]
+            if not names:
+                return 404, {"X-Error-Code": "EntryNotFound"}, b""
+            if "recursive=true" not in self.path.lower():
+                names = [name for name in names if "/" not in name.removeprefix(folder)]
+            listing = [{"type": "file", "path": n, "size": len(files[n]), "oid": hashes[n]} for n in names]
         else:
-            listing = {"id": f"owner/{model}", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+            listing = {"id": f"owner/{model}", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
         return 200, {}, json.dumps(listing).encode()
 
     def log_message(self, *_):
@@ -56,10 +67,10 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def local_hub(files, folder):
+def local_hub(files, folder, converted=None):
     """Gives a function that runs a Python program in the folder, with this for its Hub, and returns what it prints."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files = files
+        server.files, server.converted = files, converted
         threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {
             name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))

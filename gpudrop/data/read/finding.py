@@ -19,10 +19,8 @@ from gpudrop.base.errors import InputError
 from gpudrop.data.read import formats, hub
 from gpudrop.data.read.files import DataFile
 from gpudrop.data.read.records import Fields, Form, Layout, as_object, has_layout, layout_of, passed_over
+from gpudrop.data.read.sets import CARD, TRAINING, DataSet, no_data
 from gpudrop.data.read.text import BlankError, check_encoding, read_text, read_whole, reading
-
-TRAINING = ("train", "training")
-VALIDATION = ("validation", "valid", "val", "dev", "test")
 
 _BEGINNING = 2**12  # the characters that are looked at, to tell text from records
 _PACKED = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".7z")
@@ -40,9 +38,10 @@ _LIKE_JSON = (
 )
 
 _RUN = {"run.json", "metrics.jsonl"}  # a folder with these is one of our own runs, and not data
-# `save_to_disk` of the library datasets leaves the first for each split, and the second above them.
-_SAVED = {"state.json", "dataset_info.json"}
-_SAVED_SPLITS = "dataset_dict.json"
+_SAVED = {
+    "state.json",
+    "dataset_info.json",
+}  # `save_to_disk` of the library datasets leaves these in each split
 
 _log = logging.getLogger(__name__)
 
@@ -54,6 +53,7 @@ class Finder:
     fields: Fields = field(default_factory=Fields)
     encoding: str | None = None
     insist: bool = True
+    _listings: "dict[str, hub.Listing | _Listing]" = field(default_factory=dict, init=False, compare=False)
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
@@ -63,7 +63,7 @@ class Finder:
             raise InputError("--prompt-field and --completion-field must name two different fields")
 
     def find(self, names: Iterable[str], splits: Sequence[str] = TRAINING) -> list[DataFile]:
-        """Of a data set that has several `splits`, the first of these."""
+        """Of a data set that has several splits, the first of these kinds of `splits`."""
         return [file for group in self.find_each(names, splits) for file in group]
 
     def find_each(self, names: Iterable[str], splits: Sequence[str] = TRAINING) -> list[list[DataFile]]:
@@ -80,11 +80,24 @@ class Finder:
             found = f"{files[0]} has none with that field" if files else "no data is given"
             raise InputError(f"--{named[0]}-field is for JSONL and other files of records, and {found}")
 
+    def has_validation(self, name: str) -> bool:
+        """Whether it is a data set with a split of that name."""
+        data_set = self._listing(name).data_set
+        return data_set is not None and data_set.has_validation
+
+    def _listing(self, name: str) -> "hub.Listing | _Listing":
+        if name not in self._listings and hub.is_address(name):
+            self._listings[name] = hub.Listing(name)
+        elif name not in self._listings:
+            self._listings[name] = _Listing(name, self._is_table)
+        return self._listings[name]
+
     def _files(self, name: str, splits: Sequence[str]) -> Iterator[DataFile]:
-        if hub.is_address(name):
-            found = hub.fetch(name, splits).items()
+        listing = self._listing(name)
+        if isinstance(listing, hub.Listing):
+            found = listing.fetch(splits).items()
             return (DataFile(path, encoding=self.encoding, address=address) for address, path in found)
-        return (DataFile(path, encoding=self.encoding) for path in expand([name], splits, self._is_table))
+        return (DataFile(path, encoding=self.encoding) for path in listing.paths(splits))
 
     def _laid_out(self, file: DataFile, hints: dict[str, DataFile]) -> DataFile:
         """Each of the `hints` is given once, for the first file that calls for it."""
@@ -161,28 +174,80 @@ def may_exist(name: str) -> bool:
     return os.path.exists(name) or _as_glob(name) is not None
 
 
-def expand(
-    names: Iterable[str], splits: Sequence[str] = (), is_table: Callable[[Path], bool] = bool
-) -> list[Path]:
-    """A folder gives a CSV or TSV file only if it `is_table`, and of a saved data set the first of these `splits`."""
-    return [path for name in names for path in _paths(name, splits, is_table)]
+def expand(names: Iterable[str]) -> list[Path]:
+    return [path for name in names for path in _Listing(name, bool).paths(TRAINING)]
 
 
-def _paths(name: str, splits: Sequence[str], is_table: Callable[[Path], bool]) -> list[Path]:
-    path = Path(name)
-    if os.path.isdir(name):
-        return _chosen(path, _in_folder(path, splits, is_table))
-    found = _as_glob(name)
-    if found:
-        root, pattern = found
-        matches = (root / match for match in glob.glob(pattern, root_dir=root, recursive=True))
-        return _chosen(path, (match for match in matches if os.path.isfile(match)))
-    with reading(path):
-        if not stat.S_ISREG(os.stat(name).st_mode):
-            raise InputError(
-                f"{path} is not an ordinary file, and data is read more than once; save it first"
-            )
-    return [path]
+class _Listing:
+    """What a path names: a file, the files of a glob, or a folder, which is a `data_set`.
+
+    A folder gives a CSV or TSV file only if it `is_table`.
+    """
+
+    def __init__(self, name: str, is_table: Callable[[Path], bool]) -> None:
+        self._name, self._is_table = name, is_table
+        self._saved: set[Path] = set()
+        self.data_set: DataSet | None = None
+        if not os.path.isdir(name):
+            return
+        folder, card = Path(name), ""
+        with reading(folder):
+            sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in self._walk(folder)}
+        if CARD in sizes:
+            with reading(folder / CARD):
+                card = (folder / CARD).read_text("utf-8-sig", errors="replace")
+        self.data_set = DataSet(str(folder), sizes, lambda within: self._is_data(folder / within), card)
+
+    def paths(self, splits: Sequence[str]) -> list[Path]:
+        path = Path(self._name)
+        if self.data_set is not None:
+            return [path / within for within in self.data_set.files(splits)]
+        found = _as_glob(self._name)
+        if found:
+            root, pattern = found
+            matches = (root / match for match in glob.glob(pattern, root_dir=root, recursive=True))
+            files = [match for match in matches if os.path.isfile(match) and not _is_blank(match)]
+            if not files:
+                raise no_data(path)
+            return sorted(files, key=lambda file: file.parts)
+        with reading(path):
+            if not stat.S_ISREG(os.stat(self._name).st_mode):
+                raise InputError(
+                    f"{path} is not an ordinary file, and data is read more than once; save it first"
+                )
+        return [path]
+
+    def _walk(self, folder: Path) -> Iterator[Path]:
+        """All but what is hidden or blank, and runs."""
+
+        def refuse(error: OSError) -> None:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
+
+        walked = set()  # links can lead to a folder twice, or round in a circle
+        for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+            real = os.path.realpath(parent)
+            if real in walked or set(names) >= _RUN:
+                folders.clear()
+                continue
+            walked.add(real)
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            if set(names) >= _SAVED:
+                saved = _saved(Path(parent))
+                self._saved.update(saved)
+                yield from saved
+                continue
+            for path in (Path(parent, name) for name in names if not name.startswith(".")):
+                if os.path.isfile(path) and not (_has_a_data_suffix(path) and _is_blank(path)):
+                    yield path
+
+    def _is_data(self, path: Path) -> bool:
+        if formats.suffix(path) in formats.TABLES and path.suffix.lower() not in formats.TEXT:
+            return self._is_table(path)
+        return _has_a_data_suffix(path) or path in self._saved
+
+
+def _has_a_data_suffix(path: Path) -> bool:
+    return formats.suffix(path) in (*formats.DATA, *formats.TABLES) or path.suffix.lower() in formats.TEXT
 
 
 def _as_glob(name: str) -> tuple[Path, str] | None:
@@ -198,16 +263,6 @@ def _as_glob(name: str) -> tuple[Path, str] | None:
     return root, pattern
 
 
-def _chosen(name: Path, found: Iterable[Path]) -> list[Path]:
-    files = sorted((path for path in found if not _is_blank(path)), key=lambda path: path.parts)
-    if not files:
-        raise InputError(
-            f"there is no data in {name}: a folder gives its {', '.join(formats.DATA)} files and its tables, "
-            "and a glob such as 'src/**/*.py' any that it matches"
-        )
-    return files
-
-
 def _is_blank(path: Path) -> bool:
     """A file that is bad in any other way is refused when its turn comes."""
     with suppress(InputError):
@@ -216,48 +271,6 @@ def _is_blank(path: Path) -> bool:
         except BlankError:
             return True
     return False
-
-
-def _in_folder(folder: Path, splits: Sequence[str], is_table: Callable[[Path], bool]) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
-
-    def is_data(path: Path) -> bool:
-        if formats.suffix(path) in formats.DATA or path.suffix.lower() in formats.TEXT:
-            return True
-        return formats.suffix(path) in formats.TABLES and is_table(path)
-
-    others = []
-    walked = set()  # links can lead to a folder twice, or round in a circle
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        real = os.path.realpath(parent)
-        if real in walked or set(names) >= _RUN:
-            folders.clear()
-            continue
-        walked.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        if _SAVED_SPLITS in names:
-            folders[:] = _one_split(parent, folders, splits)
-        elif set(names) >= _SAVED:
-            yield from _saved(Path(parent))
-        else:
-            for path in (Path(parent, name) for name in names if not name.startswith(".")):
-                if os.path.isfile(path) and is_data(path):
-                    yield path
-                else:
-                    others.append(path)
-    if others:
-        hint = "files of other kinds in %s are left out: %d, such as %s"
-        _log.warning(hint, folder, len(others), min(others))
-
-
-def _one_split(parent: str, folders: list[str], splits: Sequence[str]) -> list[str]:
-    chosen = next(([split] for split in splits if split in folders), folders)
-    others = ", ".join(folder for folder in folders if folder not in chosen)
-    if others:
-        hint = "of the splits in %s, %s is read and the others are left out: %s"
-        _log.warning(hint, parent, *chosen, others)
-    return chosen
 
 
 def _saved(folder: Path) -> list[Path]:

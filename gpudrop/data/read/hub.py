@@ -3,21 +3,23 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from rich import filesize
 
 from gpudrop.base.errors import InputError
 from gpudrop.data.read import formats
+from gpudrop.data.read.sets import CARD, DataSet, matches, no_data
 
 # A `Path` makes one slash of the two, and on Windows turns them all round.
 _ADDRESS = re.compile(
-    r"hf://?datasets/(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/(?P<path>.*))?", re.ASCII
+    r"hf://?datasets/(?P<repository>\w[\w.-]*/\w[\w.-]*)"
+    r"(@(?P<revision>refs/(convert|pr)/\w+|[\w.-]+))?(/(?P<path>.*))?",
+    re.ASCII,
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_ABOUT_THE_DATA = re.compile(
-    r"readme.*|licen[cs]e.*|dataset_(infos?|dict)\.json|state\.json|.*\.md|\..*", re.I
-)
+_WILDCARD = re.compile(r"[*?[]")
 
 _log = logging.getLogger(__name__)
 
@@ -26,30 +28,94 @@ def is_address(name: str) -> bool:
     return name.startswith(("hf:/", "hf:\\"))
 
 
-def fetch(address: str, splits: Sequence[str]) -> dict[str, Path]:
-    """The files that an address names, each under an address that will always give the same one.
+class Listing:
+    """What an address names: a file or the files of a glob, or else a folder, which is a `data_set`."""
 
-    Of a folder whose files are named by split, it takes the first of these `splits` that there is.
-    """
-    from huggingface_hub import dataset_info, hf_hub_download
+    def __init__(self, address: str) -> None:
+        from huggingface_hub import dataset_info
 
-    match = _parts(address)
-    repository, revision, path = match["repository"], match["revision"], (match["path"] or "").strip("/")
-    failure = f"the Hugging Face Hub did not give {address}"
-    if _COMMIT.fullmatch(revision or "") and _is_data(path) and not re.search(r"[*?]", path):
-        names = [path]  # as a run stores them, which needs no network while the file is in the cache
-    else:
-        with fetching(f"datasets/{repository}", failure):
-            found = dataset_info(repository, revision=revision)
-        revision = found.sha
-        names = _chosen(sorted(file.rfilename for file in found.siblings or ()), path, splits, address)
-    with fetching(f"datasets/{repository}", failure):
+        match = _parts(address)
+        self._address, self._repository, self._revision = address, match["repository"], match["revision"]
+        self._path, self._folder = (match["path"] or "").strip("/"), ""
+        self.data_set: DataSet | None = None
+        self._sizes = {self._path: 0}
+        # As a run stores its files, which needs no network while they are in the cache.
+        is_pinned = bool(_COMMIT.fullmatch(self._revision or ""))
+        if is_pinned and self._path and self._is_cached(self._path):
+            return
+        with self._fetching():
+            if not is_pinned:
+                self._revision = dataset_info(self._repository, revision=self._revision, expand=["sha"]).sha
+            self._sizes = self._named()
+            is_folder = not self._sizes and not _WILDCARD.search(self._path)
+            if is_folder:
+                self._sizes = self._tree(self._path, recursive=True)
+        if not self._sizes:
+            raise no_data(address)
+        if is_folder:
+            self._folder = f"{self._path}/".lstrip("/")
+            sizes = {name.removeprefix(self._folder): size for name, size in self._sizes.items()}
+            card = ""
+            if CARD in sizes:
+                card = self._download(self._folder + CARD).read_text("utf-8-sig", errors="replace")
+            self.data_set = DataSet(address.replace("hf:/d", "hf://d", 1).rstrip("/"), sizes, _is_data, card)
+
+    def fetch(self, kinds: Sequence[str]) -> dict[str, Path]:
+        """Each file under an address that will always give the same one. Of a data set, a split of these `kinds`."""
+        names = sorted(self._sizes)
+        if self.data_set is not None:
+            names = [self._folder + name for name in self.data_set.files(kinds)]
+        lacking = [name for name in names if not self._is_cached(name)]
+        if lacking:
+            size = filesize.decimal(sum(self._sizes[name] for name in lacking))
+            _log.warning("%s will be downloaded for %s; files: %d", size, self._address, len(lacking))
         return {
-            f"hf://datasets/{repository}@{revision}/{name}": Path(
-                hf_hub_download(repository, name, repo_type="dataset", revision=revision)
-            )
+            f"hf://datasets/{self._repository}@{self._revision}/{name}": self._download(name)
             for name in names
         }
+
+    def _named(self) -> dict[str, int]:
+        """It lists no more than it must, as a repository may have a million files."""
+        if not self._path:
+            return {}
+        folder = _WILDCARD.split(self._path)[0].rpartition("/")[0]
+        pattern = self._path.removeprefix(folder).lstrip("/")
+        listed = self._tree(folder, recursive="/" in pattern or "**" in pattern)
+        if self._path in listed:
+            return {self._path: listed[self._path]}
+        return {name: size for name, size in listed.items() if matches(name, self._path)}
+
+    def _tree(self, folder: str, *, recursive: bool) -> dict[str, int]:
+        """Its files but the hidden ones, with their sizes."""
+        from huggingface_hub import errors, hf_api, list_repo_tree
+
+        entries = list_repo_tree(
+            self._repository,
+            folder or None,
+            recursive=recursive,
+            revision=self._revision,
+            repo_type="dataset",
+        )
+        try:
+            files = [entry for entry in entries if isinstance(entry, hf_api.RepoFile)]
+        except errors.EntryNotFoundError:
+            return {}
+        return {file.path: file.size for file in files if "/." not in f"/{file.path}"}
+
+    def _is_cached(self, name: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self._repository, name, revision=self._revision, repo_type="dataset")
+        return isinstance(found, str)
+
+    def _download(self, name: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        with self._fetching():
+            return Path(hf_hub_download(self._repository, name, repo_type="dataset", revision=self._revision))
+
+    def _fetching(self) -> AbstractContextManager[None]:
+        return fetching(f"datasets/{self._repository}", f"the Hugging Face Hub did not give {self._address}")
 
 
 def pinned(address: str, fetched: str) -> str:
@@ -67,33 +133,14 @@ def fetching(repository: str, failure: str) -> Iterator[None]:
 
 
 def _parts(address: str) -> re.Match[str]:
-    match = _ADDRESS.fullmatch(address.replace("\\", "/"))
+    match = _ADDRESS.fullmatch(address.replace("\\", "/").replace("%2F", "/"))
     if match is None:
         raise InputError(f"name a data set as hf://datasets/owner/name[@revision][/path], not {address}")
     return match
 
 
-def _chosen(names: list[str], path: str, splits: Sequence[str], address: str) -> list[str]:
-    matched = [name for name in names if name == path or fnmatchcase(name, path)]
-    if matched:
-        return matched
-    inside = [name for name in names if _is_data(name) and PurePosixPath(name).is_relative_to(path)]
-    if not inside:
-        raise InputError(f"there is no data in {address}")
-    for split in splits:
-        chosen = [name for name in inside if split in re.split("[^a-z]", name.removeprefix(path).lower())]
-        if chosen:
-            others = sorted({*inside} - {*chosen})
-            if others:
-                hint = "files of other splits in %s are left out: %d, such as %s"
-                _log.warning(hint, address, len(others), others[0])
-            return chosen
-    return inside
-
-
 def _is_data(name: str) -> bool:
-    known = formats.suffix(Path(name)) in (*formats.DATA, *formats.TABLES, *formats.COLUMNAR)
-    return known and not _ABOUT_THE_DATA.fullmatch(Path(name).name)
+    return formats.suffix(Path(name)) in (*formats.DATA, *formats.TABLES, *formats.COLUMNAR)
 
 
 def _remedy(repository: str, error: BaseException) -> str:
