@@ -281,14 +281,15 @@ class Staging:
                     shutil.rmtree(self.work, ignore_errors=True)
 
     def publish(self, last: Collection[str]) -> None:
-        """Move the files into place: those named `last` once the others last, and none if that fails.
+        """Move files and folders into place: those named `last` once the others last, and none if that fails.
 
         One that is there with the same bytes is left. One with other bytes is a `FileExistsError`.
         """
         place, new = self.work.parent, []
         for file in sorted(self.folder.iterdir()):
             if not os.path.lexists(place / file.name):
-                sync(file)
+                for each in (*file.glob("*"), file):
+                    sync(each)
                 new.append(file.name)
             elif not _is_copy(place / file.name, file):
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(place / file.name))
@@ -297,7 +298,7 @@ class Staging:
             def move(names: list[str]) -> None:
                 for name in names:
                     (self.folder / name).rename(place / name)
-                    undo.callback((place / name).unlink)
+                    undo.callback(_delete, place / name)
 
             move([name for name in new if name not in last])
             sync(place)
@@ -307,7 +308,10 @@ class Staging:
 
 
 def _is_copy(path: Path, original: Path) -> bool:
-    return path.is_file() and filecmp.cmp(path, original, shallow=False)
+    if original.is_dir() and path.is_dir():
+        names = {*os.listdir(original), *os.listdir(path)}
+        return all(_is_copy(path / name, original / name) for name in names)
+    return path.is_file() and original.is_file() and filecmp.cmp(path, original, shallow=False)
 
 
 # The user's cache

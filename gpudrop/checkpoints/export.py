@@ -16,8 +16,8 @@ from gpudrop.checkpoints.models import open_model
 from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.tokenize.template import end_of_turn
 from gpudrop.data.tokenize.tokenizer import Tokenizer
-from gpudrop.formats.hugging_face.export import write_adapter, write_model
-from gpudrop.formats.hugging_face.folder import ADAPTER_CONFIG, CONFIG
+from gpudrop.formats.hugging_face.export import adapter_card, write_adapter, write_model
+from gpudrop.formats.hugging_face.folder import ADAPTER_CONFIG, BASE, CONFIG
 from gpudrop.formats.hugging_face.peft import to_peft
 from gpudrop.model import files
 from gpudrop.model.lora import Adapter
@@ -56,6 +56,13 @@ class Export:
         merges = self.stored.adapter is not None and self._format != "peft"
         return self._dtype.itemsize > 2 and self._quantize is None and not merges
 
+    @property
+    def leaves_quantizing(self) -> bool:
+        """Whether it is an adapter that was trained in 4 bits, on a base that is not stored so."""
+        if self._format != "peft" or self.stored.quantization is None:
+            return False
+        return self.stored.base.quantization is None
+
     def write(self) -> None:
         is_new = self._is_folder and not os.path.lexists(self.target)
         try:
@@ -75,7 +82,10 @@ class Export:
         """The weights that were written, and the adapter that they are, if they are one."""
         if self._format == "gguf":
             return self._gguf.read(self.target), None
-        opened = open_model(self.target)
+        base = None
+        if self._format == "peft" and not (self.target / BASE).is_dir():
+            base = self.stored.base.address
+        opened = open_model(self.target, base)
         return opened.weights(), opened.adapter
 
     def _write(self, folder: Path) -> None:
@@ -91,16 +101,44 @@ class Export:
             write_model(folder, self._config, stored.merged(), self._tokenizer, self._dtype, stored.family)
 
     def _write_adapter(self, folder: Path) -> None:
-        stored = self.stored
+        stored, base, config = self.stored, self.stored.base, self._config
         assert stored.adapter is not None
-        own, layout, base = stored.weights(), stored.base.layout(self._config), stored.base.address
-        adapter = to_peft(stored.adapter, own, layout, base, quantized=stored.quantization is not None)
-        write_adapter(folder, adapter, self._config.context, self._tokenizer, self._dtype)
-        if files.holds_saved_model(Path(base)):
-            _log.warning(
-                "PEFT cannot read the base, %s, which gpudrop saved; export that too, and give it to PEFT",
-                base,
-            )
+        if files.holds_saved_model(Path(base.address)):  # which PEFT cannot read
+            whole = replace(base.config, context=config.context)
+            write_model(folder / BASE, whole, base.weights(), base.tokenizer(), dtypes.FLOAT32, base.family)
+            name = (self.target / BASE).as_posix()
+            if not self.target.is_absolute():  # with the dot, no path is taken for a Hub id
+                name = f"./{name}"
+        else:
+            name = self._typed_name(base.address)
+        layout, is_quantized = base.layout(config), stored.quantization is not None
+        adapter = to_peft(stored.adapter, stored.weights(), layout, name, quantized=is_quantized)
+        rows = None
+        if config.vocab_size != base.config.vocab_size:
+            rows = config.vocab_size
+        card = adapter_card(self.target, adapter, self._tokenizer, nf4=self.leaves_quantizing, rows=rows)
+        write_adapter(folder, adapter, config.context, self._tokenizer, self._dtype, card)
+
+    def _typed_name(self, address: str) -> str:
+        """A name for the base that leads to it from the working folder, and tells only what the user has typed."""
+        if not os.path.isabs(address):  # it is on the Hub
+            return address
+        stored = self.stored
+        if stored.typed_base is not None:
+            return stored.typed_base
+        paths = [*stored.base_names, stored.typed, self.target, os.pardir]
+        known = {part for path in paths if path for part in Path(path).parts}
+        leaf = Path(address).name
+        with suppress(ValueError):  # Windows has no way from one drive to another
+            relative = Path(os.path.relpath(address))
+            if known.issuperset(relative.parent.parts):
+                return relative.as_posix()
+        _log.warning(
+            "%s names its base only as %s, since you did not type the rest of %s; load it from the folder above "
+            "that, or give the path to --base as you export",
+            *(self.target, leaf, address),
+        )
+        return leaf
 
     def _publish(self) -> None:
         """A retry may find files in place, and takes them for its own only if they have the same bytes."""

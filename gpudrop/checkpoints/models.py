@@ -24,6 +24,7 @@ from gpudrop.formats.hugging_face.config import read_config
 from gpudrop.formats.hugging_face.folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    BASE,
     CONFIG,
     TOKENIZER,
     Folder,
@@ -59,7 +60,9 @@ class _Saved(StoredModel):
                 adapted.base,
             )
         if self._frozen_base is not None:
-            self.family = self._frozen_base.family
+            self.family, self.base_names = self._frozen_base.family, (base, self._frozen_base.address)
+        if run is not None:
+            self.base_names = base, run.record.flags.get("base"), run.record.flags.get("model")
 
     @cached_property
     def base(self) -> StoredModel:
@@ -143,8 +146,11 @@ class _Imported(StoredModel):
 class _Peft(StoredModel):
     def __init__(self, folder: Folder, given: AnyPath | None) -> None:
         self._folder, self.address, keys = folder, folder.address, read_adapter_config(folder)
+        self.base_names, named = (given, keys.base), keys.base
+        if Path(named).name == BASE and folder.has(f"{BASE}/{CONFIG}"):  # it went out with the adapter
+            named = str((folder.path / BASE).absolute())
         try:
-            self._base = base = _open_base(given or keys.base)
+            self._base = base = _open_base(given or named)
         except InputError as error:
             if given is not None:
                 raise

@@ -5,6 +5,7 @@ import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.backend.select import select
 from gpudrop.base import checks
+from gpudrop.base.checks import AnyPath
 from gpudrop.base.disk import Held, failing_to
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.folder import Run, read_validation
@@ -48,6 +50,7 @@ class StoredModel(ABC):
     config: DecoderConfig
     address: str
     typed: str | None = None  # the name by which a user opened it
+    base_names: tuple[AnyPath | None, ...] = ()  # what users have typed for an adapter's base
     code: Stamp | None = None
     run: Run | None = None
     family: str | None = None  # the `model_type` that it was imported as, or that its base was
@@ -128,8 +131,17 @@ class StoredModel(ABC):
                 hashed.update(hashlib.file_digest(file, "sha256").digest())
         return Base(self.address, hashed.hexdigest()[:32], self.full_context, self.family)
 
-    def source(self) -> files.Source:
-        """Itself as a base."""
+    @property
+    def typed_base(self) -> str | None:
+        """A name that a user has typed for its base, and that leads there from the working folder."""
+        for name in filter(None, self.base_names):
+            with suppress(OSError):
+                if os.path.samefile(name, self.base.address):
+                    return os.fspath(name)
+        return None
+
+    def source(self, typed: str | None = None) -> files.Source:
+        """Itself as a base, perhaps by a name that was `typed` for it earlier."""
         folder = Path(self.address)
         if not folder.is_absolute():  # it is on the Hub
             return files.Source(self.reference, self.address, None)
@@ -137,7 +149,7 @@ class StoredModel(ABC):
             name = files.kept_base(Path(), self.reference).name
             return files.Source(self.reference, os.path.join(".", name), Held(folder / files.FILE))
         # With the dot, no path is taken for a Hub id.
-        return files.Source(self.reference, os.path.join(".", self.typed or folder.name), None)
+        return files.Source(self.reference, os.path.join(".", self.typed or typed or folder.name), None)
 
     def architecture(self, code: GivenCode | None, quantize: str | None = None) -> Architecture:
         model = Architecture(
@@ -201,7 +213,7 @@ class StoredModel(ABC):
         warn_of_float16(self.family, network.dtype.name)
         if model.adapter is None or not model.trains:
             return Decoder.around(network, values)
-        return Decoder.around(network, values, self.base.source())
+        return Decoder.around(network, values, self.base.source(self.typed_base))
 
     def merged(self) -> Tensors:
         """Every weight in floats. Those of an adapter's base are as it saw them, and have it added."""

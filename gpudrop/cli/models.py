@@ -4,6 +4,7 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from itertools import chain, takewhile
 from pathlib import Path
@@ -180,11 +181,9 @@ def export(
     def announce() -> None:
         terminal.note(f"Wrote {folder}. Measuring its validation loss, which Ctrl-C or --no-validate skips.")
 
-    def report(written: float, own: float) -> None:
+    def report(how: str, written: float, own: float) -> None:
         meter.stop()
-        terminal.note(
-            f"Validation loss: {written:.4f} as exported, {own:.4f} in the run ({written - own:+z.4f})"
-        )
+        terminal.note(f"Validation loss: {written:.4f} {how}, {own:.4f} in the run ({written - own:+z.4f})")
 
     with terminal.Meter("Target", announce) as meter:
         path = gd.export(
@@ -193,7 +192,8 @@ def export(
             dtype=dtype,
             format=format,
             quantize=quantize,
-            validate=report if validate else None,
+            validate=partial(report, "as exported") if validate else None,
+            validate_16_bit=partial(report, "on the 16-bit base") if validate else None,
             device=device,
             base=base,
             progress=meter.follow,

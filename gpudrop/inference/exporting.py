@@ -14,6 +14,7 @@ from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.inference.evaluation import score
 from gpudrop.memory.budget import available_memory
 from gpudrop.model.lora import Adapter
+from gpudrop.model.quantized import Quantization
 from gpudrop.model.tensors import Tensors
 
 _log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ def export(
     format: str | None = None,
     quantize: str | None = None,
     validate: Callable[[float, float], object] | None = None,
+    validate_16_bit: Callable[[float, float], object] | None = None,
     device: str = "auto",
     progress: Progress | None = None,
     base: AnyPath | None = None,
@@ -34,35 +36,50 @@ def export(
     """Write a model and its tokenizer: as a folder for transformers, or for llama.cpp if the name ends in .gguf.
 
     An adapter is merged into its base, unless the `format` is "peft". If the export rounds, merges or quantizes a
-    run's weights, `validate` is told the validation loss of what was written, and the run's. Those are computed on the
-    `device`, while `progress` is told the targets done and their total.
+    run's weights, `validate` is told the validation loss of what was written, and the run's. Of an adapter that was
+    trained in 4 bits, `validate_16_bit` is told the loss on its unquantized base, and the run's. Those are computed
+    on the `device`, while `progress` is told the targets done and their total.
     """
     job = Export(model, Path(folder), dtype, format, quantize, base)
     run = job.stored.run
-    if job.is_exact or not (run and run.record.validation):
-        validate = None
-    if validate is not None:
+    listeners = []  # each with the quantization of the base in the model that it hears of
+    if run is not None and run.record.validation:
+        if validate is not None and not job.is_exact:
+            listeners.append((validate, job.stored.quantization))
+        if validate_16_bit is not None and job.leaves_quantizing:
+            listeners.append((validate_16_bit, None))
+    if listeners:
         select(device)  # a wrong one is refused before the work
     job.write()
-    if validate is not None:
-        try:
-            written = _Written(job.stored, *job.read_back())
-            losses = _losses([written, job.stored], device, progress or unwatched)
-        except (GpudropError, MemoryError, OSError) as error:
-            _log.warning("%s is whole, but its loss was not measured: %s", job.target, error)
-        else:
-            validate(*losses)
+    if not listeners:
+        return job.target
+    try:
+        weights, adapter = job.read_back()
+        written = [_Written(job.stored, weights, adapter, quantization) for _, quantization in listeners]
+        own, *losses = _losses([job.stored, *written], device, progress or unwatched)
+    except (GpudropError, MemoryError, OSError) as error:
+        _log.warning("%s is whole, but its loss was not measured: %s", job.target, error)
+    else:
+        for (listener, _), loss in zip(listeners, losses, strict=True):
+            listener(loss, own)
     return job.target
 
 
 class _Written(StoredModel):
-    """A run's model with the weights of its export. An exported `adapter` has the run's base, as the run saw it."""
+    """A run's model with the weights of its export. An `adapter` has the run's base, in that `quantization`."""
 
-    def __init__(self, source: StoredModel, weights: Tensors, adapter: Adapter | None) -> None:
+    def __init__(
+        self,
+        source: StoredModel,
+        weights: Tensors,
+        adapter: Adapter | None,
+        quantization: Quantization | None,
+    ) -> None:
         self.config, self.family = source.config, source.family
         self.address, self.run = source.address, source.run
         self.adapter = adapter
-        self.quantization = source.quantization if adapter else None
+        if adapter is not None:
+            self.quantization = quantization
         self._source, self._weights = source, weights
 
     @property

@@ -199,7 +199,7 @@ class Export(Job):
     def look(self, left, reports):
         found = self._in_place(left)
         assert found.items() <= self._whole.items(), "a file is in place and not whole"
-        if reports or any(path.name in ("config.json", "adapter_config.json") for path in found):
+        if reports or any(self._target / name in found for name in ("config.json", "adapter_config.json")):
             assert found == self._whole, "it is taken for whole, and is not"
 
     def retry(self):
@@ -211,7 +211,8 @@ class Export(Job):
                 raise
 
     def _in_place(self, tree):
-        return {path: data for path, data in tree.items() if data and self._target in (path, path.parent)}
+        places = self._target, self._target / "base"
+        return {path: data for path, data in tree.items() if data and {path, path.parent} & {*places}}
 
 
 class Tokens(Job):
@@ -272,6 +273,7 @@ def _jobs(made):
     lora = tuned | {"lora": 2, "lora_dropout": 0.2}
     gd.train(book, out=made / "full", **full)
     gd.train(book, out=made / "lora", **lora)
+    gd.train(book, out=made / "lora on a run", **lora | {"model": made / "full"})
     branch = {"from_run": made / "full", "steps": 8, "lr": 0.02}
     # With no validation split, another file is the last before the record.
     return {
@@ -288,6 +290,7 @@ def _jobs(made):
         "save of an adapter": SaveOfAnAdapter(made / "full"),
         "transformers export": Export(made / "full", "new/out"),
         "peft export": Export(made / "lora", "out", format="peft"),
+        "peft export with its base": Export(made / "lora on a run", "out", format="peft"),
         "gguf export": Export(made / "full", "new/out.gguf"),
         "token store": Tokens(chats),
         "kernel cache": Kernels(),

@@ -258,13 +258,13 @@ def test_an_adapter_of_peft_s_needs_the_code_that_built_its_base(base, tmp_path)
         gd.load(theirs, device="cpu")
 
 
-def test_a_file_that_holds_both_is_the_base_of_its_export_and_is_not_saved_over(tmp_path, caplog):
+def test_a_file_that_holds_both_is_the_base_of_its_export_and_is_not_saved_over(tmp_path):
     model = shaken(gd.Decoder(gd.DecoderConfig(**SHAPE, context=19), device="cpu", lora=gd.LoRA(2)))
     model.save(tmp_path / "both")
     with pytest.raises(gd.InputError, match="holds this adapter's base"):
         gd.load(tmp_path / "both", device="cpu").save(tmp_path / "both")
     theirs = gd.export(tmp_path / "both", tmp_path / "theirs", format="peft")
-    assert "PEFT cannot read the base" in caplog.text
+    assert (theirs / "base" / "config.json").is_file()
     np.testing.assert_allclose(logits(theirs), model.logits(BATCH.inputs).numpy(), atol=1e-5)
 
 

@@ -19,6 +19,7 @@ from gpudrop.formats.hugging_face.folder import (
     GENERATION,
     INDEX,
     WEIGHTS,
+    is_hub_id,
 )
 from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.formats.hugging_face.peft import PeftAdapter
@@ -58,11 +59,46 @@ def write_model(
 
 
 def write_adapter(
-    folder: Path, adapter: PeftAdapter, context: int, tokenizer: Tokenizer, dtype: DType
+    folder: Path, adapter: PeftAdapter, context: int, tokenizer: Tokenizer, dtype: DType, card: str
 ) -> None:
     texts = tokenizer_files(tokenizer, context) | {ADAPTER_CONFIG: json.dumps(adapter.keys, indent=2)}
     texts[GENERATION] = generation_json(tokenizer)
+    texts["README.md"] = card
     _write(folder, {ADAPTER_WEIGHTS: adapter.tensors}, texts, dtype, adapter.notes)
+
+
+def adapter_card(
+    target: Path, adapter: PeftAdapter, tokenizer: Tokenizer, *, nf4: bool, rows: int | None
+) -> str:
+    """Lines that load the model as it was trained: PEFT's files cannot say `nf4`, or the table's `rows`."""
+    base = adapter.keys["base_model_name_or_path"]
+    arguments = [repr(base), 'dtype="auto"']
+    if adapter.keys["revision"]:
+        arguments.append(f"revision={adapter.keys['revision']!r}")
+    lines = ["import transformers", "from peft import PeftModel", "", f"adapter = {target.as_posix()!r}"]
+    if nf4:
+        lines += [
+            "nf4 = transformers.BitsAndBytesConfig(  # as in training; in 16 bits it is another model",
+            '    load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
+            ")",
+        ]
+        arguments.append("quantization_config=nf4")
+    lines.append(f"base = transformers.AutoModelForCausalLM.from_pretrained({', '.join(arguments)})")
+    if rows is not None:
+        lines.append(f"base.resize_token_embeddings({rows})")
+    lines += [
+        "base.generation_config = transformers.GenerationConfig.from_pretrained(adapter)",
+        "model = PeftModel.from_pretrained(base, adapter)",
+    ]
+    if tokenizer.description.kind != "none":
+        lines.append("tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)")
+    facts = ["library_name: peft"]
+    if is_hub_id(base):
+        facts.append(f"base_model: {base}")
+    about = "These lines load it as it was trained. A relative path starts where `gpudrop export` was run."
+    return "\n".join(
+        ["---", *facts, "---", "# A LoRA adapter", "", about, "", "```python", *lines, "```", ""]
+    )
 
 
 def _write(
