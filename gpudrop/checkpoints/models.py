@@ -48,6 +48,7 @@ _GIVE_BASE = "; say where it is with --base"
 class _Saved(StoredModel):
     def __init__(self, folder: Path, run: Run | None, base: AnyPath | None) -> None:
         self._base_given = base
+        self._adapted_by: _Saved | None = None  # a kept snapshot has no run, and this has its tokenizer
         self._folder, self.run, self.address = folder, run, str(folder.absolute())
         self.config, self.code, adapted, _, self._tokenizer = files.read(folder)
         self._frozen_base = None
@@ -68,7 +69,10 @@ class _Saved(StoredModel):
     def base(self) -> StoredModel:
         if self._frozen_base is not None:
             need = f"{self._folder} is an adapter, which needs its base"
-            return open_again(self._frozen_base, need, self.run or self._folder, self._base_given).base
+            base = open_again(self._frozen_base, need, self.run or self._folder, self._base_given).base
+            if isinstance(base, _Saved) and (self.run is not None or self._tokenizer is not None):
+                base._adapted_by = self
+            return base
         if self.adapter is None:
             return self
         rest = copy.copy(self)  # the file holds both
@@ -89,6 +93,8 @@ class _Saved(StoredModel):
             return unpack(self._tokenizer, self._folder / files.FILE)
         if self._frozen_base is not None:
             return self.base.tokenizer()
+        if self._adapted_by is not None and self._adapted_by.config.vocab_size == self.config.vocab_size:
+            return self._adapted_by.tokenizer()
         if self.config.vocab_size == 256:
             return ByteTokenizer()
         return NoTokenizer(self.config.vocab_size, str(self._folder))

@@ -11,6 +11,7 @@ import pytest
 import gpudrop as gd
 from gpudrop import cli
 from gpudrop.checkpoints import state
+from gpudrop.checkpoints.models import open_model
 from tests.data.tools import chat, jsonl, write
 from tests.formats.families import BATCH
 from tests.formats.tools import edit_weights, write_base
@@ -66,6 +67,7 @@ def test_an_adapter_outlives_the_snapshot_that_it_adapts(monkeypatch, has_links)
     shutil.rmtree("first")
     assert outcome(gd.resume("adapter")) == outcome(unbroken)
     assert gd.replay("adapter", 1).mismatch is None
+    assert open_model("adapter").base.tokenizer().description == first.record.tokenizer
     np.testing.assert_allclose(logits(gd.export("adapter", "merged")), logits("adapter"), atol=1e-4)
 
 
