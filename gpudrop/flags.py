@@ -227,6 +227,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ignore: Annotated[list[str] | None, Flag(
         DATA, "A field of the records, or a part of a chat, that is not wanted: such as system, tools, calls, "
         "reasoning or images. It may be repeated.", _ignored, "data.ignore")] = None
+    objective: Annotated[str | None, Flag(
+        DATA, "sft learns the answers, and of a pair of a chosen and a rejected one the chosen. "
+        "By default pairs are refused.", _one_of("sft"), "objective.kind")] = None
     encoding: Annotated[str | None, Flag(
         DATA, "Of files with no byte-order mark, such as cp1252 for Excel's. By default UTF-8.",
         _name, "data.encoding")] = None

@@ -67,6 +67,7 @@ READING = (
     _flag("prompt_field", str | None, None, FLAGS["prompt_field"].help),
     _flag("completion_field", str | None, None, FLAGS["completion_field"].help),
     _flag("ignore", list[str] | None, None, FLAGS["ignore"].help),
+    _flag("objective", str | None, None, FLAGS["objective"].help),
     _flag("encoding", str | None, None, FLAGS["encoding"].help),
     _flag("context", int | None, None, FLAGS["context"].help),
 )

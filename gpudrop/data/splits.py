@@ -17,7 +17,6 @@ from gpudrop.data.corpus import Corpus, Stretches
 from gpudrop.data.read import hub
 from gpudrop.data.read.files import DataFile, Manual
 from gpudrop.data.read.finding import Finder, may_exist
-from gpudrop.data.read.records import Fields
 from gpudrop.data.read.sets import VALIDATION
 from gpudrop.data.store import Prepared
 from gpudrop.data.tokenize.tokenizer import Description, Tokenizer
@@ -70,10 +69,6 @@ class DataRecipe(Strict, frozen=True, kw_only=True):
     validation: Split | None
     counts: tuple[int, ...] = ()
     cuts: bool = True
-
-    @property
-    def fields(self) -> Fields:
-        return Fields(self.text_field, self.prompt_field, self.completion_field, tuple(self.ignore or ()))
 
 
 class Files(NamedTuple):

@@ -99,7 +99,8 @@ def prepare(
     context = context or UNCUT
     examples = any(file.has_answers for file in files)
     sources = [
-        (file.digest, file.path.suffix.lower(), file.layout, file.encoding, file.header) for file in files
+        (file.digest, file.path.suffix.lower(), file.layout, file.fields, file.encoding, file.header)
+        for file in files
     ]
     made_by = [
         __version__,

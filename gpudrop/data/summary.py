@@ -80,23 +80,30 @@ def previews(whole: Prepared, tokenizer: Tokenizer, context: int | None, count: 
     shown: list[Preview] = []
     for index, file in enumerate(whole.files):
         with ChatTemplate(tokenizer) as template:
+            found: Iterator[Preview] = (
+                _of_document(whole, one, tokenizer, context) for one in _texts(whole, index)
+            )
             if file.has_answers:
                 examples = Examples(tokenizer, template, context).of(file)
-                found: Iterator[Preview] = (_of_example(str(file), one, context) for one in examples)
-            else:
-                found = (_of_document(whole, one, tokenizer, context) for one in whole.documents(index))
+                found = itertools.chain((_of_example(str(file), one, context) for one in examples), found)
             shown += itertools.islice(found, count - len(shown))
     return shown
+
+
+def _texts(whole: Prepared, index: int) -> range:
+    """The documents of one of the files that are no examples."""
+    documents = whole.documents(index)
+    if whole.files[index].has_answers:
+        return documents[len(documents) - whole.extents[index].tally.texts :]
+    return documents
 
 
 def _lengths(whole: Prepared) -> Counter[int]:
     """How many documents have each. Examples count as they were before the context cut them."""
     lengths: Counter[int] = Counter()
-    for index, (file, extent) in enumerate(zip(whole.files, whole.extents, strict=True)):
+    for index, extent in enumerate(whole.extents):
         lengths.update(extent.tally.lengths)
-        if file.has_answers:
-            continue
-        documents = whole.documents(index)
+        documents = _texts(whole, index)
         for first in documents[::PIECE]:
             lengths.update(np.diff(whole.corpus.bounds(first, min(PIECE, documents.stop - first))).tolist())
     return lengths

@@ -44,6 +44,7 @@ def score(
     prompt_field: str | None = None,
     completion_field: str | None = None,
     ignore: str | Sequence[str] | None = None,
+    objective: str | None = None,
     encoding: str | None = None,
     context: int | None = None,
     device: str = "auto",
@@ -69,14 +70,17 @@ def score(
     )
     if context is not None:
         length = checks.whole("--context", context, most=2**20)
-    fields = given = Fields(text_field, prompt_field, completion_field)
-    if stored.run is not None and given.named:
-        fields = given._replace(ignore=stored.run.record.recipe.data.fields.ignore)
-    elif stored.run is not None:
-        fields = stored.run.record.recipe.data.fields
+    is_named = bool(text_field or prompt_field or completion_field)
+    fields = Fields()
+    if stored.run is not None:
+        fields = stored.run.record.recipe.fields
+    if is_named:
+        fields = fields._replace(text=text_field, prompt=prompt_field, completion=completion_field)
     if ignore is not None:
         fields = fields._replace(ignore=tuple(check_setting("ignore", ignore) or ()))
-    finder = Finder(fields, encoding, insist=bool(given.named))
+    if objective is not None:
+        fields = fields._replace(objective=check_setting("objective", objective))
+    finder = Finder(fields, encoding, insist=is_named)
     files = finder.find(as_paths(data), VALIDATION)
     finder.check_used(files)
     corpus: Corpus | None

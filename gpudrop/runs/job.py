@@ -126,7 +126,8 @@ def reopen(
     for path in paths:
         if not is_there(path):
             raise InputError(f"the run's data is not at {path}; say where it is with --data")
-    files = Files.find(Finder(recipe.data.fields, recipe.data.encoding, insist=False), paths)
+    fields = recipe.fields._replace(settled=recipe.data.reading < READING)
+    files = Files.find(Finder(fields, recipe.data.encoding, insist=False), paths)
 
     model = recipe.model.architecture(as_code(code), run.folder)
     spec = recipe.spec(model, backend.card, record.identity)

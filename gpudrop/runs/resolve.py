@@ -61,7 +61,7 @@ from gpudrop.runs.config_file import NOT_SETTINGS
 from gpudrop.runs.job import Job, budget_of, over_ranks, placed
 from gpudrop.runs.origin import FineTune, Inherited, Origin, Preset
 from gpudrop.training.lanes import DEFAULT_LANES
-from gpudrop.training.recipe import Batching, Parent, Recipe, job_spec
+from gpudrop.training.recipe import Batching, ObjectiveRecipe, Parent, Recipe, job_spec
 from gpudrop.training.spec import JobSpec
 
 _PRESET_ROWS = {"reference": 16, "bridge": 8, "tiny": 12}  # larger presets take one row at a time
@@ -91,7 +91,11 @@ class Resolution:
 
         # A branch may have its parent's fields, and data of another kind.
         fields = Fields(
-            asked.text_field, asked.prompt_field, asked.completion_field, tuple(asked.ignore or ())
+            asked.text_field,
+            asked.prompt_field,
+            asked.completion_field,
+            tuple(asked.ignore or ()),
+            asked.objective,
         )
         finder = Finder(fields, asked.encoding, insist=self.branch is None)
         named = [*asked.data, *filter(None, [asked.val])]
@@ -325,6 +329,7 @@ class Resolution:
                 adaptation=origin.adaptation(model),
             ),
             data=self._data(),
+            objective=ObjectiveRecipe(**asked.within("objective")),
             batching=Batching(**batching),
             optimizer=self._optimizer,
             schedule=self._schedule(model, steps),

@@ -10,6 +10,7 @@ import msgspec
 from gpudrop.backend.card import Card
 from gpudrop.base.records import Json, Strict
 from gpudrop.data.order import Place
+from gpudrop.data.read.records import Fields
 from gpudrop.data.splits import DataRecipe
 from gpudrop.dropout.policy import DropoutRecipe, Policy
 from gpudrop.model.architecture import Architecture, ModelRecipe
@@ -38,6 +39,12 @@ class Batching(Strict, frozen=True, kw_only=True):
     lanes: int
 
 
+class ObjectiveRecipe(Strict, frozen=True, kw_only=True):
+    """What is made of the data. With no `kind`, its targets are learned, and it has no pairs to choose from."""
+
+    kind: str | None = None
+
+
 class Parent(Strict, frozen=True, kw_only=True):
     """The run that a branch goes on from, and a hash of the `snapshot` that it took."""
 
@@ -52,6 +59,7 @@ class Recipe(Strict, frozen=True, kw_only=True):
     seed: int
     model: ModelRecipe
     data: DataRecipe
+    objective: ObjectiveRecipe = ObjectiveRecipe()
     batching: Batching
     optimizer: OptimizerRecipe
     schedule: ScheduleRecipe
@@ -64,6 +72,13 @@ class Recipe(Strict, frozen=True, kw_only=True):
         if self.parent is None:
             return Place()
         return self.parent.start
+
+    @property
+    def fields(self) -> Fields:
+        """How its records are read."""
+        data = self.data
+        ignore = tuple(data.ignore or ())
+        return Fields(data.text_field, data.prompt_field, data.completion_field, ignore, self.objective.kind)
 
     def at(self, place: str) -> object:
         """The value at a place such as "schedule.lr". None if a part on the way is."""

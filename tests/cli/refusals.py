@@ -94,6 +94,50 @@ OF_IDS = f"train ids.npy {TOY} --out run"
 MOVED = move("book.txt", "moved.txt")
 TEXT = "--device cpu --max-tokens 2"
 
+ASKED = {"question": "Why?", "answer": "The tide."}
+PAIR = {"question": "Why?", "chosen": "The tide.", "rejected": "No."}
+# A command, what it says of a file of one such record, and the ways on.
+OF_RECORDS = [
+    *(
+        (command, "; to learn the chosen one, give --objective sft", PAIR, ["{line} --objective sft"])
+        for command in (f"train {TOY}", "eval base --device cpu")
+    ),
+    *(
+        (command, "; to learn the rest, give --ignore …", ASKED | {"image": "a.png"}, ["{line} --ignore {0}"])
+        for command in (f"train {TOY}", "eval base --device cpu")
+    ),
+    (
+        "data",
+        "; choose with --…-field … or --…-field …",
+        ASKED | {"solution": "The moon."},
+        ["{line} --{0}-field {1}", "{line} --{2}-field {3}"],
+    ),
+    (
+        "data",
+        "; give --prompt-field … --completion-field … if the text is the answer, or --text-field … to learn it alone",
+        {"Prompt": "Why?", "text": "The tide. " * 9},
+        ["{line} --prompt-field {0} --completion-field {1}", "{line} --text-field {2}"],
+    ),
+    *(
+        ("data", f"{says} --ignore …{end}", record, ["{line} --ignore {0}"])
+        for says, end, record in (
+            ("; put it in one of them, or give", "", chat("Why?", "The tide.") | {"context": "A bay."}),
+            ("; to leave it out, give", "", ASKED | {"history": "Long."}),
+            ("; to leave it out, give", "", ASKED | {"tools": "A rope."}),
+            ("; to leave such parts out, give", "", chat([{"text": "Why?"}, {"type": "map"}], "The tide.")),
+            (" is not to be learned, or give", " to learn all", ASKED | {"label": 0}),
+            (
+                "; to learn every answer in full, give",
+                "",
+                {
+                    "prompt": "Why?",
+                    "completion": {"role": "assistant", "content": "The tide.", "weight": 0.5},
+                },
+            ),
+        )
+    ),
+]
+
 OF_RUNS = [
     Refusal(
         "is already in use; give --out a new or empty folder, or go on with `…`",
@@ -366,6 +410,16 @@ OF_DATA = [
                 "; give a larger --context", f"{command} long.jsonl --context 8", ["{line} --context 48"]
             ),
         )
+    ),
+    *(
+        Refusal(says, f"{command} some.jsonl", ways, (text("some.jsonl", jsonl([record] * 9)),))
+        for command, says, record, ways in OF_RECORDS
+    ),
+    Refusal(
+        "; if it is prose and no table, rename it …",
+        "data book.csv",
+        [(move("book.csv", "book.txt"), "data {0}")],
+        (move("book.txt", "book.csv"),),
     ),
     Refusal(
         "give --text-field, or else --prompt-field and --completion-field",

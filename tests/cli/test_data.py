@@ -69,11 +69,6 @@ def test_a_prompt_that_ends_in_a_space_gets_a_warning_only_if_a_token_takes_that
     assert gd.inspect_data(data).warnings == []
 
 
-def test_an_empty_answer_gets_a_warning():
-    (warning,) = gd.inspect_data(saved([*SUMS, {"prompt": "Total", "completion": ""}])).warnings
-    assert "have an empty answer" in warning
-
-
 def test_train_prints_the_summary_warns_of_data_that_it_will_not_see_and_counts_every_token_in_its_speed(
     gpudrop,
 ):

@@ -120,7 +120,7 @@ def test_records_that_are_cut_or_have_no_targets_are_counted_each_time(read, cap
 
 
 def test_an_epoch_holds_each_example_whole_and_once_beside_a_long_text(tmp_path):
-    records = [{"prompt": f"{n}:", "completion": "y" * (n % 9)} for n in range(40)]
+    records = [{"prompt": f"{n}:", "completion": "y" * (n % 9 + 1)} for n in range(40)]
     paths = write(tmp_path / "a.jsonl", jsonl(records)), write(tmp_path / "b.txt", "z" * 70)
     corpus = prepared(*paths, context=16).corpus
     batches = Shuffled(corpus, rows=3, context=16, every=1, seed=1)
@@ -131,7 +131,7 @@ def test_an_epoch_holds_each_example_whole_and_once_beside_a_long_text(tmp_path)
         seen = [ids[labels == label].tolist() for ids, labels in rows for label in set(labels) - {-1}]
         examples = [[*f"{record['prompt']}{record['completion']}".encode(), 256] for record in records]
         assert sorted(ids for ids in seen if ord("z") not in ids) == sorted(examples)
-        assert sum(batch.count for batch in taken) == corpus.targets == sum(n % 9 + 1 for n in range(40)) + 69
+        assert sum(batch.count for batch in taken) == corpus.targets == sum(n % 9 + 2 for n in range(40)) + 69
 
 
 @pytest.mark.parametrize("held_out", ["tail", "shares"])

@@ -62,9 +62,9 @@ def test_a_c_locale_gives_the_same_tokens(tmp_path):
         (b'{"text": "torn', "not valid JSON"),
         (b'{"text": "open"', "not valid JSON"),
         (b"{'text': 'python'}", "not valid JSON .*double quotes"),
-        (b'{"body": "x"}', r"'text' is missing \(it has 'body'\)"),
-        (b'{"text": null}', "'text' must be a string, not null"),
-        (b'{"text": 5}', "must be a string, not a number"),
+        (b'{"body": "x"}', r"has no 'text', .*\(it has 'body'\)"),
+        (b'{"text": ["a"]}', "'text' must be a string, not a list"),
+        (b'{"prompt": null, "completion": "a"}', "the field 'prompt' is missing"),
         (b'"bare"', "must be an object with named fields, not a string"),
         (b'{"text": "\\ud83d"}', "not a character"),
         (b'{"text": "x", "n": ' + b"9" * 5000 + b"}", "thousands of digits"),
@@ -89,7 +89,7 @@ def test_a_bad_record_is_refused_with_its_line_before_any_run_is_made(tmp_path, 
         (jsonl([{"body": "a"}]), r"it has 'body'\); name its fields with --prompt-field .* --text-field"),
         (jsonl([{"prompt": "a"}]), "line 1: the field 'completion' is missing"),
         (jsonl([{"messages": [{"role": "user"}]}]), "line 1: in message 1, the field 'content' is missing"),
-        (jsonl([chat(None)]), "in message 1, the field 'content' must be a string, not null"),
+        (jsonl([chat(None)]), "in message 1, the field 'content' is missing"),
         (
             jsonl([{"messages": [{"role": "gpt", "content": "a"}]}]),
             "line 1: .*role must be one of .*not 'gpt'",
@@ -118,8 +118,8 @@ def test_parquet_gives_the_tokens_of_the_same_jsonl_and_names_a_bad_row(tmp_path
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
         expected = prepared(write(tmp_path / "data.jsonl", jsonl(records)))
         assert prepared(path).corpus.identity == expected.corpus.identity
-    pyarrow.parquet.write_table(pyarrow.table({"body": ["a"] * 300 + [None]}), path)
-    with pytest.raises(gd.InputError, match="row 301: the field 'body' must be a string, not null"):
+    pyarrow.parquet.write_table(pyarrow.table({"body": [None] * 300 + [b"a"]}), path)
+    with pytest.raises(gd.InputError, match="row 301: the field 'body' holds bytes, and not text"):
         prepared(path, text_field="body")
     with pytest.raises(gd.InputError, match=r"cannot read .* as Parquet"):
         prepared(write(path, path.read_bytes()[:-5]))

@@ -145,27 +145,6 @@ def test_named_columns_go_through_a_template_only_if_the_tokenizer_has_one(inspe
     assert (example.text, example.targets) == ("[Yes]</s>[Oui]</s>", ["Oui]</s>"])
 
 
-def test_a_text_beside_an_instruction_is_learned_whole_with_a_hint_that_works(inspect):
-    records = [{"instruction": "Add", "input": "1 1", "output": "2", "text": "Add 1 1: 2"}]
-    found = inspect(records)
-    assert found.examples[0].targets == ["Add 1 1: 2</s>"]
-    assert found.warnings[0].endswith("give --prompt-field 'instruction' --completion-field 'output'")
-    (example,) = inspect(records, prompt_field="instruction", completion_field="output").examples
-    assert ("Add\n\n1 1" in example.text, example.targets) == (True, ["2</s>"])
-
-
-@pytest.mark.parametrize(
-    ("record", "unused"),
-    [
-        ({"problem": "a", "solution": "b", "answer": "c"}, "solution"),
-        (chat("a", "b") | {"system": "c"}, "system"),
-    ],
-)
-def test_a_field_that_may_have_been_meant_gets_a_hint(inspect, record, unused):
-    (warning,) = inspect([record]).warnings
-    assert f"its field {unused!r} is not used" in warning
-
-
 def test_instructions_are_read_though_the_first_record_has_none(inspect):
     found = inspect([{"input": "a", "output": "b"}, {"instruction": "Add", "input": "1 1", "output": "2"}])
     assert "Add\n\n1 1" in found.examples[1].text
@@ -227,7 +206,6 @@ def test_a_legacy_encoding_is_read_when_it_is_named_and_a_byte_order_mark_wins_o
 @pytest.mark.parametrize(
     ("name", "content", "hint"),
     [
-        ("a.csv", "city,size\nOslo,7\n", "it has no column of a usual name"),
         ("a.txt", '{"city": "Oslo"}\n', "though it begins as JSON"),
         ("a.md", '{"text": "is how"} a record looks\n', "though it begins as JSON"),
         ("a.txt", "[1] A note.\n", None),
@@ -277,7 +255,11 @@ POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\ns
             jsonl([{"conversations": [{"from": "bot", "value": "a"}]}]),
             ", line 1: in message 1, the role",
         ),
-        ("a.jsonl", jsonl([{"question": "a", "answer": 4}]), ", line 1: the field 'answer' must be a string"),
+        (
+            "a.jsonl",
+            jsonl([{"messages": "Hi"}]),
+            ", line 1: the field 'messages' must be a list, not a string",
+        ),
         (
             "a.jsonl",
             jsonl([{"messages": [call() | {"tool_calls": "f"}]}]),

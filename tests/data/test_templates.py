@@ -146,13 +146,6 @@ def test_an_answer_that_is_switched_off_stays_in_the_text(inspect, switch):
         ({"content": "Yes.", "reasoning": "Hm."}, "{{ m.content }}", "Yes.", "reasoning that"),
         ({"content": "", "tool_calls": [CALL]}, "{{ m.content }}", None, "`tool_calls` that"),
         ({"content": None, "tool_calls": [CALL]}, "{{ '' + m.content }}", None, "`tool_calls` that"),
-        ({"content": "Yes.", "weight": 0.5}, "{{ m.content }}", "Yes.", "neither 0 nor 1"),
-        (
-            {"function_call": {"name": "depth", "arguments": '{"bay": 2}'}},
-            "{{ m.content or m.tool_calls[0].function.values() | list | tojson }}",
-            r'["depth", "{\"bay\": 2}"]',
-            "`arguments` as a string",
-        ),
     ],
 )
 def test_what_is_lost_of_an_answer_gets_a_warning_with_its_line(inspect, answer, turn, learned, warning):

@@ -19,6 +19,10 @@ CORRECTED = {
     "table.csv": "prompt,completion\n" + "".join(f"{n} is, {n}\n" for n in range(200)),
     "ended.jsonl": jsonl({"text": f"Line {n} of all.<|endoftext|>"} for n in range(60)),
     "misnamed.txt": jsonl({"text": f"Line {n} of all."} for n in range(60)),
+    # A new run on this one would be refused.
+    "unsettled.jsonl": jsonl(
+        {"prompt": f"{n} is", "completion": " odd", "system": "Say.", "image": "a"} for n in range(60)
+    ),
 }
 FILES = CORRECTED | {"texts.jsonl": CORRECTED["misnamed.txt"]}
 PROGRAM = """

@@ -68,6 +68,7 @@ def test_the_stored_settings_make_the_same_run_and_another_seed_does_not(train):
         "prompt_field",
         "completion_field",
         "ignore",
+        "objective",
         "encoding",
         "val",
         "epochs",

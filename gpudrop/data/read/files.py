@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
 from gpudrop.base.errors import InputError
 from gpudrop.data.read import formats
-from gpudrop.data.read.records import Content, Form, Layout, content
+from gpudrop.data.read.records import ANSWERING, Content, Fields, Form, Layout, Record
 from gpudrop.data.read.text import Seen, python_manual, read_text, reading, unseen
+from gpudrop.data.read.turns import as_object
 
 Progress = Callable[[int, int], None]  # is told the work done and its total, and 0 at the start of each pass
 
 
 @dataclass(frozen=True)
 class DataFile:
-    """A table has a `header`. A file from the Hub has an `address` there, and its `path` is in the client's cache."""
+    """A table has a `header`. A file from the Hub has an `address` there, and its `path` is in the client's cache.
+
+    Its records may differ. The `layout` is that of the first one that has an answer, or else that of the first.
+    """
 
     path: Path
     layout: Layout = field(default=Layout(Form.TEXT))
     encoding: str | None = None
     header: formats.Header | None = None
     address: str | None = None
+    fields: Fields = field(default=Fields())
 
     @property
     def form(self) -> Form:
@@ -61,12 +66,41 @@ class DataFile:
 
     def records(self, seen: Seen = unseen) -> Iterator[tuple[int, Content]]:
         """Each with its line, or in Parquet and Arrow its row."""
-        for line, record in self.values(self.layout.fields.__contains__, seen):
+        for line, stored in self.values(self.fields.may_use, seen):
             try:
-                found = content(record, self.layout)
+                found = Record(stored, self.fields).content()
+                if not (self.has_answers or isinstance(found, str)):
+                    raise InputError("the record has an answer, and those before it are texts; put it first")
             except InputError as error:
                 raise self.refusal(line, error) from None
             yield line, found
+
+    def find_layout(self) -> Layout:
+        """A file that begins with a text is read on only if the name of an answer occurs in it."""
+        first = None
+        for line, stored in self.values(self.fields.may_use):
+            try:
+                record = Record(stored, self.fields)
+                if first is None:
+                    record.content()  # most refusals need no more of the file
+            except InputError as error:
+                raise self.refusal(line, error) from None
+            if record.layout.form != Form.DOCUMENTS:
+                return record.layout
+            if first is None:
+                first = record.layout
+                if self.fields.text or not self._may_have_answers(as_object(stored, "a record")):
+                    break
+        if first is None:
+            raise InputError(f"{self} is empty: it holds no records")
+        return first
+
+    def _may_have_answers(self, columns: Iterable[str]) -> bool:
+        if self.header is not None:
+            columns = self.header.names
+        elif not self._is_columnar:
+            return formats.has_key(self.text(), ANSWERING)
+        return any(name.strip().lower() in ANSWERING for name in columns)
 
     def values(self, wanted: Callable[[str], bool], seen: Seen = unseen) -> Iterator[tuple[int, object]]:
         """The records as they are stored. Fields that are not `wanted` may be left out."""

@@ -18,9 +18,10 @@ import msgspec
 from gpudrop.base.errors import InputError
 from gpudrop.data.read import formats, hub
 from gpudrop.data.read.files import DataFile
-from gpudrop.data.read.records import Fields, Form, Layout, as_object, has_layout, layout_of, passed_over
+from gpudrop.data.read.records import Fields, Form, Layout, has_layout, unknown
 from gpudrop.data.read.sets import CARD, TRAINING, DataSet, no_data
 from gpudrop.data.read.text import BlankError, check_encoding, read_text, read_whole, reading
+from gpudrop.data.read.turns import as_object, missing
 
 _BEGINNING = 2**12  # the characters that are looked at, to tell text from records
 _PACKED = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".7z")
@@ -29,10 +30,6 @@ _POINTERS = {  # how each begins, and the command that fetches what it stands fo
     b"version https://git-lfs.github.com/spec/": ("Git LFS", "git lfs pull"),
     b"/annex/objects/": ("git-annex", "git annex get"),
 }
-_NO_COLUMNS = (
-    "is read as one plain text, as it has no column of a usual name; for its rows to be records, "
-    "give --text-field, or --prompt-field and --completion-field"
-)
 _LIKE_JSON = (
     "is read as one plain text, though it begins as JSON; for it to be records, end its name in .jsonl"
 )
@@ -107,40 +104,32 @@ class Finder:
             return replace(file, layout=Layout(Form.TOKENS))
         if suffix in formats.TABLES:
             header = self._header(file.path)
-            if header is None:
-                hints.setdefault(_NO_COLUMNS, file)
+            if header is None and self.fields.settled:
                 return file
+            if header is None:
+                raise _no_columns(file)
             file = replace(file, header=header)
         elif suffix not in (*formats.JSON, *formats.COLUMNAR):
             misnamed = self._misnamed(file, hints)
             if misnamed is None:
                 return file
             file = misnamed
-        return replace(file, layout=self._layout(file, hints))
+        file = replace(file, fields=self._fields_of(file))
+        return replace(file, layout=file.find_layout())
 
-    def _layout(self, file: DataFile, hints: dict[str, DataFile]) -> Layout:
-        first = next(file.values(self.fields.may_use), None)
-        if first is None:
-            raise InputError(f"{file} is empty: it holds no records")
-        line, record = first
-        try:
-            if file.header:
-                line, names = file.header.line, file.header.names
-            else:
-                names = list(as_object(record, "a record"))
-            if self.insist or has_layout(names, self.fields):
-                layout = layout_of(names, self.fields)
-            else:
-                layout = layout_of(names, Fields())
-            for name in layout.fields:
-                if names.count(name) > 1:
-                    raise InputError(f"two columns are named {name!r}; rename one")
-        except InputError as error:
-            raise file.refusal(line, error) from None
-        hint = passed_over(names, layout)
-        if hint and not self.fields.named:
-            hints.setdefault(hint, file)
-        return layout._replace(ignore=self.fields.ignore)
+    def _fields_of(self, file: DataFile) -> Fields:
+        if file.header:
+            for name in filter(self.fields.may_use, file.header.names):
+                if file.header.names.count(name) > 1:
+                    raise file.refusal(file.header.line, f"two columns are named {name!r}; rename one")
+            for name in self.fields.named.values():
+                if self.insist and not has_layout(file.header.names, Fields(text=name)):
+                    raise file.refusal(file.header.line, missing(name, file.header.names))
+        if self.fields.named and not self.insist:
+            for _, first in itertools.islice(file.values(self.fields.may_use), 1):
+                if not (isinstance(first, dict) and has_layout(first, self.fields)):
+                    return self.fields.unnamed()
+        return self.fields
 
     def _misnamed(self, file: DataFile, hints: dict[str, DataFile]) -> DataFile | None:
         """A file that is named as text, if it holds records: in JSON, or as a spreadsheet saves them as text."""
@@ -168,6 +157,15 @@ class Finder:
     def _suits(self, names: Collection[str]) -> bool:
         """The usual fields count even if others are named, so that a misspelt one is refused."""
         return has_layout(names, self.fields) or has_layout(names, Fields())
+
+
+def _no_columns(file: DataFile) -> InputError:
+    header = formats.find_header(file.path, file.text(), lambda names: sum(map(bool, names)) > 1)
+    header = header or formats.find_header(file.path, file.text(), any) or formats.Header(1, ",", [])
+    prose = f"{file.path.name.partition('.')[0]}.txt"
+    return file.refusal(
+        header.line, f"{unknown(header.names)}; if it is prose and no table, rename it {prose}"
+    )
 
 
 def may_exist(name: str) -> bool:

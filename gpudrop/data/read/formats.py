@@ -67,6 +67,16 @@ def json_values(path: Path, text: Iterator[str]) -> Iterator[tuple[int, object]]
                 raise scanner.refusal("the array needs a comma or its closing bracket here")
 
 
+def has_key(text: Iterable[str], names: Iterable[str]) -> bool:
+    """Whether one of the `names` is a key at any depth of some JSON. This is far quicker than parsing it."""
+    key, held = re.compile(rf'" *(?i:{"|".join(names)}) *"\s*:'), ""
+    for piece in text:
+        held = held[-256:] + piece
+        if key.search(held):
+            return True
+    return False
+
+
 def is_too_deep(value: object) -> bool:
     level = [value]
     for _ in range(MOST_DEPTH):
@@ -248,9 +258,8 @@ def columnar_rows(path: Path, wanted: Callable[[str], bool], seen: Seen) -> Iter
         ) from None
     try:
         with path.open("rb") as file:
-            rows = (row for batch in batches(file, wanted, seen) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield number, {name: _without_gaps(value) for name, value in row.items()}
+            rows = (row for batch in batches(file, wanted, seen) for row in _decoded(batch))
+            yield from enumerate(rows, 1)
     except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:
         raise InputError(f"cannot read {path} as {kind}: {error}") from error
 
@@ -280,13 +289,43 @@ def _arrow(file: BinaryIO, wanted: Callable[[str], bool], seen: Seen) -> Iterato
         seen(file.tell())
 
 
-def _without_gaps(value: object) -> object:
-    """A column gives each object the fields of all, so one call would get nulls for the arguments of the others."""
-    if isinstance(value, dict):
-        return {name: _without_gaps(one) for name, one in value.items() if one is not None}
-    if isinstance(value, list):
-        return list(map(_without_gaps, value))
-    return value
+def _decoded(batch: Any) -> Iterator[dict[str, object]]:
+    decoders = {column.name: _decoder(column) for column in batch.schema}
+    for row in batch.to_pylist():
+        yield {name: None if value is None else decoders[name](value) for name, value in row.items()}
+
+
+def _decoder(column: Any) -> Callable[[Any], object]:
+    """From a value of this Arrow field that is not null, to what was stored.
+
+    A column gives each object the fields of all, so one call would get nulls for the arguments of the others.
+    And where values differ in kind, `datasets` encodes each of them, in a column of the type `Json`.
+    """
+    import pyarrow
+
+    kind = column.type
+    # An older pyarrow does not know the type, and leaves its name with the field.
+    extension = (column.metadata or {}).get(b"ARROW:extension:name", b"").decode()
+    if getattr(kind, "extension_name", extension) == "arrow.json":
+        return _from_json
+    if pyarrow.types.is_struct(kind):
+        decoders = {child.name: _decoder(child) for child in kind}
+        return lambda value: {name: decoders[name](one) for name, one in value.items() if one is not None}
+    if pyarrow.types.is_map(kind):
+        item = _decoder(kind.item_field)
+        return lambda value: {str(name): item(one) for name, one in value if one is not None}
+    if hasattr(kind, "value_field"):
+        item = _decoder(kind.value_field)
+        return lambda value: [None if one is None else item(one) for one in value]
+    return lambda value: value
+
+
+def _from_json(text: str) -> object:
+    with suppress(ValueError, RecursionError):
+        value = json.loads(text)
+        if not is_too_deep(value):
+            return value
+    return text
 
 
 def read_ids(path: Path, vocab_size: int, seen: Seen) -> Iterator[tuple[HostArray, bool]]:

@@ -1,39 +1,38 @@
 """What a record holds: a text, a prompt and its completion, or a chat.
 
-`layout_of` tells from the names of a record's fields which of them hold what, and `content` reads a record by that.
-A file's first record settles the layout for all.
+Each record is read by itself, by the names of its fields. A field whose role is known reaches the model, or the record
+is refused with the flag that settles it. Any other field is passed over.
 """
 
-import json
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+import shlex
+from collections.abc import Collection, Iterable, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from gpudrop.base import checks
 from gpudrop.base.errors import InputError
 from gpudrop.data.chat.messages import REASONING, Chat, Message
-from gpudrop.data.read.formats import MOST_CHARACTERS, is_too_deep
-from gpudrop.data.read.text import check_characters
+from gpudrop.data.read import turns
+from gpudrop.data.read.turns import KINDS, MEDIA, SYSTEMS, as_object, as_text, said, unpacked
 
 # The usual names of each part, in the order in which they are looked for.
 _CHATS = ("messages", "conversations", "conversation")
-_INSTRUCTIONS = ("instruction", "question", "query", "problem")
-_PROMPTS = ("prompt", *_INSTRUCTIONS, "input")
-_ANSWERS = ("completion", "output", "response", "answer", "solution")
-_BESIDE_A_CHAT = ("tools",)
-_BESIDE_AN_INSTRUCTION = ("system", "system_prompt", "history", "input", "context", "tools")
-_USUAL = {"text", *_CHATS, *_PROMPTS, *_ANSWERS, *_BESIDE_AN_INSTRUCTION}
+_QUESTIONS = ("prompt", "question", "query", "problem")
+_PROMPTS = (*_QUESTIONS, "instruction", "input")
+_ANSWERS = ("completion", "output", "response", "answer", "solution", "chosen")
+_TOOLS = ("tools", "functions")
+_LABELS = ("label", "kto_tag")
+_OPTIONS = "chat_template_kwargs"
+_MEDIA = frozenset(name for name, kind in KINDS.items() if kind in MEDIA)
+# A prompt that has any of these beside it is a user's turn, as only a chat has a place for them.
+_BESIDE = (*SYSTEMS, *REASONING, "instruction", "input", "context", "history", "tools")
+_CONTENTS = frozenset(("text", *_CHATS, *_PROMPTS, *_ANSWERS))
+_KNOWN = frozenset((*_CONTENTS, *_BESIDE, *_TOOLS, *_LABELS, *_MEDIA, _OPTIONS, "rejected"))
+ANSWERING = (*_CHATS, *_ANSWERS)  # a record that has none of these is a text
 
 MOST_MESSAGES = 1024
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-_SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
-    ("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"
-)
-# 0 or false in any of these keeps a message from being learned.
-_SWITCHES = ("weight", "train", "training", "loss")
-_KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
-_KINDS |= dict.fromkeys((int, float), "a number")
+EMPTY_ANSWER = "have an empty answer, which is not learned"
+_LABELLED_BAD = "are labelled false, and are not learned"
+_OFF, _ON = (0, "0", "false", "False", "FALSE"), (1, "1", "true", "True", "TRUE")
 
 
 class Form(StrEnum):
@@ -48,43 +47,44 @@ class Form(StrEnum):
     CHATS = "chats"
 
 
-_MAY_BE_MEANT = {
-    Form.INSTRUCTIONS: ((*_PROMPTS, *_ANSWERS), "choose with --prompt-field and --completion-field"),
-    Form.CHATS: (("system",), "make it the first message"),
-}
-
-
 class Fields(NamedTuple):
-    """Those that a person names."""
+    """What a person says of the records: the fields that they name, what to `ignore`, and their `objective`.
+
+    The data of a run that began under other rules is `settled`: it is read as well as may be, and no flag is asked for.
+    """
 
     text: str | None = None
     prompt: str | None = None
     completion: str | None = None
     ignore: tuple[str, ...] = ()
+    objective: str | None = None
+    settled: bool = False
 
     @property
     def named(self) -> dict[str, str]:
         parts = {"text": self.text, "prompt": self.prompt, "completion": self.completion}
         return {part: name for part, name in parts.items() if name}
 
+    def unnamed(self) -> "Fields":
+        return self._replace(text=None, prompt=None, completion=None)
+
     def may_use(self, name: str) -> bool:
-        return _folded(name) in _USUAL or _folded(name) in map(_folded, self.named.values())
+        name = _folded(name)
+        if turns.is_ignored(name, self.ignore) or (self.text and name in _MEDIA):
+            return False
+        return name in _KNOWN or name in map(_folded, self.named.values())
 
 
 class Layout(NamedTuple):
-    """Every record has the `needed` fields. `optional` gives this file's spelling of each that it may have besides."""
+    """A form, and the `fields` that hold it."""
 
     form: Form
-    needed: tuple[str, ...] = ()
-    optional: dict[str, str] = {}  # noqa: RUF012
-    ignore: tuple[str, ...] = ()
-
-    @property
-    def fields(self) -> tuple[str, ...]:
-        return (*self.needed, *self.optional.values())
+    fields: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.form} in {' and '.join(map(repr, self.needed))}" if self.needed else str(self.form)
+        if not self.fields:
+            return str(self.form)
+        return f"{self.form} in {' and '.join(map(repr, self.fields))}"
 
 
 class Completion(NamedTuple):
@@ -92,289 +92,420 @@ class Completion(NamedTuple):
     completion: str
 
     def as_chat(self) -> Chat:
-        return Chat([_said("user", self.prompt), _said("assistant", self.completion)], answers=(1,))
+        chat = Chat([said("user", self.prompt), said("assistant", self.completion)])
+        if self.completion.strip():
+            return chat._replace(answers=(1,))
+        return chat._replace(notes=(EMPTY_ANSWER,))
 
 
 Content = str | Completion | Chat
 
 
-def layout_of(names: Collection[str], asked: Fields) -> Layout:
-    """A name may have capitals, and spaces round it."""
-    spelt = {_folded(name): name for name in names} | {name: name for name in names}
-
-    def find(usual: Collection[str], named: str | None = None) -> str | None:
-        if named is None:
-            return next((spelt[name] for name in usual if name in spelt), None)
-        found = spelt.get(named) or spelt.get(_folded(named))
-        if found is None:
-            raise _missing(named, names)
-        return found
-
-    def layout(form: Form, *needed: str, beside: Collection[str] = ()) -> Layout:
-        optional = {name: spelt.get(name, name) for name in beside}
-        return Layout(form, needed, {name: one for name, one in optional.items() if one not in needed})
-
-    text, chat = find(["text"], asked.text), find(_CHATS)
-    prompt, answer = find(_PROMPTS, asked.prompt), find(_ANSWERS, asked.completion)
-    if not (asked.prompt or asked.completion):
-        # Sets of chats and of completions often have a `text` as well. It wins over the other layouts.
-        if text and (asked.text or ("messages" not in spelt and "completion" not in spelt)):
-            return layout(Form.DOCUMENTS, text)
-        if chat and _folded(chat) == "messages":
-            return layout(Form.CHATS, chat, beside=_BESIDE_A_CHAT)
-        if chat and "completion" not in spelt:
-            return layout(Form.CHATS, chat, beside=("system", *_BESIDE_A_CHAT))
-    if prompt is None or answer is None:
-        raise _unknown(names, prompt, answer)
-    if (_folded(prompt), _folded(answer)) == ("prompt", "completion"):
-        return layout(Form.COMPLETIONS, prompt, answer, beside=_BESIDE_A_CHAT)
-    if _folded(prompt) in _INSTRUCTIONS or (_folded(prompt) in _PROMPTS and _folded(answer) in _ANSWERS):
-        # An Alpaca set whose first record has only an `input` has instructions further on.
-        beside = list(_BESIDE_AN_INSTRUCTION)
-        if _folded(prompt) == "input":
-            beside.append("instruction")
-        return layout(Form.INSTRUCTIONS, prompt, answer, beside=beside)
-    return layout(Form.PAIRS, prompt, answer)
-
-
 def has_layout(names: Collection[str], asked: Fields) -> bool:
-    try:
-        layout_of(names, asked)
-    except InputError:
+    """Whether records with these fields can be read. A name may have capitals, and spaces round it."""
+    found = set(map(_folded, names))
+    if not found.issuperset(map(_folded, asked.named.values())):
         return False
-    return True
+    has_prompt = asked.prompt or found.intersection((*_PROMPTS, *_CHATS, "text", "rejected"))
+    if asked.text or (has_prompt and (asked.completion or found.intersection(_ANSWERS))):
+        return True
+    return not asked.named and not found.isdisjoint((*_CHATS, "text"))
 
 
-def passed_over(names: Collection[str], layout: Layout) -> str | None:
-    """A hint, if a layout that was found unasked leaves out a field that may have been meant."""
-    others = [name for name in names if name not in layout.fields]
-    if layout.form == Form.DOCUMENTS and has_layout(others, Fields()):
-        first, *rest = layout_of(others, Fields()).needed
-        fix = "take that field out"
-        if rest:
-            fix = f"give --prompt-field {first!r} --completion-field {rest[0]!r}"
-        return f"is read by its field 'text', all of which is learned; to learn only the answers, {fix}"
-    meant, fix = _MAY_BE_MEANT.get(layout.form, ((), ""))
-    for name in others:
-        if _folded(name) in meant:
-            return f"is read as {layout}, and its field {name!r} is not used; {fix}"
-    return None
-
-
-def _unknown(names: Collection[str], prompt: str | None, answer: str | None) -> InputError:
-    if prompt or answer:
-        part = "completion" if prompt else "prompt"
-        return InputError(
-            f"{_missing(part, names)}; name it with --{part}-field, or a field of plain text with --text-field"
-        )
+def unknown(names: Collection[str]) -> InputError:
+    """The refusal of fields that have no layout."""
+    found = set(map(_folded, names))
+    for part, other in (("completion", _PROMPTS), ("prompt", _ANSWERS)):
+        if found.intersection(other):
+            return InputError(
+                f"{turns.missing(part, names)}; name it with --{part}-field, "
+                "or a field of plain text with --text-field"
+            )
     return InputError(
-        f"the record has no 'text', 'prompt' and 'completion', or 'messages' ({_listed(names)}); name its fields "
-        "with --prompt-field and --completion-field, or one of plain text with --text-field"
+        f"the record has no 'text', 'prompt' and 'completion', or 'messages' ({turns.listed(names)}); name its "
+        "fields with --prompt-field and --completion-field, or one of plain text with --text-field"
     )
 
 
-def _missing(name: str, names: Collection[str]) -> InputError:
-    return InputError(f"the field {name!r} is missing ({_listed(names)})")
+class Record:
+    """An `InputError` says what is wrong with it, and the caller adds where it is."""
+
+    def __init__(self, stored: object, asked: Fields) -> None:
+        self._stored, self._asked = as_object(stored, "a record"), asked
+        self._names: dict[str, str] = {}  # as they are spelt, and with those that are null
+        self._values: dict[str, Any] = {}
+        exact = (asked.text, asked.prompt, asked.completion)
+        for spelt, value in self._stored.items():
+            name = _folded(spelt)
+            if asked.ignore and turns.is_ignored(name, asked.ignore):
+                continue
+            if value is None or value != value:  # pandas writes a gap as NaN
+                self._names.setdefault(name, spelt)
+            elif (
+                name not in self._values
+                or spelt in exact
+                or (spelt == name and self._names[name] not in exact)
+            ):
+                self._names[name], self._values[name] = spelt, value
+        self._filled = {name for name, value in self._values.items() if value not in ("", [], {})}
+        self._form, self._prompt, self._answer = self._find()
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self._form, tuple(self._names[name] for name in (self._prompt, self._answer) if name))
+
+    def content(self) -> Content:
+        if self._form == Form.DOCUMENTS:
+            return self._document()
+        self._check_media()
+        if self._is_pair and self._asked.objective is None:
+            self._ask(
+                "the record is a pair of a chosen and a rejected answer; to learn the chosen one, give --objective sft"
+            )
+        if self._form == Form.CHATS:
+            return self._conversation()
+        return self._exchange()
+
+    # Which fields hold what.
+
+    def _find(self) -> tuple[Form, str, str]:
+        """A text or a chat is in the place of the prompt. An empty field counts only if no other will do."""
+        asked = self._asked
+        if asked.text:
+            return Form.DOCUMENTS, self._named(asked.text), ""
+        prompt, answer = self._first(_PROMPTS), self._first(_ANSWERS)
+        if asked.completion:
+            answer = self._named(asked.completion)
+        elif self._is_pair:
+            answer = "chosen"
+        if asked.prompt:
+            prompt = self._named(asked.prompt)
+        elif prompt == answer:
+            prompt = self._first(name for name in _PROMPTS if name != answer)
+        if not asked.prompt and not (asked.completion and prompt):
+            for name in _CHATS:
+                if name in self._filled and isinstance(self._unpacked(name), list):
+                    return Form.CHATS, name, self._answer_to(name, answer)
+
+        if not answer and (prompt or self._names.keys().isdisjoint((*_PROMPTS, *_CHATS))):
+            answer = next((name for name in _ANSWERS if name in self._names), "")
+        if answer and not prompt:
+            given = (name for name in ("text", *_PROMPTS) if name in self._values and name != answer)
+            prompt = next(iter(sorted(given, key=lambda name: name not in self._filled)), "")
+        if answer and answer != prompt and (prompt or answer == "chosen"):
+            return self._form_of(prompt, answer), prompt, answer
+
+        if not asked.named:
+            if "text" in self._filled or (self._filled.isdisjoint(_CONTENTS) and "text" in self._names):
+                return Form.DOCUMENTS, "text", ""
+            if self._filled.isdisjoint(_CONTENTS) and has_layout(self._names, asked):
+                return Form.DOCUMENTS, "", ""  # an empty record
+            if self._first(_CHATS):
+                return Form.CHATS, self._first(_CHATS), ""  # to be refused, as it is no list
+        raise unknown([self._names[name] for name in self._values])
+
+    def _answer_to(self, chat: str, answer: str) -> str:
+        """Beside a chat that ends with its own answer, another field only repeats or grades that."""
+        if not answer or self._asked.completion or self._is_pair:
+            return answer
+        if any(map(turns.is_answer, self._values[chat][-1:])):
+            return ""
+        return answer
+
+    def _form_of(self, prompt: str, answer: str) -> Form:
+        is_usual = prompt in (*_PROMPTS, "text") and answer in _ANSWERS
+        if not prompt or (
+            (prompt, answer) == ("prompt", "completion") and self._values.keys().isdisjoint(_BESIDE)
+        ):
+            return Form.COMPLETIONS
+        if is_usual or prompt in (*_QUESTIONS[1:], "instruction"):
+            return Form.INSTRUCTIONS
+        return Form.PAIRS
+
+    @property
+    def _is_pair(self) -> bool:
+        return "rejected" in self._values and "chosen" in self._filled and not self._asked.completion
+
+    def _first(self, names: Iterable[str]) -> str:
+        for name in names:
+            if name in self._filled:
+                return name
+        return ""
+
+    def _named(self, name: str) -> str:
+        if _folded(name) not in self._names:
+            raise turns.missing(name, self._names.values())
+        return _folded(name)
+
+    # What they hold.
+
+    def _document(self) -> str:
+        value = self._values.get(self._prompt, "")
+        if isinstance(value, list | dict) and value:
+            raise InputError(
+                f"the field {self._names[self._prompt]!r} must be a string, not {turns.type_name(value)}"
+            )
+        if self._prompt not in self._filled:
+            return ""
+        text = self._text(self._prompt)
+        if len(self._filled) > 1 and not self._asked.text:
+            self._check_media()
+            for name in (*_PROMPTS, *SYSTEMS, "context"):
+                if name in self._filled and not _holds(text, self._text(name)):
+                    self._ask(
+                        f"the record has {self._names[name]!r} beside its text, and no answer; give "
+                        f"--prompt-field {self._quoted(name)} --completion-field {self._quoted('text')} if the text is "
+                        f"the answer, or --text-field {self._quoted('text')} to learn it alone"
+                    )
+        return text
+
+    def _conversation(self) -> Chat:
+        """A prompt or a text beside a chat is a copy of it, as in many sets."""
+        messages = turns.as_list(self._values[self._prompt], self._names[self._prompt])
+        if self._answer:
+            chat = self._answered(messages)
+        else:
+            chat = self._chat([], messages)
+        if len(self._filled) > 1:
+            self._check_held(chat, ("context", *REASONING))
+        return chat
+
+    def _exchange(self) -> Content:
+        prompt, answer = self._prompt, self._answer
+        self._check_rivals()
+        if not prompt and not self._turns(answer, "assistant"):
+            return self._completion(*self._parted())
+        asking = self._turns(prompt, "user")
+        if asking:
+            chat = self._answered(asking)
+            self._check_held(chat, ("context",))
+            return chat
+        question = self._question()
+        is_alone = self._values.keys().isdisjoint(set(_BESIDE) - {prompt, answer}) and question == self._text(
+            prompt
+        )
+        if is_alone and self._form != Form.INSTRUCTIONS and not self._turns(answer, "assistant"):
+            return self._completion(question, self._text(answer))
+        return self._answered([said("user", question)])
+
+    def _completion(self, prompt: str, completion: str) -> Content:
+        if self._is_bad():
+            return ""  # to be left out and counted, as an empty text is
+        return Completion(prompt, completion)
+
+    def _question(self) -> str:
+        """The prompt between its instruction and its inputs. A `text` that is no copy of the whole is one of these."""
+        prompt, answer = self._prompt, self._answer
+        inputs = ["input", "context"]
+        if "text" in self._filled and prompt in _PROMPTS:
+            text = self._text("text")
+            if not (_holds(text, self._text(prompt)) and _holds(text, self._text(answer))):
+                inputs.append("text")
+        names = [prompt, *inputs]
+        if prompt != "prompt":
+            names.insert(0, "instruction")
+        parts = [self._text(name) for name in dict.fromkeys(names) if name in self._filled and name != answer]
+        if len(parts) == 1:
+            return parts[0]
+        return "\n\n".join(filter(str.strip, parts))
+
+    def _parted(self) -> tuple[str, str]:
+        """Two texts that have no prompt of their own have it in common, up to a space."""
+        if "rejected" not in self._values:
+            raise unknown(self._names.values())
+        chosen = self._text(self._answer)
+        shared = chosen[: _in_common(chosen, self._text("rejected"))]
+        end = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip())
+        return chosen[:end], chosen[end:]
+
+    def _answered(self, prompt: list[Any]) -> Chat:
+        answer = self._turns(self._answer, "assistant") or [said("assistant", self._text(self._answer))]
+        if (
+            self._answer == "chosen" and len(answer) > 1 and not turns.is_answer(answer[0])
+        ):  # it is the whole chat
+            rejected = self._turns("rejected", "assistant") or answer[: len(prompt)]
+            shared = _in_common(answer[:-1], rejected)
+            prompt, answer = answer[:shared], answer[shared:]
+        reasoning = self._first(name for name in REASONING if name not in (self._prompt, self._answer))
+        if reasoning:
+            last = as_object(unpacked(answer[-1]), "an answer")
+            answer = [*answer[:-1], {"reasoning_content": self._text(reasoning)} | last]
+        return self._chat(prompt, answer)
+
+    def _chat(self, prompt: list[Any], rest: list[Any]) -> Chat:
+        """No message of the `prompt` is learned. Those of an Alpaca `history` are, unless the record is a pair."""
+        history, ignore = self._history(), self._asked.ignore
+        count = len(history) + len(prompt) + len(rest)
+        if count > MOST_MESSAGES:
+            raise InputError(f"the record has {count:,} messages, and the most is {MOST_MESSAGES:,}")
+        messages: list[Message] = []
+        answers, notes = [], []
+        for given, learns in ((history, not self._is_pair), (prompt, False), (rest, True)):
+            if not given:
+                continue
+            for message in turns.read_messages(given, ignore, len(messages) + 1):
+                is_on = len(message) == 2 or self._is_on(message)
+                if learns and is_on and message["role"] == "assistant":
+                    if turns.is_empty(message):
+                        notes = [EMPTY_ANSWER]
+                    else:
+                        answers.append(len(messages))
+                messages.append(message)
+        chat = Chat(messages, answers=tuple(answers), notes=tuple(notes))
+        if len(self._filled) == 1:
+            return chat
+        if self._is_bad():
+            chat = chat._replace(answers=(), notes=(_LABELLED_BAD,))
+        if _OPTIONS in self._filled:
+            chat = chat._replace(options=as_object(self._unpacked(_OPTIONS), f"the field {_OPTIONS!r}"))
+        return self._with_system(chat)._replace(tools=self._tools())
+
+    def _with_system(self, chat: Chat) -> Chat:
+        """Its words go before those of any system message that the chat has."""
+        for name in reversed(SYSTEMS):
+            if name not in self._filled or name in (self._prompt, self._answer):
+                continue
+            *_, system = turns.read_messages([said("system", self._values[name])], self._asked.ignore)
+            if not chat.messages or chat.messages[0]["role"] != "system":
+                answers = tuple(number + 1 for number in chat.answers)
+                chat = chat._replace(messages=[system, *chat.messages], answers=answers)
+            elif not _holds(chat.messages[0].get("content", ""), system["content"]):
+                words = filter(None, (system["content"], chat.messages[0].get("content")))
+                chat.messages[0] = {**chat.messages[0], "content": "\n\n".join(words)}
+        return chat
+
+    def _history(self) -> list[Any]:
+        if "history" not in self._filled or self._prompt == "history":
+            return []
+        messages = []
+        for one in turns.one_or_more(self._values["history"]):
+            if turns.is_message(one):
+                messages.append(one)
+            elif isinstance(one, list) and len(one) == 2:
+                messages += map(said, ("user", "assistant"), one)
+            else:
+                self._ask(
+                    "the field 'history' must be a list of messages, or of pairs of a question and its answer; "
+                    "to leave it out, give --ignore history"
+                )
+        return messages
+
+    def _tools(self) -> list[Any] | None:
+        name = self._first(_TOOLS)
+        if not name:
+            return None
+        tools = turns.read_tools(self._values[name])
+        if tools is None:
+            self._ask(
+                f"the field {self._names[name]!r} must be a list of objects; to leave it out, give --ignore tools"
+            )
+        return tools or None
+
+    def _turns(self, name: str, role: str) -> list[Any] | None:
+        """The messages that a field holds, or one of this `role` for its typed parts. None if it is a text."""
+        if name not in self._filled:
+            return None
+        value = self._values[name]
+        given = turns.one_or_more(value)
+        if isinstance(value, list):
+            given = list(map(unpacked, given))
+        if any(map(turns.is_message, given)):
+            return given
+        if isinstance(value, list) and turns.has_parts(value):
+            return [said(role, value)]
+        return None
+
+    def _text(self, name: str) -> str:
+        if name not in self._filled:
+            return ""
+        return as_text(self._values[name], self._names[name])
+
+    def _unpacked(self, name: str) -> object:
+        self._values[name] = unpacked(self._values[name])
+        return self._values[name]
+
+    # What only a person can settle.
+
+    def _is_on(self, message: Message) -> bool:
+        is_on = True
+        for name, value in message.items():
+            if name in _MEDIA and value:
+                self._ask(turns.unreadable(f"a message's field {name!r}", name))
+            elif name in turns.SWITCHES and value in _OFF:
+                is_on = False
+            elif name in turns.SWITCHES and value not in _ON and message["role"] == "assistant":
+                self._ask(
+                    f"an answer's {name!r} is {str(value)[:40]}, and gpudrop takes only 0 or 1; "
+                    f"to learn every answer in full, give --ignore {name}"
+                )
+        return is_on
+
+    def _is_bad(self) -> bool:
+        """A set for KTO labels each answer as true or false."""
+        name = self._first(name for name in _LABELS if name not in (self._prompt, self._answer))
+        if not name or self._values[name] not in _OFF:
+            return False
+        if str(self._values[name]).lower() == "false":
+            return True
+        self._ask(
+            f"the field {self._names[name]!r} is 0, which may mark a bad answer or name a class; "
+            f"write false for an answer that is not to be learned, or give --ignore {name} to learn all"
+        )
+        return False
+
+    def _check_media(self) -> None:
+        for name in sorted(self._filled & _MEDIA):
+            if name not in (self._prompt, self._answer):
+                self._ask(turns.unreadable(f"the field {self._names[name]!r}", name))
+
+    def _check_held(self, chat: Chat, names: Iterable[str]) -> None:
+        """Messages leave no place for these fields, which may only repeat them."""
+        for name in names:
+            if name not in self._filled or name in (self._prompt, self._answer):
+                continue
+            parts = (str(message.get(part)) for message in chat.messages for part in ("content", *REASONING))
+            if not _holds(" ".join(parts), self._text(name)):
+                self._ask(
+                    f"the messages have no place for the field {self._names[name]!r} beside them; "
+                    f"put it in one of them, or give --ignore {name}"
+                )
+
+    def _check_rivals(self) -> None:
+        """Two fields that differ may each be the prompt, or the answer."""
+        rivals: dict[str, tuple[str, Iterable[str]]] = {}
+        if not self._asked.prompt and self._prompt == "prompt":
+            rivals["prompt"] = self._prompt, (*_QUESTIONS, "instruction")
+        elif not self._asked.prompt:
+            rivals["prompt"] = self._prompt, _QUESTIONS
+        if not self._asked.completion and not self._is_pair:
+            rivals["completion"] = self._answer, _ANSWERS
+        for part, (chosen, others) in rivals.items():
+            for name in others:
+                is_rival = name in self._filled and name not in (self._prompt, self._answer)
+                if is_rival and self._text(name).strip() != self._text(chosen).strip():
+                    self._ask(
+                        f"either {self._names[chosen]!r} or {self._names[name]!r} may be the {part}; choose with "
+                        f"--{part}-field {self._quoted(chosen)} or --{part}-field {self._quoted(name)}"
+                    )
+
+    def _quoted(self, name: str) -> str:
+        return shlex.quote(self._names[name].strip())
+
+    def _ask(self, question: str) -> None:
+        if not self._asked.settled:
+            raise InputError(question)
 
 
-def _listed(names: Collection[str]) -> str:
-    return f"it has {', '.join(repr(name[:40]) for name in list(names)[:12]) or 'no fields'}"
+def _in_common(one: Sequence[object], other: Sequence[object]) -> int:
+    """How far both begin alike."""
+    differences = (number for number, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
+
+
+def _holds(whole: str, part: str) -> bool:
+    """A copy may be spaced otherwise."""
+    return part.strip() in whole or " ".join(part.split()) in " ".join(whole.split())
 
 
 def _folded(name: str) -> str:
     return name.strip().lower()
-
-
-def content(record: object, layout: Layout) -> Content:
-    """An `InputError` says what is wrong with the record, and the caller adds where it is."""
-    fields = as_object(record, "a record")
-    fields = {name: value for name, value in fields.items() if _folded(name) not in layout.ignore}
-    found = _content(fields, layout)
-    if not isinstance(found, Chat):
-        return found
-    options = _unpacked(fields.get("chat_template_kwargs"))
-    if options:
-        found = found._replace(options=as_object(options, "chat_template_kwargs"))
-    if layout.ignore:
-        return _without(found, layout.ignore)
-    return found
-
-
-def _without(chat: Chat, ignore: Collection[str]) -> Chat:
-    roles, names = set(), set()
-    if "system" in ignore:
-        roles |= {"system", "developer"}
-    if "calls" in ignore:
-        roles |= {"tool", "ipython"}
-        names |= {"tool_calls", "function_call"}
-    if "reasoning" in ignore:
-        names |= set(REASONING)
-    messages: list[Message] = []
-    answers = []
-    for number, message in enumerate(chat.messages):
-        kept = {name: value for name, value in message.items() if name not in names}
-        if message["role"] in roles or not (kept == message or kept.get("content") or kept.get("tool_calls")):
-            continue
-        if number in chat.answers:
-            answers.append(len(messages))
-        messages.append(kept)
-    return chat._replace(messages=messages, answers=tuple(answers))
-
-
-def _content(fields: dict[str, Any], layout: Layout) -> Content:
-    if layout.form == Form.DOCUMENTS:
-        return _text(fields, *layout.needed)
-    beside = {name: fields[spelt] for name, spelt in layout.optional.items() if fields.get(spelt)}
-    if layout.form == Form.CHATS:
-        return _chat([], _list(fields, *layout.needed), beside)
-    prompt, answer = layout.needed
-    both_are_messages = _holds_messages(fields.get(prompt)) and _holds_messages(fields.get(answer))
-    if isinstance(fields.get(prompt), list) or both_are_messages:
-        if isinstance(fields.get(answer), str) and not _holds_messages(fields[answer]):
-            turns = [_said("assistant", _text(fields, answer))]
-        else:
-            turns = _list(fields, answer)
-        return _chat(_list(fields, prompt), turns, beside)
-    pair = Completion(_text(fields, prompt), _text(fields, answer))
-    if layout.form != Form.INSTRUCTIONS:
-        return pair
-    given = {name: _text(beside, name) for name in ("instruction", "input", "context") if name in beside}
-    parts = [given.pop("instruction", ""), pair.prompt, *given.values()]
-    asked = _said("user", "\n\n".join(filter(str.strip, parts)))
-    return _chat([], [*_history(beside), asked, _said("assistant", pair.completion)], beside)
-
-
-def as_object(value: object, name: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InputError(f"{name} must be an object with named fields, not {_kind(value)}")
-    return value
-
-
-def _chat(prompt: list[Any], turns: list[Any], beside: Mapping[str, Any]) -> Chat:
-    """No message of the `prompt` is learned."""
-    count = len(prompt) + len(turns)
-    if count > MOST_MESSAGES:
-        raise InputError(f"the record has {count:,} messages, and the most is {MOST_MESSAGES:,}")
-    messages = [_message(message, number) for number, message in enumerate([*prompt, *turns], 1)]
-    system = [_said("system", _text(beside, name)) for name in ("system", "system_prompt") if name in beside]
-    if all(message["role"] != "system" for message in messages[:1]):
-        messages = [*system[:1], *messages]
-    answers = [n for n in range(len(messages) - len(turns), len(messages)) if _is_learned(messages[n])]
-
-    notes = []
-    if any(messages[n].get("weight", 1) not in (1, "1") for n in answers):
-        notes.append("have a weight that is neither 0 nor 1, which counts as 1")
-    tools = list(map(_unpacked, _one_or_more(beside.get("tools", []))))
-    if not all(isinstance(tool, dict) for tool in tools):
-        notes.append("have `tools` that are not a list of objects, and are left out")
-        tools = []
-    return Chat(messages, tools or None, tuple(answers), tuple(notes))
-
-
-def _holds_messages(cell: object) -> bool:
-    listed = _unpacked(cell)
-    return isinstance(listed, list) and any(isinstance(one, dict) and "role" in one for one in listed)
-
-
-def _is_learned(message: Message) -> bool:
-    return message["role"] == "assistant" and all(message.get(name) not in (0, "0") for name in _SWITCHES)
-
-
-def _message(message: object, number: int) -> Message:
-    """In the form that templates take. A field that is null is left out, as in transformers."""
-    try:
-        given = as_object(_unpacked(message), "it")
-        if "from" in given and "role" not in given:
-            given = _from_sharegpt(given)
-        fields = {name: value for name, value in given.items() if value is not None}
-        # A role that is misspelt would keep an answer from being learned, and nobody would know.
-        role = _text(given, "role")[:40].strip().lower()
-        if role == "function":
-            role = "tool"
-        fields["role"] = checks.one_of("the role", role, _ROLES)
-        calls = _calls(fields)
-        if calls:
-            fields["tool_calls"] = calls
-        reasons = [fields[name] for name in REASONING if isinstance(fields.get(name), str)]
-        if reasons:
-            fields["reasoning_content"] = reasons[0]
-            fields.setdefault("thinking", reasons[0])
-        if isinstance(fields.get("content"), list):
-            fields["content"] = "".join(_text(as_object(one, "a part"), "text") for one in fields["content"])
-        elif "content" in fields or not (calls or reasons):
-            _text(given, "content")
-        return fields
-    except InputError as error:
-        raise InputError(f"in message {number}, {error}") from None
-
-
-def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
-    speaker, value = _text(turn, "from").strip().lower(), _text(turn, "value")
-    rest = {name: one for name, one in turn.items() if name not in ("from", "value")}
-    said = {"function_call" if speaker == "function_call" else "content": value}
-    return rest | said | {"role": _SHAREGPT_ROLES.get(speaker, speaker)}
-
-
-def _calls(message: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """`function_call` is the older way to make one."""
-    if message.get("tool_calls"):
-        return [as_object(_unpacked(call), "a call") for call in _list(message, "tool_calls")]
-    functions = _one_or_more(message.get("function_call") or [])
-    return [{"type": "function", "function": as_object(one, "a call")} for one in functions]
-
-
-def _history(beside: Mapping[str, Any]) -> Iterator[Message]:
-    if "history" not in beside:
-        return
-    for pair in _list(beside, "history"):
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise InputError("the field 'history' must be a list of pairs, each a question and its answer")
-        yield from map(_said, ("user", "assistant"), pair)
-
-
-def _said(role: str, text: str) -> Message:
-    return {"role": role, "content": text}
-
-
-def _unpacked(value: object) -> object:
-    """A table's cell, or a column of mixed shapes, holds a list or an object as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            parsed = json.loads(value)
-            if not is_too_deep(parsed):
-                return parsed
-    return value
-
-
-def _one_or_more(value: object) -> list[Any]:
-    value = _unpacked(value)
-    if isinstance(value, list):
-        return value
-    return [value]
-
-
-def _text(fields: Mapping[str, Any], name: str) -> str:
-    text = _of_kind(str, name, _field(fields, name))
-    if len(text) > MOST_CHARACTERS:
-        raise InputError(f"the field {name!r} is longer than {MOST_CHARACTERS:,} characters; split it")
-    return check_characters(text)
-
-
-def _list(fields: Mapping[str, Any], name: str) -> list[Any]:
-    return list(_of_kind(list, name, _unpacked(_field(fields, name))))
-
-
-def _field(fields: Mapping[str, Any], name: str) -> object:
-    if name not in fields:
-        raise _missing(name, fields)
-    return fields[name]
-
-
-def _of_kind(kind: type, name: str, value: object) -> Any:
-    if not isinstance(value, kind):
-        raise InputError(f"the field {name!r} must be {_KINDS[kind]}, not {_kind(value)}")
-    return value
-
-
-def _kind(value: object) -> str:
-    return _KINDS.get(type(value), type(value).__name__)

@@ -20,12 +20,10 @@ from gpudrop.base.errors import InputError
 from gpudrop.data.chat.messages import Chat, Rendered
 from gpudrop.data.read.files import DataFile
 from gpudrop.data.read.formats import read_ids
-from gpudrop.data.read.records import Completion, Content, Form
+from gpudrop.data.read.records import EMPTY_ANSWER, Completion, Content, Form
 from gpudrop.data.read.text import Seen, unseen
 from gpudrop.data.tokenize.template import ChatError, ChatTemplate, batched
 from gpudrop.data.tokenize.tokenizer import Piece, Tokenizer, split_text
-
-_BARE = "have an empty answer, which teaches the model to stop at once"
 
 UNCUT = 2**40  # a context that holds any record
 BATCH_CHARACTERS = 2**18
@@ -98,7 +96,9 @@ class Encoder:
             yield from (_Part(self._unopened(piece), 1, False) for piece in split_text(self._file.text(seen)))
             return
         for line, text in self._file.records(seen):
-            pieces = list(map(self._unopened, split_text([self._unended(str(text))])))
+            if not isinstance(text, str):
+                continue
+            pieces = list(map(self._unopened, split_text([self._unended(text)])))
             self.tally.records += 1
             self.tally.empty += not pieces
             keys = keys_of(text)
@@ -133,9 +133,13 @@ class Encoder:
                 self.tally.empty += part.ends_record and not begun
 
     def _examples(self, seen: Seen) -> Iterator[Chunk]:
-        tally = self.tally
-        for example in Examples(self._tokenizer, self._template, self._context).of(self._file, seen):
+        """Any texts that the file has among them come after them all."""
+        tally, examples = self.tally, Examples(self._tokenizer, self._template, self._context)
+        for example in examples.of(self._file, seen):
             kept = example.kept(self._context)
+            if example.learned.sum() == 1 and example.ids[example.learned][0] in self._tokenizer.stops:
+                tally.note(EMPTY_ANSWER, example.line)
+                kept = 0
             beyond = int(example.learned[self._context :].sum())
             tally.records += 1
             tally.empty += not kept
@@ -146,10 +150,12 @@ class Encoder:
                 tally.lengths[length] = tally.lengths.get(length, 0) + 1
             for note in example.notes:
                 tally.note(note, example.line)
-            if kept and example.learned.sum() == 1 and example.ids[kept - 1] in self._tokenizer.stops:
-                tally.note(_BARE, example.line)
             if kept:
                 yield Chunk(example.ids[:kept], example.line, example.learned[:kept], example.keys)
+        if examples.met_text:
+            for chunk in self._texts(self._parts(unseen)):
+                tally.texts += chunk.line is not None
+                yield chunk
 
 
 class Example(NamedTuple):
@@ -172,12 +178,16 @@ class Example(NamedTuple):
 class Examples:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, context: int) -> None:
         self._tokenizer, self._template, self._context = tokenizer, template, context
+        self.met_text = False  # a record that is no example
 
     def of(self, file: DataFile, seen: Seen = unseen) -> Iterator[Example]:
         waiting: deque[bytes] = deque()
 
         def records() -> Iterator[tuple[int, Content]]:
             for line, record in file.records(seen):
+                if isinstance(record, str):
+                    self.met_text = True
+                    continue
                 waiting.append(keys_of(record))
                 yield line, record
 
@@ -203,6 +213,8 @@ class Examples:
 
     def _joined(self, record: Completion) -> Rendered:
         prompt, completion = record
+        if not completion.strip():
+            return Rendered(prompt[: self._reach], [], (EMPTY_ANSWER,))
         if completion.rstrip().endswith(self._tokenizer.stop_texts):
             completion = completion.rstrip()
         text = (prompt + completion).removeprefix(self._tokenizer.opening_text)
@@ -263,6 +275,7 @@ class Tally(msgspec.Struct):
     cut: int = 0
     empty: int = 0
     targets_cut: int = 0
+    texts: int = 0  # the documents that follow its examples
     lengths: dict[int, int] = {}  # how many examples have each, before any cut
     notes: dict[str, tuple[int, int]] = {}  # how many records each is about, and the line of the first
 

@@ -187,8 +187,7 @@ def for_ids(files: Sequence[DataFile], least: int, progress: Progress) -> Tokeni
 
 
 def _has_chats(file: DataFile) -> bool:
-    """A prompt may be a list of messages."""
-    return file.has_answers and isinstance(next(file.records())[1], Chat)
+    return file.has_answers and any(isinstance(record, Chat) for _, record in file.records())
 
 
 def _texts(files: Sequence[DataFile], progress: Progress) -> Iterator[Iterable[str]]:
