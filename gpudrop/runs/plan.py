@@ -97,7 +97,8 @@ def plan(
     """The memory of `train(data, **settings)`. It needs no GPU, no CuPy and no model's weights.
 
     With no GPU here, it plans for an 8 GB card unless the device is "cpu". The data serves only to foresee the
-    vocabulary and the context, and need not be there yet. With no data and no tokenizer, a preset keeps its own.
+    vocabulary, the context and an adapter's rows, and need not be there yet. With no data and no tokenizer, a
+    preset keeps its own vocabulary.
     The figures are those of the fullest of the `ranks`: by default as many as were launched, or two for a cut.
     """
     resolution = Resolution(with_config(config, data=data, code=code, **settings), foreseeing=True)
