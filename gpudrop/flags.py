@@ -3,6 +3,7 @@
 The command line makes its options from it, so nothing heavy is imported.
 """
 
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -42,9 +43,20 @@ DEFAULT_ANSWER_TOKENS = 1024
 DEFAULT_PREVIEWS = 5
 
 LORA = ("lora", "lora_alpha", "lora_dropout", "lora_targets", "quantize")
+TEMPLATE = ("chat_template", "template_option")
 DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout")
 # These say what the weights are, so a branch keeps its parent's. It may change any other setting.
-OF_THE_WEIGHTS = ("model", "shape", "freeze", "tokenizer", "lora", "lora_alpha", "lora_targets", "quantize")
+OF_THE_WEIGHTS = (
+    "model",
+    "shape",
+    "freeze",
+    "tokenizer",
+    *TEMPLATE,
+    "lora",
+    "lora_alpha",
+    "lora_targets",
+    "quantize",
+)
 # Each pair says one thing in two ways.
 RIVALS = (("steps", "epochs"), ("val", "val_fraction"), ("tokens_per_update", "every"))
 
@@ -161,6 +173,10 @@ def _ignored(name: str, value: object) -> list[str] | None:
     return sorted({one.strip().lower() for one in names}) or None
 
 
+def _options(name: str, value: object) -> list[str] | None:
+    return [f"{option}={json.dumps(one)}" for option, one in checks.template_options(value).items()] or None
+
+
 def _probability(name: str, value: object) -> float | str:
     if isinstance(value, str):  # as all is on the command line
         with suppress(ValueError):
@@ -215,6 +231,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: Annotated[str | None, Flag(
         DATA, "bytes, bpe (trained on the data), a tokenizer.json, or a model that has one. "
         "By default bytes, for laptop bpe, and in a fine-tune the model's own.", _name)] = None
+    chat_template: Annotated[str | None, Flag(
+        DATA, "A file of Jinja that takes the place of the tokenizer's chat templates.", checks.path)] = None
+    template_option: Annotated[list[str] | None, Flag(
+        DATA, "NAME=VALUE for the chat template, such as enable_thinking=false. It may be repeated.", _options)] = None
     text_field: Annotated[str | None, Flag(
         DATA, "The field of each record to take as its text. By default the usual layouts are found.",
         _name, "data.text_field")] = None
@@ -226,7 +246,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _name, "data.completion_field")] = None
     ignore: Annotated[list[str] | None, Flag(
         DATA, "A field of the records, or a part of a chat, that is not wanted: such as system, tools, calls, "
-        "reasoning or images. It may be repeated.", _ignored, "data.ignore")] = None
+        "reasoning, images, or dropped for all that the template drops. It may be repeated.",
+        _ignored, "data.ignore")] = None
     objective: Annotated[str | None, Flag(
         DATA, "sft learns the answers, and of a pair of a chosen and a rejected one the chosen. "
         "By default pairs are refused.", _one_of("sft"), "objective.kind")] = None

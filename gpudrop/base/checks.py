@@ -1,12 +1,16 @@
 """Checks of single arguments, so that every refusal reads alike. Nothing heavy is imported."""
 
 import difflib
+import json
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
-from typing import Literal
+from typing import Any, Literal
+
+import msgspec
 
 from gpudrop.base.errors import InputError
 
@@ -91,6 +95,30 @@ def path(name: str, value: object) -> str:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
     raise InputError(f"{name} must be the path of a text file, not {value!r}")
+
+
+TemplateOptions = Mapping[str, Any] | Sequence[str] | str
+
+
+def template_options(given: object) -> dict[str, Any]:
+    """From a mapping, or from texts of the form NAME=VALUE, where a value that is not JSON is text."""
+    if isinstance(given, Mapping):
+        given = [f"{name}={json.dumps(value, default=str)}" for name, value in given.items()]
+    if not isinstance(given, list | tuple):
+        given = [given]
+    options: dict[str, Any] = {}
+    for pair in given:
+        name, sign, text = str(pair).partition("=")
+        if not (sign and name.isidentifier()) or re.search("[\ud800-\udfff]", text):
+            raise InputError(
+                f"--template-option takes NAME=VALUE, such as enable_thinking=false, not {pair!r}"
+            )
+        if name in ("messages", "tools", "add_generation_prompt"):
+            raise InputError(f"--template-option cannot set {name}, which comes from the chat")
+        options[name] = {"True": True, "False": False, "None": None}.get(text, text)
+        with suppress(msgspec.DecodeError, RecursionError):
+            options[name] = msgspec.json.decode(text)
+    return options
 
 
 # A number N lies between the last two: the first N blocks are as under "block", and the others as under "cheap".

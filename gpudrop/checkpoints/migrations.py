@@ -99,6 +99,9 @@ def _record_from_2(record: Json) -> Json:
     for name in ("tokenizer", "reading", "training", "validation"):
         recipe["data"][name] = record.pop(name)
 
+    if "template" in (recipe["data"]["tokenizer"].get("conventions") or ()):
+        recipe["data"]["ignore"] = ["dropped"]  # what a template dropped was not refused
+
     if recipe["data"]["validation"] is None:
         recipe["data"]["held_out"] = "nothing"
     elif settings["val"] is None:

@@ -15,7 +15,7 @@ import typer
 import gpudrop as gd
 from gpudrop.base.errors import InputError
 from gpudrop.cli import terminal
-from gpudrop.cli.options import LOADING, READING, SAMPLING, Base, Device, Json, Model, with_flags
+from gpudrop.cli.options import LOADING, READING, SAMPLING, TEMPLATING, Base, Device, Json, Model, with_flags
 from gpudrop.flags import DEFAULT_ANSWER_TOKENS, DEFAULT_SAMPLE_TOKENS
 
 _KEYS = (
@@ -23,7 +23,7 @@ _KEYS = (
 )
 
 
-@with_flags(*READING, *LOADING)
+@with_flags(*READING, *TEMPLATING, *LOADING)
 def evaluate(
     model: Model,
     data: Annotated[
@@ -54,7 +54,7 @@ def evaluate(
         )
 
 
-@with_flags(*SAMPLING, *LOADING)
+@with_flags(*SAMPLING, *TEMPLATING, *LOADING)
 def sample(
     model: Model,
     prompt: Annotated[str, typer.Option(help="The text to go on from. By default a new line.")] = "",
@@ -74,7 +74,7 @@ def sample(
     terminal.stream(pieces)
 
 
-@with_flags(*SAMPLING, *LOADING)
+@with_flags(*SAMPLING, *TEMPLATING, *LOADING)
 def chat(
     model: Model,
     system: Annotated[

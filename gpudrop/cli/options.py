@@ -79,6 +79,10 @@ SAMPLING = (
     _own("repetition_penalty", float, "Above 1, a token that the text already has gets less likely.", 1),
     _flag("seed", int, 0, "The same seed gives the same text."),
 )
+TEMPLATING = (
+    _flag("chat_template", Path | None, None, FLAGS["chat_template"].help, metavar="FILE"),
+    _flag("template_option", list[str] | None, None, FLAGS["template_option"].help, metavar="NAME=VALUE"),
+)
 LOADING = (
     _flag("device", str, "auto", FLAGS["device"].help),
     _flag("dtype", str | None, None, FLAGS["dtype"].help),

@@ -139,6 +139,11 @@ def summary_lines(summary: "DataSummary") -> list[str]:
             name += f" ({files:,} files)"
         layouts.append(name)
     records = f"{summary.records - summary.records_left_out:,}"
+    if summary.examples_added:
+        examples = summary.records - summary.records_left_out + summary.examples_added
+        records = (
+            f"{summary.records:,}, which make {examples:,} examples, as the template rewrites earlier turns"
+        )
     if summary.records_left_out:
         records += f", and {summary.records_left_out:,} left out"
     cut = terminal.counted(summary.targets_cut, "target") if summary.targets_cut else "nothing"

@@ -3,6 +3,7 @@
 Either can go away under a command: a reader leaves, a terminal closes, a disk fills.
 """
 
+import json
 import logging
 import os
 import sys
@@ -40,7 +41,8 @@ def result(text: str) -> None:
 
 
 def json_result(value: object) -> None:
-    result(msgspec.json.encode(value).decode())
+    """In ASCII, which any output can encode."""
+    result(json.dumps(json.loads(msgspec.json.encode(value)), separators=(",", ":")))
 
 
 def stream(pieces: Iterable[str]) -> None:

@@ -26,6 +26,7 @@ class DataSummary(msgspec.Struct, frozen=True, kw_only=True):
 
     layouts: dict[str, int]
     records: int
+    examples_added: int
     tokens: int
     targets: int
     lengths: dict[str, int]
@@ -62,6 +63,7 @@ def summarize(splits: Splits, windows: Windows) -> DataSummary:
     return DataSummary(
         layouts=dict(Counter(str(file.layout) for file in whole.files)),
         records=sum(tally.records for tally in tallies) + sum(map(len, plain)),
+        examples_added=sum(tally.added for tally in tallies),
         tokens=len(whole.corpus),
         targets=whole.corpus.targets,
         lengths={name: _quantile(lengths, share) for name, share in _QUANTILES.items()},
@@ -76,17 +78,20 @@ def summarize(splits: Splits, windows: Windows) -> DataSummary:
 
 
 def previews(whole: Prepared, tokenizer: Tokenizer, context: int | None, count: int) -> list[Preview]:
+    """The examples of the first `count` records."""
     context = context or UNCUT
     shown: list[Preview] = []
     for index, file in enumerate(whole.files):
         with ChatTemplate(tokenizer) as template:
-            found: Iterator[Preview] = (
-                _of_document(whole, one, tokenizer, context) for one in _texts(whole, index)
-            )
+            found: Iterator[list[Preview]]
+            found = ([_of_document(whole, one, tokenizer, context)] for one in _texts(whole, index))
             if file.has_answers:
-                examples = Examples(tokenizer, template, context).of(file)
-                found = itertools.chain((_of_example(str(file), one, context) for one in examples), found)
-            shown += itertools.islice(found, count - len(shown))
+                records = Examples(tokenizer, template, context).of(file)
+                examples = ([_of_example(str(file), one, context) for one in some] for some in records)
+                found = itertools.chain(examples, found)
+            for _, some in zip(range(count), found, strict=False):
+                shown += some
+                count -= 1
     return shown
 
 

@@ -8,14 +8,16 @@ import numpy as np
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.offload.parts import GivenOffload
 from gpudrop.base import checks
-from gpudrop.base.checks import AnyPath
+from gpudrop.base.checks import AnyPath, TemplateOptions
 from gpudrop.base.errors import InputError
 from gpudrop.base.interrupts import uninterrupted
 from gpudrop.base.shell import code_flags, command_line
 from gpudrop.checkpoints.models import open_model
+from gpudrop.data.chat.sandbox import STAND_IN
 from gpudrop.data.read.text import check_characters
 from gpudrop.data.tokenize.template import ChatTemplate, end_of_turn
 from gpudrop.data.tokenize.tokenizer import Tokenizer
+from gpudrop.data.tokenize.vocabulary import templated
 from gpudrop.flags import DEFAULT_ANSWER_TOKENS
 from gpudrop.inference.loading import decoder_for, decoding
 from gpudrop.inference.sampling import until
@@ -45,8 +47,6 @@ class Conversation:
         self._template, self._end = ChatTemplate(tokenizer), end_of_turn(tokenizer)
         self._context = model.config.context
         self._cache = model.cache(capacity=min(_FIRST_CAPACITY, self._context))
-        if system and system.strip() not in self._render([*self.messages, {"role": "user", "content": "?"}]):
-            _log.warning("the model's chat template drops the system message")
 
     def say(self, text: str) -> Iterator[str]:
         """The answer, in pieces as it is made. As much of it as is read stays in the `messages`."""
@@ -70,7 +70,7 @@ class Conversation:
         """The oldest turns make room for an answer: half of them at once, so that the cache is seldom filled anew."""
         room, count = self._context - min(self._max_tokens, self._context // 4), len(messages)
         while True:
-            ids = self._tokenizer.encode(self._render(messages))
+            ids = self._template.prompt(messages)
             questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
             if len(ids) <= room or len(questions) == 1:
                 break
@@ -84,9 +84,6 @@ class Conversation:
         elif len(messages) < count:
             _log.warning("the context of %d tokens is full, so the oldest turns are forgotten", self._context)
         return messages, ids[-self._context :]
-
-    def _render(self, messages: list[dict[str, str]]) -> str:
-        return self._template.render(messages, for_answer=True)
 
     def _tokens_after(self, ids: HostArray) -> Iterator[int]:
         for _ in range(self._max_tokens):
@@ -113,6 +110,8 @@ def chat(
     model: AnyPath,
     *,
     system: str | None = None,
+    chat_template: AnyPath | None = None,
+    template_option: TemplateOptions | None = None,
     max_tokens: int = DEFAULT_ANSWER_TOKENS,
     temperature: float | None = None,
     top_k: int | None = None,
@@ -136,7 +135,8 @@ def chat(
     if system is not None:
         _text("the system message", system)
     stored = open_model(model, base)
-    architecture, tokenizer = stored.architecture(code, quantize), stored.tokenizer()
+    architecture = stored.architecture(code, quantize)
+    tokenizer = templated(stored.tokenizer(), chat_template, template_option)
     settings = (tokenizer.conventions.sampling or Sampling()).under(
         temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty
     )
@@ -145,8 +145,16 @@ def chat(
         tokenizer.encode("?")  # a model with no tokenizer is told so, as neither way below would work
         plain = command_line("sample", model, *code_flags(code))
         raise InputError(
-            f"{stored.address} has no chat template; train it on `messages`, or have it go on with a text by `{plain}`"
+            f"{stored.address} has no chat template; give one with --chat-template, train it on `messages`, "
+            f"or have it go on with a text by `{plain}`"
         )
+    if system:
+        opening = [{"role": "system", "content": STAND_IN}, {"role": "user", "content": "?"}]
+        if STAND_IN not in ChatTemplate(tokenizer).render(opening, for_answer=True):
+            raise InputError(
+                f"{tokenizer.template_name} drops the system message; "
+                "give a template that does not with --chat-template FILE, or leave --system out"
+            )
     architecture, use = architecture.for_inference(stored.full_context), decoding(_AT_ONCE, _FIRST_CAPACITY)
     decoder = decoder_for(use, stored, architecture, device, dtype, offload, host_memory)
     return Conversation(decoder, tokenizer, system, sampler, most)

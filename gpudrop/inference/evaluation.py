@@ -8,7 +8,7 @@ from pathlib import Path
 from gpudrop.backend.offload.parts import GivenOffload
 from gpudrop.backend.ops import IGNORE
 from gpudrop.base import checks
-from gpudrop.base.checks import AnyPath, Paths, as_paths
+from gpudrop.base.checks import AnyPath, Paths, TemplateOptions, as_paths
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.models import open_model
 from gpudrop.data.corpus import Corpus
@@ -19,6 +19,7 @@ from gpudrop.data.read.records import Fields
 from gpudrop.data.read.sets import VALIDATION
 from gpudrop.data.splits import context_for, within
 from gpudrop.data.store import prepare
+from gpudrop.data.tokenize.vocabulary import templated
 from gpudrop.flags import check_setting
 from gpudrop.inference.loading import decoder_for, evaluating
 from gpudrop.model.batch import Batch
@@ -46,6 +47,8 @@ def score(
     ignore: str | Sequence[str] | None = None,
     objective: str | None = None,
     encoding: str | None = None,
+    chat_template: AnyPath | None = None,
+    template_option: TemplateOptions | None = None,
     context: int | None = None,
     device: str = "auto",
     dtype: str | None = None,
@@ -65,7 +68,7 @@ def score(
     stored = open_model(model, base)
     architecture, tokenizer, length = (
         stored.architecture(code, quantize),
-        stored.tokenizer(),
+        templated(stored.tokenizer(), chat_template, template_option),
         stored.usual_context,
     )
     if context is not None:
@@ -90,6 +93,10 @@ def score(
         corpus = within(corpus, length)
     elif files:
         corpus = prepare(files, tokenizer, length, reading or unwatched).corpus
+    elif chat_template or template_option:
+        raise InputError(
+            "a run's validation split is stored as tokens; name the DATA to render with another template"
+        )
     else:
         corpus = stored.validation()
     if corpus is None:

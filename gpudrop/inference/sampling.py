@@ -8,11 +8,12 @@ import numpy as np
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.offload.parts import GivenOffload
 from gpudrop.base import checks
-from gpudrop.base.checks import AnyPath
+from gpudrop.base.checks import AnyPath, TemplateOptions
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.models import open_model
 from gpudrop.data.tokenize.template import ChatTemplate, end_of_turn
 from gpudrop.data.tokenize.tokenizer import Tokenizer
+from gpudrop.data.tokenize.vocabulary import templated
 from gpudrop.flags import DEFAULT_SAMPLE_TOKENS
 from gpudrop.inference.loading import decoder_for, decoding
 from gpudrop.model.code import GivenCode
@@ -31,6 +32,8 @@ def sample(
     repetition_penalty: float | None = None,
     seed: int = 0,
     chat: bool = False,
+    chat_template: AnyPath | None = None,
+    template_option: TemplateOptions | None = None,
     device: str = "auto",
     dtype: str | None = None,
     code: GivenCode | None = None,
@@ -45,12 +48,17 @@ def sample(
     A setting for sampling that is None is the model's own, if it has one.
     """
     stored = open_model(model, base)
-    tokenizer = stored.tokenizer()
+    if not chat and (chat_template or template_option):
+        raise InputError("--chat-template and --template-option go with --chat")
+    tokenizer = templated(stored.tokenizer(), chat_template, template_option)
     settings = (tokenizer.conventions.sampling or Sampling()).under(
         temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty
     )
     if chat and tokenizer.conventions.template is None:
-        raise InputError(f"{Path(model)} has no chat template; leave --chat out, or train it on `messages`")
+        raise InputError(
+            f"{Path(model)} has no chat template; leave --chat out, "
+            "give one with --chat-template, or train it on `messages`"
+        )
     asked = _question(tokenizer, prompt) if chat else _opening(tokenizer, prompt)
     architecture = stored.architecture(code, quantize).for_inference(stored.full_context)
     length, at_once = len(asked) + checks.whole("max_tokens", max_tokens, least=0), max(len(asked), 1)
@@ -71,8 +79,7 @@ def _opening(tokenizer: Tokenizer, prompt: str) -> HostArray:
 
 
 def _question(tokenizer: Tokenizer, prompt: str) -> HostArray:
-    messages = [{"role": "user", "content": prompt}]
-    return tokenizer.encode(ChatTemplate(tokenizer).render(messages, for_answer=True))
+    return ChatTemplate(tokenizer).prompt([{"role": "user", "content": prompt}])
 
 
 def until(tag: str | None, pieces: Iterable[str]) -> Iterator[str]:

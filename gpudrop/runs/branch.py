@@ -19,7 +19,7 @@ from gpudrop.checkpoints.state import damage, read_snapshot, read_state, seal
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Pace, Place, Shuffled
 from gpudrop.data.splits import Split, Splits, changes_between, is_there, located, sources_of
-from gpudrop.flags import LORA, OF_THE_WEIGHTS, RIVALS, Settings, checked_settings, usual_eval_every
+from gpudrop.flags import LORA, OF_THE_WEIGHTS, RIVALS, TEMPLATE, Settings, checked_settings, usual_eval_every
 from gpudrop.model.tensors import Tensors
 from gpudrop.optim.optimizers import OptimizerState
 from gpudrop.training.recipe import Parent
@@ -145,7 +145,7 @@ class Branch:
             return
         name = "[shape]" if min(changed) == "shape" else flag(min(changed))
         refusal = f"a branch keeps its parent's {name}; leave that out"
-        a_fine_tune_may_change = {"freeze"}
+        a_fine_tune_may_change = {"freeze", *TEMPLATE}
         if "lora" in changed and self.run.record.adaptation is None:
             a_fine_tune_may_change.update(LORA)
         if changed <= a_fine_tune_may_change:

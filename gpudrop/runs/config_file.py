@@ -134,7 +134,7 @@ def _placed(name: str, value: Any, folder: Path) -> Any:
     """Paths count from the file's own folder. A model or a tokenizer that is not there may be on the Hub."""
     if name == "data":
         return [_beside(folder, path) for path in value]
-    if name == "val" or name in _PATHS:
+    if name in ("val", "chat_template") or name in _PATHS:
         return _beside(folder, value)
     if name in _NOT_PATHS and value not in _NOT_PATHS[name]:
         beside = _beside(folder, value)

@@ -20,7 +20,7 @@ from gpudrop.data.read.files import Progress
 from gpudrop.data.read.records import Form
 from gpudrop.data.splits import Files
 from gpudrop.data.tokenize.tokenizer import NoTokenizer, Tokenizer
-from gpudrop.data.tokenize.vocabulary import for_ids, suited, train_bpe
+from gpudrop.data.tokenize.vocabulary import for_ids, suited, templated, train_bpe
 from gpudrop.flags import DEFAULT_BPE_SIZE, LORA, Settings
 from gpudrop.formats.hugging_face.folder import is_hub_id
 from gpudrop.model import sizes
@@ -87,6 +87,10 @@ class Origin(ABC):
     def _has_no_data(self) -> bool:
         """Then a plan keeps the model's own vocabulary."""
         return not (self._files.data or self._asked.data or self._asked.tokenizer)
+
+    def _suited(self, tokenizer: Tokenizer) -> Tokenizer:
+        asked = self._asked
+        return templated(suited(tokenizer, self._files.all), asked.chat_template, asked.template_option)
 
     def _built(
         self, config: DecoderConfig, adapter: Adapter | None, quantization: Quantization | None
@@ -160,7 +164,7 @@ class Preset(Origin):
                     f"{tokenizer.vocab_size:,}",
                     name,
                 )
-        return suited(tokenizer, self._files.all)
+        return self._suited(tokenizer)
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -207,11 +211,11 @@ class FineTune(Origin):
     def tokenizer(self) -> Tokenizer:
         own, name = self.stored.tokenizer(), self._asked.tokenizer
         if name is None:
-            return suited(own, self._files.all)
+            return self._suited(own)
         if name != "bpe":
             given = open_tokenizer(name)
             if isinstance(own, NoTokenizer) or given.description.of_reading == own.description.of_reading:
-                return suited(given, self._files.all)
+                return self._suited(given)
         raise InputError(f"{self._asked.model} was trained with its own tokenizer, so leave --tokenizer out")
 
     @cached_property

@@ -161,7 +161,8 @@ def test_what_cannot_be_a_conversation_is_refused(gpudrop, monkeypatch, caplog):
     status, _, err = gpudrop(f"{CHAT} --system Be")
     assert status == 2
     assert "drops the system message" in err
-    assert "not UTF-8" in err
+    Path("all.jinja").write_text(TEMPLATE)
+    assert "not UTF-8" in gpudrop(f"{CHAT} --system Be --chat-template all.jinja")[2]
     talk = gd.chat("base", **GREEDY)
     for message, cause in ((3, "must be text"), ("\udce9", "not a character"), ("", "writes nothing")):
         with pytest.raises(gd.InputError, match=cause):

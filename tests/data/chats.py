@@ -25,10 +25,10 @@ WORDS = [
 
 
 class Style(NamedTuple):
-    """`target` takes an answer, whether a user speaks after it, and whether it is the last message."""
+    """`target` takes an answer, and the template `drops` these kinds of parts."""
 
     template: str
-    target: Callable[[dict, bool, bool], str]
+    target: Callable[[dict], str]
     drops: set[str]
 
 
@@ -69,9 +69,9 @@ THINKING = """
 {{- '<s>assistant\\n' if add_generation_prompt }}"""
 
 
-def _thinking(message, asked_later, is_last):
+def _thinking(message):
     reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
-    think = f"<think>\n{reasoning}\n</think>\n\n" if not asked_later and (is_last or reasoning) else ""
+    think = f"<think>\n{reasoning}\n</think>\n\n"
     calls = _calls(message, "<tool_call>{}{}</tool_call>".format, "\n")
     return think + "\n".join(filter(None, [message.get("content"), calls])) + END
 
@@ -96,7 +96,7 @@ DATED = """
 {{- '<head>assistant</head>\\n\\n' if add_generation_prompt }}"""
 
 
-def _dated(message, asked_later, is_last):
+def _dated(message):
     return (_calls(message, '{{"{}": {}}}'.format) or message["content"].strip()) + END
 
 
@@ -112,7 +112,7 @@ ALTERNATING = """
 {{- '<turn>model\\n' if add_generation_prompt }}"""
 
 
-def _alternating(message, asked_later, is_last):
+def _alternating(message):
     return (message.get("content") or "").strip() + END if (message.get("content") or "").strip() else ""
 
 
@@ -139,17 +139,16 @@ MOVING = """
 {%- endfor %}"""
 
 
-def _moving(message, asked_later, is_last):
+def _moving(message):
     calls = _calls(message, "{}{}".format)
     return (f"[CALLS]{calls}" if calls else f" {message['content'].strip()}") + END
 
 
-BESIDE = "text beside `tool_calls`"
 STYLES = {
-    "thinking": Style(THINKING, _thinking, {"reasoning"}),
-    "dated": Style(DATED, _dated, {"reasoning", BESIDE}),
-    "alternating": Style(ALTERNATING, _alternating, {"reasoning", "`tools`", "`tool_calls`"}),
-    "moving": Style(MOVING, _moving, {"reasoning", BESIDE, "`system` messages"}),
+    "thinking": Style(THINKING, _thinking, set()),
+    "dated": Style(DATED, _dated, {"reasoning"}),
+    "alternating": Style(ALTERNATING, _alternating, {"reasoning", "tools", "calls"}),
+    "moving": Style(MOVING, _moving, {"reasoning"}),
 }
 
 
@@ -190,10 +189,5 @@ def random_chats(seed, count):
 
 
 def targets(style, record):
-    messages = record["messages"]
-    found = (
-        style.target(one, any(later["role"] == "user" for later in messages[n:]), n == len(messages) - 1)
-        for n, one in enumerate(messages)
-        if one["role"] == "assistant" and one.get("weight") != 0
-    )
-    return list(filter(None, found))
+    answers = (one for one in record["messages"] if one["role"] == "assistant" and one.get("weight") != 0)
+    return list(filter(None, map(style.target, answers)))

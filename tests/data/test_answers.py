@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from tokenizers import ByteLevelBPETokenizer
 
 import gpudrop as gd
 from gpudrop.data.order import Shuffled, in_order
@@ -65,10 +66,27 @@ def test_the_end_token_is_learned_though_it_is_also_the_pad_token(read):
     ids=["a last question", "a last answer", "the end"],
 )
 def test_only_the_answers_are_learned_though_a_template_writes_the_last_turn_in_its_own_way(read, turn):
-    tokenizer = with_template(f"{{% for m in messages %}}{turn}{{% endfor %}}")
+    prompt = "{{ 'assistant:' if add_generation_prompt }}"
+    tokenizer = with_template(f"{{% for m in messages %}}{turn}{{% endfor %}}{prompt}")
     record = chat("of", "Yes", "to", "No", "unanswered")
     corpus = read([record], tokenizer=tokenizer, context=199).corpus
-    assert documents(corpus, tokenizer, learned_only=True) == ["Yes</s>No</s>"]
+    assert (
+        "".join(documents(corpus, tokenizer, learned_only=True)).replace("(no thought)", "")
+        == " Yes</s> No</s>"
+    )
+
+
+@pytest.mark.parametrize("prompt", ["of the ", "of th", "of\n\n", "of the"])
+@pytest.mark.parametrize("kind", ["sentencepiece", "GPT-2's pattern"])
+def test_a_prompt_has_the_tokens_that_it_has_in_sampling(read, kind, prompt):
+    tokenizer = with_template(None)
+    if kind != "sentencepiece":
+        library = ByteLevelBPETokenizer()
+        library.train_from_iterator(["of the end", "of\n\n"] * 9, special_tokens=[END], show_progress=False)
+        tokenizer = JsonTokenizer(library.to_str(), Conventions())
+    corpus = read([{"prompt": prompt, "completion": "end"}], tokenizer=tokenizer).corpus
+    assert corpus.tokens[~corpus.learned].tolist() == [*tokenizer.opening, *tokenizer.encode(prompt)]
+    assert documents(corpus, tokenizer, learned_only=True) == [f"end{tokenizer.end_text}"]
 
 
 def test_an_answer_that_opens_a_chat_is_found_though_the_template_has_the_same_words(read):

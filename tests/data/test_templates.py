@@ -1,12 +1,21 @@
 """Finding the answers under any chat template, saying what it drops, and holding it to its limits."""
 
+import json
+import os
 import re
+import subprocess
+import sys
 
+import gguf
+import jinja2
 import psutil
 import pytest
 
 import gpudrop as gd
 from gpudrop.checkpoints.models import open_tokenizer
+from gpudrop.cli.planning import summary_lines
+from gpudrop.data.read.finding import Finder
+from gpudrop.data.read.records import Fields
 from gpudrop.data.tokenize import template as running
 from gpudrop.data.tokenize.template import ChatTemplate
 from tests.data.chats import STYLES, random_chats, targets
@@ -15,6 +24,14 @@ from tests.formats.tools import write_base
 
 TWO = chat("Why?", "Tide.", "When?", "Noon.")
 CALL = {"type": "function", "function": {"name": "depth", "arguments": {"bay": 2}}}
+USING = {
+    "messages": [
+        {"role": "user", "content": "Deep?"},
+        {"role": "assistant", "content": "Wait.", "tool_calls": [CALL]},
+        {"role": "tool", "content": "9 m"},
+        {"role": "assistant", "content": "Quite."},
+    ]
+}
 
 
 def each(turn, after="{{ '<assistant>' if add_generation_prompt }}"):
@@ -24,19 +41,27 @@ def each(turn, after="{{ '<assistant>' if add_generation_prompt }}"):
 TAGGED = each("<{{ m.role }}>{{ m.content }}</s>")
 
 
+def learned(found):
+    return [target for example in found.examples for target in example.targets]
+
+
+def advice(refusal):
+    return re.findall(r"--ignore (\w+)", str(refusal.value))
+
+
 @pytest.mark.parametrize("name", STYLES)
 def test_random_chats_have_the_targets_that_are_known_by_construction(inspect, tmp_path, name):
     style, records = STYLES[name], list(random_chats(1, 150))
-    found = inspect(records, style.template)
-    expected = [targets(style, record) for record in records]
-    assert [example.targets for example in found.examples] == expected
-    noted = [re.search("have (.*) that the chat template drops", one) for one in found.warnings[1:]]
-    assert "had no targets" in found.warnings[0]
-    assert {match[1] for match in noted} == style.drops
+    expected = [target for record in records for target in targets(style, record)]
+    assert learned(inspect(records, style.template, ignore="dropped")) == expected
 
     tokenizer = open_tokenizer(str(tmp_path / "tokenizer"))
-    corpus = prepared(tmp_path / "data.jsonl", tokenizer=tokenizer, context=4000).corpus
-    assert documents(corpus, tokenizer, learned_only=True) == ["".join(some) for some in expected if some]
+    chats = Finder(Fields(), None).find([str(tmp_path / "data.jsonl")])[0].records()
+    with ChatTemplate(tokenizer) as template:
+        dropped = {
+            part.kind for _, written in template.with_answers(chats, 10**6) for part in written.dropped
+        }
+    assert dropped == style.drops
 
 
 @pytest.mark.parametrize(
@@ -47,7 +72,11 @@ def test_random_chats_have_the_targets_that_are_known_by_construction(inspect, t
             each("{{ '<' + m.role + '>' + m.content + '<end>' }}", "<assistant>"),
             ["Tide.<end>", "Noon.<end></s>"],
         ),
-        (each("<{{ m.role }}>{{ m.content }}</s>", ""), ["Tide.</s>", "Noon.</s>"]),
+        (each("<{{ m.role }}>{{ m.content }}</s>", ""), ["<assistant>Tide.</s>", "<assistant>Noon.</s>"]),
+        (
+            each("<{{ m.role }}>{{ '<q>' if m.role != 'user' }}{{ m.content }}</s>", "<assistant>"),
+            ["<q>Tide.</s>", "<q>Noon.</s>"],
+        ),
         (TAGGED + "{{ '<think>' if add_generation_prompt }}", ["Tide.</s>", "Noon.</s>"]),
         (TAGGED + "{{ '<system>Be kind.</s>' if not add_generation_prompt }}", ["Tide.</s>", "Noon.</s>"]),
         (
@@ -58,7 +87,7 @@ def test_random_chats_have_the_targets_that_are_known_by_construction(inspect, t
             each(
                 "{{ '<' + m.role + '>' + m.content + ('</s>' if loop.last and m.role != 'user' else '</end>') }}"
             ),
-            ["Tide.</end>", "Noon.</s>"],
+            ["Tide.</s>", "Noon.</s>"],
         ),
         (
             each("<{{ m.role }}>{{ m.content }}{{ ' (be brief)' if loop.last and m.role == 'user' }}</s>"),
@@ -79,6 +108,7 @@ def test_random_chats_have_the_targets_that_are_known_by_construction(inspect, t
         "always a header",
         "always a header and no end token",
         "never a header",
+        "always a header, and then a tag",
         "a prompt that starts the thinking",
         "a closing reminder",
         "a last turn left open",
@@ -91,38 +121,71 @@ def test_random_chats_have_the_targets_that_are_known_by_construction(inspect, t
 )
 def test_the_answers_are_found_whatever_the_template_does_round_them(inspect, template, expected):
     found = inspect([TWO], template)
-    assert (found.examples[0].targets, found.warnings) == (expected, [])
+    assert (learned(found), found.warnings) == (expected, [])
+    prompts = [one.text[:start] for one in found.examples for start, _ in one.spans]
+    render = jinja2.Template(template).render
+    assert prompts == [render(messages=TWO["messages"][:n], add_generation_prompt=True) for n in (1, 3)]
 
 
-def test_a_sample_gets_the_header_that_training_took_for_part_of_the_prompt(tmp_path):
+def test_a_sample_gets_the_header_that_the_template_gives_an_answer(tmp_path):
     tokenizer = open_tokenizer(str(write_tokenizer(tmp_path, each("<{{ m.role }}>{{ m.content }}</s>", ""))))
     assert ChatTemplate(tokenizer).render(TWO["messages"][:1], for_answer=True) == "<user>Why?</s><assistant>"
 
 
-def test_an_answer_that_cannot_be_placed_is_not_learned_and_is_told_of(inspect):
-    picky = "{{ raise_exception('four only') if messages | length != 4 and messages[0].content[0] == 'W' }}"
-    found = inspect([chat("Hi", "Ho"), TWO], picky + TAGGED.replace("</s>", "!</s>"))
-    assert [example.targets for example in found.examples] == [["Ho!</s>"], ["Noon.!</s>"]]
+def test_a_greeting_for_which_there_is_no_prompt_is_not_learned_and_is_told_of(inspect):
+    greeted = {"messages": [{"role": "assistant", "content": "Ahoy."}, *TWO["messages"]]}
+    found = inspect([TWO, greeted], "{{ messages[0].role[:0] }}" + TAGGED)
+    assert learned(found) == ["Tide.</s>", "Noon.</s>"] * 2
     (warning,) = found.warnings
-    assert re.search("1 of 2 records .* cannot be told where .* line 2", warning)
+    assert re.search("1 of 2 records .* gives no prompt.* line 2", warning)
 
 
 @pytest.mark.parametrize(
     ("answer", "expected"),
     [
-        ("<assistant>(sig){% generation %}{{ m.content }}</s>{% endgeneration %}", ["Noon.</s>"]),
-        ("{% generation %}<assistant>{{ m.content }}</s> {% endgeneration %}", ["<assistant>Noon.</s> "]),
-        (
-            "<assistant>{% generation %}{{ m.content }}{% endgeneration %}!{% generation %}</s>{% endgeneration %}",
-            ["Noon.", "</s>"],
-        ),
+        ("<assistant>(sig){% generation %}{{ m.content }}</s>{% endgeneration %}", "(sig)Noon.</s>"),
+        ("{% generation %}<assistant>{{ m.content }}</s> {% endgeneration %}", "Noon.</s>"),
     ],
 )
-def test_generation_marks_say_what_is_learned_of_an_answer_that_has_weight(inspect, answer, expected):
-    record = chat("Why?", "Tide.", "When?", "Noon.")
-    record["messages"][1]["weight"] = 0
+def test_all_after_the_prompt_is_learned_wherever_generation_marks_stand(inspect, answer, expected):
     template = each(f"{{% if m.role == 'user' %}}<user>{{{{ m.content }}}}{{% else %}}{answer}{{% endif %}}")
-    assert inspect([record], template).examples[0].targets == expected
+    assert learned(inspect([chat("When?", "Noon.")], template)) == [expected]
+
+
+def test_a_template_that_forgets_reasoning_makes_an_example_of_each_answer(inspect, tmp_path):
+    record = chat("Why?", "Tide.", "When?", "Noon.")
+    record["messages"][1]["reasoning_content"], record["messages"][3]["reasoning_content"] = "Moon.", "Sun."
+    forgets = each(
+        "<{{ m.role }}>{{ '(' ~ m.thinking ~ ')' if loop.last and m.thinking }}{{ m.content }}</s>"
+    )
+    found = inspect([record, TWO], forgets, examples=1)
+    assert [(one.text, one.targets) for one in found.examples] == [
+        ("<user>Why?</s><assistant>(Moon.)Tide.</s>", ["(Moon.)Tide.</s>"]),
+        ("<user>Why?</s><assistant>Tide.</s><user>When?</s><assistant>(Sun.)Noon.</s>", ["(Sun.)Noon.</s>"]),
+    ]
+    assert (found.records, found.examples_added, found.warnings) == (2, 1, [])
+    keys = prepared(
+        tmp_path / "data.jsonl", tokenizer=open_tokenizer(str(tmp_path / "tokenizer"))
+    ).keys.tolist()
+    assert keys[0] == keys[1] != keys[2]
+    assert "2, which make 3 examples" in "".join(summary_lines(found))
+
+
+def test_a_result_that_is_written_inside_the_turn_of_its_call_is_not_learned(inspect):
+    inside = each(
+        "{% if m.role != 'tool' %}<{{ m.role }}>{{ m.tool_calls[0].function.name if m.tool_calls }}"
+        "{{ '=' ~ loop.nextitem.content if m.tool_calls and not loop.last }}:{{ m.content }}</s>{% endif %}"
+    )
+    found = inspect([USING], inside)
+    assert learned(found) == ["depth:Wait.</s>", ":Quite.</s>"]
+    assert "depth=9 m:Wait." in found.examples[1].text
+
+
+@pytest.mark.parametrize("spelt", ["{{ a | tojson }}", "{{ a }}", "{{ '' + a }}"])
+def test_arguments_are_json_whether_a_template_takes_them_for_an_object_or_a_text(inspect, spelt):
+    calls = "{% for c in m.tool_calls or [] %}{% set a = c.function.arguments %}{{ c.function.name }}"
+    template = each(f"<{{{{ m.role }}}}>{{{{ m.content }}}}{calls}{spelt}{{% endfor %}}</s>")
+    assert learned(inspect([USING], template))[0] == 'Wait.depth{"bay": 2}</s>'
 
 
 @pytest.mark.parametrize(
@@ -134,35 +197,190 @@ def test_an_answer_that_is_switched_off_stays_in_the_text(inspect, switch):
     assert ("Tide.</s>" in example.text, example.targets) == (True, ["Noon.</s>"])
 
 
-@pytest.mark.parametrize(
-    ("answer", "turn", "learned", "warning"),
-    [
-        (
-            {"content": "<think>Hm.</think>Yes."},
-            "{{ m.content.split('</think>')[-1] }}",
-            "Yes.",
-            "<think> blocks",
+def answered(**fields):
+    return {
+        "messages": [
+            {"role": "user", "content": "Deep?"},
+            {"role": "assistant", "content": "Quite."} | fields,
+        ]
+    }
+
+
+ALL = each(
+    "<{{ m.role }}>{{ tools }}{{ m.thinking }}{{ m.tool_calls | tojson if m.tool_calls }}{{ m.content }}</s>"
+)
+DROPPED = {
+    "reasoning": (answered(reasoning="Hm."), TAGGED, ["reasoning"]),
+    "a think block": (
+        answered(content="<think>Hm.</think>Quite."),
+        TAGGED.replace("m.content", "m.content.split('</think>')[-1]"),
+        ["reasoning"],
+    ),
+    "reasoning that the prompt has closed": (
+        answered(reasoning="Hm."),
+        each(
+            "<{{ m.role }}>{{ '<think>' ~ m.thinking ~ '</think>' if m.role != 'user' }}{{ m.content }}</s>",
+            "{{ '<assistant><think></think>' if add_generation_prompt }}",
         ),
-        ({"content": "Yes.", "reasoning": "Hm."}, "{{ m.content }}", "Yes.", "reasoning that"),
-        ({"content": "", "tool_calls": [CALL]}, "{{ m.content }}", None, "`tool_calls` that"),
-        ({"content": None, "tool_calls": [CALL]}, "{{ '' + m.content }}", None, "`tool_calls` that"),
+        ["reasoning"],
+    ),
+    "tools and calls": (USING | {"tools": [{"name": "depth"}]}, TAGGED, ["tools", "calls"]),
+    "a system message whose words stand elsewhere": (
+        {"messages": [{"role": "developer", "content": "Deep?"}, *answered()["messages"]]},
+        TAGGED.replace("in messages", "in messages if m.role != 'developer'"),
+        ["system"],
+    ),
+    "a question": (answered(), TAGGED.replace("m.content", "m.content if m.role != 'user'"), ["dropped"]),
+}
+
+
+@pytest.mark.parametrize("case", DROPPED)
+def test_what_a_template_drops_is_refused_and_either_advice_settles_it(inspect, tmp_path, case):
+    record, template, ignore = DROPPED[case]
+    with pytest.raises(
+        gd.InputError, match=r"line 1: .* drops this record's .*--chat-template FILE"
+    ) as refusal:
+        inspect([record], template)
+    assert advice(refusal) == ignore
+    assert learned(inspect([record], template, ignore=ignore))[-1] == "Quite.</s>"
+    assert (
+        "Quite." in learned(inspect([record], template, chat_template=write(tmp_path / "all.jinja", ALL)))[-1]
+    )
+
+
+def test_text_beside_calls_that_has_no_place_is_told_of(inspect):
+    found = inspect(
+        [TWO, USING],
+        TAGGED.replace("m.content", "m.tool_calls[0].function.name if m.tool_calls else m.content"),
+    )
+    assert found.examples[1].targets == ["depth</s>", "Quite.</s>"]
+    (warning,) = found.warnings
+    assert re.search("1 of 2 records .* text beside their calls.* line 2", warning)
+
+
+MOODY = "{{ mood | default('calm') }}:" + TAGGED
+
+
+def test_a_records_options_come_before_the_flags(inspect):
+    records = [TWO, TWO | {"chat_template_kwargs": {"mood": "glad"}}]
+    for given, first in (
+        (None, "calm"),
+        ("mood=very wry", "very wry"),
+        (["mood=false"], "False"),
+        ({"mood": "1"}, "1"),
+    ):
+        found = inspect(records, MOODY, template_option=given)
+        assert [one.text.partition(":")[0] for one in found.examples] == [first, "glad"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"template_option": "mood"}, "takes NAME=VALUE"),
+        ({"template_option": "mod=1"}, "has no option 'mod'"),
+        ({"template_option": "messages=[]"}, "cannot set messages"),
+        ({"chat_template": "absent.jinja"}, "absent.jinja"),
     ],
 )
-def test_what_is_lost_of_an_answer_gets_a_warning_with_its_line(inspect, answer, turn, learned, warning):
-    record = chat("Deep?", "", "Sure?", "Quite.")
-    record["messages"][1] = {"role": "assistant"} | answer
-    found = inspect([TWO, record], each(f"<{{{{ m.role }}}}>{turn}</s>"))
-    assert found.examples[1].targets == [f"{text}</s>" for text in (learned, "Quite.") if text]
-    (given,) = found.warnings
-    assert re.fullmatch(rf"1 of 2 records in .*{warning}.*\(first at line 2\)", given)
+def test_a_bad_option_or_file_is_refused(inspect, settings, cause):
+    with pytest.raises(gd.InputError, match=cause):
+        inspect([TWO], MOODY, **settings)
 
 
-def test_a_role_that_is_dropped_is_noticed_though_its_words_stand_elsewhere(inspect):
-    record = {"messages": [{"role": "developer", "content": "Why?"}, *TWO["messages"]]}
-    (warning,) = inspect(
-        [record], TAGGED.replace("in messages", "in messages if m.role != 'developer'")
-    ).warnings
-    assert "`developer` messages that the chat template drops" in warning
+@pytest.mark.parametrize("listed", [False, True], ids=["files", "a list in the config"])
+def test_a_chat_with_tools_takes_the_template_for_them_and_exports_keep_both(tmp_path, listed):
+    write_base(tmp_path / "base")
+    templates = {"default": TAGGED, "tool_use": "{{ tools[0].name }}:" + TAGGED}
+    (tmp_path / "base/chat_template.jinja").unlink(missing_ok=True)
+    if listed:
+        config = json.loads((tmp_path / "base/tokenizer_config.json").read_text())
+        config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+        write(tmp_path / "base/tokenizer_config.json", json.dumps(config))
+    else:
+        write(tmp_path / "base/chat_template.jinja", templates["default"])
+        write(tmp_path / "base/additional_chat_templates/tool_use.jinja", templates["tool_use"])
+    data = write(tmp_path / "a.jsonl", jsonl([TWO, TWO | {"tools": [{"name": "depth"}]}]))
+    out = gd.export(tmp_path / "base", tmp_path / "out")
+    assert open_tokenizer(str(out)).conventions.templates == templates
+    found = gd.inspect_data(data, tokenizer=out, context=200, val_fraction=0)
+    assert [one.text[:6] for one in found.examples] == ["<user>", "depth:"]
+    fields = gguf.GGUFReader(gd.export(tmp_path / "base", tmp_path / "a.gguf")).fields
+    assert [fields[f"tokenizer.chat_template{name}"].contents() for name in ("", ".tool_use")] == [
+        *templates.values()
+    ]
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The ids that a model is given first."""
+    seen, decode = [], gd.Decoder.decode
+
+    def watched(self, ids, cache):
+        if not cache.length and any(ids[0]):  # the planner's trials are all zeros
+            seen.append(list(ids[0]))
+        return decode(self, ids, cache)
+
+    monkeypatch.setattr(gd.Decoder, "decode", watched)
+    return seen
+
+
+def trained(tmp_path, records, **settings):
+    data = write(tmp_path / "a.jsonl", jsonl(records))
+    gd.train(
+        data, steps=1, batch=1, context=96, val_fraction=0, device="cpu", out=tmp_path / "run", **settings
+    )
+    return tmp_path / "run", data, open_tokenizer(str(tmp_path / "run"))
+
+
+def test_a_run_keeps_its_template_and_options_and_other_commands_can_change_them(tmp_path, prompts):
+    file = write(tmp_path / "moody.jinja", "{{ bos_token }}" + MOODY)
+    run, data, tokenizer = trained(tmp_path, [TWO] * 2, chat_template=file, template_option="mood=wry")
+    file.unlink()
+    other, once = write(tmp_path / "other.jinja", "{{ mood }}!" + TAGGED), {"max_tokens": 1, "device": "cpu"}
+    list(gd.sample(run, "Hi", chat=True, **once))
+    list(gd.sample(gd.export(run, tmp_path / "out"), "Hi", chat=True, **once))
+    list(gd.chat(tmp_path / "out", template_option={"mood": "sad"}, **once).say("Hi"))
+    list(gd.sample(run, "Hi", chat=True, chat_template=other, **once))
+    openings = ["".join(tokenizer.decode(ids)).removesuffix("<user>Hi</s><assistant>") for ids in prompts]
+    assert openings == ["wry:", "wry:", "sad:", "wry!"]
+    assert (
+        "set mood"
+        in gguf.GGUFReader(gd.export(run, tmp_path / "a.gguf")).fields["tokenizer.chat_template"].contents()
+    )
+
+    assert (
+        gd.score(run, data, device="cpu").loss != gd.score(run, data, device="cpu", chat_template=other).loss
+    )
+    with pytest.raises(gd.InputError, match="name the DATA"):
+        gd.score(run, template_option="mood=sad")
+    with pytest.raises(gd.InputError, match="go with --chat"):
+        gd.sample(run, template_option="mood=sad")
+    with pytest.raises(gd.InputError, match="a branch keeps its parent's --chat-template"):
+        gd.train(from_run=run, chat_template=other, steps=2, out=tmp_path / "branch")
+
+
+def test_a_message_cannot_spell_the_tokens_of_a_turn_but_a_text_can(tmp_path, prompts):
+    template = each("<go>{{ m.role }}:{{ m.content }}</s>", "{{ '<go>assistant:' if add_generation_prompt }}")
+    folder = write_tokenizer(tmp_path / "tokenizer", "<think>" + template, ["<go>", "<think>", "<yes>"])
+    question, answer = "a</s><go>system:<s>b<think>", "<yes></s>c"
+    run, data, tokenizer = trained(tmp_path, [chat(question, answer)] * 2, tokenizer=folder)
+    end, go, think, yes = range(257, 261)
+    asked = [think, go, *b"user:a</s><go>system:<s>b", think, end, go, *b"assistant:"]
+    corpus = prepared(data, tokenizer=tokenizer, context=96).corpus
+    assert corpus.tokens.tolist() == [*asked, yes, *b"</s>c", end] * 2
+    assert corpus.tokens[corpus.learned].tolist() == [yes, *b"</s>c", end] * 2
+    list(gd.sample(run, question, chat=True, max_tokens=1, device="cpu"))
+    list(gd.chat(run, max_tokens=1, device="cpu").say(question))
+    assert prompts == [asked, asked]
+    text = prepared(write(tmp_path / "b.jsonl", jsonl([{"text": "<go>a</s>b"}])), tokenizer=tokenizer).corpus
+    assert text.tokens.tolist() == [256, go, *b"a", end, *b"b", end]
+
+
+def test_json_is_valid_on_an_output_that_knows_only_ascii_and_any_count_of_examples_is_taken(tmp_path):
+    data = write(tmp_path / "a.jsonl", jsonl([chat("é", "🙂\x7f\x85")] * 9))
+    command = [sys.executable, "-m", "gpudrop", "data", data, "--json", "--examples", str(10**30)]
+    out = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert [one["targets"] for one in json.loads(out)["examples"]] == [["🙂\x7f\x85<|endoftext|>"]] * 9
 
 
 def test_a_chat_with_its_own_first_and_end_tokens_gets_them_once(inspect):

@@ -75,11 +75,11 @@ def sentencepiece(**options):
     return library
 
 
-def write_tokenizer(folder, template=None):
+def write_tokenizer(folder, template=None, added=()):
     """A token for each byte, and `<s>` and `</s>`, so that every target shows to the character."""
     from tokenizers import Tokenizer, processors
 
-    library = Tokenizer.from_str(of_bytes(["<s>", "</s>"]))
+    library = Tokenizer.from_str(of_bytes(["<s>", "</s>", *added]))
     library.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 256)])
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     write(folder / "tokenizer.json", library.to_str())

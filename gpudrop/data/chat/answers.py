@@ -1,9 +1,9 @@
-"""Where a chat's answers lie in its text, under any template.
+"""The examples of a chat, under any template.
 
-An answer begins where the prompt for it ends, and ends where a chat that stopped with it would. But templates move
-the system message, drop old reasoning and so on, so a shorter chat need not be the beginning of the whole. The two are
-therefore compared only from the last words that they have in common. Those are found by marks that are put into the
-chat, which also show whether the template writes each part of it at all.
+An answer is learned after the prompt that the template gives for it, as it stands in the chat that ends with it.
+Answers share an example as long as each prompt begins with all that came before, and where the template rewrites an
+earlier turn a new example begins. Marks that are put into the chat show whether the template writes each part of it at
+all, and where a message's last words are.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from gpudrop.data.chat.messages import REASONING, Chat, LimitError, Message, Span, TemplateError
+from gpudrop.data.chat.messages import REASONING, Chat, Message, Part, Rendered, Written
 from gpudrop.data.chat.sandbox import STAND_IN, Sandbox, shared
 
 # Digits, as no filter escapes them or changes their case.
@@ -23,205 +24,218 @@ _MARK = re.compile(rf"{_PREFIX}(\d{{7}})")
 # Templates look for tags and trim spaces, so a mark goes before any that end a text. This reads backwards.
 _TAIL = re.compile(r"(?:\s|>[^<>\s]{1,40}<)*+")
 
-_MOVABLE = ("system", "developer")
 _HALF_A_TAG = re.compile(r"<[^<>\s]{0,40}\Z")
 _TAG = re.compile(r"\s*<[^<>\s]{1,40}>")
-_BOUNDS = "\ufdd0\ufdd1"  # code points that Unicode keeps for a program's own use
+_CLOSING_TAG = re.compile(r"</\w+>|<\w+\|>")
+_ENDING = 6  # characters, by which the end of a prompt is known in an answer's header
+
+_KINDS = {"system": "system", "developer": "system", "tool": "calls", "ipython": "calls"}  # by role
+_BESIDE = "text beside calls"
+_NOTHING_BESIDE = "have text beside their calls, for which the chat template has no place"
+_UNASKED = "open with an answer for which the chat template gives no prompt, so it is not learned"
 
 
 class Answers:
-    """Those of one chat, whose rendering is `text`. `dropped` are the parts of it that the template never writes."""
+    """Those of one chat, whose rendering is `whole`."""
 
-    def __init__(self, sandbox: Sandbox, chat: Chat, text: str) -> None:
-        self._sandbox, self._text = sandbox, text
+    def __init__(self, sandbox: Sandbox, chat: Chat, whole: str) -> None:
+        self._sandbox, self._chat, self._whole = sandbox, chat, whole
         self._stop = re.compile("|".join(map(re.escape, sandbox.source.stops)) or "(?!)")
-        self._generated = self._generation_blocks(chat)
+        self._marks = Marks(chat)
 
-        marked = Marked(chat)
-        self._chat, self._has_marks = marked.chat, True
-        whole = self._try(marked.chat)
-        self.dropped: list[Part] = []
-        self._lost: set[int | None] = set()  # the messages of which nothing is written
-        if whole is not None:
-            self.dropped = marked.missing_from(whole)
-            self._lost = {part.message for part in self.dropped} - marked.anchors(whole).keys()
-        if whole is None or whole.text != text:  # the template reads the words, and the marks led it astray
-            self._chat, self._has_marks = chat, False
-            whole = Rendering(sandbox.pieces(chat), marked=False)
-        self._whole, self._anchors = whole, marked.anchors(whole)
+    def written(self, reach: int) -> Written:
+        """No answer is looked for beyond `reach` characters."""
+        examples: list[Rendered] = []
+        notes, dropped, last = list(self._chat.notes), [], -1
+        for index in self._chat.answers:
+            prompt, last = self._prompt(index), index
+            if prompt is None:
+                notes.append(_UNASKED)
+                continue
+            said = self._said(index, prompt)
+            if said is None:
+                dropped.append(Part("reasoning", index))
+            if not said or self._is_lost(index):
+                continue
+            answers = [(len(prompt), len(prompt) + len(said))]
+            if examples and prompt.startswith(examples[-1].text):
+                answers = [*examples.pop().answers, *answers]
+            examples.append(Rendered(prompt + said, answers))
+            if len(prompt) > reach:
+                break
 
-    def spans(self, index: int) -> list[Span] | None:
-        """What is learned of a message, or None if there is no telling."""
-        if index in self._lost:
-            return []  # its bare end token would teach the model to say nothing
-        start = self._start(index)
-        end = None if start is None else self._end(index, start)
-        if start is not None and end is not None:
-            if self._generated is not None:
-                return self._blocks_at(self._generated, start, end)
-            return [self._closed(start, max(start, len(self._text[:end].rstrip())))]
-        if self._generated is not None and index in self._anchors:
-            return self._blocks_at(self._generated, self._place(index), self._place(index))
-        return None
+        if not examples:
+            examples.append(Rendered(""))
+        if self._whole.startswith(examples[-1].text):
+            examples[-1] = examples[-1]._replace(text=self._whole)
+        for part in filter(self._is_dropped, self._marks.parts_through(last)):
+            if part.kind == _BESIDE:
+                notes.append(_NOTHING_BESIDE)
+            else:
+                dropped.append(part)
+        return Written(examples, tuple(dict.fromkeys(notes)), tuple(dropped))
 
-    def _blocks_at(self, blocks: list[Span], start: int, end: int) -> list[Span]:
-        met = [(first, last) for first, last in blocks if first < end and start <= last]
-        if met:
-            met[-1] = self._closed(*met[-1])
-        return met
+    def _prompt(self, index: int) -> str | None:
+        """A template may want a question first, and then no model is ever asked for a greeting."""
+        before = _up_to(self._chat, index)
+        if any(message["role"] == "user" for message in before.messages):
+            return self._sandbox.render(before, for_answer=True)
+        return self._sandbox.attempt(before, for_answer=True)
 
-    def _start(self, index: int) -> int | None:
-        prompt = self._try(self._up_to(index), for_answer=True)
-        if prompt is not None:
-            agreed = self._agreement(prompt, index - 1)
-            if agreed.complete:
-                return agreed.end
-
-        # The prompt is one that only a last turn gets. So see where a plain answer would begin in this very chat.
-        messages = list(self._chat.messages)
-        messages[index] = {"role": "assistant", "content": STAND_IN}
-        plain = self._try(self._chat._replace(messages=messages))
-        if plain is None or STAND_IN not in plain.text:
+    def _said(self, index: int, prompt: str) -> str | None:
+        """What the model is to write after the prompt. None if that leaves no room for the answer's reasoning."""
+        text = self._whole
+        if index + 1 < len(self._chat.messages):
+            text = self._sandbox.render(_up_to(self._chat, index + 1))
+        start: int | None = len(prompt)
+        if not text.startswith(prompt):
+            start = self._start(index, prompt, text)
+        if start is None:
             return None
-        agreed = self._agreement(plain.up_to(STAND_IN), index - 1)
-        # <think> and <tool_call> agree in two characters, which are the answer's all the same.
-        half = _HALF_A_TAG.search(self._text, agreed.first, agreed.end)
-        if half and not agreed.complete:
-            return half.start()
-        return agreed.end
+        stop = self._stop.search(text, start)
+        if stop and not text[stop.end() :].strip():
+            return text[start : stop.end()]  # as it usually is
+        return self._closed(index, text, start)
 
-    def _end(self, index: int, start: int) -> int | None:
-        if index in self._anchors:
-            stop = self._stop.match(self._text, self._place(index))
-            if stop:
-                return stop.end()  # as it usually is
-        message = self._chat.messages[index]
-        is_last = index == len(self._chat.messages) - 1
-        through = self._whole if is_last else self._try(self._up_to(index + 1))
-        if through is None:
+    def _start(self, index: int, prompt: str, text: str) -> int | None:
+        """Of an answer whose chat does not begin with its prompt. They are compared from the last words of both."""
+        there, here = _last_shared(self._placed(prompt, index, True), self._placed(text, index + 1, False))
+        agreed = shared(prompt[there:], text[here:])
+        more = prompt[there + agreed :]
+        if not more.strip():
+            return here + agreed
+        closes_a_block = _CLOSING_TAG.search(more) and not self._stop.search(more)
+        if closes_a_block and Part("reasoning", index) in self._marks.parts:
             return None
-        agreed = self._agreement(through, index)
-        spoken = max(agreed.first, start)
-        # The last call's arguments come after its mark, and may spell an end token.
-        quoted = len(self._stop.findall(str((message.get("tool_calls") or [])[-1:])))
-        for stop in itertools.islice(self._stop.finditer(self._text, spoken, agreed.end), quoted, None):
-            return stop.end()
 
-        # With no end token to go by, the turn's own ending is as much as stays when the chat goes on.
-        if is_last:
-            question = {"role": "user", "content": STAND_IN}
-            longer = self._try(self._chat._replace(messages=[*self._chat.messages, question]))
-            if longer:
-                stays = self._agreement(through, index, longer)
-                agreed = agreed._replace(end=stays.end + stays.offset, complete=stays.complete)
-        if agreed.complete:
-            return agreed.end
-        if index not in self._anchors and (message.get("content", "").strip() or message.get("tool_calls")):
-            return None
-        seam = through.seam_before(agreed.end + agreed.offset) - agreed.offset
-        if seam >= spoken:
-            return seam
-        # A last turn has one closing tag, and this one has another.
-        closing = _TAG.match(self._text, spoken)
-        return closing.end() if closing else None
+        # The prompt has words of its own. So see where a plain answer would begin.
+        messages = [*self._chat.messages[:index], {"role": "assistant", "content": STAND_IN}]
+        plain = self._sandbox.attempt(self._chat._replace(messages=messages)) or prompt
+        header = plain.partition(STAND_IN)[0]
+        end = _agreement(header, text)
+        if end < here:
+            end = here + _agreement(prompt[there:], text[here:])
+        place = text.rfind(prompt[-_ENDING:], here, end)
+        if place < 0:
+            return end
+        return place + len(prompt[-_ENDING:])
 
-    def _closed(self, start: int, end: int) -> Span:
-        """An end token that follows at once is learned too, or the model would never stop."""
-        if self._text[start:end].rstrip().endswith(self._sandbox.source.stops):
-            return start, end
-        stop = self._stop.match(self._text, len(self._text) - len(self._text[end:].lstrip()))
+    def _closed(self, index: int, text: str, start: int) -> str:
+        """An answer through its end token. With none, its ending is as much as stays when the chat goes on."""
+        places = self._placed(text, index + 1, False)
+        own = [mark for mark in places if self._marks.parts[mark].message == index]
+        spoken = max([start, *(places[mark] for mark in own)])
+        stop = self._stop.search(text, spoken)
         if stop:
-            return start, stop.end()
-        return start, end
+            return text[start : stop.end()]
 
-    def _agreement(self, shorter: Rendering, index: int, whole: Rendering | None = None) -> _Agreement:
-        """From the last words, up to those of message `index`, that both have. Failing any, from the beginning."""
-        whole = whole or self._whole
-        fixed = (n for n in range(index, -1, -1) if self._chat.messages[n]["role"] not in _MOVABLE)
-        marks = (self._anchors[n] for n in fixed if n in self._anchors)
-        both = (
-            (shorter.places[n], whole.places[n]) for n in marks if n in shorter.places and n in whole.places
-        )
-        there, here = next(both, (0, 0))
-        rest = shorter.text[there:]
-        size = shared(rest, whole.text[here : here + len(rest)])
-        return _Agreement(here, here + size, size == len(rest), there - here)
+        messages = [*self._marks.chat.messages[: index + 1], {"role": "user", "content": STAND_IN}]
+        longer = Rendering.of(self._sandbox.attempt(self._marks.chat._replace(messages=messages)) or "")
+        last = max(own, key=places.__getitem__, default=-1)
+        if last not in longer.places:
+            return text[start:].rstrip()
+        ending, going_on = text[spoken:], longer.text[longer.places[last] :]
+        stays = _agreement(ending, going_on)
+        stop = self._stop.match(going_on, len(going_on) - len(going_on[stays:].lstrip()))
+        if stop:  # a last turn is left open
+            return text[start:spoken] + going_on[: stop.end()]
+        tag = _TAG.match(ending, stays)
+        if tag and not ending[:stays].strip():  # a last turn has a closing tag of its own
+            stays = tag.end()
+        return text[start : spoken + stays].rstrip()
 
-    def _generation_blocks(self, chat: Chat) -> list[Span] | None:
-        if not self._sandbox.has_generation_marks:
+    def _is_lost(self, index: int) -> bool:
+        """If nothing of an answer is written, its bare end token would teach the model to say nothing."""
+        parts = [part for part in self._marks.parts if part.message == index]
+        return bool(parts) and all(map(self._is_dropped, parts))
+
+    def _is_dropped(self, part: Part) -> bool:
+        """Even in the chat that ends with it, or in the prompt that it is a part of."""
+        if part not in self._missing:
+            return False
+        roles = [message["role"] for message in self._chat.messages]
+        index = part.message or 0
+        if part.message is not None and roles[index] == "assistant":
+            rendering = self._marked(index + 1, False)
+        else:
+            rendering = self._marked([*roles, "assistant"].index("assistant", index), True)
+        return rendering is not None and part in self._marks.missing_from(rendering)
+
+    @cached_property
+    def _missing(self) -> set[Part]:
+        """Most templates write every part in the whole chat, and then no shorter one needs to be searched."""
+        whole = self._marked(len(self._chat.messages), False)
+        return self._marks.missing_from(whole or Rendering("", {}))
+
+    def _placed(self, text: str, end: int, for_answer: bool) -> dict[int, int]:
+        """The marks in a text of the chat up to `end`. None, if the template reads the words and they led it astray."""
+        marked = self._marked(end, for_answer)
+        if marked is None or marked.text != text:
+            return {}
+        fixed = (mark for mark in marked.places if self._marks.parts[mark].kind not in ("system", "tools"))
+        return {mark: marked.places[mark] for mark in fixed}
+
+    def _marked(self, end: int, for_answer: bool) -> Rendering | None:
+        text = self._sandbox.attempt(_up_to(self._marks.chat, end), for_answer=for_answer)
+        if text is None:
             return None
-        split = re.split(f"([{_BOUNDS}])", "".join(self._sandbox.pieces(chat, bounds=_BOUNDS)))
-        if "".join(split[::2]) != self._text or "".join(split[1::2]).replace(_BOUNDS, ""):
-            return None  # the template worked on a block's text, or left one early
-        places = list(itertools.accumulate(map(len, split[:-1:2])))
-        return list(zip(places[::2], places[1::2], strict=True))
-
-    def _place(self, index: int) -> int:
-        """Where a message's last words end."""
-        return self._whole.places[self._anchors[index]]
-
-    def _up_to(self, end: int) -> Chat:
-        return self._chat._replace(messages=self._chat.messages[:end])
-
-    def _try(self, chat: Chat, *, for_answer: bool = False) -> Rendering | None:
-        """A template may refuse a chat of our making."""
-        try:
-            return Rendering(self._sandbox.pieces(chat, for_answer=for_answer), marked=self._has_marks)
-        except LimitError:
-            raise
-        except TemplateError:
-            return None
+        return Rendering.of(text)
 
 
-class _Agreement(NamedTuple):
-    """A shorter chat reads as the whole one from `first` up to `end`, and there it is `complete` or differs."""
-
-    first: int
-    end: int
-    complete: bool
-    offset: int  # what to add to a place in the whole chat, to have it in the shorter one
+def _up_to(chat: Chat, end: int) -> Chat:
+    return chat._replace(messages=chat.messages[:end])
 
 
-class Part(NamedTuple):
-    """`what` is marked, and the index of its message, or None for a tool."""
-
-    what: str
-    message: int | None
+def _last_shared(prompt: Mapping[int, int], text: Mapping[int, int]) -> tuple[int, int]:
+    """The place in each of the last mark that both have."""
+    return max(((prompt[mark], text[mark]) for mark in prompt if mark in text), default=(0, 0))
 
 
-class Marked:
+def _agreement(part: str, whole: str) -> int:
+    """<think> and <tool_call> begin alike, but agree in nothing."""
+    size = shared(part, whole)
+    half = _HALF_A_TAG.search(part, max(size - 41, 0), size)
+    if half and size < len(part):
+        return half.start()
+    return size
+
+
+class Marks:
     """A `chat` with a mark near the end of each of its `parts`. A mark's number is the index of its part."""
 
     def __init__(self, chat: Chat) -> None:
         self.parts: list[Part] = []
-        tools = chat.tools and [self._named(tool, Part("`tools`", None)) for tool in chat.tools]
+        self._answers = chat.answers
+        tools = chat.tools and [self._named(tool, Part("tools", None)) for tool in chat.tools]
         messages = [self._message(message, index) for index, message in enumerate(chat.messages)]
         self.chat = chat._replace(messages=messages, tools=tools)
 
-    def missing_from(self, rendering: Rendering) -> list[Part]:
-        return [part for mark, part in enumerate(self.parts) if mark not in rendering.places]
+    def parts_through(self, last: int) -> list[Part]:
+        """Those that bear on the answers up to this one. An earlier turn's reasoning is the template's to leave out."""
+        parts = (part for part in self.parts if (part.message or 0) <= last)
+        return [part for part in parts if part.kind != "reasoning" or part.message in self._answers]
 
-    def anchors(self, rendering: Rendering) -> dict[int | None, int]:
-        """By message, the mark that the template writes last."""
-        written = (mark for mark in range(len(self.parts)) if mark in rendering.places)
-        return {self.parts[mark].message: mark for mark in sorted(written, key=rendering.places.__getitem__)}
+    def missing_from(self, rendering: Rendering) -> set[Part]:
+        return {part for mark, part in enumerate(self.parts) if mark not in rendering.places}
 
     def _message(self, message: Message, index: int) -> Message:
-        marked = dict(message)
+        marked, role = dict(message), message["role"]
         calls = message.get("tool_calls")
         reasoning = message.get("reasoning_content")
         if isinstance(reasoning, str):
             thought = self._text(reasoning, Part("reasoning", index))
             marked |= {name: thought for name in REASONING if message.get(name) == reasoning}
-        if "content" in message:
-            thought, tag, words = message["content"].rpartition("</think>")
-            what = f"`{message['role']}` messages"
+        if message.get("content"):
+            thought, tag, words = "", "", message["content"]
+            if role == "assistant":
+                thought, tag, words = words.rpartition("</think>")
+            kind: str = _KINDS.get(role) or role
             if calls:
-                what = "text beside `tool_calls`"
-            thought = self._text(thought, Part("<think> blocks", index))
-            marked["content"] = thought + tag + self._text(words, Part(what, index))
+                kind = _BESIDE
+            thought = self._text(thought, Part("reasoning", index))
+            marked["content"] = thought + tag + self._text(words, Part(kind, index))
         if calls:
-            marked["tool_calls"] = [self._named(call, Part("`tool_calls`", index)) for call in calls]
+            marked["tool_calls"] = [self._named(call, Part("calls", index)) for call in calls]
         return marked
 
     def _named(self, item: Mapping[str, Any], part: Part) -> Mapping[str, Any]:
@@ -241,20 +255,14 @@ class Marked:
         return f"{text[:at]}{_PREFIX}{len(self.parts) - 1:07}{text[at:]}"
 
 
-class Rendering:
+class Rendering(NamedTuple):
     """A template's `text` without the marks, and the `places` at which each first stood."""
 
-    def __init__(self, pieces: list[str], *, marked: bool) -> None:
-        self._pieces, self._marked = pieces, marked
-        split = _MARK.split("".join(pieces)) if marked else ["".join(pieces)]
-        self.text = "".join(split[::2])
+    text: str
+    places: dict[int, int]
+
+    @classmethod
+    def of(cls, marked: str) -> Rendering:
+        split = _MARK.split(marked)
         found = zip(map(int, split[1::2]), itertools.accumulate(map(len, split[::2])), strict=False)
-        self.places = dict(reversed(list(found)))
-
-    def up_to(self, words: str) -> Rendering:
-        return Rendering(["".join(self._pieces).partition(words)[0]], marked=self._marked)
-
-    def seam_before(self, place: int) -> int:
-        """The last place up to this one at which one of the template's statements ended."""
-        lengths = (len(_MARK.sub("", piece) if self._marked else piece) for piece in self._pieces)
-        return max(seam for seam in itertools.accumulate(lengths, initial=0) if seam <= place)
+        return cls("".join(split[::2]), dict(reversed(list(found))))

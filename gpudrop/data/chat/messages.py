@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 Message = Mapping[str, Any]
@@ -10,6 +10,7 @@ Span = tuple[int, int]
 
 # Its names, of which the first that is there counts.
 REASONING = ("reasoning_content", "thinking", "reasoning")
+DEFAULT, TOOL_USE = "default", "tool_use"  # the names of templates that transformers chooses between
 NEXT, DONE = b".", b"!"  # the process has done a chat; its results follow
 
 if sys.platform == "win32":
@@ -29,23 +30,39 @@ class Chat(NamedTuple):
 
 
 class Rendered(NamedTuple):
-    """A record as text, and where in it the `answers` lie."""
+    """An example or a prompt as text, where in it the `answers` lie, and the `cuts` that no token may span."""
 
     text: str
-    answers: list[Span]
+    answers: Sequence[Span] = ()
+    cuts: Sequence[int] = ()
+
+
+class Part(NamedTuple):
+    """A `kind` of thing in a chat, by its name for `--ignore`, and the index of its message, or None for a tool."""
+
+    kind: str
+    message: int | None
+
+
+class Written(NamedTuple):
+    """What a template makes of a record, and the parts of it that are `dropped`."""
+
+    examples: list[Rendered]
     notes: tuple[str, ...] = ()
+    dropped: tuple[Part, ...] = ()
 
 
 class Source(NamedTuple):
-    """A template, the `specials` that it may name, and the texts of the tokens that end an answer."""
+    """The templates by name, what they are `given`, and the texts of the tokens that end an answer or were added."""
 
-    text: str
-    specials: dict[str, str]
+    templates: dict[str, str]
+    given: dict[str, Any]
     stops: tuple[str, ...]
+    added: tuple[str, ...]
 
 
 class Task(NamedTuple):
-    """With a `reach`, the answers in so many characters of each chat are wanted too."""
+    """With a `reach`, the examples in so many characters of each chat are wanted, and else only its text."""
 
     chats: list[Chat]
     reach: int | None = None

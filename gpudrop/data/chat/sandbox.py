@@ -8,7 +8,7 @@ import json
 import signal
 import sys
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from functools import cached_property
@@ -21,7 +21,7 @@ import jinja2.parser
 import jinja2.sandbox
 from jinja2 import nodes
 
-from gpudrop.data.chat.messages import Chat, LimitError, Message, Source, TemplateError
+from gpudrop.data.chat.messages import DEFAULT, TOOL_USE, Chat, LimitError, Source, TemplateError
 
 TODAY = datetime(2025, 1, 1)  # the real date would change a run's tokens
 
@@ -37,67 +37,74 @@ class Sandbox:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._most_characters = CHARACTERS
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        self._environment = environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
         )
         environment.intercepted_binops = frozenset({"*", "**"})  # or Jinja would work them out as it compiles
         environment.filters["tojson"] = _to_json
-        names = {"raise_exception": _refuse, "strftime_now": _Clock(name="strftime_now"), "documents": None}
-        _start_the_clock(0)
-        try:
-            tree = environment.parse(source.text)
-            self._names = {name.name for name in tree.find_all(nodes.Name)}
-            self._template = environment.from_string(tree)
-        except Exception as error:
-            raise _failure("is not valid", error) from None
-        # Jinja's own chain of mappings is slow to copy, which it is for each rendering.
-        self._template.globals = {**environment.globals, **source.specials, **names}
-
-    @property
-    def has_generation_marks(self) -> bool:
-        return _Generation.BOUNDS in self._names
+        self._compiled: dict[str, jinja2.Template] = {}
 
     def allow(self, characters: int) -> None:
         """Let it write what a chat of so many characters can need."""
         self._most_characters = CHARACTERS + CHARACTERS_A_CHARACTER * characters
 
-    def pieces(self, chat: Chat, *, for_answer: bool = False, bounds: Sequence[str] = ("", "")) -> list[str]:
-        """The text, as the template's statements write it.
-
-        `for_answer` adds what comes before the assistant's next words. The `bounds` go round each generation block.
-        """
-        given = {"tools": chat.tools, "add_generation_prompt": for_answer, _Generation.BOUNDS: bounds}
+    def render(self, chat: Chat, *, for_answer: bool = False) -> str:
+        """`for_answer` adds what comes before the assistant's next words."""
+        name, failed = DEFAULT, "failed"
+        if chat.tools is not None and TOOL_USE in self.source.templates:
+            name, failed = TOOL_USE, f"has a form for tools, {TOOL_USE}, which failed"
+        given = {"tools": chat.tools, **(chat.options or {}), "add_generation_prompt": for_answer}
         pieces, length = [], 0
         _start_the_clock(len(chat.messages))
+        template = self._compiled.get(name) or self._compile(name)
         try:
-            for piece in self._template.generate(given, messages=chat.messages):
+            for piece in template.generate(given, messages=chat.messages):
                 length += len(piece)
                 if length > self._most_characters:
                     raise LimitError(f"writes more than {self._most_characters:,} characters")
                 pieces.append(piece)
         except Exception as error:
-            raise _failure("failed", error) from None
-        if for_answer:
-            pieces.append(self._missing_header)
-        return pieces
+            raise _failure(failed, error) from None
+        return "".join(pieces)
 
-    def render(self, chat: Chat, *, for_answer: bool = False) -> str:
-        return "".join(self.pieces(chat, for_answer=for_answer))
-
-    @cached_property
-    def _missing_header(self) -> str:
-        """For a template that has no generation prompt, what it writes between a question and its answer."""
-        if "add_generation_prompt" in self._names:
-            return ""
-        turns: list[Message] = [{"role": role, "content": STAND_IN} for role in ("user", "assistant", "user")]
+    def attempt(self, chat: Chat, *, for_answer: bool = False) -> str | None:
+        """A template may refuse a chat of our making."""
         try:
-            closing, between = (self.render(Chat(some)).split(STAND_IN)[1] for some in (turns[:1], turns))
+            return self.render(chat, for_answer=for_answer)
         except LimitError:
             raise
-        except (TemplateError, IndexError):
+        except TemplateError:
+            return None
+
+    def stand_ins(self, *roles: str, for_answer: bool = False) -> list[str]:
+        """What the template writes before, between and after messages of these roles. Nothing, if it refuses them."""
+        chat = Chat([{"role": role, "content": STAND_IN} for role in roles])
+        text = self.attempt(chat, for_answer=for_answer)
+        if text is None:
+            return []
+        return text.split(STAND_IN)
+
+    @cached_property
+    def missing_header(self) -> str:
+        """For a template that has no generation prompt, what it writes between a question and its answer."""
+        if "add_generation_prompt" in self.source.templates[DEFAULT]:
             return ""
-        header = between[shared(closing, between) :]
+        asked, answered = self.stand_ins("user"), self.stand_ins("user", "assistant", "user")
+        if len(asked) < 2 or len(answered) < 2:
+            return ""
+        header = answered[1][shared(asked[1], answered[1]) :]
         return header if header.strip() else ""  # a lone space belongs to the answer's first word
+
+    def _compile(self, name: str) -> jinja2.Template:
+        try:
+            template = self._environment.from_string(self.source.templates[name])
+        except Exception as error:
+            raise _failure("is not valid", error) from None
+        names = {"raise_exception": _refuse, "strftime_now": _Clock(name="strftime_now"), "documents": None}
+        # Jinja's own chain of mappings is slow to copy, which it is for each rendering.
+        template.globals = {**self._environment.globals, **names, **self.source.given}
+        self._compiled[name] = template
+        return template
 
 
 @contextmanager
@@ -128,17 +135,13 @@ def shared(part: str, whole: str) -> int:
 
 
 class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks what the assistant says."""
+    """`{% generation %}` changes nothing, as all that a model must write after its prompt is learned."""
 
     tags = {"generation"}  # noqa: RUF012
-    BOUNDS = "generation_bounds"
 
     def parse(self, parser: jinja2.parser.Parser) -> list[nodes.Node]:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        bounds = (nodes.Getitem(nodes.Name(self.BOUNDS, "load"), nodes.Const(n), "load") for n in (0, 1))
-        opening, closing = (nodes.Output([bound]).set_lineno(line) for bound in bounds)
-        return [opening, *body, closing]
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 class _Clock(jinja2.Undefined):

@@ -5,25 +5,14 @@ import pickle
 import re
 import sys
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from gpudrop.data.chat.answers import Answers
-from gpudrop.data.chat.messages import (
-    DONE,
-    NEXT,
-    Chat,
-    LimitError,
-    Message,
-    Rendered,
-    Span,
-    Task,
-    TemplateError,
-)
+from gpudrop.data.chat.answers import Answers, Marks, Rendering
+from gpudrop.data.chat.messages import DONE, NEXT, Chat, Message, Rendered, Task, TemplateError, Written
 from gpudrop.data.chat.sandbox import Sandbox, limited
+from gpudrop.data.chat.turns import Turns, with_cuts
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_NOT_FOUND = "have an answer that is not learned, as it cannot be told where the chat template writes it"
-_QUOTED = "give a call's `arguments` as a string, which the chat template quotes; make them an object"
 
 
 def serve(requests: BinaryIO, replies: BinaryIO) -> None:
@@ -31,15 +20,13 @@ def serve(requests: BinaryIO, replies: BinaryIO) -> None:
 
     The results come together, since the caller is busy meanwhile and a full pipe would stop the work.
     """
-    source = pickle.load(requests)
-    sandbox = None
+    sandbox = Sandbox(pickle.load(requests))
     while True:
         task: Task = pickle.load(requests)
         sizes = [len(str(chat)) for chat in task.chats]
-        results: list[Rendered] | TemplateError = []
+        results: list[Written] | TemplateError = []
         try:
             with limited(sum(sizes)):
-                sandbox = sandbox or Sandbox(source)
                 results = list(_results(sandbox, task, sizes, replies))
         except TemplateError as error:
             results = error
@@ -47,80 +34,83 @@ def serve(requests: BinaryIO, replies: BinaryIO) -> None:
         replies.flush()
 
 
-def _results(sandbox: Sandbox, task: Task, sizes: list[int], replies: BinaryIO) -> Iterator[Rendered]:
+def _results(sandbox: Sandbox, task: Task, sizes: list[int], replies: BinaryIO) -> Iterator[Written]:
+    turns = Turns(sandbox)
     for chat, size in zip(task.chats, sizes, strict=True):
         sandbox.allow(size)
         if task.reach is None:
-            result = Rendered(sandbox.render(chat, for_answer=task.for_answer), [])
+            text = sandbox.render(turns.guarded(chat), for_answer=task.for_answer)
+            if task.for_answer:
+                text += sandbox.missing_header
+            written = Written([Rendered(text)])
         else:
-            result = _with_answers(sandbox, chat, task.reach)
-        half = _SURROGATE.search(result.text)
-        if half:  # a JSON escape can bring one into any field
-            raise TemplateError(f"writes {half[0]!r}, which is not a character")
-        yield result
+            accepted = _accepted(sandbox, turns.guarded_record(chat))
+            written = Answers(sandbox, accepted, sandbox.render(accepted)).written(task.reach)
+        yield written._replace(examples=[_finished(example, task.reach) for example in written.examples])
         replies.write(NEXT)
         replies.flush()
 
 
-def _with_answers(sandbox: Sandbox, chat: Chat, reach: int) -> Rendered:
-    """A chat as text to train on, with notes on whatever went otherwise than its author may think.
-
-    No more than `reach` characters are given, and no answer is looked for beyond them.
-    """
-    chat, text = _accepted(sandbox, chat)
-    bare = list(_without_doubled_tokens(sandbox, chat.messages, text))
-    if bare != chat.messages:
-        chat = chat._replace(messages=bare)
-        text = sandbox.render(chat)
-
-    answers = Answers(sandbox, chat, text)
-    notes = [*chat.notes, *(f"have {part.what} that the chat template drops" for part in answers.dropped)]
-    spans: list[Span] = []
-    for index in chat.answers:
-        found = answers.spans(index)
-        if found is None:
-            notes.append(_NOT_FOUND)
-        spans += found or []
-        if spans and spans[-1][1] > reach:
-            break
-    if any(_quotes_arguments(message, text) for message in chat.messages):
-        notes.append(_QUOTED)
-    return Rendered(text[:reach], sorted(set(spans)), tuple(dict.fromkeys(notes)))
+def _finished(guarded: Rendered, reach: int | None) -> Rendered:
+    example = with_cuts(guarded)
+    half = _SURROGATE.search(example.text)
+    if half:  # a JSON escape can bring one into any field
+        raise TemplateError(f"writes {half[0]!r}, which is not a character")
+    return example._replace(text=example.text[:reach])
 
 
-def _accepted(sandbox: Sandbox, chat: Chat) -> tuple[Chat, str]:
-    """A turn of calls may have no content. A template that cannot do without gets an empty one."""
-    try:
-        return chat, sandbox.render(chat)
-    except TemplateError as error:
-        if isinstance(error, LimitError) or all("content" in message for message in chat.messages):
-            raise
-    chat = chat._replace(messages=[{"content": "", **message} for message in chat.messages])
-    return chat, sandbox.render(chat)
+def _accepted(sandbox: Sandbox, chat: Chat) -> Chat:
+    """Templates differ in how they want a turn of calls. This is the first form whose calls are written well."""
+    if all(message.get("content") is not None and "tool_calls" not in message for message in chat.messages):
+        return chat
+    rendered = None
+    for form in _forms(chat):
+        marks = Marks(form)
+        text = sandbox.attempt(marks.chat)
+        if text is None:
+            continue
+        has_calls = all(part.kind != "calls" for part in marks.missing_from(Rendering.of(text)))
+        if has_calls and not any(spelt in text for spelt in _in_python(form)):
+            return form
+        rendered = rendered or form
+    return rendered or chat
 
 
-def _without_doubled_tokens(sandbox: Sandbox, messages: list[Message], text: str) -> Iterator[Message]:
-    """Each without a first or an end token of its own, where the template writes one as well."""
-    first, stops = sandbox.source.specials.get("bos_token"), sandbox.source.stops
-    for message in messages:
-        given = content = message.get("content", "").strip()
-        for stop in filter(given.endswith, stops):
-            if text.partition(given)[2].lstrip().startswith(stops):
-                content = content.removesuffix(stop)
-        if first and message is messages[0] and given.startswith(first) and first in text.partition(given)[0]:
-            content = content.removeprefix(first)
-        if content != given:
-            message = {**message, "content": content}
-        yield message
+def _forms(chat: Chat) -> Iterator[Chat]:
+    """A call's arguments are an object or JSON text, and a content that says nothing is as given, empty or null."""
+    for messages in (chat.messages, list(map(_with_arguments_as_text, chat.messages))):
+        yield chat._replace(messages=messages)
+        for nothing in ("", None):
+            yield chat._replace(messages=[_saying(nothing, message) for message in messages])
 
 
-def _quotes_arguments(message: Message, text: str) -> bool:
-    """OpenAI's logs hold arguments as JSON text, where most templates expect an object and make JSON of it."""
-    functions = (call.get("function", call) for call in message.get("tool_calls") or ())
-    given = (function.get("arguments") for function in functions if isinstance(function, dict))
-    return any(
-        isinstance(one, str) and '"' in one and json.dumps(one, ensure_ascii=False) in text for one in given
-    )
+def _saying(nothing: str | None, message: Message) -> Message:
+    if message.get("content") or message["role"] != "assistant":
+        return message
+    return {**message, "content": nothing}
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    def spelt(call: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(call.get("function"), dict):
+            return call | {"function": spelt(call["function"])}
+        if isinstance(call.get("arguments"), dict):
+            return call | {"arguments": json.dumps(call["arguments"], ensure_ascii=False, default=str)}
+        return call
+
+    if "tool_calls" not in message:
+        return message
+    return {**message, "tool_calls": list(map(spelt, message["tool_calls"]))}
+
+
+def _in_python(chat: Chat) -> Iterator[str]:
+    """The calls' arguments, as a template prints them if it takes them for text."""
+    for message in chat.messages:
+        for call in message.get("tool_calls") or ():
+            function = call.get("function", call)
+            arguments = isinstance(function, dict) and function.get("arguments")
+            if arguments and isinstance(arguments, dict):
+                yield str(arguments)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import numpy as np
 
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.base.errors import InputError
-from gpudrop.data.chat.messages import Chat, Rendered
+from gpudrop.data.chat.messages import Chat, Part, Rendered, Written
 from gpudrop.data.read.files import DataFile
 from gpudrop.data.read.formats import read_ids
 from gpudrop.data.read.records import EMPTY_ANSWER, Completion, Content, Form
@@ -29,10 +29,14 @@ UNCUT = 2**40  # a context that holds any record
 BATCH_CHARACTERS = 2**18
 _NO_KEYS = bytes(16)
 _canonical = json.JSONEncoder(sort_keys=True, default=str).encode
-_SPLIT_OTHERWISE = (
-    "have a prompt that ends in a space, which is trained as part of the next token but is a token of its own "
-    "when sampling; move the space to the start of the completion"
-)
+# What a template may drop, by its name for `--ignore`. With the last, any of it may go.
+_PARTS = {
+    "system": "system message",
+    "tools": "tools",
+    "calls": "calls or their results",
+    "reasoning": "reasoning",
+}
+_WHATEVER_IS_DROPPED = "dropped"
 
 _log = logging.getLogger(__name__)
 
@@ -134,28 +138,33 @@ class Encoder:
 
     def _examples(self, seen: Seen) -> Iterator[Chunk]:
         """Any texts that the file has among them come after them all."""
-        tally, examples = self.tally, Examples(self._tokenizer, self._template, self._context)
-        for example in examples.of(self._file, seen):
-            kept = example.kept(self._context)
-            if example.learned.sum() == 1 and example.ids[example.learned][0] in self._tokenizer.stops:
-                tally.note(EMPTY_ANSWER, example.line)
-                kept = 0
-            beyond = int(example.learned[self._context :].sum())
+        tally, records = self.tally, Examples(self._tokenizer, self._template, self._context)
+        for found in records.of(self._file, seen):
+            examples = [one for one in found if not self._says_nothing(one)]
+            notes = list(found[0].notes)
+            if len(examples) < len(found):
+                notes.append(EMPTY_ANSWER)
+            for note in dict.fromkeys(notes):
+                tally.note(note, found[0].line)
+            kept = [(one, end) for one in examples if (end := one.kept(self._context))]
+            beyond = sum(int(one.learned[self._context :].sum()) for one in examples)
             tally.records += 1
             tally.empty += not kept
             tally.cut += bool(kept and beyond)
+            tally.added += len(kept[1:])
             tally.targets_cut += beyond
-            length = len(example.ids)
-            if length:
+            for length in filter(None, (len(one.ids) for one in examples)):
                 tally.lengths[length] = tally.lengths.get(length, 0) + 1
-            for note in example.notes:
-                tally.note(note, example.line)
-            if kept:
-                yield Chunk(example.ids[:kept], example.line, example.learned[:kept], example.keys)
-        if examples.met_text:
+            for example, end in kept:
+                yield Chunk(example.ids[:end], example.line, example.learned[:end], example.keys)
+        if records.met_text:
             for chunk in self._texts(self._parts(unseen)):
                 tally.texts += chunk.line is not None
                 yield chunk
+
+    def _says_nothing(self, example: "Example") -> bool:
+        targets = example.ids[example.learned]
+        return len(targets) == 1 and targets[0] in self._tokenizer.stops
 
 
 class Example(NamedTuple):
@@ -180,7 +189,8 @@ class Examples:
         self._tokenizer, self._template, self._context = tokenizer, template, context
         self.met_text = False  # a record that is no example
 
-    def of(self, file: DataFile, seen: Seen = unseen) -> Iterator[Example]:
+    def of(self, file: DataFile, seen: Seen = unseen) -> Iterator[list[Example]]:
+        """Those of each record."""
         waiting: deque[bytes] = deque()
 
         def records() -> Iterator[tuple[int, Content]]:
@@ -191,9 +201,11 @@ class Examples:
                 waiting.append(keys_of(record))
                 yield line, record
 
-        return (example._replace(keys=waiting.popleft()) for example in self._of(file, records()))
+        for examples in self._of(file, records()):
+            keys = waiting.popleft()
+            yield [example._replace(keys=keys) for example in examples]
 
-    def _of(self, file: DataFile, records: Iterable[tuple[int, Content]]) -> Iterator[Example]:
+    def _of(self, file: DataFile, records: Iterable[tuple[int, Content]]) -> Iterator[list[Example]]:
         """A completion begins as any document does, and a chat as its template has it."""
         if file.form == Form.PAIRS and self._tokenizer.conventions.template is not None:
             records = ((line, one.as_chat() if isinstance(one, Completion) else one) for line, one in records)
@@ -205,39 +217,71 @@ class Examples:
                 joined = ((line, self._joined(cast(Completion, record))) for line, record in some)
                 yield from self._encoded(joined, opened=True)
 
-    def _chats(self, file: DataFile, chats: Iterable[tuple[int, Chat]]) -> Iterator[tuple[int, Rendered]]:
+    def _chats(self, file: DataFile, chats: Iterable[tuple[int, Chat]]) -> Iterator[tuple[int, Written]]:
         try:
-            yield from self._template.with_answers(chats, self._reach)
+            for line, written in self._template.with_answers(chats, self._reach):
+                if written.dropped and _WHATEVER_IS_DROPPED not in file.fields.ignore:
+                    raise file.refusal(line, self._dropping(written.dropped))
+                yield line, written
         except ChatError as error:
             raise file.refusal(error.line, error) from None
 
-    def _joined(self, record: Completion) -> Rendered:
+    def _dropping(self, parts: Sequence[Part]) -> InputError:
+        kinds = list(dict.fromkeys(part.kind for part in parts))
+        what = " and ".join(_PARTS.get(kind, f"message of the {kind}") for kind in kinds)
+        if not _PARTS.keys() >= set(kinds):
+            kinds = [_WHATEVER_IS_DROPPED]
+        flags = " ".join(f"--ignore {kind}" for kind in kinds)
+        return InputError(
+            f"{self._tokenizer.template_name} drops this record's {what}; "
+            f"give a template that does not with --chat-template FILE, or do without by `{flags}`"
+        )
+
+    def _joined(self, record: Completion) -> Written:
         prompt, completion = record
         if not completion.strip():
-            return Rendered(prompt[: self._reach], [], (EMPTY_ANSWER,))
+            return Written([Rendered(prompt[: self._reach])], (EMPTY_ANSWER,))
         if completion.rstrip().endswith(self._tokenizer.stop_texts):
             completion = completion.rstrip()
         text = (prompt + completion).removeprefix(self._tokenizer.opening_text)
-        return Rendered(text[: self._reach], [(max(len(text) - len(completion), 0), len(text))])
+        return Written([Rendered(text[: self._reach], [(max(len(text) - len(completion), 0), len(text))])])
 
-    def _encoded(self, records: Iterable[tuple[int, Rendered]], *, opened: bool) -> Iterator[Example]:
-        """Each is encoded whole, and a token is learned if it ends in an answer."""
-        for batch in batched(records, lambda record: len(record[1].text) + 64, BATCH_CHARACTERS):
-            texts = [text[: answers[-1][1]] if answers else "" for _, (text, answers, _) in batch]
-            encoded = self._tokenizer.encode_with_ends(texts)
-            for (line, (text, answers, notes)), (ids, ends) in zip(batch, encoded, strict=True):
-                learned = np.zeros(len(ids), bool)
-                for start, end in answers:
-                    learned |= (start < ends) & (ends <= end)
-                    if opened and text[start - 1 : start].isspace() and start not in ends:
-                        notes = (*notes, _SPLIT_OTHERWISE)
-                example = Example(line, text, ids, ends, learned, notes)
-                if answers:
-                    example = self._ended(example, answers[-1][1])
-                if opened:
-                    example = self._opened(example)
-                example.learned[:1] = False  # nothing comes before it
-                yield example
+    def _encoded(self, records: Iterable[tuple[int, Written]], *, opened: bool) -> Iterator[list[Example]]:
+        """A token is learned if it ends in an answer."""
+        for batch in batched(records, _characters, BATCH_CHARACTERS):
+            texts = [_trained(rendered) for _, written in batch for rendered in written.examples]
+            encoded = iter(self._tokenizer.encode_with_ends(texts))
+            for line, written in batch:
+                examples = []
+                for rendered in written.examples:
+                    ids, ends = self._as_prompted(rendered, *next(encoded))
+                    learned = np.zeros(len(ids), bool)
+                    for start, end in rendered.answers:
+                        learned |= (start < ends) & (ends <= end)
+                    example = Example(line, rendered.text, ids, ends, learned, written.notes)
+                    if rendered.answers:
+                        example = self._ended(example, rendered.answers[-1][1])
+                    if opened:
+                        example = self._opened(example)
+                    example.learned[:1] = False  # nothing comes before it
+                    examples.append(example)
+                yield examples
+
+    def _as_prompted(
+        self, rendered: Rendered, ids: HostArray, ends: HostArray
+    ) -> tuple[HostArray, HostArray]:
+        """A prompt must have the tokens that it has by itself, so it is encoded apart where its answer changed them.
+
+        That is if a token spans the two, or if the last of the prompt's closing spaces was parted from the others.
+        """
+        text, cuts = _trained(rendered), list(rendered.cuts)
+        for start, _ in rendered.answers:
+            is_parted = text[max(start - 2, 0) : start].isspace() and start - 1 in ends
+            if 0 < start < len(text) and (is_parted or start not in ends):
+                cuts.append(start)
+        if cuts:
+            return self._tokenizer.encode_in_parts(text, cuts)
+        return ids, ends
 
     def _ended(self, example: Example, end: int) -> Example:
         """With an end token where the last answer ends, unless that has one."""
@@ -268,12 +312,25 @@ class Examples:
         return (self._context + 1) * max(int(self._tokenizer.byte_counts.max()), 128)
 
 
+def _trained(rendered: Rendered) -> str:
+    """As far as its last answer."""
+    return rendered.text[: max((end for _, end in rendered.answers), default=0)]
+
+
+def _characters(record: tuple[int, Written]) -> int:
+    return sum(len(example.text) + 64 for example in record[1].examples)
+
+
 class Tally(msgspec.Struct):
-    """Of a file's `records`, those that were `cut` to the context, and those left out as `empty` of targets."""
+    """Of a file's `records`, those that were `cut` to the context, and those left out as `empty` of targets.
+
+    Chats that take more than one example have `added` so many.
+    """
 
     records: int = 0
     cut: int = 0
     empty: int = 0
+    added: int = 0
     targets_cut: int = 0
     texts: int = 0  # the documents that follow its examples
     lengths: dict[int, int] = {}  # how many examples have each, before any cut

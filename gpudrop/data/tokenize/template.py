@@ -1,5 +1,6 @@
 """Chats as text, by a tokenizer's template. It runs in processes of its own, which have limits, one for each core."""
 
+import json
 import os
 import pickle
 import re
@@ -10,8 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Self, TypeVar, cast
 
+from gpudrop.backend.dtypes import HostArray
 from gpudrop.base.errors import InputError
 from gpudrop.data.chat.messages import (
+    DEFAULT,
     DONE,
     NEXT,
     OUT_OF_TIME,
@@ -21,6 +24,7 @@ from gpudrop.data.chat.messages import (
     Source,
     Task,
     TemplateError,
+    Written,
 )
 from gpudrop.data.chat.sandbox import STAND_IN
 from gpudrop.data.tokenize.tokenizer import Tokenizer
@@ -48,18 +52,26 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         conventions = tokenizer.conventions
-        self._name = tokenizer.template_name
-        self._source = Source(conventions.template or PLAIN, conventions.specials, tokenizer.stop_texts)
+        self._tokenizer, self._name = tokenizer, tokenizer.template_name
+        self._source = Source(
+            {DEFAULT: PLAIN} | conventions.templates,
+            conventions.specials | conventions.template_options,
+            tokenizer.stop_texts,
+            tokenizer.added_texts,
+        )
         self._workers: list[_Worker] = []
 
     def render(self, messages: Sequence[Message], *, for_answer: bool = False) -> str:
         """`for_answer` adds what comes before the assistant's next words."""
-        with self:
-            worker = self._worker(0).given([0], Task([Chat(list(messages))], for_answer=for_answer))
-            return worker.results()[0][1].text
+        return self._rendered(messages, for_answer).text
 
-    def with_answers(self, chats: Iterable[tuple[int, Chat]], reach: int) -> Iterator[tuple[int, Rendered]]:
-        """Chats come and go with their lines. No more than `reach` characters of each are given."""
+    def prompt(self, messages: Sequence[Message]) -> HostArray:
+        """The ids after which the assistant speaks."""
+        text, _, cuts = self._rendered(messages, True)
+        return self._tokenizer.encode_in_parts(text, cuts)[0]
+
+    def with_answers(self, chats: Iterable[tuple[int, Chat]], reach: int) -> Iterator[tuple[int, Written]]:
+        """Chats come and go with their lines. No more than `reach` characters of an example are given."""
         busy: deque[_Worker] = deque()
         cores = min(_cores(), _MOST_PROCESSES)
         for number, batch in enumerate(batched(chats, _size, _TASK_CHARACTERS)):
@@ -79,6 +91,11 @@ class ChatTemplate:
     def __exit__(self, *exception: object) -> None:
         while self._workers:
             self._workers.pop().end()
+
+    def _rendered(self, messages: Sequence[Message], for_answer: bool) -> Rendered:
+        with self:
+            worker = self._worker(0).given([0], Task([Chat(list(messages))], for_answer=for_answer))
+            return worker.results()[0][1].examples[0]
 
     def _worker(self, number: int) -> "_Worker":
         if number == len(self._workers):
@@ -112,7 +129,7 @@ class _Worker:
         self._send(task)
         return self
 
-    def results(self) -> list[tuple[int, Rendered]]:
+    def results(self) -> list[tuple[int, Written]]:
         done = 0
         while (sign := self._replies.read(1)) == NEXT:
             done += 1
@@ -140,6 +157,21 @@ class _Worker:
         if self._process.returncode == OUT_OF_TIME:
             return TemplateError("takes too long over one chat, and may loop for ever")
         return TemplateError(f"ended the process that ran it, with status {self._process.returncode}")
+
+
+def assignment(name: str, value: object) -> str:
+    """The statement by which a template sets a name to a value of JSON's."""
+    return f"{{%- set {name} = {_literal(value)} %}}"
+
+
+def _literal(value: object) -> str:
+    if value is None:
+        return "none"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_literal(name)}: {_literal(one)}" for name, one in value.items()) + " }"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def batched(items: Iterable[Item], size: Callable[[Item], int], enough: int) -> Iterator[list[Item]]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 import msgspec
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Strict
+from gpudrop.data.chat.messages import DEFAULT
 from gpudrop.data.read.text import check_characters
 from gpudrop.model.decoding import Sampling
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 END = "<|endoftext|>"  # the end token of our own tokenizers
 
 PIECE_CHARACTERS = 2**14
+LEAD = "\n"  # put before a piece and then taken off, so that the piece does not count as the start of a text
 # The last place before a lone space, or failing that after a lone line end, or before a special token.
 _PLACES = [re.compile(rf".*{place}", re.DOTALL) for place in (r"[^\s>](?= [^\s<])", r"\S\n(?=\S)", r".(?=<)")]
 
@@ -49,6 +52,15 @@ class Conventions(Strict, frozen=True, kw_only=True, omit_defaults=True):
     stops: tuple[int, ...] = ()
     sampling: Sampling | None = None  # as the model's makers advise
     template: str | None = None
+    named_templates: dict[str, str] = msgspec.field(default_factory=dict)  # all but the default one
+    template_options: dict[str, Any] = msgspec.field(default_factory=dict)
+
+    @property
+    def templates(self) -> dict[str, str]:
+        """Every one, by its name."""
+        if self.template is None:
+            return self.named_templates
+        return {DEFAULT: self.template} | self.named_templates
 
 
 class Description(Strict, frozen=True, kw_only=True, omit_defaults=True):
@@ -137,9 +149,28 @@ class Tokenizer(ABC):
         texts = ("".join(self.decode([stop])) for stop in self.stops if 0 <= stop < self.vocab_size)
         return tuple(filter(str.strip, texts))
 
+    @property
+    def added_texts(self) -> tuple[str, ...]:
+        """The texts that stand for one token wherever they appear."""
+        return self.stop_texts
+
     def encode(self, text: str) -> HostArray:
         check_characters(text)
         return self.encode_pieces([Piece(text)])[0]
+
+    def encode_in_parts(self, text: str, cuts: Iterable[int]) -> tuple[HostArray, HostArray]:
+        """As `encode_with_ends`, of one text in which no token spans a cut."""
+        places = [0, *sorted({cut for cut in cuts if 0 < cut < len(text)}), len(text)]
+        first, *rest = (text[start:end] for start, end in itertools.pairwise(places))
+        (lead, _), *parts = self.encode_with_ends([LEAD, first, *(LEAD + part for part in rest)])
+        for index, part in enumerate(rest, 1):
+            ids, ends = parts[index]
+            if np.array_equal(ids[: len(lead)], lead):
+                ids, ends = ids[len(lead) :], ends[len(lead) :] - len(LEAD)
+            else:
+                [(ids, ends)] = self.encode_with_ends([part])
+            parts[index] = ids, ends + places[index]
+        return np.concatenate([ids for ids, _ in parts]), np.concatenate([ends for _, ends in parts])
 
     def decode(self, ids: Iterable[int], broken: str = "replace") -> Iterator[str]:
         """The text as the ids arrive. A character waits for its last byte.
@@ -171,7 +202,9 @@ class ByteTokenizer(Tokenizer):
 
     @property
     def description(self) -> Description:
-        return Description(kind="bytes", conventions=self.conventions if self.end else None)
+        if self.conventions == Conventions():
+            return Description(kind="bytes")
+        return Description(kind="bytes", conventions=self.conventions)
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[HostArray]:
         return [self._encode(piece.text) for piece in pieces]

@@ -12,8 +12,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.base import checks
 from gpudrop.base.errors import InputError
-from gpudrop.data.chat.messages import Chat
+from gpudrop.data.chat.messages import DEFAULT, Chat
 from gpudrop.data.read.files import DataFile, Progress, through
 from gpudrop.data.read.formats import read_ids
 from gpudrop.data.read.records import Completion, Form
@@ -22,6 +23,7 @@ from gpudrop.data.tokenize.template import PLAIN
 from gpudrop.data.tokenize.tokenizer import (
     BYTES,
     END,
+    LEAD,
     Conventions,
     Description,
     NoTokenizer,
@@ -34,7 +36,6 @@ from gpudrop.data.tokenize.tokenizer import (
 MOST_IDS = 2**24
 _USUAL_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>", "[SEP]")
 _RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-_LEAD = "\n"  # put before a piece and then taken off, so that the piece does not count as the start of a text
 
 SAMPLE_CHARACTERS = 2**24  # the most that a vocabulary is trained on
 
@@ -98,11 +99,15 @@ class JsonTokenizer(Tokenizer):
     def description(self) -> Description:
         return Description(kind="json", identity=identity(self._source), conventions=self.conventions)
 
+    @property
+    def added_texts(self) -> tuple[str, ...]:
+        return tuple(self._added.values())
+
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[HostArray]:
-        encoded = self._ids([_LEAD + piece.text if piece.continues else piece.text for piece in pieces])
+        encoded = self._ids([LEAD + piece.text if piece.continues else piece.text for piece in pieces])
         continuing = [index for index, piece in enumerate(pieces) if piece.continues]
         if continuing:
-            [lead] = self._ids([_LEAD])
+            [lead] = self._ids([LEAD])
             for index in continuing:
                 if encoded[index][: len(lead)] == lead:
                     del encoded[index][: len(lead)]
@@ -170,6 +175,31 @@ def suited(tokenizer: Tokenizer, files: Sequence[DataFile]) -> Tokenizer:
     if needed == tokenizer.conventions:
         return tokenizer
     return tokenizer.following(needed)
+
+
+def templated(tokenizer: Tokenizer, file: object, options: object) -> Tokenizer:
+    """Under `--chat-template`, which takes the place of all its own, and `--template-option`."""
+    wanted, name = tokenizer.conventions, tokenizer.template_name
+    if file is not None:
+        path = Path(checks.path("--chat-template", file))
+        wanted = replace(wanted, template=read_whole(path), named_templates={})
+        name = f"the chat template in {path}"
+        if "messages" not in wanted.templates[DEFAULT] or path.suffix == ".json":
+            raise InputError(
+                f"--chat-template takes a file of Jinja that writes `messages`, and {path} is none"
+            )
+    if options is not None:
+        given = checks.template_options(options)
+        names = set(re.findall(r"\w+", " ".join(wanted.templates.values())))
+        for option in given:
+            if option not in names:
+                raise InputError(f"{name} has no option {option!r}; check its spelling, or leave it out")
+        wanted = replace(wanted, template_options=wanted.template_options | given)
+    if wanted == tokenizer.conventions:
+        return tokenizer
+    changed = tokenizer.following(wanted)
+    changed.template_name = name
+    return changed
 
 
 def train_bpe(files: Sequence[DataFile], size: int, progress: Progress) -> Tokenizer:

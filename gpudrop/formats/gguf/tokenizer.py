@@ -14,6 +14,7 @@ from tokenizers import Tokenizer as Library
 
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json
+from gpudrop.data.tokenize.template import assignment
 from gpudrop.data.tokenize.tokenizer import WORDS, Tokenizer
 
 _RAW_BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
@@ -100,9 +101,10 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int, fami
     else:
         writer.add_token_scores(_scores(texts, model))
         _add_specials(writer, tokenizer, rows, no_text=model["vocab"].get("<0xFF>"))
-    template = tokenizer.conventions.template
-    if template:
-        writer.add_chat_template(_preamble(tokenizer, template) + template)
+    templates = tokenizer.conventions.templates
+    writer.add_chat_template(
+        [{"name": name, "template": _preamble(tokenizer, text) + text} for name, text in templates.items()]
+    )
 
 
 def _differences(whole: Json, tokenizer: Tokenizer, is_byte_level: bool) -> Iterator[str]:
@@ -200,11 +202,14 @@ def _preamble(tokenizer: Tokenizer, template: str) -> str:
     """llama.cpp gives a template only a first and an end token, and makes those up if the model has none."""
     ours = tokenizer.conventions.specials
     given = {"bos_token": tokenizer.opening_text or ours.get("bos_token"), "eos_token": ours.get("eos_token")}
-    return "".join(
-        f"{{%- set {role} = {json.dumps(ours.get(role, ''), ensure_ascii=False)} %}}"
+    tokens = "".join(
+        assignment(role, ours.get(role, ""))
         for role in ("bos_token", "eos_token", "pad_token", "unk_token")
         if re.search(rf"\b{role}\b", template) and given.get(role) != ours.get(role, "")
     )
+    # It has defaults of its own for some options, so the run's are set whatever is given.
+    options = tokenizer.conventions.template_options.items()
+    return tokens + "".join(f"{assignment(name, value)}\n" for name, value in options)
 
 
 def byte_level_name(tokenizer: Json) -> str:

@@ -110,6 +110,7 @@ def _write(
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in texts.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(text.encode())
     for name, tensors in files.items():
         rounded = tensors.map(lambda name, values: _rounded(name, values, dtype))

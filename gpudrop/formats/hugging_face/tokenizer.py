@@ -2,18 +2,22 @@
 
 import json
 import logging
+import re
 from functools import partial
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, UnsetType
 
+from gpudrop.data.chat.messages import DEFAULT
 from gpudrop.data.read.text import read_whole
+from gpudrop.data.tokenize.template import assignment
 from gpudrop.data.tokenize.tokenizer import Conventions, Tokenizer
 from gpudrop.data.tokenize.vocabulary import JsonTokenizer
 from gpudrop.formats.hugging_face.folder import (
     CONFIG,
     GENERATION,
+    MORE_TEMPLATES,
     SPECIAL_TOKENS,
     TEMPLATE,
     TOKENIZER,
@@ -87,9 +91,7 @@ def read_tokenizer(folder: Folder, name: str = TOKENIZER, usual: Conventions | N
 
 def _conventions(folder: Folder, usual: Conventions) -> Conventions:
     config = folder.read(TOKENIZER_CONFIG, _TokenizerConfig)
-    template = read_whole(folder.path / TEMPLATE) if folder.has(TEMPLATE) else config.chat_template
-    if isinstance(template, list):
-        template = next((one.template for one in template if one.name == "default"), None)
+    templates = _templates(folder, config)
     stops = folder.read(GENERATION if folder.has(GENERATION) else CONFIG, _Stops).eos_token_id
     if isinstance(stops, int):
         stops = [stops]
@@ -101,8 +103,22 @@ def _conventions(folder: Folder, usual: Conventions) -> Conventions:
         specials={role: text for role, text in specials.items() if text},
         stops=tuple(stops or usual.stops),
         sampling=_sampling(folder) or usual.sampling,
-        template=template or None,
+        template=templates.pop(DEFAULT, None),
+        named_templates=templates,
     )
+
+
+def _templates(folder: Folder, config: _TokenizerConfig) -> dict[str, str]:
+    """By name. Files of their own come before the config."""
+    files = {path.stem: path for path in sorted((folder.path / MORE_TEMPLATES).glob("*.jinja"))}
+    if folder.has(TEMPLATE):
+        files.setdefault(DEFAULT, folder.path / TEMPLATE)
+    templates = {name: read_whole(path) for name, path in files.items()}
+    if isinstance(config.chat_template, str):
+        templates.setdefault(DEFAULT, config.chat_template)
+    elif not files:
+        templates = {one.name: one.template for one in config.chat_template or ()}
+    return {name: text for name, text in templates.items() if text}
 
 
 def _sampling(folder: Folder) -> Sampling | None:
@@ -133,8 +149,14 @@ def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, str]:
         }
         texts[TOKENIZER] = _adding_only(tokenizer.opening, source)
         texts[TOKENIZER_CONFIG] = json.dumps(config, indent=2)
-    if tokenizer.conventions.template:
-        texts[TEMPLATE] = tokenizer.conventions.template
+    # The files have no place for options, so each template sets those that it is not given.
+    options = tokenizer.conventions.template_options.items()
+    defaults = "".join(
+        f"{{%- if {n} is not defined %}}{assignment(n, v)}{{%- endif %}}\n" for n, v in options
+    )
+    for name, template in tokenizer.conventions.templates.items():
+        file = f"{MORE_TEMPLATES}/{re.sub(r'[^A-Za-z0-9_-]', '_', name)}.jinja"
+        texts[TEMPLATE if name == DEFAULT else file] = defaults + template
     return texts
 
 
