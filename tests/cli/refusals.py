@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.data.tools import chat, jsonl, write
-from tests.formats.tools import write_base
+from tests.formats.tools import write_base, write_untaught
 from tests.runs.tools import BOOK, edit_json
 from tests.support import EXAMPLES
 
@@ -342,6 +342,12 @@ OF_SETTINGS = [
     ),
     Refusal(
         "; it takes a pattern for names such as …, ", f"{RUN} --freeze embeding", [f"{RUN} --freeze {{0}}"]
+    ),
+    Refusal(
+        ", or give --lora 16 in its place",
+        "train chats.jsonl --model untaught --device cpu --steps 1 --freeze embedding",
+        [f"train chats.jsonl --model untaught --device cpu --steps 1{flag}" for flag in ("", " --lora 16")],
+        (partial(write_untaught, Path("untaught"), tied=True, context=32),),
     ),
     Refusal("the model's are …, ", f"{ADAPTED} --lora-targets quer", ["{line} --lora-targets {0}"]),
     Refusal("goes with --lora, as in `…`", f"train book.txt {TUNE} --quantize nf4", ["{line} {0}"]),
