@@ -65,7 +65,7 @@ def test_a_leak_is_refused_and_the_remedy_works(train, mixer, notes, tmp_path, m
 def test_a_shift_may_train_on_one_text_and_the_trial_changes_no_bit(
     train, mixer, book, tmp_path, monkeypatch
 ):
-    settings = SMALL | {"code": mixer(BEHIND), "every": 2}
+    settings = SMALL | {"code": mixer(BEHIND), "every": 2, "eval_every": 1}
     tried = outcome(train(**settings))
     assert outcome(team(2).run(train_on_ranks, book, out=tmp_path / "ranks", **settings)) == tried
     monkeypatch.setattr(training, "check_for_leaks", lambda stepper: None)
