@@ -255,8 +255,9 @@ def test_json_columns_are_decoded_at_any_depth(tmp_path, name):
         {"text": "Depth?", "response": ""},
         {"messages": [ASK, message("assistant")]},
         {"text": None},
+        {"messages": "[]"},
         {"prompt": "Depth?", "completion": "Ten.", "label": False},
-        {"messages": [ASK, WRONG], "label": "FALSE"},
+        {"messages": [ASK, WRONG], "label": " FALSE"},
     ],
 )
 def test_an_answer_that_is_empty_or_labelled_false_is_left_out_and_counted(tmp_path, caplog, record):

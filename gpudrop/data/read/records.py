@@ -7,6 +7,7 @@ is refused with the flag that settles it. Any other field is passed over.
 import shlex
 from collections.abc import Collection, Iterable, Sequence
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gpudrop.base.errors import InputError
@@ -32,7 +33,7 @@ ANSWERING = (*_CHATS, *_ANSWERS)  # a record that has none of these is a text
 MOST_MESSAGES = 1024
 EMPTY_ANSWER = "have an empty answer, which is not learned"
 _LABELLED_BAD = "are labelled false, and are not learned"
-_OFF, _ON = (0, "0", "false", "False", "FALSE"), (1, "1", "true", "True", "TRUE")
+_OFF, _ON = ("0", "0.0", "false"), ("1", "1.0", "true")
 
 
 class Form(StrEnum):
@@ -70,7 +71,7 @@ class Fields(NamedTuple):
 
     def may_use(self, name: str) -> bool:
         name = _folded(name)
-        if turns.is_ignored(name, self.ignore) or (self.text and name in _MEDIA):
+        if turns.is_ignored(name, self.ignore) or (self.text and name != _folded(self.text)):
             return False
         return name in _KNOWN or name in map(_folded, self.named.values())
 
@@ -134,18 +135,11 @@ class Record:
         self._stored, self._asked = as_object(stored, "a record"), asked
         self._names: dict[str, str] = {}  # as they are spelt, and with those that are null
         self._values: dict[str, Any] = {}
-        exact = (asked.text, asked.prompt, asked.completion)
-        for spelt, value in self._stored.items():
-            name = _folded(spelt)
-            if asked.ignore and turns.is_ignored(name, asked.ignore):
-                continue
+        for spelt, name in _in_use(tuple(self._stored), asked):
+            value = self._stored[spelt]
             if value is None or value != value:  # pandas writes a gap as NaN
                 self._names.setdefault(name, spelt)
-            elif (
-                name not in self._values
-                or spelt in exact
-                or (spelt == name and self._names[name] not in exact)
-            ):
+            else:
                 self._names[name], self._values[name] = spelt, value
         self._filled = {name for name, value in self._values.items() if value not in ("", [], {})}
         self._form, self._prompt, self._answer = self._find()
@@ -163,8 +157,12 @@ class Record:
                 "the record is a pair of a chosen and a rejected answer; to learn the chosen one, give --objective sft"
             )
         if self._form == Form.CHATS:
-            return self._conversation()
-        return self._exchange()
+            found: Content = self._conversation()
+        else:
+            found = self._exchange()
+        if isinstance(found, Chat) and not found.messages:
+            return ""
+        return found
 
     # Which fields hold what.
 
@@ -173,6 +171,8 @@ class Record:
         asked = self._asked
         if asked.text:
             return Form.DOCUMENTS, self._named(asked.text), ""
+        if self._names.keys() == {"text"} and not (asked.prompt or asked.completion):
+            return Form.DOCUMENTS, "text", ""
         prompt, answer = self._first(_PROMPTS), self._first(_ANSWERS)
         if asked.completion:
             answer = self._named(asked.completion)
@@ -202,7 +202,7 @@ class Record:
                 return Form.DOCUMENTS, "", ""  # an empty record
             if self._first(_CHATS):
                 return Form.CHATS, self._first(_CHATS), ""  # to be refused, as it is no list
-        raise unknown([self._names[name] for name in self._values])
+        raise unknown(self._given())
 
     def _answer_to(self, chat: str, answer: str) -> str:
         """Beside a chat that ends with its own answer, another field only repeats or grades that."""
@@ -234,8 +234,12 @@ class Record:
 
     def _named(self, name: str) -> str:
         if _folded(name) not in self._names:
-            raise turns.missing(name, self._names.values())
+            raise turns.missing(name, self._given())
         return _folded(name)
+
+    def _given(self) -> list[str]:
+        names = (name for name, value in self._stored.items() if value is not None)
+        return [name for name in names if not turns.is_ignored(_folded(name), self._asked.ignore)]
 
     # What they hold.
 
@@ -272,7 +276,8 @@ class Record:
 
     def _exchange(self) -> Content:
         prompt, answer = self._prompt, self._answer
-        self._check_rivals()
+        if len(self._filled) > 2:
+            self._check_rivals()
         if not prompt and not self._turns(answer, "assistant"):
             return self._completion(*self._parted())
         asking = self._turns(prompt, "user")
@@ -281,9 +286,7 @@ class Record:
             self._check_held(chat, ("context",))
             return chat
         question = self._question()
-        is_alone = self._values.keys().isdisjoint(set(_BESIDE) - {prompt, answer}) and question == self._text(
-            prompt
-        )
+        is_alone = self._values.keys() & _BESIDE <= {prompt, answer} and question == self._text(prompt)
         if is_alone and self._form != Form.INSTRUCTIONS and not self._turns(answer, "assistant"):
             return self._completion(question, self._text(answer))
         return self._answered([said("user", question)])
@@ -312,7 +315,7 @@ class Record:
     def _parted(self) -> tuple[str, str]:
         """Two texts that have no prompt of their own have it in common, up to a space."""
         if "rejected" not in self._values:
-            raise unknown(self._names.values())
+            raise unknown(self._given())
         chosen = self._text(self._answer)
         shared = chosen[: _in_common(chosen, self._text("rejected"))]
         end = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip())
@@ -431,9 +434,9 @@ class Record:
         for name, value in message.items():
             if name in _MEDIA and value:
                 self._ask(turns.unreadable(f"a message's field {name!r}", name))
-            elif name in turns.SWITCHES and value in _OFF:
+            elif name in turns.SWITCHES and _folded(str(value)) in _OFF:
                 is_on = False
-            elif name in turns.SWITCHES and value not in _ON and message["role"] == "assistant":
+            elif name in turns.SWITCHES and _folded(str(value)) not in _ON and message["role"] == "assistant":
                 self._ask(
                     f"an answer's {name!r} is {str(value)[:40]}, and gpudrop takes only 0 or 1; "
                     f"to learn every answer in full, give --ignore {name}"
@@ -443,9 +446,10 @@ class Record:
     def _is_bad(self) -> bool:
         """A set for KTO labels each answer as true or false."""
         name = self._first(name for name in _LABELS if name not in (self._prompt, self._answer))
-        if not name or self._values[name] not in _OFF:
+        label = _folded(str(self._values.get(name)))
+        if label not in _OFF:
             return False
-        if str(self._values[name]).lower() == "false":
+        if label == "false":
             return True
         self._ask(
             f"the field {self._names[name]!r} is 0, which may mark a bad answer or name a class; "
@@ -494,6 +498,13 @@ class Record:
     def _ask(self, question: str) -> None:
         if not self._asked.settled:
             raise InputError(question)
+
+
+@lru_cache(256)
+def _in_use(names: tuple[str, ...], asked: Fields) -> list[tuple[str, str]]:
+    """Each as it is spelt, and folded. Of those that fold alike, the one that is meant comes last."""
+    pairs = [(spelt, _folded(spelt)) for spelt in names if asked.may_use(spelt)]
+    return sorted(pairs, key=lambda pair: (pair[0] in asked.named.values(), pair[0] == pair[1]))
 
 
 def _in_common(one: Sequence[object], other: Sequence[object]) -> int:
