@@ -1,7 +1,11 @@
-"""python -m profiling.chats [--tokenizer NAME]: the figures of chats in docs/data.md."""
+"""python -m profiling.chats [--tokenizer NAME]: the figures of chats in docs/data.md.
+
+With `--against FOLDER`, it compares this checkout with another on `--chats` chats.
+"""
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -28,7 +32,7 @@ OUT_OF_BOUNDS = (
 )
 
 
-def write_chats(path, megabytes):
+def write_chats(path, megabytes=math.inf, count=math.inf):
     """One to four questions each, of 5 to 40 words, with answers of 20 to 150."""
     words, random = np.array("".join(python_manual()).split(), object), np.random.default_rng(0)
 
@@ -36,13 +40,14 @@ def write_chats(path, megabytes):
         return {"role": role, "content": " ".join(random.choice(words, random.integers(least, most + 1)))}
 
     with path.open("w") as file:
-        while file.tell() < megabytes * 2**20:
+        while file.tell() < megabytes * 2**20 and count:
+            count -= 1
             pairs = [(said("user", 5, 40), said("assistant", 20, 150)) for _ in range(random.integers(1, 5))]
             print(json.dumps({"messages": [message for pair in pairs for message in pair]}), file=file)
     return path
 
 
-def measure(data, tokenizer, status=0):
+def measure(data, tokenizer, status=0, checkout=None):
     """The seconds, processor seconds and peak megabytes of `gpudrop data` and its processes, with an empty store."""
     command = [sys.executable, "-m", "gpudrop", "data", data, "--tokenizer", tokenizer, "--context", "2048"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -53,7 +58,7 @@ def measure(data, tokenizer, status=0):
         )
         environment = os.environ | {"XDG_CACHE_HOME": cache, "HF_HOME": hub}
         began, before, peak = time.perf_counter(), sum(os.times()[2:4]), 0
-        with psutil.Popen(command, env=environment, **quiet) as process:
+        with psutil.Popen(command, env=environment, cwd=checkout, **quiet) as process:
             while process.poll() is None:
                 with suppress(psutil.NoSuchProcess):
                     # A child that has yet to load its own program shows its parent's memory.
@@ -69,6 +74,13 @@ def costs(folder, tokenizer, sizes):
     yield "Chats, MB", "Seconds", "Processor seconds", "Peak memory, MB"
     for megabytes in sizes:
         yield f"{megabytes:g}", *measure(write_chats(folder / "chats.jsonl", megabytes), tokenizer)
+
+
+def compared(folder, tokenizer, count, other):
+    yield f"{count:,} chats", "Seconds", "Processor seconds", "Peak memory, MB"
+    data = write_chats(folder / "chats.jsonl", count=count)
+    yield "The other checkout", *measure(data, tokenizer, checkout=other)
+    yield "This one", *measure(data, tokenizer)
 
 
 def refusals(folder):
@@ -92,8 +104,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--megabytes", type=float, nargs="+", default=MEGABYTES)
+    parser.add_argument("--against", type=Path)
+    parser.add_argument("--chats", type=int, default=100_000)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
+        if options.against:
+            print(markdown(compared(Path(name), options.tokenizer, options.chats, options.against)))
+            return
         for table in (
             paddings(),
             refusals(Path(name)),
