@@ -133,8 +133,13 @@ def test_records_that_are_cut_or_have_no_targets_are_counted_each_time(read, cap
     for _ in range(2):
         corpus = read([{"prompt": p, "completion": c} for p, c in pairs], context=8).corpus
         assert documents(corpus) == [f"pfits{END}", "pxxxxxxx", f"psix to{END}"]
-    assert [message.split(" records in ")[0] for message in caplog.messages] == ["1 of 5", "2 of 5"] * 2
+    assert [message.split(" records in ")[0] for message in caplog.messages] == [
+        "1 of 5",
+        "2 of 5",
+        "1 of 5",
+    ] * 2
     assert "cut to the context of 8" in caplog.messages[0]
+    assert "empty" in caplog.messages[2]
 
 
 def test_an_epoch_holds_each_example_whole_and_once_beside_a_long_text(tmp_path):

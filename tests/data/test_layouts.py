@@ -124,7 +124,7 @@ def test_an_instruction_is_a_users_turn_after_its_system_message_and_history(ins
     assert example.text == (
         "<system>Be brief.</s><user>a</s><assistant>b</s><user>Add\n\n1 1</s><assistant>2</s>"
     )
-    assert example.targets == ["b</s>", "2</s>"]
+    assert example.targets == ["<assistant>b</s>", "<assistant>2</s>"]  # as its prompt has no header
 
 
 def test_an_answer_within_a_prompt_is_not_learned(inspect):

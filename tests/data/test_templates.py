@@ -242,7 +242,7 @@ def test_what_a_template_drops_is_refused_and_either_advice_settles_it(inspect, 
     ) as refusal:
         inspect([record], template)
     assert advice(refusal) == ignore
-    assert learned(inspect([record], template, ignore=ignore))[-1] == "Quite.</s>"
+    assert learned(inspect([record], template, ignore=ignore))[-1].removeprefix("Wait.\n\n") == "Quite.</s>"
     assert (
         "Quite." in learned(inspect([record], template, chat_template=write(tmp_path / "all.jinja", ALL)))[-1]
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import gpudrop as gd
+from gpudrop.checkpoints.folder import open_run
 from tests.formats.hub import local_hub
 from tests.runs.tools import at, column, edit_json, journal
 
@@ -19,7 +20,10 @@ KINDS = ("branch", "fine-tune", "muon", "options", "own-code", "qlora")
 USE_EACH = """
 import json, sys, gpudrop as gd
 from matplotlib.figure import Figure
+from gpudrop.data.tokenize.documents import Examples
 Figure.savefig = lambda *_, **__: None
+# The base's prompt ends in a space, which 0.2.0 joined to the answer. With its rows, all else must be as it was.
+Examples._as_prompted = lambda self, rendered, ids, ends: (ids, ends)
 found = {}
 for kind in sys.argv[1:]:
     run, last = f"{kind}/run", 4 if kind == "branch" else 3
@@ -31,6 +35,12 @@ for kind in sys.argv[1:]:
     }
     gd.resume(run, allow_drift=True, code=code)
 print(json.dumps(found))
+"""
+RESUME_AS_IT_IS = """
+import gpudrop as gd
+from matplotlib.figure import Figure
+Figure.savefig = lambda *_, **__: None
+gd.resume("fine-tune/run", allow_drift=True)
 """
 
 
@@ -60,6 +70,16 @@ def test_a_run_of_version_2_loads_scores_replays_and_goes_on_as_it_would_have(us
         for name in expected.keys() - {"seconds", "fingerprint"}:
             rounded = isinstance(expected[name], float)
             assert line[name] == (pytest.approx(expected[name], rel=1e-4) if rounded else expected[name])
+
+
+def test_a_run_whose_prompts_are_now_split_otherwise_goes_on_as_drift(tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "runs")
+    with local_hub({file.name: file.read_bytes() for file in (FIXTURE / "base").iterdir()}, folder) as python:
+        python(RESUME_AS_IT_IS)
+    record = open_run(folder / "fine-tune/run").record
+    assert record.resumes[-1].environment["data"] != record.environment["data"]
+    assert record.recipe.data.ignore == ["dropped"]
+    assert len(journal(folder / "fine-tune/run")) == record.recipe.schedule.steps
 
 
 @pytest.mark.parametrize(
