@@ -6,6 +6,7 @@ import random
 import re
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -22,6 +23,11 @@ FAMILIES = re.compile(
     r"llama3|tinyllama|smollm|mistral|phi[34]|gemma3?(_training)?$|deepseek_r1_distill|qwen2(?!_5_vl)|qwen3(?!_\d|_vl)"
 )
 WORD = re.compile(r"(?:system|user|tool|answer|thought|argument)\d+x")
+
+
+@pytest.fixture(autouse=True)
+def same_date(monkeypatch):
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: TODAY))
 
 
 def drawn(seed, count):
@@ -69,7 +75,6 @@ def turns_of(record, theirs):
     """For each answer its prompt, and those of its words that the chat which ends with it has."""
     options = {
         "tokenize": False,
-        "strftime_now": lambda form: f"{TODAY:{form}}",
         **record["chat_template_kwargs"],
     }
     messages, tools = record["messages"], record.get("tools")
