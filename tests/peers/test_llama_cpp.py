@@ -192,6 +192,21 @@ def test_the_chat_template_gives_our_prompt(name, tmp_path):
     assert_chats_alike(model, gd.export(model, tmp_path / "model.gguf"))
 
 
+def test_so_it_does_with_a_runs_options_beside_a_template_for_tools(tmp_path):
+    model = random_model(tmp_path, "llama 3")
+    template = (model / "chat_template.jinja").read_text()
+    write(model / "chat_template.jinja", template + "{{ mood.of[0] if enable_thinking is false }}")
+    write(model / "additional_chat_templates/tool_use.jinja", template + "tools")
+    data, options = (
+        write(tmp_path / "a.txt", TEXT),
+        {"enable_thinking": False, "mood": {"of": ["calm", None]}},
+    )
+    settings = {"steps": 1, "context": 16, "val_fraction": 0, "device": "cpu", "out": tmp_path / "run"}
+    run = gd.train(data, model=model, template_option=options, **settings).folder
+    assert ChatTemplate(open_model(run).tokenizer()).render([]).endswith("calm")
+    assert_chats_alike(run, gd.export(run, tmp_path / "model.gguf"))
+
+
 @pytest.mark.parametrize("name", ["llama 3", "gpt2"])
 @pytest.mark.parametrize(
     ("dtype", "quantize", "most"),
