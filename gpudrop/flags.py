@@ -382,7 +382,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 named = {"batch": 1, "every": 64} | named
         return cls(data=as_paths(data), **named)
 
-    def filled(self, **choices: Any) -> "Settings":
+    def replaced(self, **choices: Any) -> "Settings":
         """With these in place of its own, and checked again."""
         return Settings(**msgspec.structs.asdict(self) | choices)
 
@@ -398,7 +398,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 f"{flag(fixed[0])} is fixed when a run starts; "
                 "to change it from here on, use `train --from` in place of `resume`"
             )
-        return self.filled(**changes)
+        return self.replaced(**changes)
 
     def within(self, part: str, **chosen: Any) -> dict[str, Any]:
         """The values whose place is a field of this part of the recipe, by that field's name, but those `chosen`."""

@@ -15,7 +15,7 @@ from gpudrop.base.records import differences, then_and_now
 from gpudrop.checkpoints.folder import BEST, JOURNAL, RECORD, SNAPSHOTS, Run, find_run
 from gpudrop.checkpoints.journal import Journal, read_journal, validations
 from gpudrop.checkpoints.record import described
-from gpudrop.checkpoints.state import damage, read_state, write_snapshot
+from gpudrop.checkpoints.snapshot_files import damage, read_state, write_snapshot
 from gpudrop.model.architecture import Architecture
 from gpudrop.training.snapshot import Snapshot
 

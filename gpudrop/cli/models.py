@@ -15,7 +15,17 @@ import typer
 import gpudrop as gd
 from gpudrop.base.errors import InputError
 from gpudrop.cli import terminal
-from gpudrop.cli.options import LOADING, READING, SAMPLING, TEMPLATING, Base, Device, Json, Model, with_flags
+from gpudrop.cli.options import (
+    LOADING_FLAGS,
+    READING_FLAGS,
+    SAMPLING_FLAGS,
+    TEMPLATING,
+    Base,
+    Device,
+    Json,
+    Model,
+    with_flags,
+)
 from gpudrop.flags import DEFAULT_ANSWER_TOKENS, DEFAULT_SAMPLE_TOKENS
 
 _KEYS = (
@@ -23,7 +33,7 @@ _KEYS = (
 )
 
 
-@with_flags(*READING, *TEMPLATING, *LOADING)
+@with_flags(*READING_FLAGS, *TEMPLATING, *LOADING_FLAGS)
 def evaluate(
     model: Model,
     data: Annotated[
@@ -54,7 +64,7 @@ def evaluate(
         )
 
 
-@with_flags(*SAMPLING, *TEMPLATING, *LOADING)
+@with_flags(*SAMPLING_FLAGS, *TEMPLATING, *LOADING_FLAGS)
 def sample(
     model: Model,
     prompt: Annotated[str, typer.Option(help="The text to go on from. By default a new line.")] = "",
@@ -74,7 +84,7 @@ def sample(
     terminal.stream(pieces)
 
 
-@with_flags(*SAMPLING, *TEMPLATING, *LOADING)
+@with_flags(*SAMPLING_FLAGS, *TEMPLATING, *LOADING_FLAGS)
 def chat(
     model: Model,
     system: Annotated[

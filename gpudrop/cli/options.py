@@ -62,7 +62,7 @@ def _own(name: str, kind: type, help: str, otherwise: int) -> inspect.Parameter:
 
 
 # Groups of flags for `with_flags`. Each flag is a keyword of the function that its command calls.
-READING = (
+READING_FLAGS = (
     _flag("text_field", str | None, None, FLAGS["text_field"].help),
     _flag("prompt_field", str | None, None, FLAGS["prompt_field"].help),
     _flag("completion_field", str | None, None, FLAGS["completion_field"].help),
@@ -71,7 +71,7 @@ READING = (
     _flag("encoding", str | None, None, FLAGS["encoding"].help),
     _flag("context", int | None, None, FLAGS["context"].help),
 )
-SAMPLING = (
+SAMPLING_FLAGS = (
     _own("temperature", float, "Lower is tamer; 0 takes the likeliest token.", 1),
     _own("top_k", int, "Choose among this many of the likeliest tokens; 0 for all.", 0),
     _own("top_p", float, "Choose among the fewest tokens that have this probability.", 1),
@@ -83,7 +83,7 @@ TEMPLATING = (
     _flag("chat_template", Path | None, None, FLAGS["chat_template"].help, metavar="FILE"),
     _flag("template_option", list[str] | None, None, FLAGS["template_option"].help, metavar="NAME=VALUE"),
 )
-LOADING = (
+LOADING_FLAGS = (
     _flag("device", str, "auto", FLAGS["device"].help),
     _flag("dtype", str | None, None, FLAGS["dtype"].help),
     _flag("code", Path | None, None, _CODE_HELP, metavar="FILE.py"),

@@ -14,8 +14,8 @@ from gpudrop.base.checks import AnyPath, flag
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.folder import JOURNAL, SNAPSHOTS, Run, find_run, moved_with
 from gpudrop.checkpoints.journal import Journal, read_journal
+from gpudrop.checkpoints.snapshot_files import damage, read_snapshot, read_state, seal
 from gpudrop.checkpoints.snapshots import Snapshots, check_record, find_snapshot
-from gpudrop.checkpoints.state import damage, read_snapshot, read_state, seal
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Pace, Place, Shuffled
 from gpudrop.data.splits import Split, Splits, changes_between, is_there, located, sources_of

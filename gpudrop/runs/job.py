@@ -60,7 +60,7 @@ class Job:
     @property
     def chosen(self) -> Settings:
         """Its settings as a run stores them."""
-        return self.settings.filled(
+        return self.settings.replaced(
             data=[file.location for file in self.splits.whole.files if self.settings.data],
             base=self.settings.base and base_address(self.settings.base),
             device=self.backend.name,
@@ -120,7 +120,7 @@ def reopen(
     """
     record, recipe = run.record, run.record.recipe
     paths = as_paths(data) or [located(path, run.folder) for path in record.settings.data]
-    settings = record.settings.filled(data=paths, device=record.device_of(step)).resumed(**changes)
+    settings = record.settings.replaced(data=paths, device=record.device_of(step)).resumed(**changes)
     backend = select(settings.device)
     _check_card(run, backend.card, code)
     for path in paths:

@@ -104,7 +104,7 @@ class Resolution:
         else:
             is_open = asked.val is None and asked.val_fraction is None
             if is_open and len(asked.data) == 1 and finder.has_validation(asked.data[0]):
-                asked = self.asked = asked.filled(val=asked.data[0])
+                asked = self.asked = asked.replaced(val=asked.data[0])
             self.files = Files.find(finder, asked.data, asked.val)
 
         code = as_code(given.get("code"))
@@ -144,13 +144,13 @@ class Resolution:
         identity = digest(recipe.facts())
         spec = recipe.spec(model, backend.card, identity)
         # The recipe has the batching and the length now, so what only chose those is not stored.
-        settings = asked.filled(
+        settings = asked.replaced(
             tokenizer=origin.tokenizer_name, tokens_per_update=None, epochs=None, lanes=None
         )
         if asked.eval_every is None:
-            settings = settings.filled(eval_every=usual_eval_every(recipe.schedule.steps))
+            settings = settings.replaced(eval_every=usual_eval_every(recipe.schedule.steps))
         if asked.val is not None:
-            settings = settings.filled(val=self.files.val_location(asked.val))
+            settings = settings.replaced(val=self.files.val_location(asked.val))
         return Job(
             recipe=recipe,
             identity=identity,
@@ -382,7 +382,7 @@ class Resolution:
         if min_lr is None:
             min_lr = _last_rate(kind, lr, steps - warmup)
         # As settings they are checked against each other, and are refused by their flags' names.
-        chosen = asked.filled(schedule=kind, steps=steps, lr=lr, min_lr=min_lr, warmup=warmup)
+        chosen = asked.replaced(schedule=kind, steps=steps, lr=lr, min_lr=min_lr, warmup=warmup)
         return ScheduleRecipe(**chosen.within("schedule"))
 
     def _microbatches(self, tokens: int, context: int) -> int:

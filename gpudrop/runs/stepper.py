@@ -15,8 +15,8 @@ from gpudrop.backend.watch import region
 from gpudrop.base.errors import SnapshotError
 from gpudrop.checkpoints.folder import Run
 from gpudrop.checkpoints.journal import Metrics
+from gpudrop.checkpoints.snapshot_files import read_snapshot
 from gpudrop.checkpoints.snapshots import Snapshots
-from gpudrop.checkpoints.state import read_snapshot
 from gpudrop.checkpoints.stored import warn_of_float16
 from gpudrop.data.order import in_order
 from gpudrop.memory.traffic import idleness

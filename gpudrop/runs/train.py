@@ -199,7 +199,7 @@ def _go_on(
     callbacks: Sequence[Callback],
 ) -> Run:
     stepper = Stepper.restored(job, run, snapshot, world())
-    settings = job.chosen.filled(data=[_portable(path, run.folder) for path in job.chosen.data])
+    settings = job.chosen.replaced(data=[_portable(path, run.folder) for path in job.chosen.data])
     record = run.record.resumed(
         stepper.trainer.updates, settings, sources_of(job.splits.whole), job.environment
     )

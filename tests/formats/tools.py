@@ -42,7 +42,7 @@ PRECEDENCE = [
 ]
 
 
-def write_base(folder, **changes):
+def write_base(folder, template=TEMPLATE, **changes):
     """A chat model whose vocabulary is padded beyond its tokenizer's. Returns its config and weights."""
     config = gd.DecoderConfig(**SHAPE | {"context": 4096} | changes)
     random = np.random.default_rng(0)
@@ -51,7 +51,7 @@ def write_base(folder, **changes):
         for name, shape in Architecture(config).shapes.items()
     }
     specials = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
-    tokenizer = JsonTokenizer(sentencepiece().to_str(), Conventions(specials=specials, template=TEMPLATE))
+    tokenizer = JsonTokenizer(sentencepiece().to_str(), Conventions(specials=specials, template=template))
     write_model(folder, config, Tensors.of(weights), tokenizer, FLOAT32)
     return config, weights
 

@@ -10,6 +10,11 @@ from tests.released import history
 
 # Heads of 32 take the tuned attention, and rows of 64 fill NF4's blocks.
 SHAPE = {"width": 64, "layers": 2, "heads": 2, "kv_heads": 1, "ffn_width": 64, "head_size": 32}
+# Its prompt ends in no space, so every release gives its chats the same tokens.
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    "{{ '<s>a:' if add_generation_prompt }}"
+)
 COMMON = {"steps": 6, "eval_every": 2, "keep": 6, "val_fraction": 0.03, "batch": 2}
 TEXT = {"data": "book.txt", "shape": SHAPE, "context": 32, "dropout": 0.1}
 TUNING = {"data": "chats.jsonl", "model": "base", "context": 64, "lr": 1e-3}
@@ -131,8 +136,8 @@ def furnish(folder, maker, names):
     write(folder / "unseen.txt", "the ship of the café sails.\n")
     write(folder / "unseen.jsonl", jsonl([chat("the ship?", "it's the café.")]))
     write(folder / "own.py", OWN_CODE)
-    write_base(folder / "base", rope_scaling=SCALING, **SHAPE)
-    write_base(folder / "wide-base", vocab_size=65_544)
+    write_base(folder / "base", TEMPLATE, rope_scaling=SCALING, **SHAPE)
+    write_base(folder / "wide-base", TEMPLATE, vocab_size=65_544)
     cases = {}
     for name in names:
         settings = COMMON | maker.cases[name] | {"device": maker.device}

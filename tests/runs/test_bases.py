@@ -10,7 +10,7 @@ import pytest
 
 import gpudrop as gd
 from gpudrop import cli
-from gpudrop.checkpoints import state
+from gpudrop.checkpoints import snapshot_files
 from gpudrop.checkpoints.models import open_model
 from tests.data.tools import chat, jsonl, write
 from tests.formats.families import BATCH
@@ -233,7 +233,7 @@ def test_a_branch_that_a_full_disk_ends_at_once_is_not_said_to_resume(monkeypatc
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     tune("run", stop_after=2)
-    monkeypatch.setattr(state, "write_tensors", full)
+    monkeypatch.setattr(snapshot_files, "write_tensors", full)
     with pytest.raises(SystemExit, match="2"):
         cli.main(["train", "--from", "run", "--out", "branch"])
     said = capsys.readouterr().err

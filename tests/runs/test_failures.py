@@ -13,7 +13,7 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.base.disk import failing_to
-from gpudrop.checkpoints import state as state_files
+from gpudrop.checkpoints import snapshot_files
 from gpudrop.checkpoints.journal import read_journal
 from gpudrop.checkpoints.snapshots import Snapshots
 from gpudrop.model import files
@@ -39,7 +39,7 @@ class Disk:
         self._patch, self._fault, self._busy = patch, fault, False
         for name in ("fsync", "rename", "replace", "unlink", "rmdir", "mkdir"):
             self._before(name)
-        for module in (files, state_files):
+        for module in (files, snapshot_files):
             self._halfway(module, "write_tensors", lambda path, *_: path)
         self._halfway(Path, "write_bytes", lambda path, content: path)
         self._halfway(loop, "append_line", lambda path, metrics: path)
@@ -152,11 +152,11 @@ def test_a_snapshot_and_its_journal_reach_the_disk_before_it_gets_its_name(group
 
 
 def test_a_failed_save_leaves_the_one_snapshot_that_is_kept(grouped, monkeypatch, tmp_path):
-    def full(*arguments, write=state_files.write_tensors):
+    def full(*arguments, write=snapshot_files.write_tensors):
         write(*arguments)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    filling = After(2, lambda: monkeypatch.setattr(state_files, "write_tensors", full))
+    filling = After(2, lambda: monkeypatch.setattr(snapshot_files, "write_tensors", full))
     with pytest.raises(gd.InputError, match=r"optimizer\.safetensors: No space left"):
         grouped(out=tmp_path / "run", callbacks=[filling], **SAVING)
     assert [path.name for path in (tmp_path / "run" / "snapshots").iterdir()] == ["00000001"]
@@ -214,7 +214,7 @@ def test_a_snapshot_that_the_drive_fails_to_read_is_not_taken_for_damaged(groupe
 
     run = grouped(stop_after=2)
     before = contents(run)
-    monkeypatch.setattr(state_files.hashlib, "file_digest", unreadable)
+    monkeypatch.setattr(snapshot_files.hashlib, "file_digest", unreadable)
     with pytest.raises(gd.InputError, match=r"model\.safetensors: Input/output error"):
         gd.resume(run)
     assert contents(run) == before
