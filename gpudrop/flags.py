@@ -62,7 +62,8 @@ RIVALS = (("steps", "epochs"), ("val", "val_fraction"), ("tokens_per_update", "e
 
 # The headings of `--help`.
 MODEL, ADAPTERS, DATA, UPDATES, OPTIMIZER = "Model", "Adapters", "Data", "Updates", "Optimizer"
-DROPOUT, SAVING, DEVICE = "Dropout and seed", "Validation and snapshots", "Device and memory"
+RECORDS, DROPOUT = "Records and chats", "Dropout and seed"
+SAVING, DEVICE = "Validation and snapshots", "Device and memory"
 
 QUANTIZE_HELP = "nf4 keeps the frozen matrices in 4 bits."
 
@@ -232,24 +233,25 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         DATA, "bytes, bpe (trained on the data), a tokenizer.json, or a model that has one. "
         "By default bytes, for laptop bpe, and in a fine-tune the model's own.", _name)] = None
     chat_template: Annotated[str | None, Flag(
-        DATA, "A file of Jinja that takes the place of the tokenizer's chat templates.", checks.path)] = None
+        RECORDS, "A file of Jinja that takes the place of the tokenizer's chat templates.", checks.path)] = None
     template_option: Annotated[list[str] | None, Flag(
-        DATA, "NAME=VALUE for the chat template, such as enable_thinking=false. It may be repeated.", _options)] = None
+        RECORDS, "NAME=VALUE for the chat template, such as enable_thinking=false. It may be repeated.",
+        _options)] = None
     text_field: Annotated[str | None, Flag(
-        DATA, "The field of each record to take as its text. By default the usual layouts are found.",
+        RECORDS, "The field of each record to take as its text. By default the usual layouts are found.",
         _name, "data.text_field")] = None
     prompt_field: Annotated[str | None, Flag(
-        DATA, "The field of each record that holds its prompt, which is not learned.",
+        RECORDS, "The field of each record that holds its prompt, which is not learned.",
         _name, "data.prompt_field")] = None
     completion_field: Annotated[str | None, Flag(
-        DATA, "The field of each record that holds the answer to its prompt.",
+        RECORDS, "The field of each record that holds the answer to its prompt.",
         _name, "data.completion_field")] = None
     ignore: Annotated[list[str] | None, Flag(
-        DATA, "A field of the records, or a part of a chat, that is not wanted: such as system, tools, calls, "
+        RECORDS, "A field of the records, or a part of a chat, that is not wanted: such as system, tools, calls, "
         "reasoning, images, or dropped for all that the template drops. It may be repeated.",
         _ignored, "data.ignore")] = None
     objective: Annotated[str | None, Flag(
-        DATA, "sft learns the answers, and of a pair of a chosen and a rejected one the chosen. "
+        RECORDS, "sft learns the answers, and of a pair of a chosen and a rejected one the chosen. "
         "By default pairs are refused.", _one_of("sft"), "objective.kind")] = None
     encoding: Annotated[str | None, Flag(
         DATA, "Of files with no byte-order mark, such as cp1252 for Excel's. By default UTF-8.",

@@ -1,5 +1,6 @@
 """Every backend test takes its device from here: "cuda" is a real GPU if there is one, else the emulated one."""
 
+import uuid
 from importlib.util import find_spec
 
 import pytest
@@ -12,6 +13,7 @@ if not emulator.real_gpu_present():
 from gpudrop.backend import dtypes
 from gpudrop.backend.select import select
 from gpudrop.data import store
+from gpudrop.model import files
 from tests import optional
 from tests.strictness import forget_reused_memory
 
@@ -59,6 +61,13 @@ def _no_tokens_from_an_earlier_session(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(store, "home", lambda: folder)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_base_from_another_test(tmp_path_factory, monkeypatch):
+    """Many tests have the same base, and one that is gone would be found where an earlier test had it."""
+    notes = tmp_path_factory.getbasetemp() / "bases" / uuid.uuid4().hex
+    monkeypatch.setattr(files, "_note_of", lambda base: files.kept_base(notes, base))
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import options, terminal
-from gpudrop.flags import DATA, DEFAULT_PREVIEWS, FLAGS
+from gpudrop.flags import DATA, DEFAULT_PREVIEWS, FLAGS, RECORDS
 
 if TYPE_CHECKING:
     from gpudrop.data.summary import DataSummary, Preview
@@ -104,7 +104,9 @@ def _plan_rows(plan: "Plan") -> Iterator[tuple[str, str, str]]:
 
 
 # The help shows only the settings that decide the tokens.
-@options.with_flags(*options.settings_flags(lambda name: name == "model" or FLAGS[name].topic == DATA))
+@options.with_flags(
+    *options.settings_flags(lambda name: name == "model" or FLAGS[name].topic in (DATA, RECORDS))
+)
 def data(
     data: Annotated[list[Path] | None, typer.Argument(metavar="DATA", help="As for train.")] = None,
     config: options.Config = None,

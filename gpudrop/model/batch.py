@@ -108,6 +108,8 @@ def selection(batch: Batch) -> HostArray:
     """
     targets = batch.targets.reshape(-1)
     count = next((count for count in selection_sizes(targets.size) if count >= batch.count), 0)
+    if not count:
+        return np.empty(0, INT32)
     places = np.sort(np.argsort(targets == IGNORE, kind="stable")[:count])
     return np.concatenate([places, targets[places], *buckets(places)], dtype=INT32)
 

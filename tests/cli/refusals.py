@@ -93,6 +93,7 @@ ADAPTED = f"train book.txt {TUNE} --lora 2 --out run"
 OF_IDS = f"train ids.npy {TOY} --out run"
 MOVED = move("book.txt", "moved.txt")
 TEXT = "--device cpu --max-tokens 2"
+OWN_TEMPLATE = text("own.jinja", "{% for m in messages %}{{ m.content }}|{% endfor %}")
 
 ASKED = {"question": "Why?", "answer": "The tide."}
 PAIR = {"question": "Why?", "chosen": "The tide.", "rejected": "No."}
@@ -233,7 +234,16 @@ OF_RUNS = [
         (RUN, edit_lines(lambda lines: [lines[0], *lines])),
     ),
     Refusal(
-        "; leave @best out to take the newest", "eval run@best", ["eval run"], (f"{RUN} --eval-every 0",)
+        "has saved no update yet; go on with `…`",
+        "eval run@best",
+        [("{0}", "{line}")],
+        (STOPPED, remove("run/snapshots/00000001")),
+    ),
+    Refusal(
+        "; to cut the examples to that, give --context 32, which cuts",
+        f"train long.jsonl {TUNE} --val-fraction 0",
+        ["{line} --context 32"],
+        (text("long.jsonl", jsonl([{"prompt": "a", "completion": "b c " * 99}])),),
     ),
     *(
         Refusal("takes a whole run; leave @best out", line.format("@best"), [line.format("")], (STOPPED,))
@@ -469,10 +479,11 @@ OF_MODELS = [
         )
     ),
     Refusal(
-        "; train it on `messages`, or have it go on with a text by `…`",
+        "; give one with --chat-template, train it on `messages`, or have it go on with a text by `…`",
         f"chat run {CODE}",
         [
             "{0} --max-tokens 2",
+            (OWN_TEMPLATE, f"{{line}} --chat-template own.jinja {TEXT}"),
             (
                 f"train chats.jsonl --model run {CODE} --context 32 --steps 1 --out tuned",
                 f"chat tuned {CODE} {TEXT}",
@@ -481,10 +492,16 @@ OF_MODELS = [
         (OWN,),
     ),
     Refusal(
-        "; leave --chat out, or train it on `messages`",
+        "; leave --chat out, give one with --chat-template, or train it on `messages`",
         f"sample run --chat {TEXT}",
-        [f"sample run {TEXT}"],
+        [f"sample run {TEXT}", (OWN_TEMPLATE, "{line} --chat-template own.jinja")],
         (RUN,),
+    ),
+    Refusal(
+        "drops the system message; give a template that does not with --chat-template FILE, or leave --system out",
+        f"chat run --system Kind. --chat-template last.jinja {TEXT}",
+        [(OWN_TEMPLATE, "{line} --chat-template own.jinja"), f"chat run --chat-template last.jinja {TEXT}"],
+        (RUN, text("last.jinja", "{{ messages[-1].content }}")),
     ),
     Refusal("; name the text files to evaluate", "eval base", ["{line} book.txt"]),
     Refusal(

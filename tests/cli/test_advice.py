@@ -32,8 +32,10 @@ OUT_OF_REACH = [
     ),
     # These are followed in runs/test_resume.py, runs/test_diff.py and parallel/test_plan.py.
     *("or go on in float16", "raise --max-seconds", "keeps them all busy"),
+    # These in runs/test_defaults.py and data/test_templates.py.
+    *("say how long the run is to be", "the longest example has", "drops this record's"),
     # These are warnings.
-    *("is read as one plain text", "the loss is diverging"),
+    *("the loss is diverging", "training has only raised"),
 ]
 _ADVICE = re.compile(
     r"(; |, so |, or ).*(--[a-z]|`(gpudrop|train|pip|mpiexec|git|hf) )|(with|by|run|use|in) `\{\}`( and|$)"

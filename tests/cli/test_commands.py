@@ -51,10 +51,10 @@ def test_with_no_data_it_trains_on_the_manual_and_ends_with_a_sample(gpudrop):
 
 
 def test_piped_progress_is_a_few_plain_lines(gpudrop):
-    err = gpudrop(f"train book.txt {SMALL} --batch 1 --steps 40").err
+    err = gpudrop(f"train book.txt {SMALL} --batch 1 --steps 40 --eval-every 40").err
     progress = re.findall(r"Update (\d+)/40 .* left  loss .* rate .* gradient norm .* tokens/s\n", err)
-    assert progress == [str(step) for step in range(4, 41, 4)]
-    assert len(err.splitlines()) == 15
+    assert progress == [str(step) for step in (3, *range(4, 41, 4))]
+    assert len(err.splitlines()) == 16
     assert "\x1b" not in err
 
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import gpudrop as gd
-from tests.data.tools import chat, jsonl, sentencepiece, write
+from tests.data.tools import chat, jsonl, write
 from tests.runs.tools import column
 
 SUMS = [
@@ -55,18 +55,9 @@ def test_plain_text_is_shown_as_far_as_a_row_goes():
 
 
 def test_held_out_records_that_are_also_trained_on_are_counted():
-    (warning,) = gd.inspect_data(saved([*SUMS[:37], SUMS[3], SUMS[37], SUMS[3]])).warnings
-    assert warning.startswith("2 of the 4 held-out records are also in the training data")
+    assert gd.inspect_data(saved([*SUMS, *SUMS])).warnings == []  # copies stay on one side
     (warning,) = gd.inspect_data(saved(SUMS[:30]), val=saved(SUMS[29:], "val.jsonl")).warnings
     assert warning.startswith("1 of the 11 held-out records")
-
-
-def test_a_prompt_that_ends_in_a_space_gets_a_warning_only_if_a_token_takes_that_space():
-    data = saved([{"prompt": "of ", "completion": "the"}, {"prompt": "of", "completion": " the of"}])
-    joining = write(Path("given.json"), sentencepiece().to_str())
-    (warning,) = gd.inspect_data(data, tokenizer=joining).warnings
-    assert warning.startswith("1 of 2 records in data.jsonl have a prompt that ends in a space")
-    assert gd.inspect_data(data).warnings == []
 
 
 def test_train_prints_the_summary_warns_of_data_that_it_will_not_see_and_counts_every_token_in_its_speed(

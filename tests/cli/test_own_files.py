@@ -96,7 +96,7 @@ def test_paths_in_a_config_are_not_taken_for_presets_or_patterns():
 def test_chats_train_export_and_answer_from_the_command_line(gpudrop):
     write(Path("chats.jsonl"), jsonl([chat("Hi", "Yo!")] * 9 + [chat("Hi", "long " * 9)]))
     trained = gpudrop(
-        "train chats.jsonl --model bridge --context 32 --steps 60 --lr 0.02 --device cpu --out run"
+        "train chats.jsonl --model bridge --context 32 --steps 60 --lr 0.02 --device cpu --val-fraction 0 --out run"
     )
     assert "Warning: 1 of 10 records in chats.jsonl were cut to the context of 32 tokens" in trained.err
     assert gpudrop("export run model") == (0, "model\n", "")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpudrop.base.rng import Purpose, key, word
-from gpudrop.data.corpus import Corpus
+from gpudrop.data.corpus import Corpus, Stretches
 from gpudrop.data.order import Shuffled, in_order
 from gpudrop.data.packing import windows_of
 
@@ -84,7 +84,10 @@ def test_microbatches_left_over_in_an_epoch_make_a_shorter_update():
 
 @pytest.mark.parametrize(("at", "head", "tail"), [(3, [0], [0, 1, 5]), (4, [0], [0, 4]), (9, [0, 4, 8], [0])])
 def test_a_split_keeps_the_bounds_of_documents(at, head, tail):
-    before, after = counting(12, [0, 4, 8]).split(at)
+    whole = counting(12, [0, 4, 8])
+    before, after = (
+        Stretches(np.array([first]), np.array([end])).of(whole) for first, end in ((0, at), (at, 12))
+    )
     assert (before.starts.tolist(), after.starts.tolist()) == (head, tail)
     assert [*before.tokens, *after.tokens] == list(range(12))
 

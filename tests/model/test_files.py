@@ -42,7 +42,7 @@ def test_matrices_that_are_stored_transposed_are_saved_upright(saved):
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "cannot read"),
         (lambda path: save_file({"x": np.ones(1)}, path), "not saved by gpudrop"),
         (
-            lambda path: path.write_bytes(path.read_bytes().replace(b'version\\":2', b'version\\":9')),
+            lambda path: path.write_bytes(path.read_bytes().replace(b'version\\":3', b'version\\":9')),
             "newer gpudrop",
         ),
         (

@@ -23,6 +23,7 @@ class Bracket(gd.Callback):
     def on_end(self): nvtx.pop_range(domain="gpudrop")
 
 settings = dict(model="bridge", tokenizer="bytes", device="cpu", batch=1, steps=3, every=3, dropout=0.1)
+settings["eval_every"] = 3
 gd.train(sys.argv[1], out=sys.argv[2], callbacks=[Bracket()], **settings)
 """
 

@@ -20,6 +20,7 @@ from tests.runs.tools import column, edit_json, outcome, snapshot
 from tests.support import shaken
 
 LORA = {"lora": 2, "lora_dropout": 0.2, "context": 24, "batch": 2, "every": 2, "steps": 3, "lr": 0.01}
+LORA["eval_every"] = 3
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.runs.loop import Divergence
-from tests.runs.tools import column, edit_journal, journal, snapshot, snapshots
+from tests.runs.tools import column, edit_journal, journal, saved_fingerprint, snapshot, snapshots
 
 
 @pytest.fixture
@@ -38,22 +38,25 @@ def test_sample_and_export_say_when_the_last_is_clearly_worse(overfitted, tmp_pa
     assert len(caplog.messages) == 2
 
 
-def test_best_is_refused_where_there_is_none_and_a_folder_of_that_name_wins(train, tmp_path):
+def test_best_is_the_newest_where_none_is_validated_and_a_folder_of_that_name_wins(train, tmp_path):
     run = train(eval_every=0, steps=1)
-    with pytest.raises(gd.InputError, match="has a validation loss; leave @best out"):
-        gd.load(f"{run.folder}@best")
+    assert saved_fingerprint(f"{run.folder}@best") == column(run, "fingerprint")[-1]
     with pytest.raises(gd.InputError, match="is not a run, so leave @best out"):
         gd.load(f"{snapshot(run, 1)}@best")
     assert gd.load(run.folder.rename(tmp_path / "my@best"), device="cpu").config == run.record.config
 
 
-def test_a_fine_tune_validates_first_at_no_cost_in_bits_and_its_start_may_be_its_best(train):
+def test_a_fine_tune_validates_first_at_no_cost_in_bits_and_its_start_is_never_its_best(train):
     base = train(steps=20, lr=0.01)
     spoiled = train(model=base, lr=3, steps=4, eval_every=2, keep=1)
     first = journal(spoiled)[0]["val_loss_before"]
     assert first == pytest.approx(column(base, "val_loss")[-1], rel=1e-6)
     assert ["val_loss_before" in line for line in journal(base)[:1] + journal(spoiled)[1:]] == [False] * 4
-    assert (snapshots(spoiled), gd.score(f"{spoiled.folder}@best", device="cpu").loss) == ([0, 4], first)
+    assert (
+        gd.score(f"{spoiled.folder}@best", device="cpu").loss
+        == min(filter(None, column(spoiled, "val_loss")))
+        > first
+    )
     assert column(train(model=base, lr=3, steps=4, eval_every=0), "fingerprint") == column(
         spoiled, "fingerprint"
     )

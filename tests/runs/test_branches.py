@@ -140,7 +140,7 @@ def test_the_last_rate_follows_a_new_peak_and_a_new_schedule(parent):
         return column(gd.train(from_run=snapshot(parent, 4), **changes), "lr")[-1]
 
     assert [last_rate(lr=1e-5), last_rate(schedule="linear"), last_rate(min_lr=2e-4)] == pytest.approx(
-        [1e-6, 0, 2e-4]
+        [1e-6, 1e-3 / 7, 2e-4]
     )
 
 
@@ -246,8 +246,8 @@ def test_every_setting_is_inherited_and_a_file_and_plan_and_data_take_the_flag(p
         ({}, ["start anew, with updates of 1 x 1 rows for its 1 x 4; --from"]),
         ({"batch": 4, "val_fraction": 0.05}, ["start anew; --from", "trains on what .* held out"]),
         ({"val_fraction": 0.2}, ["--from", "trained on some of what is now held out"]),
-        ({"data": (), "eval_every": 0}, ["fine-tuned on Python's manual", "--from"]),
-        ({"data": ["book.txt"] * 2}, ["--from", "trains on what .* held out"]),
+        ({"data": ["book.txt"] * 2}, ["--from"]),  # each holds out its own tail
+        ({"data": ["book.txt"] * 2, "val_fraction": 0}, ["--from", "trains on what .* held out"]),
         ({"lora": 2}, []),
     ],
 )

@@ -12,6 +12,7 @@ EVERYWHERE = {
     "embedding_dropout": 0.2,
     "every": 2,
     "steps": 4,
+    "eval_every": 4,
     "batch": 2,
 }
 

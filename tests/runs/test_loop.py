@@ -23,7 +23,7 @@ def test_the_journal_has_a_line_for_each_update_and_ends_with_the_saved_weights(
 
 
 def test_each_schedule_gives_its_rates_and_a_run_of_its_own(train, caplog):
-    runs = [train(schedule=name, lr=0.5, warmup=1) for name in ("linear", "wsd", "constant")]
+    runs = [train(schedule=name, lr=0.5, min_lr=0, warmup=1) for name in ("linear", "wsd", "constant")]
     assert column(runs[0], "lr") == pytest.approx([0.5, 0.4, 0.3, 0.2, 0.1, 0])
     assert column(runs[1], "lr") == pytest.approx([0.5] * 5 + [0])
     assert column(runs[2], "lr") == [0.5] * 6

@@ -6,7 +6,7 @@ from tests.runs.tools import column, outcome, saved_fingerprint, snapshot
 
 
 def test_a_run_equals_the_same_loop_written_by_hand(train):
-    run = train(optimizer="muon", lr=0.02, momentum=0.8, beta1=0.7, weight_decay=0.3, warmup=2)
+    run = train(optimizer="muon", lr=0.02, momentum=0.8, beta1=0.7, weight_decay=0.3, warmup=2, min_lr=0)
     model = gd.Decoder(gd.DecoderConfig.preset("bridge", vocab_size=256), device="cpu")
     gains = [name for name in model.parameters() if name.endswith("gain")]
     optimizer = gd.Muon(model.parameters(), momentum=0.8, betas=(0.7, 0.99), weight_decay=0.3, no_decay=gains)
@@ -45,8 +45,8 @@ def test_a_branch_with_the_other_optimizer_takes_its_defaults_and_keeps_the_sche
 
 def test_a_run_stores_the_defaults_that_it_chose(train):
     stored = train(optimizer="muon", steps=500, stop_after=1, shape={"width": 32}).record.settings
-    assert (stored.schedule, stored.min_lr, stored.momentum, stored.warmup) == ("linear", 0, 0.9, 10)
-    assert stored.lr == pytest.approx(0.012)
+    assert (stored.schedule, stored.momentum, stored.warmup) == ("linear", 0.9, 10)
+    assert (stored.lr, stored.min_lr) == pytest.approx((0.012, 0.012 / 491))
 
 
 def test_a_matrix_saves_four_bytes_a_parameter():

@@ -14,7 +14,7 @@ from tests.runs.tools import column, outcome
 from tests.support import EXAMPLES, bits, random_batch
 
 OWN_BLOCK, OWN_KERNEL = EXAMPLES / "own_block.py", EXAMPLES / "own_kernel.py"
-SETTINGS = {"every": 2, "dropout": 0.25, "steps": 4, "batch": 2}
+SETTINGS = {"every": 2, "dropout": 0.25, "steps": 4, "eval_every": 4, "batch": 2}
 READS_THE_HOST = """
 import gpudrop as gd
 

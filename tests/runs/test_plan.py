@@ -152,7 +152,7 @@ def test_a_run_stores_its_choice_and_a_resume_may_change_it_with_no_bit_changed(
     tight = gd.plan(**SMALL, device="cpu", recompute="cheap").peak_bytes
     fitted = train(**SMALL | {"batch": None}, tokens_per_update=8 * 32, stop_after=1)
     assert (fitted.record.settings.batch, fitted.record.settings.recompute) == (8, "none")
-    with pytest.raises(gd.InputError, match="it fits with --recompute block"):
+    with pytest.raises(gd.InputError, match=r"it fits with --recompute 1$"):
         gd.resume(fitted, memory=tight - 1, recompute="cheap")
     assert gd.resume(fitted, memory=tight, stop_after=2).record.settings.recompute == "cheap"
     squeezed = train(**SMALL, memory=tight)
