@@ -176,9 +176,14 @@ def context_for(corpora: Sequence[Corpus], usual: int, most: int, *, power_of_tw
         return usual
     most = max(most, usual)
     if (lengths > most).mean() > _MOST_LEFT_OUT:
+        advice = f"to cut the examples to that, give --context {most}{cost_of_cutting(corpora, most)}"
+        if _targets_cut(corpora[0], most).sum() == corpora[0].targets:
+            advice = (
+                "no answer begins within that, so shorten the prompts, choose a model with a longer context, "
+                f"or take this one beyond its own with --context {lengths[-1]}"
+            )
         raise InputError(
-            f"the longest example has {lengths[-1]:,} tokens, and the model was made for {most:,}; "
-            f"to cut the examples to that, give --context {most}{cost_of_cutting(corpora, most)}"
+            f"the longest example has {lengths[-1]:,} tokens, and the model was made for {most:,}; {advice}"
         )
     common = lengths[math.ceil(0.99 * len(lengths)) - 1]
     needed = int(lengths[lengths <= min(_OUTLIER * common, most)][-1])
@@ -191,17 +196,21 @@ def context_for(corpora: Sequence[Corpus], usual: int, most: int, *, power_of_tw
 
 def cost_of_cutting(corpora: Sequence[Corpus], context: int) -> str:
     """As the end of a sentence that advises this context."""
-    examples = cut = lost = 0
-    for corpus in corpora:
-        lengths = corpus.example_lengths()
-        examples += int((lengths > 0).sum())
-        for start, length in zip(corpus.starts[lengths > context], lengths[lengths > context], strict=True):
-            assert corpus.learned is not None
-            cut, lost = cut + 1, lost + int(corpus.learned[start + context : start + length].sum())
-    if not cut:
+    lost = np.concatenate([_targets_cut(corpus, context) for corpus in corpora])
+    if not lost.size:
         return ""
-    targets = sum(corpus.targets for corpus in corpora)
-    return f", which cuts {cut:,} of the {examples:,} examples and {lost / targets:.0%} of the targets"
+    examples = sum(int((corpus.example_lengths() > 0).sum()) for corpus in corpora)
+    share = lost.sum() / sum(corpus.targets for corpus in corpora)
+    return f", which cuts {lost.size:,} of the {examples:,} examples and {share:.0%} of the targets"
+
+
+def _targets_cut(corpus: Corpus, context: int) -> HostArray:
+    """For each example that is longer than the context."""
+    lengths, lost = corpus.example_lengths(), []
+    for start, length in zip(corpus.starts[lengths > context], lengths[lengths > context], strict=True):
+        assert corpus.learned is not None
+        lost.append(corpus.learned[start + context : start + length].sum())
+    return np.array(lost, np.int64)
 
 
 def within(corpus: Corpus, context: int) -> Corpus:

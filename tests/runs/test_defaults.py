@@ -179,6 +179,14 @@ def test_examples_beyond_the_model_s_context_are_refused_with_a_context_that_wor
     )
 
 
+def test_a_context_that_would_cut_every_target_is_not_advised(records, base):
+    data = records([pair("word " * 2500 + str(n), "yes") for n in range(3)])
+    with pytest.raises(gd.InputError, match="made for 2,048; no answer begins within that") as error:
+        gd.inspect_data(data, model=base)
+    found = gd.inspect_data(data, model=base, **advised(error))
+    assert (found.records_left_out, found.targets_cut, found.problem) == (0, 0, None)
+
+
 def test_rows_that_do_not_fit_are_refused_with_a_context_that_does_and_what_that_cuts(records, train):
     data, flags = (
         records([pair(n, "x" * 1000) for n in range(10)]),
