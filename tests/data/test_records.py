@@ -264,6 +264,7 @@ def test_an_answer_that_is_empty_or_labelled_false_is_left_out_and_counted(tmp_p
     whole = prepared(write(tmp_path / "a.jsonl", jsonl([record, PLAIN | {"label": True}])))
     assert documents(whole.corpus, learned_only=True) == [f"Six.{END}"]
     assert caplog.messages[0].startswith("1 of 2 records")
+    assert "in their first" not in caplog.text  # the context is not the cause
 
 
 def test_an_empty_answer_is_not_learned_where_others_of_its_chat_are():

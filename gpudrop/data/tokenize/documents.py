@@ -348,7 +348,7 @@ def warn(files: Sequence[DataFile], tallies: Sequence[Tally], context: int) -> N
     if cut:
         _log.warning("%s were cut to the context of %s tokens", _share(cut), f"{context:,}")
     empty = [(file, tally.empty, tally.records) for file, tally in counted if tally.empty]
-    if context != UNCUT and any(file.has_answers for file, _, _ in empty):
+    if any(tally.empty and tally.targets_cut for tally in tallies):
         _log.warning(
             "%s had no targets in their first %s tokens, and are left out", _share(empty), f"{context:,}"
         )
