@@ -1,6 +1,9 @@
 """Published models' shapes, as the keywords of a plan. No weights are needed."""
 
+from dataclasses import replace
+
 from gpudrop.backend.dry import DryBackend
+from gpudrop.base.checks import as_level
 from gpudrop.memory.budget import DESIGN_CARD
 from gpudrop.runs.resolve import Resolution
 from gpudrop.training.spec import JobSpec
@@ -30,7 +33,8 @@ MODELS = {
 def spec_of(**flags: object) -> JobSpec:
     """The job that these keywords of a plan ask for on an 8 GB card, before any fitting."""
     resolution = Resolution(flags, foreseeing=True)
-    return resolution.spec(resolution.origin.foreseen(), DryBackend(DESIGN_CARD))
+    spec = resolution.spec(resolution.origin.foreseen(), DryBackend(DESIGN_CARD))
+    return replace(spec, recompute=as_level("recompute", flags.get("recompute", "none")))
 
 
 def spelled_flags(flags: dict[str, object]) -> str:

@@ -18,7 +18,7 @@ from gpudrop.data.read import hub
 from gpudrop.data.read.files import DataFile, Manual
 from gpudrop.data.read.finding import Finder, may_exist
 from gpudrop.data.read.sets import VALIDATION
-from gpudrop.data.store import Prepared
+from gpudrop.data.store import READING, Prepared
 from gpudrop.data.tokenize.tokenizer import Description, Tokenizer
 
 HeldOut = Literal["shares", "tail", "files", "nothing"]
@@ -303,13 +303,21 @@ def sources_of(whole: Prepared) -> tuple[Source, ...]:
     )
 
 
-def changes_between(before: Sequence[Source], now: Sequence[Source]) -> str:
-    """In words, which are none if each file gives the tokens that it did."""
+def changes_since(before: Sequence[Source], reading: int, whole: Prepared) -> str:
+    """How the files differ from those that a run read under that revision, in words, if they do.
+
+    A file that is as it was has not changed, even if it gives other tokens. That is drift.
+    """
+    now = sources_of(whole)
     if len(before) != len(now):
         return f"the run read {_listed(before)}, and now {_listed(now)}"
     changes = []
-    for old, new in zip(before, now, strict=True):
-        if old.content != new.content:
+    for old, new, file in zip(before, now, whole.files, strict=True):
+        # With no hash there is no telling. But only records are read by rules that change.
+        may_be_unchanged = (
+            old.file is None and reading < READING and file.has_records and old.name == new.name
+        )
+        if old.content != new.content and old.file != new.file and not may_be_unchanged:
             subject = "now" if new.name == old.name else new.name
             changes.append(f"{old.name} had {old.content}, and {subject} has {new.content}")
     return _some(changes, "; ")

@@ -16,9 +16,8 @@ from gpudrop.checkpoints.folder import JOURNAL, SNAPSHOTS, Run, find_run, moved_
 from gpudrop.checkpoints.journal import Journal, read_journal
 from gpudrop.checkpoints.snapshot_files import damage, read_snapshot, read_state, seal
 from gpudrop.checkpoints.snapshots import Snapshots, check_record, find_snapshot
-from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Pace, Place, Shuffled
-from gpudrop.data.splits import Split, Splits, changes_between, is_there, located, sources_of
+from gpudrop.data.splits import Split, Splits, changes_since, is_there, located
 from gpudrop.flags import LORA, OF_THE_WEIGHTS, RIVALS, TEMPLATE, Settings, checked_settings, usual_eval_every
 from gpudrop.model.tensors import Tensors
 from gpudrop.optim.optimizers import OptimizerState
@@ -95,18 +94,15 @@ class Branch:
             )
         return settings
 
-    def has_order(self, seed: int, context: int, training: Corpus) -> bool:
-        """Whether the branch's epochs are the parent's, whatever the size of its updates."""
-        record = self.run.record
-        theirs = record.environment_of(self.step)["data"], record.config.context, record.recipe.seed
-        return (training.identity, context, seed) == theirs
-
     def parent(self, seed: int, splits: Splits, batches: Shuffled) -> Parent:
         record, recipe, context = self.run.record, self.run.record.recipe, batches.windows.context
-        changes = changes_between(record.sources, sources_of(splits.whole))
+        changes = changes_since(record.sources, record.reading, splits.whole)
         if changes and not self.names_data:
             raise InputError(f"the data has changed: {changes}; name it as DATA to train on it as it is now")
-        if self.has_order(seed, context, splits.training):
+        # The parent's files, parted as it did, may read otherwise now. The branch then goes on as a resume would.
+        is_parted_alike = not changes and (splits.fraction or 0) == (recipe.data.val_fraction or 0)
+        has_its_rows = is_parted_alike or splits.training.identity == record.environment_of(self.step)["data"]
+        if has_its_rows and (context, seed) == (record.config.context, recipe.seed):
             pace = Pace(batches.windows.count, recipe.batching.batch, recipe.batching.every, recipe.start)
             start = pace.after(self.step)
         else:

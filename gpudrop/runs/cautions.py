@@ -8,7 +8,7 @@ from gpudrop.checkpoints.folder import Run, read_validation
 from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.corpus import overlaps, repeated
 from gpudrop.data.order import Shuffled
-from gpudrop.data.splits import Files, Splits, changes_between, sources_of
+from gpudrop.data.splits import Files, Splits, changes_since
 from gpudrop.flags import DROPOUTS, Settings
 from gpudrop.training.recipe import Recipe
 
@@ -76,7 +76,7 @@ def warn_of_fine_tuning(asked: Settings, tuned: StoredModel, recipe: Recipe, spl
 def warn_of_leaks(maker: Run, splits: Splits) -> None:
     """Between the splits of a new run and those of the `maker` of its first weights."""
     theirs = maker.record
-    is_same_data = not changes_between(theirs.sources, sources_of(splits.whole))
+    is_same_data = not changes_since(theirs.sources, theirs.reading, splits.whole)
     has_records = any(file.has_records for file in splits.whole.files)
     if not is_same_data or (has_records and theirs.recipe.data.held_out == "tail"):
         more = int(_holds_validation(splits, maker))

@@ -19,7 +19,7 @@ from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.order import Shuffled
 from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.data.read.finding import Finder
-from gpudrop.data.splits import Files, Split, Splits, changes_between, is_there, located, sources_of
+from gpudrop.data.splits import Files, Split, Splits, changes_since, is_there, located
 from gpudrop.data.store import READING, Prepared, prepare
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.flags import Settings, cut_blocks, memory_bytes, offload_parts
@@ -212,14 +212,8 @@ def placed(
 
 
 def _splits_again(run: Run, whole: Prepared) -> Splits:
-    """A file that is as it was, and gives other tokens, is let through. That is then drift."""
-    recipe, before, now = run.record.recipe.data, list(run.record.sources), sources_of(whole)
-    for index, (old, new, file) in enumerate(zip(before, now, whole.files, strict=False)):
-        # With no hash there is no telling. But only records are read by rules that change.
-        may_be_unchanged = old.file is None and recipe.reading < READING and file.has_records
-        if old.file == new.file or (may_be_unchanged and old.name == new.name):
-            before[index] = new
-    changes = changes_between(before, now)
+    recipe = run.record.recipe.data
+    changes = changes_since(run.record.sources, recipe.reading, whole)
     if changes:
         raise InputError(
             f"the data has changed: {changes}; give --data the run's own files, in their first order"

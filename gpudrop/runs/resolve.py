@@ -22,11 +22,10 @@ from gpudrop.data.splits import (
     HeldOut,
     Split,
     Splits,
-    changes_between,
+    changes_since,
     context_for,
     cost_of_cutting,
     is_there,
-    sources_of,
     warn_of_outliers,
     within,
 )
@@ -302,7 +301,7 @@ class Resolution:
         counts = self.files.counts
         if self.branch is not None:
             theirs = self.branch.run.record
-            if not changes_between(theirs.sources, sources_of(self._whole)):
+            if not changes_since(theirs.sources, theirs.reading, self._whole):
                 counts = theirs.recipe.data.counts or (len(theirs.sources),)
                 if theirs.recipe.data.held_out == "tail":
                     held_out = "tail"

@@ -40,7 +40,10 @@ def logits(model, text):
 def answer(model, question, tokens):
     """The ids that it makes of a user's message by the file's template, and the likeliest answer."""
     words = "--jinja", "-cnv", "--single-turn", "--verbose-prompt", "--no-display-prompt", "--temp", 0
-    out, err = run("completion", model, "-p", question, "-n", tokens, *words, *_ON_THE_CPU)
+    for _ in range(5):  # it logs from a thread, which a quick exit can cut short
+        out, err = run("completion", model, "-p", question, "-n", tokens, *words, *_ON_THE_CPU)
+        if "generate: n_ctx" in err:
+            break
     return [int(number) for number in re.findall(r"(\d+) -> '", err)], out
 
 

@@ -8,6 +8,7 @@ from gpudrop.backend import ops
 from gpudrop.backend.dtypes import BFLOAT16, FLOAT32
 from gpudrop.base import rng
 from profiling import modelled
+from profiling.memory import markdown
 from profiling.shapes import spec_of
 from tests.backend.cuda.forms import launches
 from tests.backend.cuda.machine_code import machine_code
@@ -83,3 +84,9 @@ def test_a_card_is_known_by_the_driver_s_name():
     assert all(3e12 < modelled.rates_of(card).integers < 30e12 for card in modelled._BANDWIDTHS)
     assert modelled.rates_of("Emulated sm_86") is None
     assert all(map(modelled.rates_of, modelled._BANDWIDTHS))
+
+
+@pytest.mark.slow
+def test_the_manual_s_table_is_the_model_s(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs" / "performance.md").read_text("utf-8")
+    assert markdown(modelled.table(modelled.rates_of(modelled.USUAL_CARD))) in manual
