@@ -33,7 +33,12 @@ OUT_OF_REACH = [
     # These are followed in runs/test_resume.py, runs/test_diff.py and parallel/test_plan.py.
     *("or go on in float16", "raise --max-seconds", "keeps them all busy"),
     # These in runs/test_defaults.py and data/test_templates.py.
-    *("say how long the run is to be", "the longest example has", "drops this record's"),
+    *(
+        "say how long the run is to be",
+        "the longest example has",
+        "no answer begins within",
+        "drops this record's",
+    ),
     # These are warnings.
     *("the loss is diverging", "training has only raised"),
 ]
