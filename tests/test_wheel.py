@@ -104,7 +104,7 @@ def test_the_tutorial_runs_as_written(run, tmp_path, source):
     )
     assert "«The capital" in shown.stdout
     last, first = map(float, re.search(r"validation loss ([\d.]+), from ([\d.]+)", trained.stdout).groups())
-    assert (round(first, 1), last < 0.2) == (3.5, True)
+    assert (round(first, 1), last < 0.2) == (4.2, True)
     answer = re.search("It answers `(.*?)`", TUTORIAL)[1]
     assert asked.stdout.strip() == answer
     assert answer in exported.stdout

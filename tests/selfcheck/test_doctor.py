@@ -79,7 +79,9 @@ def test_without_a_gpu_the_libraries_are_still_reported_beside_the_fix(monkeypat
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("arch", [pytest.param(75, marks=pytest.mark.thorough), 86])
+@pytest.mark.parametrize(
+    "arch", [pytest.param(75, marks=pytest.mark.thorough), pytest.param(86, marks=pytest.mark.slow)]
+)
 def test_checking_all_forms_executes_every_form_that_the_card_can_select(arch, monkeypatch):
     with card(f"sm_{arch}") as backend:
         monkeypatch.setattr(check, "select", lambda _: backend)
