@@ -144,13 +144,13 @@ def _name(name: str, value: object) -> str:
 def _shape(name: str, value: object) -> dict[str, object]:
     if not isinstance(value, Mapping):
         raise InputError(f"a shape is a table of sizes, such as width = 256, not {value!r}")
-    from gpudrop.model import sizes
+    from gpudrop.model.config import FIELDS, checked
 
-    check_names(value, sizes.FIELDS, "field of a shape")
+    check_names(value, FIELDS, "field of a shape")
     if "layers" in value:
         checks.whole("layers", value["layers"], most=1024)
-    checked = {field: sizes.checked(field, size) for field, size in value.items()}
-    return msgspec.json.decode(msgspec.json.encode(checked), type=dict[str, object])
+    kept = {field: checked(field, size) for field, size in value.items()}
+    return msgspec.json.decode(msgspec.json.encode(kept), type=dict[str, object])
 
 
 def _texts(name: str, value: object, wanted: str) -> list[str]:

@@ -20,7 +20,7 @@ from gpudrop.model.lora import Adapter
 from gpudrop.model.outline import Layer, Outline, dotted
 from gpudrop.model.quantized import Quantization, Quantized
 from gpudrop.model.sites import Demand, DropoutSite, Site, demand_of
-from gpudrop.model.transformer import Stack, Transformer
+from gpudrop.model.transformer import Stack
 from gpudrop.model.weight import Weight
 
 MOST_LAYERS = 2**12
@@ -48,7 +48,7 @@ class Architecture:
         """New layers, whose weights have no memory yet."""
         with backend.as_default():
             if self.code is None:
-                root: object = Transformer(self.config)
+                root: object = self.config.build()
             else:
                 root = self.code.build(self.config)
         if not isinstance(root, Layer) or not isinstance(getattr(root, "head", None), Head):

@@ -6,9 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpudrop.base import checks
-from gpudrop.model.outline import Outline
-from gpudrop.model.sizes import REQUIRED, Sizes
+from gpudrop.model.outline import Layer, Outline
+from gpudrop.model.sizes import FIELDS, REQUIRED, FamilySettings, Sizes, checked
 from gpudrop.model.transformer import Transformer
+
+__all__ = [
+    "FIELDS",
+    "PRESETS",
+    "DecoderConfig",
+    "checked",
+]  # `checked` knows the families that are imported here
 
 PRESETS = {
     "reference": (266, 4, 1, 1, 1, 4, 4),
@@ -23,6 +30,8 @@ PRESETS = {
 class DecoderConfig(Sizes):
     """A decoder, by default Llama's. `head_size` defaults to `width / heads`; `tied` makes the embedding the head."""
 
+    family: FamilySettings | None = None  # each family is listed here, so that a stored one can be read
+
     @classmethod
     def preset(cls, name: str, **changes: Any) -> DecoderConfig:
         """A named shape, with any fields changed."""
@@ -31,7 +40,13 @@ class DecoderConfig(Sizes):
         )
         return cls(**sizes | changes)
 
+    def build(self) -> Layer:
+        """The layers of the built-in decoder, with no memory yet."""
+        if self.family is None:
+            return Transformer(self)
+        return self.family.model(self) or Transformer(self)
+
     @property
     def parameter_count(self) -> int:
         """Of the built-in decoder."""
-        return sum(weight.size for weight in Outline(Transformer(self)).weights.values())
+        return sum(weight.size for weight in Outline(self.build()).weights.values())

@@ -2,14 +2,55 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Literal, Self
+from itertools import cycle, islice
+from typing import ClassVar, Literal, Self
+
+import msgspec
 
 from gpudrop.autograd.rotation import RopeScaling, Rotation
 from gpudrop.backend.ops import WIDEST_NORMED_HEAD, Heads
 from gpudrop.base import checks
 from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json, Strict
+from gpudrop.model.outline import Layer
 
 REQUIRED = ("vocab_size", "width", "layers", "heads", "kv_heads", "ffn_width", "context")
+ATTENTION = "attention"
+
+
+class FamilySettings(Strict, frozen=True, kw_only=True, tag_field="name"):
+    """A family that has layers of its own: their few settings as its fields, and how to make them.
+
+    Each is a file in `families/`, has its name as its `tag`, and is listed in `config.py`.
+    """
+
+    mixers: ClassVar[tuple[str, ...]] = (ATTENTION,)  # all that it has, in their usual order, which repeats
+    imposed: ClassVar[Json] = {}  # the options that all its models have
+
+    def __post_init__(self) -> None:
+        for field in msgspec.structs.fields(self):
+            name, value = f"{self.name}'s {field.name}", getattr(self, field.name)
+            if field.type is int:
+                checks.whole(name, value, most=2**16)
+            elif field.type is float:
+                checks.real(name, value, above=0)
+            elif field.type is bool:
+                checks.switch(name, value)
+
+    @property
+    def name(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    def check(self, config: "Sizes") -> None:
+        """Refuse a config, the model's or one block's, that these settings do not go with."""
+
+    def mixer(self, config: "Sizes") -> Layer | None:
+        """What a `Block` with this config has for its `attention`, if not the usual one."""
+        return None
+
+    def model(self, config: "Sizes") -> Layer | None:
+        """All of it, if it is not the usual `Transformer`."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,12 +91,16 @@ class Sizes:
     attention_scale: float | None = None
     logit_cap: float | None = None
 
+    family: FamilySettings | None = None
+    mixers: tuple[str, ...] | None = None  # one for each layer, if there is a family
+
     def __post_init__(self) -> None:
         for field in fields(Sizes):
             value = getattr(self, field.name)
             if value is not None or field.default is not None:
                 value = checked(field.name, value)
             self._settle(**{field.name: value})  # a default too, or msgspec would not write it
+        self._settle_family()
         self._check_heads()
         for name in ("no_rope_layers", "full_layers"):
             last = max(getattr(self, name), default=0)
@@ -65,6 +110,9 @@ class Sizes:
             raise InputError(
                 f"the context is {self.context:,}, but the model learns only {self.learned_positions:,} positions"
             )
+        if self.mixers is not None:  # only attention has a window
+            others = (index for index, mixer in enumerate(self.mixers) if mixer != ATTENTION)
+            self._settle(full_layers=tuple(sorted({*self.full_layers, *others})))
         if self.window is None or len(self.full_layers) == self.layers:
             self._settle(window=None, full_layers=(), window_rope_base=None)
         if self.learned_positions is not None:
@@ -79,6 +127,15 @@ class Sizes:
             self._settle(window_rope_base=None)
         if self.attention_scale == self.head_layout.size**-0.5:
             self._settle(attention_scale=None)
+        if self.family is not None:
+            self.family.check(self)
+
+    @property
+    def mixer(self) -> str:
+        """That of a block, whose config is `of_layer`."""
+        if self.mixers is None:
+            return ATTENTION
+        return self.mixers[0]
 
     @property
     def head_layout(self) -> Heads:
@@ -98,10 +155,11 @@ class Sizes:
         """Whether it needs only the kernels that Llama does."""
         biases, norms = self.qkv_bias or self.output_bias or self.ffn_bias, self.qk_norm or self.post_norms
         usual = (self.norm, self.activation, self.gated, self.logit_cap) == ("rms", "silu", True, None)
-        return usual and not (biases or norms or self.scaled_embedding or self.learned_positions)
+        others = self.scaled_embedding or self.learned_positions or self.family
+        return usual and not (biases or norms or others)
 
     def of_layer(self, index: int) -> Self:
-        """As one block sees it: with that block's own window and RoPE."""
+        """As one block sees it: with that block's own mixer, window and RoPE."""
         own = self
         if index in self.full_layers:
             own = replace(own, window=None)
@@ -109,7 +167,22 @@ class Sizes:
             own = replace(own, rope_base=own.window_rope_base, rope_scaling=None)
         if index in self.no_rope_layers:
             own = replace(own, rope_size=0)
+        if self.mixers is not None:
+            own = replace(own, mixers=(self.mixers[index],), full_layers=())
         return replace(own, no_rope_layers=(), full_layers=(), window_rope_base=None)
+
+    def _settle_family(self) -> None:
+        if self.family is None:
+            if {*(self.mixers or ())} - {ATTENTION}:
+                raise InputError(f"mixers other than {ATTENTION!r} are a family's; give the family too")
+            self._settle(mixers=None)
+            return
+        pattern = self.mixers or self.family.mixers
+        for mixer in dict.fromkeys(pattern):
+            checks.one_of(f"each mixer of {self.family.name}", mixer, dict.fromkeys(self.family.mixers))
+        if len(self.mixers or ()) > self.layers:
+            raise InputError(f"mixers has {len(pattern)} names, but there are {self.layers} layers")
+        self._settle(mixers=tuple(islice(cycle(pattern), self.layers)), **self.family.imposed)
 
     def _check_heads(self) -> None:
         if self.heads % self.kv_heads:
@@ -159,9 +232,26 @@ def checked(name: str, value: object) -> object:
             return tuple(sorted({checks.whole(f"each of {name}", index, least=0) for index in value}))
         case "rope_scaling":
             return _scaling(value)
+        case "family":
+            return _family(value)
+        case "mixers":
+            if not isinstance(value, list | tuple) or {*map(type, value)} != {str}:
+                raise InputError(f"mixers must be a list of names, such as ['attention'], not {value!r}")
+            return tuple(value)
         case _ if name in (*REQUIRED, "learned_positions", "window"):
             return checks.whole(name, value, most=2**30)
     return checks.switch(name, value)
+
+
+def _family(value: object) -> FamilySettings:
+    """From its name, or from a table of that and any settings."""
+    if isinstance(value, FamilySettings):
+        return value
+    given = dict(value) if isinstance(value, Mapping) else {"name": value}
+    kinds = {str(kind.__struct_config__.tag): kind for kind in FamilySettings.__subclasses__()}
+    name = checks.one_of("the name of a family", given.pop("name", None), kinds)
+    checks.check_names(given, ("name", *kinds[name].__struct_fields__), f"setting of {name}")
+    return kinds[name](**given)
 
 
 def _scaling(value: object) -> RopeScaling:

@@ -37,21 +37,26 @@ class Attention(Layer):
         heads, kv_heads, size = config.head_layout
         widths = {"query": heads * size, "key": kv_heads * size, "value": kv_heads * size}
         self.qkv = Linear(config.width, widths, bias=config.qkv_bias).named("")
-        for weight in self.qkv.weights[:2]:  # query and key
-            weight.halves = Halves(size, config.rotation.turned)
         self.norms = []
         if config.qk_norm:
             self.norms = [
                 RMSNorm(size, eps=config.norm_eps).named(name) for name in ("query_gain", "key_gain")
             ]
+        gains = [norm.gain for norm in self.norms]
+        for weight in (*self.qkv.weights[:2], *self.qkv.biases[:2], *gains):  # of queries and keys
+            weight.halves = Halves(size, config.rotation.turned)
         self.dropout = DropoutSite(heads, kind="attention").named("attention_probabilities")
         self.output = Linear(heads * size, config.width, scale=1 / math.sqrt(config.layers))
 
     def forward(self, x: Tensor, tokens: Tokens | None = None) -> Tensor:
+        return self.output(self.attend(x, tokens))
+
+    def attend(self, x: Tensor, tokens: Tokens | None) -> Tensor:
+        """All but the last product."""
         config, heads = self.config, self.config.head_layout
         norms = (self.norms[0].how, self.norms[1].how) if self.norms else None
         x = prepare_heads(self.qkv.product(x), tokens, heads, config.rotation, self.qkv.bias, norms)
-        x = attention(
+        return attention(
             x,
             tokens,
             heads=heads.query,
@@ -60,7 +65,6 @@ class Attention(Layer):
             scale=config.attention_scale,
             dropout=self.dropout,
         )
-        return self.output(x)
 
 
 class FeedForward(Layer):
@@ -82,13 +86,16 @@ class FeedForward(Layer):
 
 
 class Block(Layer):
-    """Attention, then the feed-forward: each after a norm, and with dropout before it joins the stream."""
+    """A mixer, then the feed-forward: each after a norm, and with dropout before it joins the stream.
+
+    The mixer is attention unless the config's family has another, and is called `attention` either way.
+    """
 
     cacheable = True
 
     def __init__(self, config: Sizes) -> None:
         self.attention_norm = _norm(config, "attention_gain")
-        self.attention = Attention(config).named("")
+        self.attention = _mixer(config).named("")
         self.attention_end = _End(config, "output", bias=config.output_bias)
         self.attention_dropout = DropoutSite(config.width).named("attention")
         self.ffn_norm = _norm(config, "ffn_gain")
@@ -165,6 +172,12 @@ class Transformer(Layer):
         if self.positions is not None:
             x += self.positions(tokens)
         return self.norm(self.blocks(x, tokens))
+
+
+def _mixer(config: Sizes) -> Layer:
+    if config.family is None:
+        return Attention(config)
+    return config.family.mixer(config) or Attention(config)
 
 
 def _norm(config: Sizes, name: str) -> RMSNorm:

@@ -11,6 +11,7 @@ import msgspec
 
 from gpudrop.base.checks import flag
 from gpudrop.base.errors import InputError
+from gpudrop.base.records import Json
 from gpudrop.checkpoints.folder import run_tokenizer
 from gpudrop.checkpoints.models import Bases, open_model, open_tokenizer
 from gpudrop.checkpoints.snapshots import folder_of
@@ -274,12 +275,14 @@ class FineTune(Origin):
             adapter = adapter.with_tokens(range(stored.tokenizer().vocab_size, tokens))
         return self._built(config, adapter, stored.quantized(asked.quantize))
 
-    def _check_shape(self, shape: dict[str, object]) -> None:
+    def _check_shape(self, shape: Json) -> None:
         """It may repeat what the model has, or the vocabulary that its run asked for and its tokenizer overruled."""
         settings = self.stored.settings
         for field, size in shape.items():
             own = getattr(self.stored.config, field)
             was_asked = field == "vocab_size" and settings and size == (settings.shape or {}).get(field)
+            if field == "mixers":  # which may be a pattern
+                size = replace(self.stored.config, mixers=shape[field]).mixers
             if sizes.checked(field, size) != own and not was_asked:
                 raise InputError(
                     f"{self._asked.model} has a shape of its own, whose {field} is {own} and not {size}; "

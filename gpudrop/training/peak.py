@@ -3,6 +3,7 @@
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.layers import Head, Linear
+from gpudrop.model.transformer import Attention
 
 # TFLOP/s of dense 16-bit products with float32 accumulation, at the boost clock, by the driver's name for the card.
 _PEAKS = {
@@ -41,7 +42,8 @@ def flops_a_token(config: DecoderConfig, length: int) -> int:
     layers = Architecture(config).outline.layers
     matrices = [weight.shape for _, layer in layers if isinstance(layer, Linear) for weight in layer.weights]
     matrices += [layer.table.shape for _, layer in layers if isinstance(layer, Head)]
-    attention = config.layers * config.heads * config.head_layout.size * length
+    attending = [layer.config for _, layer in layers if isinstance(layer, Attention)]
+    attention = sum(own.heads * own.head_layout.size * length for own in attending)
     return 6 * (sum(rows * columns for rows, columns in matrices) + attention)
 
 

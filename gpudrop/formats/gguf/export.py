@@ -13,7 +13,7 @@ from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import FLOAT32, DType, HostArray
 from gpudrop.base.errors import InputError
 from gpudrop.data.tokenize.tokenizer import Tokenizer
-from gpudrop.formats.gguf.architectures import add_config, architecture_for, config_tensors
+from gpudrop.formats.gguf.architectures import architecture_for
 from gpudrop.formats.gguf.tokenizer import add_tokenizer
 from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.model.config import DecoderConfig
@@ -21,6 +21,12 @@ from gpudrop.model.decoding import Sampling
 from gpudrop.model.tensors import Tensors
 
 _FLOATS = {"float32": Kind.F32, "float16": Kind.F16, "bfloat16": Kind.BF16}
+_KEY_TYPES = {
+    int: gguf.GGUFValueType.UINT32,
+    float: gguf.GGUFValueType.FLOAT32,
+    str: gguf.GGUFValueType.STRING,
+    list: gguf.GGUFValueType.ARRAY,
+}
 _SAMPLING = {
     "temperature": "temp",
     "top_p": "top_p",
@@ -47,7 +53,7 @@ class GgufModel:
             raise InputError(f"llama.cpp does not take {dtype.name}; use one of {', '.join(_FLOATS)}")
         architecture = architecture_for(config, family)
         self._layout = Layout(architecture, config)
-        self._extra = config_tensors(config)
+        self._extra = architecture.tensors(config)
         self._shapes = {name: values.shape for name, values in self._extra.items()}
         self._shapes |= {name: self._layout.their_shape(name) for name in self._layout.parts}
         floats = _FLOATS[dtype.name]
@@ -58,7 +64,8 @@ class GgufModel:
         file_type = "ALL_F32" if asked == Kind.F32 else f"MOSTLY_{asked.name}"
         self._writer.add_file_type(gguf.LlamaFileType[file_type])
         self._writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        add_config(self._writer, config)
+        for key, value in architecture.keys(config).items():
+            self._writer.add_key_value(f"{architecture.name}.{key}", value, _KEY_TYPES[type(value)])
         add_tokenizer(self._writer, tokenizer, config.vocab_size, family)
         _add_sampling(self._writer, tokenizer.conventions.sampling or Sampling(), config)
 
@@ -93,10 +100,8 @@ class GgufModel:
 
     def _chosen_kinds(self, asked: Kind, floats: Kind, head: str) -> dict[str, Kind]:
         """llama.cpp adds and multiplies by the small tensors only in float32. The head suffers most from 4 bits."""
-        positions = self._layout.their_name("positions")
-        matrices = {
-            name: shape for name, shape in self._shapes.items() if len(shape) == 2 and name != positions
-        }
+        large = (*self._layout.matrices, *self._layout.tables)
+        matrices = {name: self._shapes[name] for name in large}
         block, _ = gguf.GGML_QUANT_SIZES[asked]
         kinds = dict.fromkeys(self._shapes, Kind.F32) | dict.fromkeys(matrices, asked)
         if asked == Kind.Q4_0:

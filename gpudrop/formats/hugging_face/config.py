@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.families import Gemma3, Gpt2, Llama, Mistral, Phi3, Qwen2, Qwen3, SmolLm3
-from gpudrop.formats.hugging_face.family import Family, typed, unimplemented
+from gpudrop.formats.hugging_face.family import TEXT_PART, Family, typed, unimplemented
 from gpudrop.formats.hugging_face.folder import CONFIG, Folder
 from gpudrop.formats.hugging_face.weights import FourBits, read_four_bits
 from gpudrop.model.config import DecoderConfig
 
 _MOST_LAYERS = 1024
-# The types that hold a decoder among other parts: its type, and where in them it lies.
-_TEXT_PARTS = {"gemma3": ("gemma3_text", "model.language_model.")}
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # The keys that name a dropout, with the setting that is its equal.
 _DROPOUTS = {
     "resid_pdrop": "dropout",
@@ -43,10 +42,13 @@ def read_config(folder: Folder) -> Described:
     stored = folder.read(CONFIG, dict[str, Any])
     try:
         model_type, within = str(stored["model_type"]), ""
-        if model_type in _TEXT_PARTS:
-            model_type, within = _TEXT_PARTS[model_type]
+        text = typed(stored, "text_config", Json | None, {}) or stored
+        _refuse_experts(model_type, text)
+        holders = [name for name, family in FAMILIES.items() if model_type in family.wholes]
+        if holders:
             shared = {key: stored[key] for key in _OF_THE_WHOLE if key in stored}
-            stored = typed(stored, "text_config", Json) | shared
+            stored, within = typed(stored, "text_config", Json) | shared, TEXT_PART
+            model_type = str(stored.get("model_type") or holders[0])
         if model_type not in FAMILIES:
             raise InputError(
                 f"its model_type is {model_type!r}, and gpudrop implements only {', '.join(FAMILIES)}"
@@ -62,7 +64,8 @@ def read_config(folder: Folder) -> Described:
 
 def family_for(config: DecoderConfig, preferred: str | None = None) -> Family:
     """A family can hold a model if what it reads from its own keys is that model."""
-    families = sorted(FAMILIES.values(), key=lambda family: family.model_type != preferred)
+    families = [family for family in FAMILIES.values() if family.suits(config)]
+    families.sort(key=lambda family: family.model_type != preferred)
     nearest = min(families, key=lambda family: len(_lost(family, config)))
     lost = _lost(nearest, config)
     if lost:
@@ -77,6 +80,15 @@ def config_json(family: Family, config: DecoderConfig, dtype: str) -> Json:
     """The dtype is written twice, as transformers 4 ignores the key of 5."""
     named = {"architectures": [family.architecture], "model_type": family.model_type}
     return named | family.keys(config) | {"torch_dtype": dtype, "dtype": dtype}
+
+
+def _refuse_experts(model_type: str, keys: Json) -> None:
+    for key in _EXPERTS:
+        if keys.get(key) and keys.get("enable_moe_block", True):
+            raise InputError(
+                f"it is a mixture of experts ({model_type!r}, whose {key} is {keys[key]!r}), "
+                "and gpudrop implements only dense models"
+            )
 
 
 def _dropouts(stored: Json) -> dict[str, float]:

@@ -12,6 +12,7 @@ from gpudrop.backend.dtypes import DType, HostArray
 from gpudrop.base.errors import InputError
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.formats.hugging_face.config import config_json, family_for
+from gpudrop.formats.hugging_face.family import TEXT_PART
 from gpudrop.formats.hugging_face.folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -83,7 +84,10 @@ def adapter_card(
             ")",
         ]
         arguments.append("quantization_config=nf4")
-    lines.append(f"base = transformers.AutoModelForCausalLM.from_pretrained({', '.join(arguments)})")
+    loader = "AutoModelForCausalLM"
+    if any(TEXT_PART in name for name in adapter.tensors):  # that one may load the text part by itself
+        loader = "AutoModelForImageTextToText"
+    lines.append(f"base = transformers.{loader}.from_pretrained({', '.join(arguments)})")
     if rows is not None:
         lines.append(f"base.resize_token_embeddings({rows})")
     lines += [

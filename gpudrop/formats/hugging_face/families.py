@@ -1,4 +1,4 @@
-"""The families that gpudrop reads and writes. `config.FAMILIES` lists them."""
+"""The families that are options of the usual block. `config.FAMILIES` lists them, and those in files of their own."""
 
 from typing import ClassVar
 
@@ -16,8 +16,6 @@ from gpudrop.formats.hugging_face.family import (
     windows,
 )
 from gpudrop.model.config import DecoderConfig
-
-_SEEING_PARTS = ("vision_tower.", "multi_modal_projector.")  # of Gemma 3
 
 _GPT2_SIZES = {
     "vocab_size": "vocab_size",
@@ -165,6 +163,7 @@ class Gemma3(Family):
     """Its decoder, by itself or as the text part of a model that also sees."""
 
     model_type, architecture = "gemma3_text", "Gemma3ForCausalLM"
+    wholes, skipped = ("gemma3",), ("vision_tower.", "multi_modal_projector.")
     defaults: ClassVar = {
         "vocab_size": 262_208,
         "hidden_size": 2304,
@@ -231,12 +230,6 @@ class Gemma3(Family):
             "query_pre_attn_scalar": max(round(scale**-2), 1),
             "final_logit_softcapping": config.logit_cap,
         }
-
-    def usual_name(self, stored: str) -> str | None:
-        if stored.removeprefix("model.").startswith(_SEEING_PARTS):
-            return None
-        alone = stored.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
-        return super().usual_name(alone)
 
 
 class Gpt2(Family):

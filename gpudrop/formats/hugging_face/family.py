@@ -25,6 +25,7 @@ _SIZES = {
 }
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 _WINDOWED, _FULL = "sliding_attention", "full_attention"
+TEXT_PART = "model.language_model."  # where transformers has the decoder of a model that also sees
 
 _ORIGINAL = "original_max_position_embeddings"
 _CONTEXT = {"original_context": _ORIGINAL}
@@ -45,6 +46,9 @@ _SCALINGS = {
 class Family(Naming):
     model_type: ClassVar[str]
     architecture: ClassVar[str]
+    # The `model_type`s that hold this decoder under a `text_config`, among other parts, which are `skipped`.
+    wholes: ClassVar[tuple[str, ...]] = ()
+    skipped: ClassVar[tuple[str, ...]] = ()  # how the names of such tensors begin, after any "model."
     defaults: ClassVar[Json] = {}  # of the keys that a `config.json` may leave out
     # For each key that we cannot follow, what it would ask of us, and the values that ask nothing.
     refused: ClassVar[Mapping[str, tuple[str, tuple[object, ...]]]] = {}
@@ -91,8 +95,11 @@ class Family(Naming):
         }
 
     def usual_name(self, stored: str) -> str | None:
-        if stored.endswith("rotary_emb.inv_freq"):
+        """As a decoder by itself has it. A whole has two spellings for its text part, an older and a newer."""
+        if stored.endswith("rotary_emb.inv_freq") or stored.removeprefix("model.").startswith(self.skipped):
             return None
+        if self.wholes:
+            return stored.removeprefix("language_model.").replace(TEXT_PART, "model.", 1)
         return stored
 
 

@@ -2,29 +2,33 @@
 
 transformers' RoPE pairs element `i` of a head with the one half a head on, where ours pairs neighbours. So the columns
 of the query and the key are permuted, with their biases and gains, which leaves their products as they were.
+A layer marks those weights with their `halves`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import ClassVar
 
 import numpy as np
 
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import HostArray
-from gpudrop.backend.ops import Halves
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.config import DecoderConfig
+from gpudrop.model.sizes import FamilySettings
 from gpudrop.model.tensors import Tensors
 
-_ROTATED = ("query", "key", "query_gain", "key_gain")
+Columns = slice | HostArray
 
 
 class Naming:
-    """How another program's files hold a decoder's weights."""
+    """How another program's files hold a decoder's weights. A weight's `role` is the last part of its name."""
 
+    settings: ClassVar[type[FamilySettings] | None] = None  # of the configs' `family`
     block: ClassVar[str]
     # Their names for our weights, less ".weight" or ".bias". Weights that share a name are stored as one, in order.
     names: ClassVar[Mapping[str, str]]
+    unsuffixed: ClassVar[Collection[str]] = ()  # the roles whose names have no ".weight"
+    by_head: ClassVar[Collection[str]] = ()  # the roles that take turns in their tensor, a head at a time
     stores_outputs_first: ClassVar[bool] = True  # its matrices are `[out, in]`
     gain_offset: ClassVar[float] = 0.0  # what it adds to the stored gains
     pairs_neighbours: ClassVar[bool] = False  # in RoPE, as we do
@@ -33,12 +37,38 @@ class Naming:
         """Of a tensor in a file. None for one that is no weight of the decoder."""
         return stored
 
+    def ignores(self, usual: str, config: DecoderConfig) -> bool:
+        """Whether a tensor for which this config has no place does no harm."""
+        return False
+
+    def stored_shape(self, role: str, shape: Shape) -> Shape:
+        """With any axes of 1 that it adds to a weight which is no linear layer's."""
+        return shape
+
+    def stored(self, role: str, values: HostArray, config: DecoderConfig) -> HostArray:
+        """One of our weights, in its own shape, with the values that it stores for it."""
+        if self.gain_offset and role.endswith("_gain"):
+            return values - self.gain_offset
+        return values
+
+    def restored(self, role: str, values: HostArray, config: DecoderConfig) -> HostArray:
+        """The reverse."""
+        if self.gain_offset and role.endswith("_gain"):
+            return values + self.gain_offset
+        return values
+
+    def suits(self, config: DecoderConfig) -> bool:
+        """Whether it has the layers of this config's family, and no others."""
+        if config.family is None:
+            return self.settings is None
+        return self.settings is type(config.family)
+
 
 class Layout:
     """`within` stands for "model." in the names of a decoder that is a part of a larger model."""
 
     def __init__(self, family: Naming, config: DecoderConfig, within: str = "") -> None:
-        self.family, self.within = family, within
+        self.family, self.config, self.within = family, config, within
         self._weights = Architecture(config).weights
         self.shapes = {name: weight.shape for name, weight in self._weights.items()}
         self.parts: dict[str, list[str]] = {}  # our weights in each of their tensors
@@ -47,15 +77,14 @@ class Layout:
         self.matrices = {
             theirs: names for theirs, names in self.parts.items() if self._weights[names[0]].role == "linear"
         }
-        size = config.head_layout.size
-        self._their_order: HostArray = np.arange(size)
-        if not family.pairs_neighbours:
-            self._their_order = Halves(*config.rotation[:2]).stored_rows(size)
+        self.tables = [self.their_name(name) for name, one in self._weights.items() if one.role == "table"]
 
     def their_name(self, ours: str) -> str:
         name = self.family.names[_role(ours)]
         if ours.startswith("blocks."):
             name = f"{self.family.block.format(ours.split('.')[1])}.{name}"
+        if _role(ours) in self.family.unsuffixed:
+            return name
         if ours.endswith(".bias"):
             return f"{name}.bias"
         return f"{name}.weight"
@@ -74,40 +103,51 @@ class Layout:
     def their_shape(self, theirs: str) -> Shape:
         if self._is_transposed(theirs):
             return self.matrix_shape(theirs)[::-1]
-        return self.matrix_shape(theirs)
+        return self.family.stored_shape(_role(self.parts[theirs][0]), self.matrix_shape(theirs))
 
-    def columns(self, theirs: str) -> dict[str, slice]:
+    def columns(self, theirs: str) -> dict[str, Columns]:
         """Where each of our weights lies along the last axis of `matrix_shape`."""
-        columns, start = {}, 0
-        for name in self.parts[theirs]:
+        names = self.parts[theirs]
+        if _role(names[0]) in self.family.by_head:
+            places = np.arange(self.matrix_shape(theirs)[-1]).reshape(self.config.heads, len(names), -1)
+            return {name: places[:, index].ravel() for index, name in enumerate(names)}
+        columns: dict[str, Columns] = {}
+        start = 0
+        for name in names:
             columns[name] = slice(start, start + self.shapes[name][-1])
-            start = columns[name].stop
+            start += self.shapes[name][-1]
         return columns
 
     def ours(self, stored: Callable[[str], HostArray]) -> Tensors:
         def fetch(name: str) -> HostArray:
             theirs = self.their_name(name)
-            values = self.turned(theirs, stored(theirs))[..., self.columns(theirs)[name]]
-            return _shifted(name, self.in_our_order(name, values), self.family.gain_offset)
+            whole = self.turned(theirs, stored(theirs)).reshape(self.matrix_shape(theirs))
+            values = self.in_our_order(name, whole[..., self.columns(theirs)[name]])
+            return self.family.restored(_role(name), values, self.config)
 
         return Tensors(self.shapes, fetch)
 
     def theirs(self, weights: Tensors) -> Tensors:
+        def part(name: str) -> HostArray:
+            return self.in_their_order(name, self.family.stored(_role(name), weights[name], self.config))
+
         def fetch(theirs: str) -> HostArray:
-            names, offset = self.parts[theirs], -self.family.gain_offset
-            parts = [_shifted(name, self.in_their_order(name, weights[name]), offset) for name in names]
-            if len(parts) == 1:  # with no copy
-                return self.turned(theirs, parts[0])
-            return self.turned(theirs, np.concatenate(parts, axis=-1))
+            parts = [part(name) for name in self.parts[theirs]]
+            whole = parts[0]  # with no copy, if it is the only one
+            if len(parts) > 1:
+                whole = np.empty(self.matrix_shape(theirs), whole.dtype)
+                for values, columns in zip(parts, self.columns(theirs).values(), strict=True):
+                    whole[..., columns] = values
+            return self.turned(theirs, whole).reshape(self.their_shape(theirs))
 
         return Tensors({theirs: self.their_shape(theirs) for theirs in self.parts}, fetch)
 
     def in_their_order(self, name: str, values: HostArray) -> HostArray:
         """For anything whose last axis is that of the weight `name`."""
-        return _reordered(name, values, self._their_order)
+        return _reordered(values, self._their_order(name))
 
     def in_our_order(self, name: str, values: HostArray) -> HostArray:
-        return _reordered(name, values, np.argsort(self._their_order))
+        return _reordered(values, np.argsort(self._their_order(name)))
 
     def turned(self, theirs: str, values: HostArray) -> HostArray:
         """From the way that they store a tensor to ours, or back."""
@@ -116,17 +156,18 @@ class Layout:
     def _is_transposed(self, theirs: str) -> bool:
         return theirs in self.matrices and self.family.stores_outputs_first
 
+    def _their_order(self, name: str) -> HostArray:
+        """Within a head. It is empty if RoPE moves nothing."""
+        halves = self._weights[name].halves
+        if self.family.pairs_neighbours or not halves.turned:
+            return np.arange(0)
+        return halves.stored_rows(halves.head_size)
 
-def _reordered(name: str, values: HostArray, order: HostArray) -> HostArray:
-    if _role(name) not in _ROTATED:
+
+def _reordered(values: HostArray, order: HostArray) -> HostArray:
+    if not order.size:
         return values
     return values.reshape(*values.shape[:-1], -1, len(order))[..., order].reshape(values.shape)
-
-
-def _shifted(name: str, values: HostArray, gain_offset: float) -> HostArray:
-    if gain_offset and _role(name).endswith("_gain"):
-        return values + gain_offset
-    return values
 
 
 def _role(name: str) -> str:

@@ -17,7 +17,7 @@ from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json
 from gpudrop.data.tokenize.vocabulary import MOST_IDS
 from gpudrop.formats.hugging_face.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, is_hub_id
-from gpudrop.formats.hugging_face.layout import Layout
+from gpudrop.formats.hugging_face.layout import Columns, Layout
 from gpudrop.formats.hugging_face.weights import opened
 from gpudrop.model.lora import MOST_RANK, NEW_ROWS, A, Adapter, B
 from gpudrop.model.tensors import Tensors, grown
@@ -114,7 +114,7 @@ class _Module(NamedTuple):
     name: str
     inputs: int
     outputs: int
-    parts: dict[str, slice]
+    parts: dict[str, Columns]
 
 
 def read_adapter_config(folder: Folder) -> AdapterConfig:

@@ -35,7 +35,7 @@ class Checkpoint:
         for file in map(opened, weight_files(folder)):
             for name in file:
                 usual = layout.family.usual_name(name)
-                if usual:
+                if usual and not layout.family.ignores(usual, layout.config):
                     self._homes[usual] = file, name
         self._packed = {theirs for theirs in layout.matrices if theirs + _STATE in self._homes}
         codes = {theirs + suffix for theirs in self._packed for suffix in ("", *_BESIDE)}
@@ -65,11 +65,16 @@ class Checkpoint:
         whole = self._read_packed(theirs)
         if len(self._layout.parts[theirs]) == 1:
             return whole
-        inputs, outputs = self._layout.shapes[name]
-        first = self._layout.columns(theirs)[name].start * inputs
-        if first % NF4_BLOCK:
+        inputs = self._layout.shapes[name][0]
+        rows = np.arange(self._layout.matrix_shape(theirs)[1])[self._layout.columns(theirs)[name]]
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+        if any(run[0] * inputs % NF4_BLOCK for run in runs):
             raise InputError(f"cannot read {theirs} of {self._folder}: its parts do not begin with a block")
-        return whole.part(first, inputs * outputs)
+        parts = [whole.part(run[0] * inputs, len(run) * inputs) for run in runs]
+        return parts[0]._replace(
+            codes=np.concatenate([part.codes for part in parts]),
+            maxima=np.concatenate([part.maxima for part in parts]),
+        )
 
     def _tensor(self, theirs: str) -> HostArray:
         if theirs not in self._packed:
