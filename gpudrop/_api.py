@@ -42,7 +42,8 @@ from gpudrop.inference.sampling import sample
 from gpudrop.model.batch import Batch
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
-from gpudrop.model.layers import Embedding, Head, LayerNorm, Linear, RMSNorm
+from gpudrop.model.layers import Embedding, Head, LayerNorm, RMSNorm
+from gpudrop.model.linear import Linear
 from gpudrop.model.lora import LoRA
 from gpudrop.model.outline import Layer
 from gpudrop.model.output import Output

@@ -1,12 +1,12 @@
 """A frozen product plus low-rank ones: `x @ base.T + scale * dropout(x) @ a.T @ b.T`.
 
-The adapters' product is written first, and the base's adds to it, which costs that product almost nothing and spares
-a pass over the output. Backward makes the input's gradient in the same way. Several adapters whose outputs lie side by
-side share each op: their `a` lie end to end, and so do their `b`.
+The base adds the adapters' term as it makes its own product, forward and backward. Several adapters whose outputs lie
+side by side share each op: their `a` lie end to end, and so do their `b`.
 """
 
 from dataclasses import dataclass
 
+from gpudrop.autograd.frozen import Down, Frozen, Up
 from gpudrop.autograd.masks import Draw
 from gpudrop.autograd.recompute import Kept, fetch, keep, when_needed
 from gpudrop.autograd.recording import record
@@ -16,22 +16,21 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 
 
-def adapted(x: Tensor, base: Tensor, a: Tensor, b: Tensor, scales: Array, draw: Draw | None) -> Tensor:
+def adapted(x: Tensor, base: Frozen, a: Tensor, b: Tensor, scales: Array, draw: Draw | None) -> Tensor:
     """`a` is `[adapters * rank, in]`, `b` is `[out, rank]`, and `scales` is as `ops.low_rank` takes it.
 
     The `draw` is the first adapter's. Each of the others has the words that follow those of the one before.
     """
-    values, matrix = x.data.matrix(), base.data
-    low, y = values.like((a.shape[0], values.shape[0])), values.like((*x.shape[:-1], base.shape[0]))
-    node = _Adapted(keep(x), keep(base), a.data, b.data, scales, draw, low)
+    values = x.data.matrix()
+    low, y = values.like((a.shape[0], values.shape[0])), values.like((*x.shape[:-1], base.outputs))
+    node = _Adapted(keep(x), base, a.data, b.data, scales, draw, low)
     if draw is None:
         ops.matmul(a.data, values, low, transpose_b=True)
     else:
         ops.dropped_matmul(values, a.data, low, scales.shape[1], draw.cursor, draw.mask, draw.flag)
 
     def multiply() -> None:
-        ops.low_rank(low, node.b, scales, y.matrix())
-        ops.matmul(values, matrix, y.matrix(), transpose_b=True, add=True)
+        base.forward(values, y.matrix(), Up(low, node.b, scales))
 
     return when_needed(multiply, record(node, [x, a, b], y))
 
@@ -39,7 +38,7 @@ def adapted(x: Tensor, base: Tensor, a: Tensor, b: Tensor, scales: Array, draw: 
 @dataclass
 class _Adapted:
     x: Kept
-    base: Kept
+    base: Frozen
     a: Array
     b: Array
     scales: Array
@@ -49,12 +48,17 @@ class _Adapted:
     def backward(self, dy: Slot, dx: Slot, da: Slot, db: Slot) -> None:
         g, dlow = converted(dy.take(), self.a.dtype).matrix(), self.low.like()
         self._to_b(g, dlow, db)
-        if self.draw is None:
-            through = self._to_a_and_x(dlow, da, dx)
-        else:
+        if self.draw is not None:
             through = self._through_dropout(dlow, self.draw, da, dx)
-        if through is not None:
-            ops.matmul(g, fetch(self.base), through, add=True)
+            if through is not None:
+                self.base.backward(g, through, add=True)
+                dx.add(through)
+            return
+        if da.wanted:
+            self._to_a(dlow, da)
+        if dx.wanted:
+            through = g.like((g.shape[0], self.a.shape[1]))
+            self.base.backward(g, through, Down(dlow, self.a))
             dx.add(through)
 
     def _to_b(self, g: Array, dlow: Array, db: Slot) -> None:
@@ -64,16 +68,6 @@ class _Adapted:
         if total is not None:
             db.add(total)
 
-    def _to_a_and_x(self, dlow: Array, da: Slot, dx: Slot) -> Array | None:
-        """It returns the adapters' part of `dx`, if that is wanted."""
-        if da.wanted:
-            self._to_a(dlow, da)
-        if not dx.wanted:
-            return None
-        through = dlow.like((dlow.shape[1], self.a.shape[1]))
-        ops.matmul(dlow, self.a, through, transpose_a=True)
-        return through
-
     def _to_a(self, dlow: Array, da: Slot) -> None:
         """If `x` has to be made again, it is gone before its gradient takes room."""
         x = fetch(self.x).matrix()
@@ -81,7 +75,7 @@ class _Adapted:
             ops.matmul(dlow, x, total, add=add)
 
     def _through_dropout(self, dlow: Array, draw: Draw, da: Slot, dx: Slot) -> Array | None:
-        """As `_to_a_and_x`, in one op, which makes each mask once for both."""
+        """It adds to `da` and returns the adapters' part of `dx`, in one op, which makes each mask once for both."""
         x = fetch(self.x).matrix() if da.wanted else None
         through = dlow.like((dlow.shape[1], self.a.shape[1])) if dx.wanted else None
         adapters = self.scales.shape[1]

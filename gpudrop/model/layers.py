@@ -1,15 +1,13 @@
-"""What a model is built of: the residual stream, and the linear layer, the norms, the embedding and the head."""
+"""What a model is built of: the residual stream, the norms, the embedding and the head."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from numpy.typing import ArrayLike
 
 from gpudrop.autograd.activations import tanh
 from gpudrop.autograd.arithmetic import alike, astype, product
-from gpudrop.autograd.bias import add_bias
 from gpudrop.autograd.embedding import NewRows, lookup
 from gpudrop.autograd.layout import concatenate
 from gpudrop.autograd.losses import head_loss
@@ -22,7 +20,7 @@ from gpudrop.base import checks
 from gpudrop.base.errors import InputError
 from gpudrop.model.outline import Layer
 from gpudrop.model.sites import DropoutSite
-from gpudrop.model.weight import Weight, fuse, joined, matrix_of, stretches, xavier
+from gpudrop.model.weight import Weight, joined
 
 
 class Residual:
@@ -73,52 +71,6 @@ class Residual:
         self.total, normed = drop_add_norm(self.total, self.branch, how, dtype)
         self.branch = None
         return normed
-
-
-class Linear(Layer):
-    """`x @ weight`, plus a bias if asked. The weight starts as Xavier's, times `scale`.
-
-    `outputs` may be several widths by name. Each is then a weight of its own, and one product makes them side by side.
-    """
-
-    cacheable = True
-    adapter: Layer | None = None
-
-    def __init__(
-        self, inputs: int, outputs: int | Mapping[str, int], *, bias: bool = False, scale: float = 1.0
-    ) -> None:
-        if not isinstance(outputs, Mapping):
-            outputs = {"": outputs}
-        start = partial(xavier, scale=checks.real("scale", scale))
-        self.weights: list[Weight] = []
-        self.biases: list[Weight] = []
-        for name, width in outputs.items():
-            self.weights.append(Weight((inputs, width), start, role="linear").named(name))
-            if bias:
-                self.biases.append(Weight(width).named(f"{name}.bias".lstrip(".")))
-        fuse(self.weights)
-        fuse(self.biases)
-
-    @property
-    def bias(self) -> Tensor | None:
-        """All of it, as one vector."""
-        if not self.biases:
-            return None
-        parts = [joined(stretch, (sum(one.size for one in stretch),)) for stretch in stretches(self.biases)]
-        return _side_by_side(parts)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return add_bias(self.product(x), self.bias)
-
-    def product(self, x: Tensor) -> Tensor:
-        """Without the bias, for a later kernel to add."""
-        inputs, dtype = self.weights[0].shape[0], self.weights[0].element
-        x = _checked(self, x, inputs, dtype)
-        if self.adapter is not None:
-            result: Tensor = self.adapter(x, matrix_of(self.weights))
-            return result
-        matrices = map(matrix_of, stretches(self.weights))
-        return _side_by_side([product(x, matrix, transposed=True) for matrix in matrices])
 
 
 class RMSNorm(Layer):
@@ -226,7 +178,7 @@ class Head(_Table):
     def forward(self, x: Tensor) -> Tensor:
         """The logits, in float32 or better."""
         dtype = self.table.element
-        x = _checked(self, x, self.table.shape[1], dtype)
+        x = checked_input(self, x, self.table.shape[1], dtype)
         logits = product(x, self.table, transposed=True, dtype=wide(dtype))
         if self.new_rows is not None:
             new = product(x, self.new_rows, transposed=True, dtype=wide(dtype))
@@ -252,11 +204,11 @@ class Head(_Table):
         _check_width(self, x.shape, width)
         if tokens.with_targets is not None:
             x, tokens = lookup(x.reshape(-1, width), tokens.with_targets), tokens.with_targets
-        x = _checked(self, x, width, self.table.element)
+        x = checked_input(self, x, width, self.table.element)
         return head_loss(x, padded, tokens, vocab_size, self.cap, self._sync_new_rows())
 
 
-def _checked(layer: Layer, x: Tensor, width: int, dtype: DType) -> Tensor:
+def checked_input(layer: Layer, x: Tensor, width: int, dtype: DType) -> Tensor:
     """`x` in the `dtype` of the layer's weights."""
     if isinstance(x, Residual):
         raise InputError(
@@ -270,9 +222,3 @@ def _checked(layer: Layer, x: Tensor, width: int, dtype: DType) -> Tensor:
 def _check_width(layer: Layer, shape: tuple[int, ...], width: int) -> None:
     if shape[-1:] != (width,):
         raise InputError(f"{type(layer).__name__} takes a last axis of {width}, not shape {shape}")
-
-
-def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
-    if len(parts) == 1:
-        return parts[0]
-    return concatenate(parts, axis=-1)

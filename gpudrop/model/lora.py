@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from gpudrop.autograd.adapted import adapted
+from gpudrop.autograd.frozen import Frozen
 from gpudrop.autograd.layout import concatenate
 from gpudrop.autograd.recompute import in_forward
 from gpudrop.autograd.tensor import Tensor
@@ -20,7 +21,8 @@ from gpudrop.base import checks
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Strict
 from gpudrop.base.rng import Generator
-from gpudrop.model.layers import Embedding, Head, Linear
+from gpudrop.model.layers import Embedding, Head
+from gpudrop.model.linear import Linear
 from gpudrop.model.outline import Layer, Outline
 from gpudrop.model.sites import DropoutSite
 from gpudrop.model.weight import Weight, fuse, matrix_of
@@ -150,7 +152,7 @@ class LowRank(Layer):
         fuse(self.a)
         fuse(self.b)
 
-    def forward(self, x: Tensor, base: Tensor) -> Tensor:
+    def forward(self, x: Tensor, base: Frozen) -> Tensor:
         tokens = in_forward.get()
         draws = [site.draw(x, tokens) for site in self.sites if tokens]
         a, b = matrix_of(self.a), self._b()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpudrop.autograd.frozen import Dense, Frozen
 from gpudrop.autograd.parameter import Store
 from gpudrop.autograd.tensor import Tensor, as_numbers
 from gpudrop.backend import ops
@@ -20,7 +21,7 @@ from gpudrop.backend.dtypes import FLOAT32, FLOAT64, DType, HostArray
 from gpudrop.backend.ops import NF4_BLOCK, NF4_NESTED, NF4_TABLES, Halves
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Strict
-from gpudrop.model.layers import Linear
+from gpudrop.model.linear import Linear
 from gpudrop.model.outline import Outline
 from gpudrop.model.weight import Weight, round_up
 
@@ -51,7 +52,7 @@ class Quantization(Strict, frozen=True):
         made = {
             weight: Quantized(weight, double=name not in self.plain)
             for name, weight in outline.weights.items()
-            if weight.role == "linear" and name not in self.spared
+            if weight.role == "linear" and not weight.spared and name not in self.spared
         }
         for _, layer in outline.layers:
             if isinstance(layer, Linear):
@@ -99,10 +100,10 @@ class Quantized(Weight):
         return isinstance(following, Quantized)
 
     def matrix(self, stretch: Sequence[Weight]) -> Tensor:
-        recipe = _Dequantized([weight for weight in stretch if isinstance(weight, Quantized)])
-        matrix = Tensor(recipe.output())
-        matrix.recipe = recipe  # so that backward makes it again, and nothing keeps it meanwhile
-        return matrix
+        return Tensor(_Dequantized.of(stretch).output())
+
+    def frozen_form(self, stretch: Sequence[Weight]) -> Frozen:
+        return Dense(_Dequantized.of(stretch), sum(weight.shape[1] for weight in stretch))
 
     def numpy(self) -> HostArray:
         stored = Nf4(*map(self.backend.show, self.arrays))
@@ -137,6 +138,10 @@ class Quantized(Weight):
 @dataclass
 class _Dequantized:
     weights: Sequence[Quantized]
+
+    @classmethod
+    def of(cls, stretch: Sequence[Weight]) -> _Dequantized:
+        return cls([weight for weight in stretch if isinstance(weight, Quantized)])
 
     def output(self) -> Array:
         first, outputs = self.weights[0], sum(weight.shape[1] for weight in self.weights)

@@ -18,7 +18,8 @@ from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.ops import Halves
 from gpudrop.backend.watch import region
 from gpudrop.base import checks
-from gpudrop.model.layers import Embedding, Head, LayerNorm, Linear, Positions, Residual, RMSNorm
+from gpudrop.model.layers import Embedding, Head, LayerNorm, Positions, Residual, RMSNorm
+from gpudrop.model.linear import Linear
 from gpudrop.model.outline import Layer
 from gpudrop.model.sites import DropoutSite
 from gpudrop.model.sizes import Sizes

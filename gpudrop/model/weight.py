@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpudrop.autograd.creation import uniform_weights
+from gpudrop.autograd.frozen import Dense, Frozen
 from gpudrop.autograd.layout import concatenate
 from gpudrop.autograd.parameter import Parameter, Seat, Store
 from gpudrop.autograd.recompute import in_forward
@@ -69,6 +70,7 @@ class Weight(Named, Parameter):
         self.role: Role = role
         self.follows: Weight | None = None  # with no gap, so that one product serves both
         self.halves = Halves()  # of outputs that RoPE turns, which are quantized in transformers' order
+        self.spared = False  # whether it stays in floats when its model is quantized
         self.adapted_as: str | None = None  # its name, if it has an adapter
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -122,6 +124,11 @@ class Weight(Named, Parameter):
     def matrix(self, stretch: Sequence["Weight"]) -> Tensor:
         """`[out, in]`, of linear weights that lie end to end from this one."""
         return joined(stretch, (sum(weight.shape[1] for weight in stretch), self.shape[0]))
+
+    def frozen_form(self, stretch: Sequence["Weight"]) -> Frozen:
+        """What makes the products of that `matrix`, once it is frozen."""
+        matrix = self.matrix(stretch)
+        return Dense(matrix.data, matrix.shape[0])
 
     def first_values(self, generator: Generator) -> HostArray:
         if callable(self.start):

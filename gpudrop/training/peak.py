@@ -2,7 +2,8 @@
 
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.config import DecoderConfig
-from gpudrop.model.layers import Head, Linear
+from gpudrop.model.layers import Head
+from gpudrop.model.linear import Linear
 from gpudrop.model.transformer import Attention
 
 # TFLOP/s of dense 16-bit products with float32 accumulation, at the boost clock, by the driver's name for the card.

@@ -9,6 +9,7 @@ import gpudrop as gd
 from gpudrop.autograd import losses
 from gpudrop.autograd.adapted import adapted
 from gpudrop.autograd.arithmetic import product
+from gpudrop.autograd.frozen import Dense
 from gpudrop.autograd.masks import Draw, upload_cursor
 from gpudrop.autograd.norms import Branch, Norm, drop_add_norm
 from gpudrop.backend.ops import Heads
@@ -36,7 +37,14 @@ def fused_norm(x, branch, gain, bias=None, branch_bias=None):
 def dropped_adapters(x, a, b):
     base = gd.tensor(np.cos(np.arange(35.0)).reshape(7, 5), device=x.device)
     scales = x.backend.upload(np.repeat(np.diag([0.5, 2.0]), [3, 4], axis=0)[..., None])
-    return adapted(x, base, a, b, scales, Draw(upload_cursor(x.backend, 5, 0.4), Policy(0.4, 1).mask(3)))
+    return adapted(
+        x,
+        Dense(base.data, base.shape[0]),
+        a,
+        b,
+        scales,
+        Draw(upload_cursor(x.backend, 5, 0.4), Policy(0.4, 1).mask(3)),
+    )
 
 
 def turned(qkv):
