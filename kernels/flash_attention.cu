@@ -11,7 +11,8 @@
 // A block owns 64 rows of one head, and the other side streams past in tiles of STEP rows, one a turn; tiles that no
 // own row can see are never fetched. The backward is two passes, one owning queries and one owning keys, so each
 // output has a single writer and no atomic is needed. Registers hold the first HELD columns of the own rows, and SLICE
-// columns of the result. The launcher has the table of these sizes, and docs/internals/attention.md the design.
+// columns of the result. At a SIZE of 512 a block owns 32 rows, and four warps share the columns of each: see `Team`.
+// The launcher has the table of these sizes, and docs/internals/attention.md the design.
 #include "common/heads.cuh"
 #include "common/random.cuh"
 #include "common/tiles.cuh"
@@ -23,17 +24,19 @@ struct alignas(8) Summary {
   DEVICE float probability(float score, float scale) const { return ptx::exp2_approx(fma(score, scale * LOG2_E, offset)); }
 };
 
-// Each sequence has some `owners`, and each of those a block for every 64 tokens. A card starts blocks in the order of
-// the grid, so the longest come first and the short ones fill the gaps at the end. That order holds within bands of
-// owners, so that blocks which stream the same rows still run together. Counting from the end makes the last band full.
+// Each sequence has some `owners`, and each of those a block for every `Team::ROWS` tokens. A card starts blocks in the
+// order of the grid, so the longest come first and the short ones fill the gaps at the end. That order holds within
+// bands of owners, so that blocks which stream the same rows still run together. Counting from the end makes the last band full.
 struct Place {
   static constexpr u32 BAND_BLOCKS = 512;
   Heads heads;
   int length, sequence, owner;
-  int start, stop, first;  // of the sequence, and the block's first. Tokens are numbered through the whole batch.
+  int start, stop, first, last;  // of the sequence, and the block's rows. Tokens are numbered through the whole batch.
+  int origin;
 
-  DEVICE Place(Heads heads, int length, int owners, bool last_is_longest) : heads(heads), length(length) {
-    const u32 tiles = (length + OWN_ROWS - 1) / OWN_ROWS, band = max(BAND_BLOCKS / tiles, 1u);
+  template <int SIZE>
+  DEVICE Place(Team<SIZE> team, Heads heads, int length, int owners, bool last_is_longest) : heads(heads), length(length) {
+    const u32 tiles = (length + team.ROWS - 1) / team.ROWS, band = max(BAND_BLOCKS / tiles, 1u);
     const u32 from_end = gridDim.x - 1 - blockIdx.x, in_band = from_end % (band * tiles);
     const u32 remaining = (gridDim.x - from_end + in_band) / tiles, members = min(band, remaining);
     const u32 index = remaining - 1 - in_band % members, shorter = in_band / members;
@@ -41,10 +44,12 @@ struct Place {
     owner = index % owners;
     start = sequence * length;
     stop = start + length;
-    first = start + (last_is_longest ? shorter : tiles - 1 - shorter) * OWN_ROWS;
+    first = start + (last_is_longest ? shorter : tiles - 1 - shorter) * team.ROWS;
+    last = first + team.ROWS - 1;
+    origin = team.origin(first);
   }
 
-  DEVICE int row(int half) const { return first + own_row(half); }
+  DEVICE int row(int half) const { return origin + own_row(half); }
   DEVICE int clamped(int token) const { return min(token, stop - 1); }
   DEVICE i64 statistic(int head, int token) const { return i64(sequence * heads.query + head) * length + (token - start); }
   template <class T> DEVICE Rows<T> in_qkv(T* qkv, int column) const { return {qkv + column, heads.width(), stop}; }
@@ -80,7 +85,7 @@ template <int STEP> struct Stream {
     const auto seen_by = [&](int row) { return reach.of(place.clamped(row), place.clamped(row) - place.start); };
     const int begin = seen_by(place.first).begin / STEP * STEP;
     first = place.start + begin;
-    tiles = (seen_by(place.first + OWN_ROWS - 1).end - begin + STEP - 1) / STEP;
+    tiles = (seen_by(place.last).end - begin + STEP - 1) / STEP;
     FOR_EACH(half, 2) {
       const Span seen = seen_by(place.row(half));
       visible.begin[half] = place.start + seen.begin;
@@ -89,15 +94,20 @@ template <int STEP> struct Stream {
   }
 
   DEVICE int tile(int index) const { return first + index * STEP; }
+
+  // Warps that share rows meet at a barrier, so none of their block may pass a tile by.
+  template <int SIZE> DEVICE bool has_work(Team<SIZE> team, int tile) const { return team.PARTS > 1 || visible.to_warp(tile); }
 };
 
 // A block that owns queries of the head `owner`. Keys and values stream past.
 template <int SIZE, int STEP> struct QueryBlock : Place {
+  static constexpr Team<SIZE> team{};
   Stream<STEP> keys;
   int column, key_column;
   TilePairs<STEP, SIZE> kv;
 
-  DEVICE QueryBlock(Heads heads, Reach reach, int length) : Place(heads, length, heads.query, true), keys(*this, reach) {
+  DEVICE QueryBlock(Heads heads, Reach reach, int length)
+      : Place(team, heads, length, heads.query, true), keys(*this, reach) {
     column = owner * SIZE;
     key_column = heads.key_column(owner / heads.group());
   }
@@ -109,7 +119,9 @@ template <int SIZE, int STEP> struct QueryBlock : Place {
   }
 
   template <class Value> DEVICE void write_statistic(Value* target, int half, Value value) const {
-    if (row(half) < stop && row_part() == 0 && blockIdx.y == 0) target[statistic(owner, row(half))] = value;
+    if (row(half) < stop && row_part() == 0 && team.part() == 0 && blockIdx.y == 0) {
+      target[statistic(owner, row(half))] = value;
+    }
   }
 };
 
@@ -119,13 +131,14 @@ template <int SIZE, int STEP> struct KeyBlock : Place {
   struct Queries { int tile, head; };  // the head counts within the group
 
   static constexpr int BYTES = TilePairs<STEP, SIZE>::BYTES + 2 * STEP * sizeof(Summary);  // of shared memory
+  static constexpr Team<SIZE> team{};
   Stream<STEP> stream;
   int kv_head, turns;
   Queries opening;
   TilePairs<STEP, SIZE> q_dout;
 
   DEVICE KeyBlock(Heads heads, Reach reach, int length, int splits)
-      : Place(heads, length, heads.kv * splits, false), stream(*this, reach.mirrored()) {
+      : Place(team, heads, length, heads.kv * splits, false), stream(*this, reach.mirrored()) {
     kv_head = owner / splits;
     const int listed = stream.tiles * heads.group(), each = (listed + splits - 1) / splits, before = owner % splits * each;
     turns = min(each, listed - before);
@@ -150,12 +163,14 @@ template <int SIZE, int STEP> struct KeyBlock : Place {
   }
 };
 
+template <int SIZE> constexpr int RESIDENT = 2 * TILE_THREADS / Team<SIZE>::THREADS;  // blocks: eight warps in all
+
 template <class T, int SIZE, int STEP, int HELD, int SLICE, bool DROPS>
-__global__ void __launch_bounds__(TILE_THREADS, SIZE == 64 ? 3 : 2)  // left to itself, sm_90 just misses a third block
+__global__ void __launch_bounds__(Team<SIZE>::THREADS, SIZE == 64 ? 3 : RESIDENT<SIZE>)  // left to itself, sm_90 just misses a third block
 flash_forward(const T* qkv, const int* starts, const int* ends, T* out, float* lse, int length, int query_heads,
               int kv_heads, int behind, int ahead, float scale, const Cursor* cursor, u64 stream, u64 offset) {
   const QueryBlock<SIZE, STEP> block({query_heads, kv_heads, SIZE}, {starts, ends, behind, ahead}, length);
-  const OwnRows<T, SIZE, HELD> q(block.in_qkv(qkv, block.column), block.first, block.kv.BYTES);
+  const OwnRows<T, SIZE, HELD> q(block.in_qkv(qkv, block.column), block.origin, block.kv.BYTES);
   block.fetch(0, qkv);
   finish_turn();
 
@@ -164,9 +179,10 @@ flash_forward(const T* qkv, const int* starts, const int* ends, T* out, float* l
   OnlineSoftmax<T, ROW_LANES> softmax[2] = {{scale}, {scale}};
   for (int turn = 0; turn < block.keys.tiles; ++turn) {
     block.fetch(turn + 1, qkv);
-    if (block.keys.visible.to_warp(block.keys.tile(turn))) {
+    if (block.keys.has_work(block.team, block.keys.tile(turn))) {
       Fragment<T, STEP> p;
       p.add_dots(q, block.kv.first(turn));
+      p.join_parts(block.team, block.kv.BYTES + q.PARKED_BYTES);
       block.keys.visible.hide(p, block.keys.tile(turn));
       FOR_EACH(half, 2) mixed.scale(half, softmax[half].step(p.cells[half]));
       for_each_cell<STEP, true>(mask, block, block.owner, block.keys.tile(turn), [&](int half, int i, bool kept) {
@@ -181,26 +197,30 @@ flash_forward(const T* qkv, const int* starts, const int* ends, T* out, float* l
     mixed.scale(half, softmax[half].reciprocal() * mask.scale);
     block.write_statistic(lse, half, softmax[half].log_sum_exp());
   }
-  mixed.write(block.in_out(out, block.column + slice_start<SIZE, SLICE>()), block.first);
+  mixed.write(block.in_out(out, block.column + slice_start<SIZE, SLICE>()), block.origin);
 }
 
 // Writes dQ, and the `summaries` for the pass that follows.
 template <class T, int SIZE, int STEP, int HELD, int SLICE, bool DROPS>
-__global__ void __launch_bounds__(TILE_THREADS, 2)
+__global__ void __launch_bounds__(Team<SIZE>::THREADS, RESIDENT<SIZE>)
 flash_backward_queries(const T* dout, const T* qkv, const T* out, const float* lse, const int* starts, const int* ends,
                        T* dqkv, Summary* summaries, int length, int query_heads, int kv_heads, int behind, int ahead,
                        float scale, const Cursor* cursor, u64 stream, u64 offset) {
   const QueryBlock<SIZE, STEP> block({query_heads, kv_heads, SIZE}, {starts, ends, behind, ahead}, length);
-  const OwnRows<T, SIZE, HELD> q(block.in_qkv(qkv, block.column), block.first, block.kv.BYTES);
-  const OwnRows<T, SIZE, HELD> upstream(block.in_out(dout, block.column), block.first, block.kv.BYTES + q.PARKED_BYTES);
-  const OwnRows<T, SIZE> mixed(block.in_out(out, block.column), block.first);
+  const OwnRows<T, SIZE, HELD> q(block.in_qkv(qkv, block.column), block.origin, block.kv.BYTES);
+  const OwnRows<T, SIZE, HELD> upstream(block.in_out(dout, block.column), block.origin, block.kv.BYTES + q.PARKED_BYTES);
+  const OwnRows<T, SIZE> mixed(block.in_out(out, block.column), block.origin);
   block.fetch(0, qkv);
 
   const AttentionMask<float, DROPS> mask(cursor, stream, offset, length);
+  const u32 meeting = block.kv.BYTES + 2 * q.PARKED_BYTES;
+  Fragment<T, 8> delta;
+  FOR_EACH(half, 2) delta.cells[half][0] = upstream.dot(half, mixed);
+  delta.join_parts(block.team, meeting);
   Summary own[2];
   FOR_EACH(half, 2) {
     own[half] = {offset_below(lse[block.statistic(block.owner, block.clamped(block.row(half)))]) * LOG2_E,
-                 upstream.dot(half, mixed) / mask.scale};
+                 delta.cells[half][0] / mask.scale};
     block.write_statistic(summaries, half, own[half]);
   }
   finish_turn();
@@ -208,11 +228,14 @@ flash_backward_queries(const T* dout, const T* qkv, const T* out, const float* l
   Fragment<T, SLICE> dq;
   for (int turn = 0; turn < block.keys.tiles; ++turn) {
     block.fetch(turn + 1, qkv);
-    if (block.keys.visible.to_warp(block.keys.tile(turn))) {
+    if (block.keys.has_work(block.team, block.keys.tile(turn))) {
       Fragment<T, STEP> p, ds;
       p.add_dots(q, block.kv.first(turn));
+      p.join_parts(block.team, meeting);
       block.keys.visible.hide(p, block.keys.tile(turn));
       ds.add_dots(upstream, block.kv.second(turn));
+      if (block.team.PARTS > 1) __syncthreads();  // a second meeting place would not fit
+      ds.join_parts(block.team, meeting);
       for_each_cell<STEP, true>(mask, block, block.owner, block.keys.tile(turn), [&](int half, int i, bool kept) {
         const float dp = kept ? ds.cells[half][i] : 0;
         ds.cells[half][i] = own[half].probability(p.cells[half][i], scale) * (dp - own[half].delta);
@@ -223,31 +246,35 @@ flash_backward_queries(const T* dout, const T* qkv, const T* out, const float* l
   }
 
   FOR_EACH(half, 2) dq.scale(half, scale * mask.scale);
-  dq.write(block.in_qkv(dqkv, block.column + slice_start<SIZE, SLICE>()), block.first);
+  dq.write(block.in_qkv(dqkv, block.column + slice_start<SIZE, SLICE>()), block.origin);
 }
 
 // Writes dK and dV. The scores are computed transposed, with a row for each key. With more than one split, it writes
 // float `shares` [batch, length, split, 2 * heads.kv_width()] for `flash_add_shares` instead.
 template <class T, int SIZE, int STEP, int HELD, int SLICE, bool DROPS>
-__global__ void __launch_bounds__(TILE_THREADS, 2)
+__global__ void __launch_bounds__(Team<SIZE>::THREADS, RESIDENT<SIZE>)
 flash_backward_keys(const T* dout, const T* qkv, const Summary* summaries, const int* starts, const int* ends, T* dqkv,
                     float* shares, int splits, int length, int query_heads, int kv_heads, int behind, int ahead,
                     float scale, const Cursor* cursor, u64 stream, u64 offset) {
   const KeyBlock<SIZE, STEP> block({query_heads, kv_heads, SIZE}, {starts, ends, behind, ahead}, length, splits);
-  const OwnRows<T, SIZE, HELD> k(block.in_qkv(qkv, block.key_column()), block.first, block.BYTES);
-  const OwnRows<T, SIZE, HELD> v(block.in_qkv(qkv, block.value_column()), block.first, block.BYTES + k.PARKED_BYTES);
+  const OwnRows<T, SIZE, HELD> k(block.in_qkv(qkv, block.key_column()), block.origin, block.BYTES);
+  const OwnRows<T, SIZE, HELD> v(block.in_qkv(qkv, block.value_column()), block.origin, block.BYTES + k.PARKED_BYTES);
   auto queries = block.opening;
   block.fetch(0, queries, qkv, dout, summaries);
   finish_turn();
 
+  const u32 meeting = block.BYTES + 2 * k.PARKED_BYTES;
   Fragment<T, SLICE> dk, dv;
   for (int turn = 0; turn < block.turns; ++turn, queries = block.after(queries)) {
     block.fetch(turn + 1, block.after(queries), qkv, dout, summaries);
-    if (block.stream.visible.to_warp(queries.tile)) {
+    if (block.stream.has_work(block.team, queries.tile)) {
       Fragment<T, STEP> p, ds;
       p.add_dots(k, block.q_dout.first(turn));
+      p.join_parts(block.team, meeting);
       block.stream.visible.hide(p, queries.tile);
       ds.add_dots(v, block.q_dout.second(turn));
+      if (block.team.PARTS > 1) __syncthreads();  // a second meeting place would not fit
+      ds.join_parts(block.team, meeting);
       const AttentionMask<float, DROPS> mask(cursor, stream, offset, length);  // held between turns, it would spill
       const int head = block.kv_head * block.heads.group() + queries.head;
       for_each_cell<STEP, false>(mask, block, head, queries.tile, [&](int half, int i, bool kept) {
@@ -270,12 +297,12 @@ flash_backward_keys(const T* dout, const T* qkv, const Summary* summaries, const
   FOR_EACH(half, 2) dv.scale(half, kept_scale);
   const int slice = slice_start<SIZE, SLICE>();
   if (splits == 1) {
-    dk.write(block.in_qkv(dqkv, block.key_column() + slice), block.first);
-    dv.write(block.in_qkv(dqkv, block.value_column() + slice), block.first);
+    dk.write(block.in_qkv(dqkv, block.key_column() + slice), block.origin);
+    dv.write(block.in_qkv(dqkv, block.value_column() + slice), block.origin);
   } else {
     const int width = block.heads.kv_width(), column = block.owner % splits * 2 * width + block.kv_head * SIZE + slice;
-    dk.write_floats({shares + column, splits * 2 * width, block.stop}, block.first);
-    dv.write_floats({shares + column + width, splits * 2 * width, block.stop}, block.first);
+    dk.write_floats({shares + column, splits * 2 * width, block.stop}, block.origin);
+    dv.write_floats({shares + column + width, splits * 2 * width, block.stop}, block.origin);
   }
 }
 

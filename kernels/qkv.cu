@@ -1,18 +1,19 @@
-// All that comes between the product and attention, in one pass: a bias, an RMS norm of each query and key, and RoPE.
+// All that comes between the product and attention, in one pass: a bias, an RMS norm of each head, and RoPE.
 //
-//   v = x + bias      n = v / sqrt(mean(v^2) + eps), over a head      out = turn(n * gain), or v for the values
+//   v = x + bias      n = v / sqrt(mean(v^2) + eps), over a head      out = turn(n * gain)
 //   g = turn^-1(dout) * gain      dx = (g - n * mean(g * n)) / sqrt(mean(v^2) + eps)
 //
+// Values are not turned, and have no gain: they come out as n with `value_norm`, and else as v.
 // A null `bias`, `query_gain` or `cos_sin` leaves that step out. Rows are as in attention, and `cos_sin` as in rope.cu.
-// A few neighbouring lanes take a slice of a head, two packs each. A head with a norm is never more than one slice.
+// A few neighbouring lanes take a slice of a head, PACKS packs each. A head with a norm is never more than one slice.
 #include "common/sums.cuh"
 #include "common/turn.cuh"
 
-constexpr int N = 4, PACKS = 2;
-template <class W> using Packs = Pack<W, N>[PACKS];
+constexpr int N = 4;
 
 // This thread's part of each row. The grid has a whole number of blocks for each run of rows.
-struct HeadPart {
+template <int PACKS> struct HeadPart {
+  template <class W> using Packs = Pack<W, N>[PACKS];
   i64 run;
   int lanes, head, size, width, query_heads, kv_heads, first, end;
 
@@ -56,11 +57,12 @@ struct HeadPart {
 
 #define FOR_EACH_CELL(p, i) FOR_EACH(p, PACKS) FOR_EACH(i, N)
 
-template <class T, class W = Wide<T>>
+template <class T, int PACKS, class W = Wide<T>>
 __global__ void qkv(const T* x, const W* bias, const W* query_gain, const W* key_gain, const int* positions,
-                    const W* cos_sin, T* out, int query_heads, int kv_heads, int size, int lanes, W eps) {
-  const HeadPart part(query_heads, kv_heads, size, lanes);
-  Packs<W> values, other;
+                    const W* cos_sin, T* out, int query_heads, int kv_heads, int size, int lanes, W eps,
+                    bool value_norm) {
+  const HeadPart<PACKS> part(query_heads, kv_heads, size, lanes);
+  Pack<W, N> values[PACKS], other[PACKS];
   part.read(values, x + part.in_row(part.run));
   if (bias) {
     part.read(other, bias + part.in_row(0));
@@ -71,6 +73,8 @@ __global__ void qkv(const T* x, const W* bias, const W* query_gain, const W* key
     if (!part.is_value()) {
       part.read(other, part.is_query() ? query_gain : key_gain);
       FOR_EACH_CELL(p, i) values[p][i] *= inverse * other[p][i];
+    } else if (value_norm) {
+      FOR_EACH_CELL(p, i) values[p][i] *= inverse;
     }
   }
   if (cos_sin && !part.is_value()) part.rotate(values, cos_sin, positions[part.run], false);
@@ -79,19 +83,20 @@ __global__ void qkv(const T* x, const W* bias, const W* query_gain, const W* key
 
 // A thread takes `each` consecutive rows, and leaves their sums in those partials that are not null: [runs, width]
 // for the bias, and [runs, heads, size] for each gain. `x` is read only for a norm.
-template <class T, class W = Wide<T>>
+template <class T, int PACKS, class W = Wide<T>>
 __global__ void qkv_backward(const T* dout, const T* x, const W* bias, const W* query_gain, const W* key_gain,
                              const int* positions, const W* cos_sin, T* dx, W* partial_dbias, W* partial_dquery_gain,
                              W* partial_dkey_gain, i64 rows, int each, int query_heads, int kv_heads, int size,
-                             int lanes, W eps) {
-  const HeadPart part(query_heads, kv_heads, size, lanes);
-  const bool normed = query_gain && !part.is_value();
-  Packs<W> biases = {}, gains = {}, dbias = {}, dgain = {};
+                             int lanes, W eps, bool value_norm) {
+  const HeadPart<PACKS> part(query_heads, kv_heads, size, lanes);
+  const bool gained = query_gain && !part.is_value(), normed = gained || (query_gain && value_norm);
+  Pack<W, N> biases[PACKS] = {}, gains[PACKS], dbias[PACKS] = {}, dgain[PACKS] = {};
+  FOR_EACH_CELL(p, i) gains[p][i] = 1;
   if (normed && bias) part.read(biases, bias + part.in_row(0));
-  if (normed) part.read(gains, part.is_query() ? query_gain : key_gain);
+  if (gained) part.read(gains, part.is_query() ? query_gain : key_gain);
 
   for (i64 row = part.run * each; row < min((part.run + 1) * each, rows); ++row) {
-    Packs<W> grad, values = {}, scaled;
+    Pack<W, N> grad[PACKS], values[PACKS] = {}, scaled[PACKS];
     part.read(grad, dout + part.in_row(row));
     if (normed) part.read(values, x + part.in_row(row));
     if (cos_sin && !part.is_value()) part.rotate(grad, cos_sin, positions[row], true);
@@ -113,7 +118,7 @@ __global__ void qkv_backward(const T* dout, const T* x, const W* bias, const W* 
   if (partial_dbias) part.write(partial_dbias + part.in_row(part.run), dbias);
   if (part.is_query() && partial_dquery_gain) {
     part.write(partial_dquery_gain + (part.run * query_heads + part.head) * size, dgain);
-  } else if (!part.is_query() && normed && partial_dkey_gain) {
+  } else if (!part.is_query() && gained && partial_dkey_gain) {
     part.write(partial_dkey_gain + (part.run * kv_heads + part.head - query_heads) * size, dgain);
   }
 }

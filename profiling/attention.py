@@ -150,6 +150,8 @@ def main():
         show(f"  with dropout, head {size}", [f"{more} ({more / plain:.2f}x)" for more, plain in both])
     print("COUNTED: resident blocks (registers, spilled bytes)")
     for arch, size in itertools.product(ARCHS, HEAD_SIZES):
+        if (arch, size) == (75, 512):  # which takes no tensor core
+            continue
         both = zip(resident(arch, size), forms(arch, size), strict=True)
         show(f"  sm_{arch}, head {size}", [f"{n} ({code.registers}, {code.local})" for n, (_, code) in both])
     print("COUNTED: tiles of 64 x 64 that a head computes, with a window of 512 (with none)")

@@ -1,5 +1,6 @@
 """Rotary positions, by themselves or with what else comes between the product and attention."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,19 +55,24 @@ def prepare_heads(
     heads: Heads,
     rotation: Rotation,
     bias: Tensor | None,
-    norms: tuple[Norm, Norm] | None,
+    norms: Sequence[Norm] | None,
+    value_norm: bool = False,
 ) -> Tensor:
-    """All between the product and attention, in one pass: a bias, the RMS norms of queries and keys, and RoPE."""
+    """All between the product and attention, in one pass: a bias, the RMS `norms` of queries and keys, and RoPE.
+
+    With those, `value_norm` is one of the values that has no gain. Queries may come alone, with one norm.
+    """
     rows, cos_sin = angles(x, positions, rotation) if rotation.turned else (None, None)
-    if bias is None and norms is None:
+    if bias is None and not norms:
         if rows is None or cos_sin is None:
             return x
         plain = _Rope(rows, cos_sin, (heads.query + heads.kv) * heads.size)
         return record(plain, [x], plain.rotate(x.data, inverse=False))
-    query_gain, key_gain, eps = (norms[0].gain, norms[1].gain, norms[0].eps) if norms else (None, None, 0.0)
-    steps = _Steps(
-        heads, rows, cos_sin, wide_data_of(bias), wide_data_of(query_gain), wide_data_of(key_gain), eps
-    )
+    query_gain, key_gain, eps = None, None, 0.0
+    if norms:
+        query_gain, key_gain, eps = norms[0].gain, norms[1].gain if heads.kv else None, norms[0].eps
+    gains = wide_data_of(query_gain), wide_data_of(key_gain)
+    steps = _Steps(heads, rows, cos_sin, wide_data_of(bias), *gains, eps, value_norm)
     out = x.data.like()
     ops.qkv(x.data.matrix(), out.matrix(), *steps)
     return record(_Prepared(steps, x.data.matrix() if norms else None), [x, bias, query_gain, key_gain], out)
@@ -101,6 +107,7 @@ class _Steps(NamedTuple):
     query_gain: Array | None
     key_gain: Array | None
     eps: float
+    value_norm: bool
 
 
 @dataclass

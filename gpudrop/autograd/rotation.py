@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.base import checks
+from gpudrop.base.errors import InputError
+
+Kind = Literal["llama3", "linear", "yarn", "proportional", "longrope"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,36 +20,62 @@ class RopeScaling:
     Otherwise a pair is slowed if it makes under `low_turns` in the `original_context`, left as it is above
     `high_turns`, and blended between: by its turns for "llama3", and by its index for "yarn". YaRN rounds the ends of
     that range outwards if `whole_pairs`, and multiplies queries and keys by `attention_factor`.
+
+    "proportional" is as "linear" for the first `share` of the pairs, and the others stand still. "longrope" slows each
+    pair by its own of the `short_factors`, or of the `long_factors` if it is `long`, with an `attention_factor`.
     """
 
-    kind: Literal["llama3", "linear", "yarn"] = "llama3"
-    factor: float
+    kind: Kind = "llama3"
+    factor: float = 1.0
     low_turns: float = 1.0
     high_turns: float = 32.0
     original_context: int = 0
     attention_factor: float = 1.0
     whole_pairs: bool = True
+    share: float = 1.0
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
+    long: bool = False
 
     def __post_init__(self) -> None:
-        checks.one_of("the kind of RoPE's scaling", self.kind, ["llama3", "linear", "yarn"])
+        checks.one_of("the kind of RoPE's scaling", self.kind, get_args(Kind))
         checks.real("RoPE's scaling factor", self.factor, above=0)
         checks.real("RoPE's low-frequency factor", self.low_turns, above=0)
         checks.real("RoPE's high-frequency factor", self.high_turns, above=self.low_turns)
-        checks.whole(
-            "RoPE's original context", self.original_context, least=self.kind != "linear", most=2**30
-        )
+        needs_context = self.kind not in ("linear", "proportional")
+        checks.whole("RoPE's original context", self.original_context, least=needs_context, most=2**30)
         checks.real("RoPE's attention factor", self.attention_factor, above=0)
         checks.switch("whole_pairs", self.whole_pairs)
+        checks.real("RoPE's share of the pairs", self.share, least=0, most=1)
+        checks.switch("long", self.long)
         # Each is set on the object, as msgspec writes no default that it finds only on the class.
-        for name in ("kind", "original_context", "whole_pairs"):
+        for name in ("kind", "original_context", "whole_pairs", "long"):
             object.__setattr__(self, name, getattr(self, name))
-        for name in ("factor", "low_turns", "high_turns", "attention_factor"):
+        for name in ("factor", "low_turns", "high_turns", "attention_factor", "share"):
             object.__setattr__(self, name, float(getattr(self, name)))
+        for name in ("short_factors", "long_factors"):
+            given = getattr(self, name)
+            if not isinstance(given, list | tuple):
+                raise InputError(f"RoPE's {name} must be a list with a number for each pair, not {given!r}")
+            factors = tuple(checks.real(f"each of RoPE's {name}", each, above=0) for each in given)
+            object.__setattr__(self, name, factors)
+
+    def check_pairs(self, pairs: int) -> None:
+        if self.kind == "longrope" and not len(self.short_factors) == len(self.long_factors) == pairs:
+            raise InputError(
+                f"LongRoPE needs a short and a long factor for each of the {pairs} pairs that turn, "
+                f"and has {len(self.short_factors)} and {len(self.long_factors)}"
+            )
 
     def slowing(self, speeds: HostArray, base: float) -> HostArray | float:
         slowest = 1 / self.factor
         if self.kind == "linear":
             return slowest
+        if self.kind == "proportional":
+            return np.where(np.arange(len(speeds)) < int(self.share * len(speeds)), slowest, 0.0)
+        if self.kind == "longrope":
+            self.check_pairs(len(speeds))
+            return np.reciprocal(np.array(self.long_factors if self.long else self.short_factors))
         if self.kind == "llama3":
             turns = speeds * self.original_context / math.tau
             return np.asarray(np.interp(turns, (self.low_turns, self.high_turns), (slowest, 1)))

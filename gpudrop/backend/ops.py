@@ -16,7 +16,7 @@ from gpudrop.backend.dtypes import HostArray
 
 IGNORE = -100  # the target that counts for nothing
 CHUNK = 2**15  # elements of a parameter that are reduced together, before the chunks are added in order
-WIDEST_NORMED_HEAD = 256  # what a warp holds of a head
+WIDEST_NORMED_HEAD = 512  # what a warp holds of a head
 QUINTIC = 3.4445, -4.7750, 2.0315  # Muon's: steep at 0, at the price of singular values that end only near 1
 LEAST_NORM = 1e-7
 NF4_BLOCK, NF4_NESTED = 64, 256  # the elements that share a maximum, and the maxima that share a nested one
@@ -255,8 +255,12 @@ def qkv(
     query_gain: Array | None = None,
     key_gain: Array | None = None,
     eps: float = 0.0,
+    value_norm: bool = False,
 ) -> None:
-    """Add the `bias`, take the RMS norm of each query and key, and turn those as `rope` does. Each step is optional."""
+    """Add the `bias`, take the RMS norm of each query and key, and turn those as `rope` does. Each step is optional.
+
+    With the norms, `value_norm` is one of each value too, with no gain. There may be no keys and values at all.
+    """
 
 
 @op("qkv", writes="dx", updates="dbias dquery_gain dkey_gain")
@@ -270,6 +274,7 @@ def qkv_backward(
     query_gain: Array | None = None,
     key_gain: Array | None = None,
     eps: float = 0.0,
+    value_norm: bool = False,
     x: Array | None = None,
     dbias: Array | None = None,
     dquery_gain: Array | None = None,

@@ -148,14 +148,16 @@ class Samples:
         rope = {"positions": self._below(9, rows), "cos_sin": self._noise((9, heads.size), self.wide)}
         bias = {"bias": self._noise(x.shape[1:], self.wide)}
         gains = {name: self._noise((heads.size,), self.wide) for name in ("query_gain", "key_gain")}
+        if not heads.kv:
+            del gains["key_gain"]
         forms = [bias | rope, bias]
         if heads.size <= WIDEST_NORMED_HEAD:
             forms = [bias | gains | rope, gains, *forms]
         for steps in forms:
-            given: dict[str, Any] = steps | {"heads": heads, "eps": 0.1}
+            given: dict[str, Any] = steps | {"heads": heads, "eps": 0.1, "value_norm": steps is gains}
             yield self._case("qkv", x=x, out=x, **given)
             given |= {f"d{name}": values for name, values in steps.items() if name not in rope}
-            kept = x if "key_gain" in steps else None
+            kept = x if "query_gain" in steps else None
             yield self._case("qkv_backward", dout=dout, dx=x, x=kept, add="bias" in steps, **given)
 
     def rope(self, rows: int, heads: Heads) -> Iterator[Case]:

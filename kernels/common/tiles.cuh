@@ -7,6 +7,18 @@ constexpr int TILE_THREADS = 128;
 constexpr int WARP_ROWS = 16;
 constexpr int OWN_ROWS = 64;
 
+// A head of 512 is too wide for one warp's registers. Its block has eight warps and owns 32 rows: two warps for each
+// of four parts of the columns. `own_row` counts on through the parts, so it is measured from the block's `origin`.
+template <int SIZE> struct Team {
+  static constexpr int PARTS = SIZE > 256 ? 4 : 1, COLUMNS = SIZE / PARTS;
+  static constexpr int THREADS = PARTS > 1 ? 2 * TILE_THREADS : TILE_THREADS, PART_THREADS = THREADS / PARTS;
+  static constexpr int ROWS = PART_THREADS / WARP * WARP_ROWS;
+
+  static DEVICE int part() { return PARTS > 1 ? threadIdx.x / PART_THREADS : 0; }
+  static DEVICE int first_column() { return part() * COLUMNS; }
+  static DEVICE int origin(int first_row) { return first_row - part() * ROWS; }
+};
+
 template <class Word> DEVICE Word* shared_at(u32 byte) {
   extern __shared__ uint4 chunks[];
   return reinterpret_cast<Word*>(reinterpret_cast<char*>(chunks) + byte);
@@ -52,7 +64,7 @@ template <int ROWS, int SIZE> struct Tile {
 
   // Starts to copy the rows from `first` on. Those past the sequence are not read, and become zeros.
   template <class T> DEVICE void fetch(Rows<const T> rows, int first) const {
-    constexpr int ROWS_AT_ONCE = TILE_THREADS / FETCH_LANES;
+    constexpr int ROWS_AT_ONCE = Team<SIZE>::THREADS / FETCH_LANES;
     static_assert(ROWS % ROWS_AT_ONCE == 0 && ROWS_AT_ONCE % 8 == 0);
     const int row = first + threadIdx.x / FETCH_LANES, left = rows.stop - row;
     const T* source = rows[row] + threadIdx.x % FETCH_LANES * 8;
@@ -87,16 +99,18 @@ DEVICE void finish_turn() {
 // A warp's own rows, as the left side of products. A thread has every fourth chunk of its two rows. That is not the
 // order in which `mma` numbers the columns, but a dot product takes any order that both of its sides share.
 // Columns from HELD on are not kept in registers, but in the thread's own cells of shared memory, from byte `parking`.
-template <class T, int SIZE, int HELD = SIZE> struct OwnRows {
-  static constexpr int PARKED_BYTES = OWN_ROWS * (SIZE - HELD) * sizeof(T);
+template <class T, int SIZE, int HELD = Team<SIZE>::COLUMNS> struct OwnRows {
+  static constexpr int COLUMNS = Team<SIZE>::COLUMNS, THREADS = Team<SIZE>::THREADS;
+  static constexpr int PARKED_BYTES = (COLUMNS - HELD) / 16 * THREADS * sizeof(uint4);
   uint4 held[HELD / 16];
   uint4* parked;
 
-  // The block's rows start at `first`. Those past the sequence repeat its last.
-  DEVICE OwnRows(Rows<const T> rows, int first, u32 parking = 0) : parked(shared_at<uint4>(parking) + threadIdx.x) {
+  // Rows past the sequence repeat its last.
+  DEVICE OwnRows(Rows<const T> rows, int origin, u32 parking = 0) : parked(shared_at<uint4>(parking) + threadIdx.x) {
     const uint4* row[2];
-    FOR_EACH(half, 2) row[half] = reinterpret_cast<const uint4*>(rows[min(first + own_row(half), rows.stop - 1)]);
-    FOR_EACH(k, SIZE / 32) {
+    rows.base += Team<SIZE>::first_column();
+    FOR_EACH(half, 2) row[half] = reinterpret_cast<const uint4*>(rows[min(origin + own_row(half), rows.stop - 1)]);
+    FOR_EACH(k, COLUMNS / 32) {
       const uint4 upper = row[0][k * ROW_LANES + row_part()], lower = row[1][k * ROW_LANES + row_part()];
       put(2 * k, {upper.x, lower.x, upper.y, lower.y});
       put(2 * k + 1, {upper.z, lower.z, upper.w, lower.w});
@@ -104,12 +118,12 @@ template <class T, int SIZE, int HELD = SIZE> struct OwnRows {
   }
 
   // Sixteen columns as `mma` takes them: the words belong to the two halves in turn.
-  DEVICE uint4 get(int k) const { return k < HELD / 16 ? held[k] : parked[(k - HELD / 16) * TILE_THREADS]; }
-  DEVICE void put(int k, uint4 words) { (k < HELD / 16 ? held[k] : parked[(k - HELD / 16) * TILE_THREADS]) = words; }
+  DEVICE uint4 get(int k) const { return k < HELD / 16 ? held[k] : parked[(k - HELD / 16) * THREADS]; }
+  DEVICE void put(int k, uint4 words) { (k < HELD / 16 ? held[k] : parked[(k - HELD / 16) * THREADS]) = words; }
 
   DEVICE float dot(int half, const OwnRows<T, SIZE>& other) const {
     float sum = 0;
-    FOR_EACH(k, SIZE / 16) {
+    FOR_EACH(k, COLUMNS / 16) {
       const uint4 a = get(k), b = other.get(k);
       Pack<float, 4> ours, theirs;
       unpack<T>(half ? uint2{a.y, a.w} : uint2{a.x, a.z}, ours.values);
@@ -120,10 +134,10 @@ template <class T, int SIZE, int HELD = SIZE> struct OwnRows {
   }
 };
 
-// Where registers hold only SLICE of a result's SIZE columns, each slice has a block of its own along y.
+// Where registers hold only SLICE of a warp's columns of a result, each slice has a block of its own along y.
 template <int SIZE, int SLICE> DEVICE int slice_start() {
   static_assert(SLICE == SIZE || SLICE % (8 * RUN<SIZE>) == 0);
-  return SLICE < SIZE ? blockIdx.y * SLICE : 0;
+  return Team<SIZE>::first_column() + (SLICE < Team<SIZE>::COLUMNS ? blockIdx.y * SLICE : 0);
 }
 
 // 16 x COLUMNS floats across a warp, as `mma` leaves them.
@@ -135,14 +149,34 @@ template <class T, int COLUMNS> struct Fragment {
 
   DEVICE void scale(int half, float factor) { FOR_EACH(i, CELLS) cells[half][i] *= factor; }
 
-  // Adds the dot product of each of the warp's own rows with each row of `other`.
+  // Adds the dot product of each of the warp's own rows with each row of `other`, over the warp's own columns.
   template <int SIZE, int HELD> DEVICE void add_dots(const OwnRows<T, SIZE, HELD>& own, Tile<COLUMNS, SIZE> other) {
-    FOR_EACH(k, SIZE / 32) {
+    other.start += Team<SIZE>::first_column() * sizeof(T);
+    FOR_EACH(k, Team<SIZE>::COLUMNS / 32) {
       const uint4 even = own.get(2 * k), odd = own.get(2 * k + 1);
       FOR_EACH(n, COLUMNS / 8) {
         const uint4 b = *other.at(other.for_dots, 8 * n, k * ROW_LANES);
         add_product(n, {even.x, even.y, even.z, even.w}, b.x, b.y);
         add_product(n, {odd.x, odd.y, odd.z, odd.w}, b.z, b.w);
+      }
+    }
+  }
+
+  // Makes whole the dot products of which each part of a head has its share. They meet in shared memory from byte
+  // `meeting`, which is free again after the next barrier. Every part adds the same pairs, and so gets the same bits.
+  template <int SIZE> DEVICE void join_parts(Team<SIZE> team, u32 meeting) {
+    if constexpr (Team<SIZE>::PARTS > 1) {
+      const auto share = [&](int distance, int n) -> float4& {
+        return shared_at<float4>(meeting)[n * team.THREADS + (threadIdx.x ^ distance * team.PART_THREADS)];
+      };
+      FOR_EACH(n, COLUMNS / 8) share(0, n) = {cells[0][2 * n], cells[0][2 * n + 1], cells[1][2 * n], cells[1][2 * n + 1]};
+      __syncthreads();
+      FOR_EACH(n, COLUMNS / 8) {
+        const float4 a = share(1, n), b = share(2, n), c = share(3, n);
+        cells[0][2 * n] = (cells[0][2 * n] + a.x) + (b.x + c.x);
+        cells[0][2 * n + 1] = (cells[0][2 * n + 1] + a.y) + (b.y + c.y);
+        cells[1][2 * n] = (cells[1][2 * n] + a.z) + (b.z + c.z);
+        cells[1][2 * n + 1] = (cells[1][2 * n + 1] + a.w) + (b.w + c.w);
       }
     }
   }

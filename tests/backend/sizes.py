@@ -24,6 +24,9 @@ TENSOR_CORE_SIZES = [
     (runs([200], [5, 70, -3, 100, -22]), Heads(4, 2, 64), Scoring(), True),
     (runs([-7, 140]), Heads(2, 2, 32), Scoring(causal=False, window=34), True),
     *[(runs([70]), Heads(2, 1, size), Scoring(), True) for size in (96, 128, 256)],
+    # Four warps share each row:
+    (runs([38, -3, 9]), Heads(2, 1, 512)),  # in two shares
+    (runs([35]), Heads(1, 1, 512), Scoring(causal=False, window=18), True),
 ]
 BY_CUBLAS = {"matmul", "low_rank"}  # these families have no kernels of their own
 SIZES = {
@@ -56,6 +59,8 @@ SIZES = {
         (18, Heads(2, 2, 46)),
         (35, Heads(3, 2, 256)),
         (2, Heads(1, 1, 514)),
+        (3, Heads(2, 1, 512)),
+        (3, Heads(3, 0, 262)),
     ],
     "rope": [
         (1, Heads(1, 1, 2)),

@@ -177,7 +177,7 @@ def test_every_option_is_a_key_of_a_shape_and_is_stored(tmp_path):
     [
         ({"norm": "batch"}, "norm must be one of 'rms', 'layer'"),
         ({"qk_norm": 1}, "qk_norm must be true or false"),
-        ({"qk_norm": True, "head_size": 258}, "at most 256"),
+        ({"qk_norm": True, "head_size": 514}, "at most 512"),
         ({"window": 0}, "window must be"),
         ({"window": 2, "full_layers": [2]}, "has layer 2, but the layers are 0 to 1"),
         ({"no_rope_layers": 1}, "a list of layers' numbers"),

@@ -1,4 +1,4 @@
-"""A bias, the norms of queries and keys, and RoPE, in one pass over each piece of the rows."""
+"""A bias, the heads' norms, and RoPE, in one pass over each piece of the rows."""
 
 import numpy as np
 
@@ -18,16 +18,18 @@ def qkv(
     query_gain: HostArray | None,
     key_gain: HostArray | None,
     eps: float,
+    value_norm: bool,
 ) -> None:
-    gains = _gains(heads, query_gain, key_gain)
+    gains = _gains(heads, query_gain, key_gain, value_norm)
 
     def work(rows: slice) -> None:
-        values, queries_and_keys = _copied(x[rows], heads, bias)
+        values, by_head = _copied(x[rows], heads, bias)
         if gains is not None:
-            queries_and_keys *= _rstd(queries_and_keys, eps)
-            queries_and_keys *= gains
+            normed = by_head[:, : len(gains)]
+            normed *= _rstd(normed, eps)
+            normed *= gains
         if cos_sin is not None and positions is not None:
-            _pairs(queries_and_keys)[...] *= _pairs(cos_sin)[positions[rows], None]
+            _pairs(by_head)[:, : heads.query + heads.kv] *= _pairs(cos_sin)[positions[rows], None]
         out[rows] = values
 
     spread(work, row_pieces(x.shape))
@@ -43,22 +45,24 @@ def qkv_backward(
     query_gain: HostArray | None,
     key_gain: HostArray | None,
     eps: float,
+    value_norm: bool,
     x: HostArray | None,
     dbias: HostArray | None,
     dquery_gain: HostArray | None,
     dkey_gain: HostArray | None,
     add: bool,
 ) -> None:
-    gains, pieces = _gains(heads, query_gain, key_gain), row_pieces(dout.shape)
+    gains, pieces = _gains(heads, query_gain, key_gain, value_norm), row_pieces(dout.shape)
     dbiases = np.empty((len(pieces), dout.shape[1]), wide(dout.dtype))
-    dgains = np.empty((len(pieces), heads.query + heads.kv, heads.size), dbiases.dtype)
+    dgains = np.empty((len(pieces), 0 if gains is None else len(gains), heads.size), dbiases.dtype)
 
     def work(index: int) -> None:
         whole, grad = _copied(dout[rows := pieces[index]], heads, None)
         if cos_sin is not None and positions is not None:
-            _pairs(grad)[...] *= _pairs(cos_sin)[positions[rows], None].conj()
+            _pairs(grad)[:, : heads.query + heads.kv] *= _pairs(cos_sin)[positions[rows], None].conj()
         if gains is not None and x is not None:
             _, normed = _copied(x[rows], heads, bias)
+            normed, grad = normed[:, : len(gains)], grad[:, : len(gains)]
             normed *= (rstd := _rstd(normed, eps))
             np.einsum("rhi,rhi->hi", grad, normed, out=dgains[index])
             grad *= gains
@@ -72,21 +76,26 @@ def qkv_backward(
     spread(work, range(len(pieces)))
     add_up(dbiases, dbias, add)
     add_up(dgains[:, : heads.query], dquery_gain, add)
-    add_up(dgains[:, heads.query :], dkey_gain, add)
+    add_up(dgains[:, heads.query : heads.query + heads.kv], dkey_gain, add)
 
 
 def _copied(rows: HostArray, heads: Heads, bias: HostArray | None) -> tuple[HostArray, HostArray]:
-    """The rows, wide, and a view of their queries and keys, `[rows, head, size]`."""
+    """The rows, wide, and a view of them as `[rows, head, size]`."""
     values = rows.astype(wide(rows.dtype))
     if bias is not None:
         values += bias
-    return values, values.reshape(len(values), -1, heads.size)[:, : heads.query + heads.kv]
+    return values, values.reshape(len(values), -1, heads.size)
 
 
-def _gains(heads: Heads, query_gain: HostArray | None, key_gain: HostArray | None) -> HostArray | None:
-    if query_gain is None or key_gain is None:
+def _gains(
+    heads: Heads, query_gain: HostArray | None, key_gain: HostArray | None, value_norm: bool
+) -> HostArray | None:
+    """A row for each head that has a norm."""
+    if query_gain is None:
         return None
-    return np.repeat([query_gain, key_gain], [heads.query, heads.kv], axis=0)
+    ones = np.ones_like(query_gain)
+    gains = query_gain, ones if key_gain is None else key_gain, ones
+    return np.repeat(gains, [heads.query, heads.kv, heads.kv * value_norm], axis=0)
 
 
 def _rstd(values: HostArray, eps: float) -> HostArray:

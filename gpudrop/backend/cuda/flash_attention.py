@@ -18,27 +18,35 @@ class _Form(NamedTuple):
     slices: int = 1  # the blocks that each make all the scores again, and a part of the result's columns
 
 
+class _Team(NamedTuple):
+    """As `Team` in `kernels/common/tiles.cuh`. A form counts the columns of one part."""
+
+    threads: int = 128
+    rows: int = 64  # that a block owns
+    parts: int = 1  # the warps that share the columns of each row
+
+
 PASSES = ("flash_forward", "flash_backward_queries", "flash_backward_keys")
-_FORMS = {
+_FORMS_IN_64_KIB = {
     32: (_Form(64), _Form(64), _Form(64)),
-    64: (_Form(64), _Form(64), _Form(64)),
+    64: (_Form(64), _Form(64), _Form(32)),
     96: (_Form(32), _Form(32), _Form(32, parked=16)),
     128: (_Form(32), _Form(32), _Form(16, parked=48)),
-    256: (_Form(16), _Form(16, parked=192), _Form(16, parked=192, slices=2)),
-}
-_FORMS_IN_64_KIB = _FORMS | {
-    64: (_Form(64), _Form(64), _Form(32)),
     256: (_Form(16, slices=2), _Form(16, parked=128, slices=2), _Form(16, parked=112, slices=4)),
 }
+_FORMS = _FORMS_IN_64_KIB | {
+    64: (_Form(64), _Form(64), _Form(64)),
+    256: (_Form(16), _Form(16, parked=192), _Form(16, parked=192, slices=2)),
+    512: (_Form(16), _Form(16), _Form(16, parked=48)),
+}
 HEAD_SIZES = tuple(_FORMS)
-_THREADS, _OWN_ROWS = 128, 64
 _TILES_A_SHARE = 3  # of the longest block. With less, writing the share would take longer than making it.
 _ENOUGH_BLOCKS = 384  # a constant, not the card's count of SMs: the split decides the order of a sum
 
 
 def takes(card: Card, heads: Heads, *arrays: Array) -> bool:
     whole_accesses = all(array.dtype.itemsize == 2 and array.offset % 16 == 0 for array in arrays)
-    return card.arch >= 75 and heads.size in HEAD_SIZES and whole_accesses
+    return card.arch >= 75 and heads.size in _forms(card) and whole_accesses
 
 
 def forward(
@@ -88,10 +96,19 @@ def backward(
         )
 
 
+def _forms(card: Card) -> dict[int, tuple[_Form, _Form, _Form]]:
+    return _FORMS_IN_64_KIB if card.shared_bytes <= 64 * 2**10 else _FORMS
+
+
+def _team(heads: Heads) -> _Team:
+    return _Team(threads=256, rows=32, parts=4) if heads.size > 256 else _Team()
+
+
 def _splits(batch: int, length: int, heads: Heads, scoring: Scoring) -> int:
-    """Among how many blocks the work for 64 keys is shared: enough to fill a card, if each is left enough to do."""
-    tiles = blocks(length, _OWN_ROWS)
-    longest = min(blocks(_OWN_ROWS + sum(scoring.reach(length)), _OWN_ROWS), tiles)
+    """Among how many blocks the work for some keys is shared: enough to fill a card, if each is left enough to do."""
+    rows = _team(heads).rows
+    tiles = blocks(length, rows)
+    longest = min(blocks(rows + sum(scoring.reach(length)), rows), tiles)
     most = blocks(longest * heads.query // heads.kv, _TILES_A_SHARE)
     return min(blocks(_ENOUGH_BLOCKS, max(batch * heads.kv * tiles, 1)), most)
 
@@ -107,23 +124,19 @@ def _launch(
     cursor: Array | None,
     mask: Mask | None,
 ) -> None:
-    """A block for every 64 tokens of each of a sequence's `owners`, and for each slice of the result."""
-    (batch, length, _), size = qkv.shape, heads.size
-    forms = _FORMS_IN_64_KIB if gpu.card.shared_bytes <= 64 * 2**10 else _FORMS
-    step, parked, slices = forms[size][PASSES.index(function)]
+    """A block for every team's rows of each of a sequence's `owners`, and for each slice of the result."""
+    (batch, length, _), size, team = qkv.shape, heads.size, _team(heads)
+    step, parked, slices = _forms(gpu.card)[size][PASSES.index(function)]
     # Two stages of two streamed tiles, the keys pass's two floats for each of their rows, and the parked columns.
     stage = step * (2 * size * qkv.dtype.itemsize + (8 if function == "flash_backward_keys" else 0))
-    shared = 2 * stage + (1 if function == "flash_forward" else 2) * _OWN_ROWS * parked * qkv.dtype.itemsize
+    own = team.rows * team.parts * parked * qkv.dtype.itemsize
+    shared = 2 * stage + (1 if function == "flash_forward" else 2) * own
+    if team.parts > 1:  # and where the parts' float scores meet
+        shared += team.rows * team.parts * step * 4
+    columns, drops = size // team.parts, int(cursor is not None)
     kernel = Kernel.of(
-        "flash_attention",
-        function,
-        qkv.dtype,
-        size,
-        step,
-        size - parked,
-        size // slices,
-        int(cursor is not None),
+        "flash_attention", function, qkv.dtype, size, step, columns - parked, columns // slices, drops
     )
-    grid = batch * owners * blocks(length, _OWN_ROWS), slices
+    grid = batch * owners * blocks(length, team.rows), slices
     sizes = length, heads.query, heads.kv, *scoring.reach(length), scoring.factor(heads)
-    gpu.launch(kernel, grid, _THREADS, *arguments, *sizes, cursor, *(mask or NO_MASK), shared=shared)
+    gpu.launch(kernel, grid, team.threads, *arguments, *sizes, cursor, *(mask or NO_MASK), shared=shared)

@@ -4,10 +4,9 @@ from gpudrop.backend.array import Array
 from gpudrop.backend.cuda.device import Kernel, Launcher
 from gpudrop.backend.cuda.grids import WARP, blocks, long_runs
 from gpudrop.backend.cuda.reduce import partial_sums
-from gpudrop.backend.ops import WIDEST_NORMED_HEAD, Heads
+from gpudrop.backend.ops import Heads
 
-_THREADS = 128
-_CELLS = WIDEST_NORMED_HEAD // WARP  # of a head, for each lane
+_THREADS, _PACK = 128, 4
 
 
 def qkv(
@@ -21,10 +20,12 @@ def qkv(
     query_gain: Array | None,
     key_gain: Array | None,
     eps: float,
+    value_norm: bool,
 ) -> None:
-    across, lanes = _blocks_and_lanes(heads)
+    across, lanes, packs = _threads(heads)
     arrays = x, bias, query_gain, key_gain, positions, cos_sin, out
-    gpu.launch(Kernel.of("qkv", "qkv", x.dtype), x.shape[0] * across, _THREADS, *arrays, *heads, lanes, eps)
+    kernel = Kernel.of("qkv", "qkv", x.dtype, packs)
+    gpu.launch(kernel, x.shape[0] * across, _THREADS, *arrays, *heads, lanes, eps, value_norm)
 
 
 def qkv_backward(
@@ -38,22 +39,24 @@ def qkv_backward(
     query_gain: Array | None,
     key_gain: Array | None,
     eps: float,
+    value_norm: bool,
     x: Array | None,
     dbias: Array | None,
     dquery_gain: Array | None,
     dkey_gain: Array | None,
     add: bool,
 ) -> None:
-    rows, (across, lanes) = dout.shape[0], _blocks_and_lanes(heads)
-    kernel, (runs, each) = Kernel.of("qkv", "qkv_backward", dout.dtype), long_runs(rows)
+    rows, (across, lanes, packs) = dout.shape[0], _threads(heads)
+    kernel, (runs, each) = Kernel.of("qkv", "qkv_backward", dout.dtype, packs), long_runs(rows)
     sums = (dbias, runs), (dquery_gain, runs * heads.query), (dkey_gain, runs * heads.kv)
     with partial_sums(gpu, *sums, add=add) as partials:
         arrays = dout, x, bias, query_gain, key_gain, positions, cos_sin, dx, *partials
-        gpu.launch(kernel, runs * across, _THREADS, *arrays, rows, each, *heads, lanes, eps)
+        gpu.launch(kernel, runs * across, _THREADS, *arrays, rows, each, *heads, lanes, eps, value_norm)
 
 
-def _blocks_and_lanes(heads: Heads) -> tuple[int, int]:
-    """The blocks for a row, and the lanes for a slice of a head, which are a power of two."""
-    lanes = min(1 << (blocks(heads.size, _CELLS) - 1).bit_length(), WARP)
-    slices = (heads.query + 2 * heads.kv) * blocks(heads.size, lanes * _CELLS)
-    return blocks(slices * lanes, _THREADS), lanes
+def _threads(heads: Heads) -> tuple[int, int, int]:
+    """The blocks for a row, the lanes for a slice of a head, which are a power of two, and the packs for a lane."""
+    packs = 2 if heads.size <= 2 * _PACK * WARP else 4
+    lanes = min(1 << (blocks(heads.size, packs * _PACK) - 1).bit_length(), WARP)
+    slices = (heads.query + 2 * heads.kv) * blocks(heads.size, lanes * packs * _PACK)
+    return blocks(slices * lanes, _THREADS), lanes, packs

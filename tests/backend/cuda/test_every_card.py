@@ -61,9 +61,8 @@ def faults(launch, code, arch):
         needed.append(mma)
     if function in PASSES:
         needed += [mma, r"LDS\..*128", "LDSM.16.MT88.4", r"LDG\..*128" if arch < 80 else r"LDGSTS.*\.128"]
-        alone = "backward" in function and re.search(
-            r"f16, 256,", name
-        )  # its own rows fill the shared memory
+        # A block of eight warps counts as two. In the backward at 256, its own rows fill the shared memory.
+        alone = launch.threads == 256 or ("backward" in function and "f16, 256," in name)
         if resident_blocks(arch, launch.threads, code.registers, shared) < (1 if alone else 2):
             yield "no room for a second block"
     elif function not in NO_WIDE_LOADS:
