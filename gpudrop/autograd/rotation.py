@@ -75,7 +75,7 @@ class RopeScaling:
             return np.where(np.arange(len(speeds)) < int(self.share * len(speeds)), slowest, 0.0)
         if self.kind == "longrope":
             self.check_pairs(len(speeds))
-            return np.reciprocal(np.array(self.long_factors if self.long else self.short_factors))
+            return np.array([1 / each for each in (self.long_factors if self.long else self.short_factors)])
         if self.kind == "llama3":
             turns = speeds * self.original_context / math.tau
             return np.asarray(np.interp(turns, (self.low_turns, self.high_turns), (slowest, 1)))
