@@ -38,7 +38,6 @@ from gpudrop.model import files
 from gpudrop.model.architecture import Base
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
-from gpudrop.model.lora import NEW_ROWS, A, B
 from gpudrop.model.quantized import Nf4
 from gpudrop.model.tensors import Tensors
 
@@ -101,9 +100,7 @@ class _Saved(StoredModel):
 
     def weights(self) -> Tensors:
         _, _, adapted, stored, _ = files.read(self._folder)
-        own = (
-            name for name in stored if not adapted or name.endswith((A, B, NEW_ROWS)) == bool(self.adapter)
-        )
+        own = (name for name in stored if not adapted or adapted.adapter.owns(name) == bool(self.adapter))
         return Tensors({name: stored.shapes[name] for name in own}, stored.__getitem__)
 
     def _weight_files(self) -> list[Path]:

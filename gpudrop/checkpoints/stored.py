@@ -30,7 +30,7 @@ from gpudrop.formats.hugging_face.family import Family
 from gpudrop.formats.hugging_face.layout import Layout
 from gpudrop.model import files
 from gpudrop.model.architecture import Architecture, Base
-from gpudrop.model.code import GivenCode, Stamp, as_code
+from gpudrop.model.code import Code, GivenCode, Stamp, as_code
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.lora import NEW_ROWS, Adapter, LoRA
@@ -165,10 +165,12 @@ class StoredModel(ABC):
         check_setting("quantize", quantize)
         return self.quantization or Quantization()
 
-    def adapted(self, lora: LoRA) -> Adapter:
-        """Its own adapter, which goes on being trained, or a new one."""
+    def adapted(self, lora: LoRA, code: Code | None) -> Adapter:
+        """Its own adapter, which goes on being trained, or a new one. Any weights that the `code` adds join it."""
         checks.instance("lora", lora, LoRA)
         asked = _with_our_targets(lora.adapter(), FAMILIES.get(self.family or "", Family()))
+        if code is not None:
+            asked = msgspec.structs.replace(asked, added=self._added_by(code) or None)
         own = self.adapter
         if own is None:
             return asked
@@ -183,7 +185,7 @@ class StoredModel(ABC):
                 f"{self.address} is an adapter of rank {own.rank} and alpha {own.alpha:g}; leave {flags} out to "
                 "train it further, or export it, which merges it, and adapt that"
             )
-        return msgspec.structs.replace(own, dropout=asked.dropout)
+        return msgspec.structs.replace(own, dropout=asked.dropout, added=asked.added or own.added)
 
     def values(self, model: Architecture, seed: int, *, may_add: bool = False) -> Values:
         """A new adapter has its first values. So has whatever other code adds, if it `may_add` any."""
@@ -230,6 +232,13 @@ class StoredModel(ABC):
 
         return Tensors({name: model.shapes[name] for name in base}, fetch)
 
+    def _added_by(self, code: Code) -> tuple[str, ...]:
+        """The names of a built-in base's weights follow from its config, so that a plan fetches none."""
+        held = Architecture(self.base.config).shapes
+        if self.base.code is not None:
+            held = dict(self.base.weights().shapes)
+        return tuple(name for name in Architecture(self.config, code).weights if name not in held)
+
     def _finite(self, name: str, values: HostArray) -> HostArray:
         if not np.isfinite(values).all():
             raise InputError(
@@ -256,7 +265,9 @@ class StoredModel(ABC):
 
 
 def _with_our_targets(adapter: Adapter, family: Family) -> Adapter:
-    """PEFT's names for the targets serve too."""
+    """PEFT's names for the targets serve too. Its "all-linear" is our default, but for a family's small layers."""
+    if "all-linear" in adapter.targets and family.settings is not None:
+        return msgspec.structs.replace(adapter, targets=("*",))
     targets = [
         [ours for ours, theirs in family.names.items() if f".{theirs}".endswith(f".{target}")] or [target]
         for target in adapter.targets

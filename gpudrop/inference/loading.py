@@ -52,7 +52,7 @@ def load(
     stored = open_model(model, base)
     whole, adapter, quantization = stored.architecture(code, quantize), stored.adapter, None
     if lora is not None:
-        adapter = stored.adapted(lora)
+        adapter = stored.adapted(lora, whole.code)
     if adapter or quantize:  # or else nothing of it could be trained
         quantization = whole.quantization
     trainable = replace(whole, freeze=as_globs(freeze), adapter=adapter, quantization=quantization)

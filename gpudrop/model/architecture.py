@@ -102,11 +102,8 @@ class Architecture:
         if self.trains:
             return self.outline.matching(self.freeze) | self.quantized
         # An embedding's rows come from the masters, so it keeps them, to give the bits that training saw.
-        looked_up = {
-            layer.table
-            for _, layer in self.outline.layers
-            if isinstance(layer, Embedding) and not self.adapter
-        }
+        tables = {layer.table for _, layer in self.outline.layers if isinstance(layer, Embedding)}
+        looked_up = tables.intersection(self.changing.values())
         return frozenset(name for name, weight in self.weights.items() if weight not in looked_up)
 
     @cached_property
@@ -114,7 +111,7 @@ class Architecture:
         """Those that the adapter adds to its base."""
         if self.adapter is None:
             return {}
-        base = replace(self, adapter=None, quantization=None).weights
+        base = replace(self, adapter=None, quantization=None).weights.keys() - set(self.adapter.added or ())
         return {name: weight for name, weight in self.weights.items() if name not in base}
 
     @property

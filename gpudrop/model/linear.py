@@ -18,13 +18,20 @@ class Linear(Layer):
     """`x @ weight`, plus a bias if asked. The weight starts as Xavier's, times `scale`.
 
     `outputs` may be several widths by name. Each is then a weight of its own, and one product makes them side by side.
+    A `small` one gives a few gates or rates. It is never quantized, has no adapter by default, and does not suit Muon.
     """
 
     cacheable = True
     adapter: Layer | None = None
 
     def __init__(
-        self, inputs: int, outputs: int | Mapping[str, int], *, bias: bool = False, scale: float = 1.0
+        self,
+        inputs: int,
+        outputs: int | Mapping[str, int],
+        *,
+        bias: bool = False,
+        scale: float = 1.0,
+        small: bool = False,
     ) -> None:
         if not isinstance(outputs, Mapping):
             outputs = {"": outputs}
@@ -35,6 +42,8 @@ class Linear(Layer):
             self.weights.append(Weight((inputs, width), start, role="linear").named(name))
             if bias:
                 self.biases.append(Weight(width).named(f"{name}.bias".lstrip(".")))
+        for weight in self.weights:
+            weight.is_small = weight.spared = checks.switch("small", small)
         fuse(self.weights)
         fuse(self.biases)
 

@@ -36,7 +36,7 @@ class LoRA:
     """Each target `w` computes `x @ w + alpha / rank * dropout(x) @ a @ b`, and only `a` and `b` train.
 
     `alpha` defaults to the rank. `targets` are the ends of weights' names, or patterns for them; by default every
-    weight of a linear layer is one.
+    weight of a linear layer is one, unless that is `small`.
     """
 
     rank: int
@@ -60,6 +60,7 @@ class Adapter(Strict, frozen=True):
     """A `LoRA` as it is stored. Some tokens' rows of the embedding and the head may train too.
 
     `new_rows` has the first id and the end of each run of those tokens, in order: `(1, 3, 7, 8)` is 1, 2 and 7.
+    The weights that a user's code has `added` to the base train whole, in floats, and are stored with the adapter.
     """
 
     rank: int
@@ -67,6 +68,7 @@ class Adapter(Strict, frozen=True):
     dropout: float
     targets: tuple[str, ...]
     new_rows: tuple[int, ...] | None = None
+    added: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         checks.whole("an adapter's rank", self.rank, most=MOST_RANK)
@@ -95,10 +97,16 @@ class Adapter(Strict, frozen=True):
     def scale(self) -> float:
         return self.alpha / self.rank
 
+    def owns(self, name: str) -> bool:
+        return name.endswith((A, B, NEW_ROWS)) or name in (self.added or ())
+
     def attach(self, base: Outline) -> None:
         """Add the adapters to layers that have no memory yet."""
         linears = [layer for _, layer in base.layers if isinstance(layer, Linear)]
         held = {weight for layer in linears for weight in layer.weights}
+        for name in base.weights.keys() & set(self.added or ()):
+            base.weights[name].spared = True
+            held.discard(base.weights[name])
         targets = self._chosen({name: weight for name, weight in base.weights.items() if weight in held})
         for layer in linears:
             if targets.intersection(layer.weights):
@@ -129,7 +137,7 @@ class Adapter(Strict, frozen=True):
                 raise InputError(
                     f"--lora-targets {target!r} matches no linear layer; the model's are {known or 'none'}"
                 )
-            found.update(weights[name] for name in matches)
+            found.update(weights[name] for name in matches if self.targets or not weights[name].is_small)
         return found
 
 

@@ -71,6 +71,7 @@ class Weight(Named, Parameter):
         self.follows: Weight | None = None  # with no gap, so that one product serves both
         self.halves = Halves()  # of outputs that RoPE turns, which are quantized in transformers' order
         self.spared = False  # whether it stays in floats when its model is quantized
+        self.is_small = False  # as a `Linear` may say
         self.adapted_as: str | None = None  # its name, if it has an adapter
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -109,7 +110,7 @@ class Weight(Named, Parameter):
     @property
     def is_matrix(self) -> bool:
         """Whether it maps one width to another, and so suits Muon."""
-        return self.ndim == 2 and self.role in ("linear", "other")
+        return self.ndim == 2 and self.role in ("linear", "other") and not self.is_small
 
     def stored_as(self, precision: DType) -> DType:
         """The dtype of its one copy when it is frozen, and of the copy that is computed with when it is not."""

@@ -266,9 +266,11 @@ class FineTune(Origin):
         stored, asked = self.stored, self._asked
         config = replace(self._config, vocab_size=max(self._config.vocab_size, tokens))
         if stored.adapter is not None:
-            adapter = stored.adapted(self._lora(asked.lora or stored.adapter.rank, stored.adapter.dropout))
+            adapter = stored.adapted(
+                self._lora(asked.lora or stored.adapter.rank, stored.adapter.dropout), self._code
+            )
         elif asked.lora:
-            adapter = stored.adapted(self._lora(asked.lora))
+            adapter = stored.adapted(self._lora(asked.lora), self._code)
         else:
             return self._built(config, None, None)
         if tokens:

@@ -11,6 +11,7 @@ from gpudrop.backend.ops import IGNORE
 from gpudrop.base.errors import InputError, NonFiniteError
 from gpudrop.base.rng import Generator
 from gpudrop.model.batch import Batch
+from gpudrop.model.lora import NEW_ROWS, A, B
 from gpudrop.parallel.leader import Leader
 from gpudrop.runs.stepper import Stepper
 
@@ -84,7 +85,7 @@ def _gates_open(stepper: Stepper) -> Iterator[None]:
     """A gate that starts shut hides a leak until it has trained. So each constant weight has noise for a while."""
     model, weights = stepper.job.model, stepper.trainer.state().parameters
     constants = {}
-    for name in sorted(model.trained.keys() - model.adapter_weights.keys()):
+    for name in sorted(name for name in model.trained if not name.endswith((A, B, NEW_ROWS))):
         values = weights[name]
         bits = values.view(f"u{values.itemsize}")
         if bits.min() == bits.max():

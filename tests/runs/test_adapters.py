@@ -79,6 +79,52 @@ def test_muon_trains_adapters_with_the_same_bits_on_two_ranks(adapt, base, chats
     assert outcome(team(2).run(train_on_ranks, chats, **settings)) == outcome(run)
 
 
+ADDING = """
+import gpudrop as gd
+
+class Wider(gd.Block):
+    def __init__(self, config):
+        super().__init__(config)
+        self.extra, self.opening = gd.Linear(config.width, config.width), gd.Weight(config.width)
+
+    def forward(self, x, tokens):
+        x = super().forward(x, tokens)
+        return x + self.opening * self.extra(x.value)
+
+def build(config):
+    return gd.Transformer(config, Wider)
+"""
+
+
+def test_the_layers_that_code_adds_train_whole_beside_the_adapters(adapt, base, chats, tmp_path):
+    code = write(tmp_path / "adding.py", ADDING)
+    first = gd.load(base, device="cpu", code=code, lora=gd.LoRA(2), quantize="nf4")
+    plain = gd.load(base, device="cpu", quantize="nf4")
+    np.testing.assert_allclose(first.logits(BATCH.inputs), plain.logits(BATCH.inputs), atol=1e-5)
+    unbroken, run = adapt(code=code, quantize="nf4"), adapt(code=code, quantize="nf4", stop_after=1)
+    assert outcome(gd.resume(run, code=code, recompute="block")) == outcome(unbroken)
+
+    stored = load_file(snapshot(run, 3) / "model.safetensors")
+    whole = {name for name in stored if "lora" not in name}
+    assert whole == {f"blocks.{n}.{name}" for n in range(2) for name in ("extra", "opening")}
+    assert stored.keys() == first.parameters().keys()
+    assert not any("extra.lora" in name for name in stored)
+    assert all((stored[name] != first.parameters()[name].numpy()).any() for name in whole)
+    assert gd.score(run, device="cpu", code=code).loss == column(run, "val_loss")[-1]
+    further = adapt(model=run.folder, code=code, steps=1, lr=1e-9)
+    np.testing.assert_allclose(
+        load_file(snapshot(further, 1) / "model.safetensors")["blocks.1.opening"],
+        stored["blocks.1.opening"],
+        atol=1e-6,
+    )
+
+
+def test_an_added_layer_that_leaks_behind_a_shut_gate_is_refused(adapt, tmp_path):
+    code = write(tmp_path / "leaking.py", ADDING.replace("(x.value)", "(x.value[:, ::-1])"))
+    with pytest.raises(gd.InputError, match="depends on later tokens"):
+        adapt(code=code)
+
+
 def resume_on_ranks(run):
     return gd.resume(run)
 

@@ -80,9 +80,11 @@ def adapter_card(
     if nf4:
         lines += [
             "nf4 = transformers.BitsAndBytesConfig(  # as in training; in 16 bits it is another model",
-            '    load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
-            ")",
+            '    load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,',
         ]
+        if adapter.spared:
+            lines.append(f"    llm_int8_skip_modules={['lm_head', *adapter.spared]!r},")
+        lines.append(")")
         arguments.append("quantization_config=nf4")
     loader = "AutoModelForCausalLM"
     if any(TEXT_PART in name for name in adapter.tensors):  # that one may load the text part by itself

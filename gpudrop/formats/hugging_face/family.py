@@ -4,7 +4,7 @@ The defaults here are what most families share. RoPE's keys of transformers 4 an
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -32,6 +32,7 @@ _CONTEXT = {"original_context": _ORIGINAL}
 # For each kind of scaling, their keys by our fields.
 _SCALINGS = {
     "linear": {},
+    "proportional": {"share": "partial_rotary_factor"},
     "llama3": {"low_turns": "low_freq_factor", "high_turns": "high_freq_factor", **_CONTEXT},
     "yarn": {
         "low_turns": "beta_slow",
@@ -137,6 +138,16 @@ def windows(keys: Json, window: Any, usually_full: list[int]) -> Json:
     return {"window": window, "full_layers": [index for index, kind in enumerate(kinds) if kind == _FULL]}
 
 
+def layer_types(keys: Json, known: Collection[str], usual: Mapping[int, str]) -> list[str]:
+    """One for each layer. If the config lists none, those that have no `usual` one have the first that is `known`."""
+    layers = range(keys["num_hidden_layers"])
+    kinds: list[str] = [usual.get(index, next(iter(known))) for index in layers]
+    kinds = typed(keys, "layer_types", list[str], kinds)
+    if len(kinds) != len(layers) or set(kinds) - set(known):
+        raise InputError(f"its layer_types must be one of {', '.join(map(repr, known))} for each layer")
+    return kinds
+
+
 def window_keys(config: DecoderConfig) -> Json:
     kinds = [_WINDOWED if config.of_layer(index).window else _FULL for index in range(config.layers)]
     return {"sliding_window": config.window, "layer_types": kinds}
@@ -162,13 +173,15 @@ def rope_table(keys: Json) -> Json:
 
 def _read_rope(keys: Json) -> Json:
     table = rope_table(keys)
-    if table["partial_rotary_factor"] != 1:
-        raise unimplemented("RoPE on part of a head", "partial_rotary_factor", table["partial_rotary_factor"])
     kind = str(table["rope_type"])
+    if table["partial_rotary_factor"] != 1 and kind != "proportional":
+        raise unimplemented("RoPE on part of a head", "partial_rotary_factor", table["partial_rotary_factor"])
     if kind == "default":
         return {"rope_base": table["rope_theta"]}
     if kind not in _SCALINGS:
         raise unimplemented("a RoPE scaling other than linear, YaRN and Llama 3's", "rope_type", kind)
+    if kind == "proportional":
+        table = {"factor": 1} | table
     if kind == "yarn":
         usual = {"beta_slow": 1, "beta_fast": 32, "truncate": True, "attention_factor": _yarn_length(table)}
         table = usual | table

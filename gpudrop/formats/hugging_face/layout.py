@@ -77,6 +77,7 @@ class Layout:
         self.matrices = {
             theirs: names for theirs, names in self.parts.items() if self._weights[names[0]].role == "linear"
         }
+        self.spared = [theirs for theirs, names in self.matrices.items() if self._weights[names[0]].spared]
         self.tables = [self.their_name(name) for name, one in self._weights.items() if one.role == "table"]
 
     def their_name(self, ours: str) -> str:

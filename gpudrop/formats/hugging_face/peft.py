@@ -106,6 +106,7 @@ class PeftAdapter(NamedTuple):
     keys: Json  # of its config
     tensors: Tensors
     notes: dict[str, str]  # the tensors' metadata
+    spared: list[str]  # the base's linear layers that we never quantize
 
 
 class _Module(NamedTuple):
@@ -305,7 +306,8 @@ def to_peft(adapter: Adapter, own: Tensors, layout: Layout, base: str, *, quanti
         "trainable_token_indices": new_tokens or None,
     }
     named = {_PREFIX + layout.in_whole(name): values for name, values in tensors.items()}
-    return PeftAdapter(keys, Tensors.of(named), {_QUANTIZE: "nf4"} if quantized else {})
+    spared = list(dict.fromkeys(_leaf(theirs.removesuffix(".weight")) for theirs in layout.spared))
+    return PeftAdapter(keys, Tensors.of(named), {_QUANTIZE: "nf4"} if quantized else {}, spared)
 
 
 def _joined(module: _Module, rank: int, own: Tensors, layout: Layout) -> tuple[HostArray, HostArray]:
