@@ -48,6 +48,7 @@ from gpudrop.model.lora import LoRA
 from gpudrop.model.outline import Layer
 from gpudrop.model.output import Output
 from gpudrop.model.sites import DropoutSite
+from gpudrop.model.state import State
 from gpudrop.model.transformer import Attention, Block, FeedForward, Stack, Transformer
 from gpudrop.model.weight import Weight
 from gpudrop.optim.muon import Muon
@@ -130,6 +131,7 @@ __all__ = [
     "Snapshot",
     "SnapshotError",
     "Stack",
+    "State",
     "StateError",
     "StepResult",
     "Tape",

@@ -1,6 +1,7 @@
 """Attention, over queries, keys and values that lie side by side in one tensor."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -11,6 +12,7 @@ from gpudrop.autograd.masks import Draw, arguments_of
 from gpudrop.autograd.recompute import in_forward
 from gpudrop.autograd.recording import record
 from gpudrop.autograd.slot import Slot
+from gpudrop.autograd.states import Kept, States
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import Tokens, as_ids, visibility
 from gpudrop.backend import ops
@@ -41,6 +43,8 @@ def attention(
     window: int | None = None,
     scale: float | None = None,
     dropout: Site | None = None,
+    state: object = None,
+    shares: object = None,
 ) -> Tensor:
     """Attention within each document: `[rows, length, heads * head size]`.
 
@@ -48,6 +52,9 @@ def attention(
     sees itself and the `window - 1` keys before it and, unless `causal`, as many after it. Scores are multiplied by
     `scale`, by default `1 / sqrt(head size)`. Only each query's log-sum-exp is kept, and backward rebuilds the
     probabilities from it, and the mask of any `dropout`: a `DropoutSite(heads, kind="attention")` of the model.
+
+    In decoding, each call keeps its keys and values in a state of its own, which a `State()` may name. A later call
+    that has the same keys and values in its `qkv` keeps none, if it `shares` that state.
     """
     layout = _layout(qkv, heads, heads if kv_heads is None else kv_heads)
     scoring = _scoring(causal, window, scale)
@@ -56,15 +63,19 @@ def attention(
     cursor, mask, flag = arguments_of(_draw(dropout, (rows, layout.query, length, length)))
     values = qkv.data
     out = values.like((rows, length, layout.query * layout.size))
-    if isinstance(documents, Tokens) and documents.cache is not None:
-        if not scoring.causal:
-            raise InputError(
-                "attention: a KV cache cannot serve causal=False, since a new token changes the earlier ones; "
-                "set `cacheable = False` on the layer"
-            )
-        cache = documents.cache(2 * layout.kv * layout.size)
-        ops.cache_store(values, documents.positions, cache, layout)
-        ops.decode(values, documents.positions, cache, out, layout, scoring)
+    if isinstance(documents, Tokens) and documents.states is not None:
+        states, positions = documents.states, documents.positions
+        kept = Kept((2 * layout.kv * layout.size,), out.dtype, each_token=True, window=scoring.window)
+        cache = _cache(states, kept, scoring, state, shares)
+        if states.are_new:
+            lse = out.like((rows, layout.query, length), wide(out.dtype))
+            ops.attention(values, starts, ends, out, lse, layout, scoring)
+        else:
+            ops.decode(values, positions, cache, out, layout, scoring)
+        if state is not None:  # those that share it need the keys that the new ones replace
+            states.stores.append(partial(ops.cache_store, values, positions, cache, layout))
+        elif shares is None:
+            ops.cache_store(values, positions, cache, layout)
         return Tensor(out)
     lse = out.like((rows, layout.query, length), wide(out.dtype))
     ops.attention(values, starts, ends, out, lse, layout, scoring, cursor, mask)
@@ -101,6 +112,22 @@ class _Attention:
             self.mask,
         )
         dqkv.add(through)
+
+
+def _cache(states: States, kept: Kept, scoring: Scoring, state: object, shares: object) -> Array:
+    if not scoring.causal:
+        raise InputError(
+            "attention: a KV cache cannot serve causal=False, since a new token changes the earlier ones; "
+            "set `cacheable = False` on the layer"
+        )
+    if shares is None:
+        return states.take(state, kept)
+    if state is not None or shares not in states.latest or states.latest[shares][0] != kept:
+        raise InputError(
+            "attention: `shares` goes in place of `state`, and takes the state of an earlier call "
+            "with the same keys, values and window"
+        )
+    return states.latest[shares][1]
 
 
 def _draw(site: Site | None, shape: Shape) -> Draw | None:

@@ -1,6 +1,6 @@
 """Token ids: checked on the host, so that both backends refuse the same ones in the same words, then uploaded."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpudrop.autograd.masks import Draw
+from gpudrop.autograd.states import Kept, States
 from gpudrop.backend.array import Array, Shape
-from gpudrop.backend.dtypes import INT32, HostArray
+from gpudrop.backend.dtypes import INT32, DType, HostArray
 from gpudrop.backend.ops import IGNORE
 from gpudrop.base.errors import InputError
 
@@ -29,8 +30,6 @@ class Tokens:
     vocab_size: int  # the ids were checked against this, and the positions against the context
     context: int
     tables: dict[Hashable, Array]  # that last as long as the model, such as RoPE's
-    # In decoding, the next attention's keys and values, of this width.
-    cache: Callable[[int], Array] | None = None
     draws: Mapping[Any, Draw | None] = field(default_factory=dict)  # for each of the model's dropout sites
     drawn: set[object] = field(default_factory=set)  # the sites that have used theirs
     # The tokens for the head, if not all are. Their `inputs` are their places in the batch.
@@ -38,11 +37,21 @@ class Tokens:
     is_selection: bool = False
     # As `order` and `bucket_ends`, if the model learns its positions.
     position_buckets: tuple[Array, ...] = ()
+    states: States | None = None  # in decoding
 
     @property
     def shape(self) -> Shape:
         """`(rows, length)`."""
         return self.inputs.shape
+
+    def state(self, declared: object, shape: Shape, dtype: DType) -> Array | None:
+        """In decoding, the memory `[rows, *shape]` of a layer's `State`, which the caller updates in place.
+
+        Where a row begins at position 0, it holds anything at all.
+        """
+        if self.states is None:
+            return None
+        return self.states.take(declared, Kept(shape, dtype))
 
     def of_positions(self) -> "Tokens":
         """To look each token's position up in a table."""

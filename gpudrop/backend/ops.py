@@ -323,12 +323,18 @@ def attention_backward(
 
 @op("decode", updates="cache")
 def cache_store(qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
-    """Copy each token's keys and values to its position in `cache` `[batch, capacity, 2 * kv * size]`."""
+    """Copy each token's keys and values to `cache` `[batch, places, 2 * kv * size]`, at its position modulo `places`.
+
+    The positions of a row rise by one. Of two tokens for one place, the later has it.
+    """
 
 
 @op("decode", writes="out")
 def decode(qkv: Array, positions: Array, cache: Array, out: Array, heads: Heads, scoring: Scoring) -> None:
-    """Attention of each query over the cache, up to and including its own position. `scoring` is causal."""
+    """Causal attention over the keys in `qkv` and, for the positions before a row's first, those in the `cache`.
+
+    A query sees no more keys than the cache has places.
+    """
 
 
 @op("swiglu", writes="out")

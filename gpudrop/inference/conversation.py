@@ -99,7 +99,7 @@ class Conversation:
         if len(ids) > self._cache.capacity:
             with uninterrupted():
                 self._cache = self._model.cache(capacity=min(2 * len(ids), self._context))
-        self._cache.keep_beginning_of(ids[:-1])
+        self._cache.keep_beginning_of(0, ids[:-1])
         for first in range(self._cache.length, len(ids), _AT_ONCE):
             with uninterrupted():
                 logits = self._model.decode([ids[first : first + _AT_ONCE]], self._cache)

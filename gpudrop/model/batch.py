@@ -79,12 +79,12 @@ class Batch:
         return ids
 
 
-def pack(batch: Batch, first_position: int = 0) -> HostArray:
+def pack(batch: Batch) -> HostArray:
     """The first fields of `Tokens`, end to end, for one upload."""
-    if batch._packed is not None and not first_position:
+    if batch._packed is not None:
         return batch._packed
     positions, starts, ends = visibility(batch.documents)
-    fields = [batch.inputs, batch.targets, positions + first_position, starts, ends]
+    fields = [batch.inputs, batch.targets, positions, starts, ends]
     fields += [*buckets(batch.inputs.reshape(-1)), np.array([batch.count])]
     return np.concatenate([field.reshape(-1) for field in fields], dtype=INT32)
 

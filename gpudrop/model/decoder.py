@@ -25,9 +25,10 @@ from gpudrop.dropout.ticket import Ticket
 from gpudrop.model import files
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch
+from gpudrop.model.cache import Cache
 from gpudrop.model.code import GivenCode, as_code
 from gpudrop.model.config import DecoderConfig
-from gpudrop.model.decoding import KVCache, Sampler
+from gpudrop.model.decoding import Sampler
 from gpudrop.model.lora import LoRA
 from gpudrop.model.network import Draws, Network
 from gpudrop.model.outline import Globs, as_globs
@@ -120,14 +121,14 @@ class Decoder:
         with self._drawing(batch, dropout) as (draws, _):
             return self.network.logits(self.network.hidden(self.network.upload(batch, draws)))
 
-    def cache(self, *, rows: int = 1, capacity: int | None = None) -> KVCache:
+    def cache(self, *, rows: int = 1, capacity: int | None = None) -> Cache:
         """An empty cache for `decode`, by default with room for the whole context."""
         if capacity is None:
             capacity = self.config.context
         capacity = checks.whole("capacity", capacity, most=self.config.context)
-        return KVCache(self.network, checks.whole("rows", rows), capacity)
+        return Cache(self.network, checks.whole("rows", rows), capacity)
 
-    def decode(self, inputs: ArrayLike, cache: KVCache, *, mode: Mode = "eval") -> Tensor:
+    def decode(self, inputs: ArrayLike, cache: Cache, *, mode: Mode = "eval") -> Tensor:
         """Add tokens to a cache, and return the logits that follow the last of each row, `[rows, vocab]`."""
         if is_training(mode):
             raise InputError("cached decoding is for eval mode only: the cache holds no dropout")

@@ -1,4 +1,4 @@
-"""Decoding token by token: the keys and values of those so far, and the choice of the next."""
+"""The choice of the next token."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,92 +6,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict
 
-from gpudrop.autograd.recording import recording_to
-from gpudrop.autograd.tensor import Tensor
-from gpudrop.backend.array import Array
-from gpudrop.backend.dtypes import INT32, HostArray
-from gpudrop.backend.program import Programs
-from gpudrop.backend.watch import region
+from gpudrop.backend.dtypes import HostArray
 from gpudrop.base import checks
-from gpudrop.base.errors import InputError, NonFiniteError, StateError
+from gpudrop.base.errors import NonFiniteError
 from gpudrop.base.records import Strict
 from gpudrop.base.rng import Generator, Purpose
-from gpudrop.model.batch import Batch
-from gpudrop.model.network import Network
-
-
-class KVCache:
-    """Make one with `Decoder.cache`, and fill it with `Decoder.decode`. `length` counts the tokens in it.
-
-    For a model whose layers are not all `cacheable` it keeps only the ids, and each call runs them all again.
-    """
-
-    def __init__(self, network: Network, rows: int, capacity: int) -> None:
-        self.network, self.rows, self.capacity, self.length = network, rows, capacity, 0
-        self._programs = Programs(network.arena())  # its own, as their graphs point into this cache
-        self._revision = network.revision
-        self._ids = np.zeros((rows, capacity), INT32)
-        widths = network.cache_widths or []
-        size = rows * capacity * sum(widths)
-        self._memory = network.backend.reserve((size,), network.dtype, "kv_cache", network.offload)
-        self._layers, start = [], 0
-        for width in widths:
-            self._layers.append(self._memory.view(start, (rows, capacity, width)))
-            start += rows * capacity * width
-
-    @property
-    def nbytes(self) -> int:
-        return self._memory.nbytes
-
-    def clear(self) -> None:
-        self.length, self._revision = 0, self.network.revision
-
-    def keep_beginning_of(self, ids: HostArray) -> None:
-        """Forget the tokens from the first on which the rows differ from these."""
-        self.length = min(self.length, len(ids))
-        differs = (self._ids[:, : self.length] != ids[: self.length]).any(axis=0)
-        if differs.any():
-            self.length = int(differs.argmax())
-
-    def extend(self, batch: Batch) -> Tensor:
-        """Add these tokens, and return the logits that follow the last of each row."""
-        self._check(batch)
-        network, first = self.network, self.length
-        end = first + batch.shape[1]
-        self._ids[:, first:end] = batch.inputs
-        cached = network.cache_widths is not None
-        if not cached:
-            first, batch = 0, Batch(self._ids[:, :end])
-
-        def work(packed: Array) -> Array:
-            layers = iter(self._layers)
-            cache = (lambda width: next(layers)) if cached else None
-            tokens = network.tokens(packed, batch.shape, cache=cache)
-            return network.logits(Tensor(_last_of_each_row(network.hidden(tokens).data))).data
-
-        with region("sampling"), recording_to(None):
-            logits = Tensor(self._programs.prepare("decode", work, [network.pack(batch, first)])())
-        self.length = end
-        return logits
-
-    def _check(self, batch: Batch) -> None:
-        rows, length = batch.shape
-        if self.network.revision != self._revision:
-            raise StateError("the weights changed after this cache was made; clear it")
-        if rows != self.rows:
-            raise InputError(f"the cache has {self.rows} rows, but the tokens have {rows}")
-        if self.length + length > self.capacity:
-            raise InputError(
-                f"the cache holds {self.length} of {self.capacity} tokens; {length} more do not fit"
-            )
-
-
-def _last_of_each_row(hidden: Array) -> Array:
-    rows, length, width = hidden.shape
-    last = hidden.like((rows, width))
-    for row in range(rows):
-        hidden.backend.copy(hidden.view(((row + 1) * length - 1) * width, (1, width)), last[row : row + 1])
-    return last
 
 
 class Sampling(Strict, frozen=True, kw_only=True, omit_defaults=True):

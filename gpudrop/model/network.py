@@ -1,5 +1,6 @@
 """A model's layers with their memory on a device. This is what trainers run."""
 
+import logging
 import math
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -12,6 +13,7 @@ from gpudrop.autograd.masks import Draw
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.autograd.recompute import in_forward
 from gpudrop.autograd.recording import recording_to
+from gpudrop.autograd.states import Kept, States
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import Tokens, check_ids
 from gpudrop.backend.arena import Arena
@@ -28,9 +30,12 @@ from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch, pack, position_buckets, selection, unpack
 from gpudrop.model.layers import Embedding, Head, Positions
 from gpudrop.model.sites import DropoutSite
+from gpudrop.model.state import State
 from gpudrop.model.weight import Values, give_seats, place
 
 Draws = Sequence[Draw | None]  # for each dropout site, in their order
+
+_log = logging.getLogger(__name__)
 
 
 class Network:
@@ -58,6 +63,9 @@ class Network:
         self._head: Head = vars(self.outline.root)["head"]
         self._sites = [layer for _, layer in self.outline.layers if isinstance(layer, DropoutSite)]
         self._learns_positions = any(isinstance(layer, Positions) for _, layer in self.outline.layers)
+        self._states = [layer for _, layer in self.outline.layers if isinstance(layer, State)]
+        for state in self._states:
+            state.dtype = wide(dtype)
         self._tables: dict[Hashable, Array] = {}
         self._arena: Callable[[], Arena | None] = lambda: None
 
@@ -102,9 +110,9 @@ class Network:
         check_ids("targets", batch.targets, self.config.vocab_size, may_ignore=True)
         return batch
 
-    def pack(self, batch: Batch, first_position: int = 0, *, training: bool = False) -> HostArray:
+    def pack(self, batch: Batch, *, training: bool = False) -> HostArray:
         """What a forward needs of a batch, for one upload."""
-        parts = [pack(batch, first_position)]
+        parts = [pack(batch)]
         if self._learns_positions:
             parts.append(position_buckets(batch))
         if training:
@@ -113,19 +121,13 @@ class Network:
             return parts[0]  # which may have been packed ahead, and needs no copy
         return np.concatenate(parts)
 
-    def tokens(
-        self,
-        packed: Array,
-        shape: Shape,
-        draws: Draws | None = None,
-        cache: Callable[[int], Array] | None = None,
-    ) -> Tokens:
+    def tokens(self, packed: Array, shape: Shape, draws: Draws | None = None) -> Tokens:
         """For one forward over a batch that has passed `check`, and was packed and uploaded."""
         by_site = {}
         if draws:
             by_site = dict(zip(self._sites, draws, strict=True))
         fields, rest = unpack(packed, shape)
-        tokens = Tokens(*fields, self.config.vocab_size, self.config.context, self._tables, cache, by_site)
+        tokens = Tokens(*fields, self.config.vocab_size, self.config.context, self._tables, by_site)
         if self._learns_positions:
             size = math.prod(shape)
             tokens = replace(tokens, position_buckets=(rest[:size], rest[size : 2 * size]))
@@ -160,20 +162,38 @@ class Network:
         with self.backend.as_default():
             return self._head(hidden)
 
-    @cached_property
-    def cache_widths(self) -> list[int] | None:
-        """Of each attention's keys and values, in the order of a forward. None if a cache would give wrong results."""
-        if not all(layer.cacheable for _, layer in self.outline.layers):
-            return None
-        widths: list[int] = []
+    def hidden_with(self, states: States, tokens: Tokens) -> Tensor:
+        """In decoding: the hidden states of tokens that follow those of a cache, which then has them too."""
+        hidden = self.hidden(replace(tokens, states=states))
+        if states.unwritten:
+            raise InputError("a state is first read and then written, once in each call of its layer")
+        for store in states.stores:
+            store()
+        return hidden
 
-        def note(width: int) -> Array:
-            widths.append(width)
-            return self.backend.empty((1, 1, width), self.dtype)
+    @cached_property
+    def kept(self) -> list[Kept] | None:
+        """The states that a forward asks for, in its order. None if a cache would give wrong results."""
+        unknown = [type(layer).__name__ for _, layer in self.outline.layers if not layer.cacheable]
+        if unknown and self._states and self.backend.holds_values:
+            _log.warning(
+                "the model has a State, but decodes with no cache, as %s does not say `cacheable = True`",
+                unknown[0],
+            )
+        if unknown:
+            return None
+        found: list[Kept] = []
+
+        def note(kept: Kept) -> Array:
+            found.append(kept)
+            return self.backend.empty(
+                (1, 1, *kept.shape) if kept.each_token else (1, *kept.shape), kept.dtype
+            )
 
         def one_token() -> None:
-            self.hidden(self.tokens(self.backend.upload(self.pack(Batch([[0]]))), (1, 1), cache=note))
+            states = States(note, False, self.backend.empty((1, 1), wide(self.dtype)))
+            self.hidden_with(states, self.upload(Batch([[0]])))
 
         with recording_to(None):
             dry_run(self.backend, one_token)
-        return widths
+        return found

@@ -54,9 +54,10 @@ def test_a_row_is_empty_until_it_meets_an_unmasked_cell():
 
 
 def test_split_decoding_gives_the_plain_softmax(device):
-    _, case = Samples(dtypes.FLOAT64).decode(1, 1, 1099, 1100, Heads(1, 1, 8))
-    query, (keys, values) = case.arguments["qkv"][0, :, :8], np.split(case.arguments["cache"][0], 2, axis=1)
-    expected = plain_softmax(query @ keys.T / 8**0.5, True) @ values
+    _, case = Samples(dtypes.FLOAT64).decode(1, 2, 1098, 1100, Heads(1, 1, 8))
+    query, new = np.split(case.arguments["qkv"][0], [8], axis=1)
+    keys, values = np.split(np.concatenate([case.arguments["cache"][0, :1098], new]), 2, axis=1)
+    expected = plain_softmax(query @ keys.T / 8**0.5, np.tri(2, 1100, 1098, bool)) @ values
     np.testing.assert_allclose(case.run(select(device))["out"][0], expected, atol=1e-13)
 
 

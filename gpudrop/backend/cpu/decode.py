@@ -1,4 +1,4 @@
-"""Attention over a KV cache: each part of the keys has its own softmax, and the parts merge in order."""
+"""Attention of new tokens over a cache. No row's bits depend on another row."""
 
 import itertools
 
@@ -15,28 +15,74 @@ _KEYS_A_PART = 512
 
 
 def cache_store(qkv: HostArray, positions: HostArray, cache: HostArray, heads: Heads) -> None:
-    cache[np.arange(len(cache))[:, None], positions] = qkv[:, :, heads.query * heads.size :]
+    rows, places, width = cache.shape
+    cache[np.arange(rows)[:, None], positions[:, -places:] % places] = qkv[:, -places:, -width:]
 
 
 def decode(
     qkv: HostArray, positions: HostArray, cache: HostArray, out: HostArray, heads: Heads, scoring: Scoring
 ) -> None:
     (batch, length, _), (behind, _) = qkv.shape, scoring.reach(cache.shape[1])
-    for row, queries in itertools.product(range(batch), cut(length, _QUERY_TILE)):
-        last = positions[row, queries, None]
-        q = widen(qkv[row, queries, : heads.query * heads.size]).reshape(len(last), heads.kv, -1, heads.size)
-        q = q.transpose(1, 2, 0, 3)  # [kv head, head in its group, query, size]
-        whole, mixed = OnlineSoftmax(q.shape[:-1], q.dtype), np.zeros(q.shape, q.dtype)
+    new = widen(qkv[:, :, heads.query * heads.size :])
+    # [row, kv head, head in its group, query, size]
+    q = widen(qkv[:, :, : heads.query * heads.size]).reshape(batch, length, heads.kv, -1, heads.size)
+    q = q.transpose(0, 2, 3, 1, 4) * scoring.factor(heads)
+    earlier = [_earlier(cache[row], first, behind) for row, first in enumerate(positions[:, 0].tolist())]
+    if length == 1:
+        out[...] = _one_token(q[..., 0, :], new, earlier, heads).reshape(out.shape)
+        return
+    for row in range(batch):
+        mixed = _several_tokens(q[row], np.concatenate([earlier[row], new[row]]), behind, heads)
+        out[row] = mixed.transpose(2, 0, 1, 3).reshape(length, -1)
+
+
+def _earlier(ring: HostArray, position: int, behind: int) -> HostArray:
+    """The keys and values that a token at this position sees before its own, oldest first."""
+    count = min(position, behind)
+    oldest = (position - count) % len(ring)
+    if oldest + count <= len(ring):
+        return widen(ring[oldest : oldest + count])
+    return widen(np.concatenate([ring[oldest:], ring[: oldest + count - len(ring)]]))
+
+
+def _apart(cached: HostArray, heads: Heads) -> HostArray:
+    """The keys and the values, each `[kv head, token, size]`."""
+    return cached.reshape(len(cached), 2, heads.kv, heads.size).transpose(1, 2, 0, 3)
+
+
+def _one_token(q: HostArray, new: HostArray, earlier: list[HostArray], heads: Heads) -> HostArray:
+    """The scores of all rows lie end to end, each row's own first, so that only the products take a loop."""
+    counts = [len(cached) + 1 for cached in earlier]
+    edges = [0, *itertools.accumulate(counts)]
+    firsts, pairs = edges[:-1], [_apart(cached, heads) for cached in earlier]
+    own_keys, own_values = _apart(new[:, 0], heads).transpose(0, 2, 1, 3)[:, :, :, None]
+    scores, mixed = np.empty((*q.shape[1:3], edges[-1]), q.dtype), np.empty(q.shape, q.dtype)
+    scores[..., firsts] = (q * own_keys).sum(axis=-1).transpose(1, 2, 0)
+    for row, (keys, _) in enumerate(pairs):
+        scores[..., edges[row] + 1 : edges[row + 1]] = (keys @ q[row].mT).mT
+    scores -= np.repeat(np.maximum.reduceat(scores, firsts, axis=-1), counts, axis=-1)
+    np.exp(scores, out=scores)
+    for row, (_, values) in enumerate(pairs):
+        np.matmul(scores[..., edges[row] + 1 : edges[row + 1]], values, out=mixed[row])
+    mixed += scores[..., firsts].transpose(2, 0, 1)[..., None] * own_values
+    mixed /= np.add.reduceat(scores, firsts, axis=-1).transpose(2, 0, 1)[..., None]
+    return mixed
+
+
+def _several_tokens(q: HostArray, cached: HostArray, behind: int, heads: Heads) -> HostArray:
+    """The queries are those of the last of `cached`. Each part of the keys has its own softmax, and they merge."""
+    length, out = q.shape[2], np.empty(q.shape, q.dtype)
+    for queries in cut(length, _QUERY_TILE):
+        last = np.arange(len(cached) - length, len(cached))[queries, None]
+        tile = q[:, :, queries]
+        whole, mixed = OnlineSoftmax(tile.shape[:-1], q.dtype), np.zeros(tile.shape, q.dtype)
         seen = np.arange(max(int(last.min()) - behind, 0), int(last.max()) + 1)
         for keys in (seen[part] for part in cut(len(seen), _KEYS_A_PART)):
-            k, v = (
-                widen(cache[row, keys[0] : keys[-1] + 1])
-                .reshape(-1, 2, heads.kv, 1, heads.size)
-                .transpose(1, 2, 3, 0, 4)
-            )
+            k, v = _apart(cached[keys[0] : keys[-1] + 1], heads)[:, :, None]
             bias = np.multiply((keys < last - behind) | (keys > last), masked(q.dtype), dtype=q.dtype)
-            part, block = OnlineSoftmax(q.shape[:-1], q.dtype), q @ k.mT
-            part.step(block, scoring.factor(heads), bias)
+            part, block = OnlineSoftmax(tile.shape[:-1], q.dtype), tile @ k.mT
+            part.step(block, bias=bias)
             ours, theirs = whole.merge(part)
             mixed = mixed * ours + (block @ v) * theirs
-        out[row, queries] = (mixed * whole.reciprocal()).transpose(2, 0, 1, 3).reshape(len(last), -1)
+        out[:, :, queries] = mixed * whole.reciprocal()
+    return out

@@ -11,7 +11,7 @@ _FEWEST_KEYS = 64  # of a part, when the cache is full
 
 
 def cache_store(gpu: Launcher, qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
-    (batch, length, stride), (_, capacity, width) = qkv.shape, cache.shape
+    (batch, length, stride), (_, places, width) = qkv.shape, cache.shape
     kernel = Kernel.of("decode", "cache_store", qkv.dtype)
     gpu.launch(
         kernel,
@@ -20,7 +20,7 @@ def cache_store(gpu: Launcher, qkv: Array, positions: Array, cache: Array, heads
         positions,
         cache,
         length,
-        capacity,
+        places,
         width,
         stride,
     )
@@ -29,15 +29,15 @@ def cache_store(gpu: Launcher, qkv: Array, positions: Array, cache: Array, heads
 def decode(
     gpu: Launcher, qkv: Array, positions: Array, cache: Array, out: Array, heads: Heads, scoring: Scoring
 ) -> None:
-    length, capacity = qkv.shape[1], cache.shape[1]
-    queries, (behind, _) = positions.size * heads.query, scoring.reach(capacity)
+    length, places = qkv.shape[1], cache.shape[1]
+    queries, (behind, _) = positions.size * heads.query, scoring.reach(places)
     parts = min(blocks(behind + 1, _FEWEST_KEYS), blocks(_ENOUGH_WARPS, queries))
     states, mixed = (out.like((queries, parts, columns), wide(out.dtype)) for columns in (2, heads.size))
     gpu.launch(
         Kernel.of("decode", "decode_parts", qkv.dtype),
         *warp_rows(queries * parts, heads.size),
         *(qkv, positions, cache, states, mixed),
-        *(queries * parts, parts, length, capacity, *heads, behind, scoring.factor(heads)),
+        *(queries * parts, parts, length, places, *heads, behind, scoring.factor(heads)),
     )
     merge = Kernel.of("decode", "decode_merge", qkv.dtype)
     gpu.launch(merge, *warp_rows(queries, heads.size), states, mixed, out, queries, parts, heads.size)

@@ -1,0 +1,152 @@
+"""The memory of a model's states for some rows of text, and the forwards that go on from it."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from gpudrop.autograd.recording import recording_to
+from gpudrop.autograd.states import Kept, States
+from gpudrop.autograd.tensor import Tensor
+from gpudrop.backend.allocator import ALIGNMENT
+from gpudrop.backend.array import Array, Shape
+from gpudrop.backend.dtypes import INT32, HostArray, wide
+from gpudrop.backend.program import Programs
+from gpudrop.backend.watch import region
+from gpudrop.base.errors import InputError, StateError
+from gpudrop.model.batch import Batch
+from gpudrop.model.network import Network
+from gpudrop.model.weight import round_up
+
+
+class Cache:
+    """Make one with `Decoder.cache`, and fill it with `Decoder.decode`. `length` counts the tokens in it.
+
+    For a model whose layers are not all `cacheable` it keeps only the ids, and each call runs them all again.
+    """
+
+    def __init__(self, network: Network, rows: int, capacity: int) -> None:
+        self.network, self.rows, self.capacity = network, rows, capacity
+        self.ids, self.lengths = np.zeros((rows, capacity), INT32), np.zeros(rows, INT32)
+        self._programs = Programs(network.arena())  # its own, as their graphs point into this cache
+        self._revision: int | None = network.revision
+        self._kept = network.kept or []
+        self._states = self._reserve([(self._shape(kept), kept) for kept in self._kept], rows)
+
+    @property
+    def length(self) -> int:
+        return int(self.lengths[0])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(state.nbytes for state in self._states)
+
+    def clear(self) -> None:
+        self.lengths[:], self._revision = 0, self.network.revision
+
+    # The rest is for the package, and is not public.
+
+    def extend(self, batch: Batch) -> Tensor:
+        """Add as many tokens to each row, and return the logits that follow the last of each."""
+        self._check(batch)
+        network, first = self.network, self.length
+        end = first + batch.shape[1]
+        self.ids[:, first:end] = batch.inputs
+        if network.kept is None:
+            first, batch = 0, Batch(self.ids[:, :end])
+
+        def work(*inputs: Array) -> Array:
+            hidden = self.hidden(slice(None), *inputs, are_new=first == 0)
+            return network.logits(hidden[:, -1]).data
+
+        inputs = self.inputs(batch, np.full(self.rows, first))
+        with self.changing():
+            logits = Tensor(self._programs.prepare(first == 0, work, inputs)())
+        self.lengths[:] = end
+        return logits
+
+    def inputs(self, batch: Batch, firsts: HostArray) -> list[HostArray]:
+        """What `hidden` takes, for rows of one document each that begin at these positions."""
+        positions = np.add.outer(firsts, np.arange(batch.shape[1])).astype(INT32)
+        return [self.network.pack(batch), positions, (positions[:, :1] > 0).astype(wide(self.network.dtype))]
+
+    def hidden(
+        self, rows: slice, packed: Array, positions: Array, goes_on: Array, *, are_new: bool
+    ) -> Tensor:
+        """Within a program, run the tokens that follow those in some rows."""
+        tokens = replace(self.network.tokens(packed, positions.shape), positions=positions)
+        if self.network.kept is None:
+            return self.network.hidden(tokens)
+        waiting = zip(self._kept, self._states, strict=True)
+
+        def following(asked: Kept) -> Array:
+            for kept, state in itertools.islice(waiting, 1):
+                if kept == asked:
+                    return state[rows]
+            raise InputError("a cacheable model must ask for the same states in every forward")
+
+        return self.network.hidden_with(States(following, are_new, goes_on), tokens)
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Around a forward. One that ends halfway leaves states that fit no text."""
+        try:
+            with region("sampling"), recording_to(None):
+                yield
+        except BaseException:
+            if not all(map(self._has_every_token, self._kept)):
+                self._revision = None
+            raise
+
+    def keep_beginning_of(self, row: int, ids: HostArray) -> None:
+        """Forget a row's tokens from the first that differs from these. A state that has moved on forgets all."""
+        if self.network.revision != self._revision:
+            self.clear()
+        length = int(self.lengths[row])
+        same = common_length(self.ids[row, :length], ids)
+        if same < length and not all(
+            kept.each_token and length <= self._shape(kept)[0] for kept in self._kept
+        ):
+            same = 0
+        self.lengths[row] = same
+
+    def _shape(self, kept: Kept) -> Shape:
+        if kept.each_token:
+            return min(kept.window or self.capacity, self.capacity), *kept.shape
+        return kept.shape
+
+    def _has_every_token(self, kept: Kept) -> bool:
+        return kept.each_token and self._shape(kept)[0] == self.capacity
+
+    def _reserve(self, states: list[tuple[Shape, Kept]], rows: int) -> list[Array]:
+        sizes = (rows * math.prod(shape) * kept.dtype.itemsize for shape, kept in states)
+        starts = [0, *itertools.accumulate(round_up(size, ALIGNMENT) for size in sizes)]
+        memory = self.network.backend.reserve(
+            (starts.pop(),), np.dtype(np.uint8), "kv_cache", self.network.offload
+        )
+        return [
+            memory.view(start, (rows, *shape), kept.dtype)
+            for start, (shape, kept) in zip(starts, states, strict=True)
+        ]
+
+    def _check(self, batch: Batch) -> None:
+        rows, length = batch.shape
+        if self._revision is None:
+            raise StateError("a call with this cache ended halfway; clear it")
+        if self.network.revision != self._revision:
+            raise StateError("the weights changed after this cache was made; clear it")
+        if rows != self.rows:
+            raise InputError(f"the cache has {self.rows} rows, but the tokens have {rows}")
+        if self.length + length > self.capacity:
+            raise InputError(
+                f"the cache holds {self.length} of {self.capacity} tokens; {length} more do not fit"
+            )
+
+
+def common_length(one: HostArray, other: HostArray) -> int:
+    """Of the beginning that two texts share."""
+    count = min(len(one), len(other))
+    return int(np.append(one[:count] != other[:count], True).argmax())
