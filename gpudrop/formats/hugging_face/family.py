@@ -141,8 +141,8 @@ def windows(keys: Json, window: Any, usually_full: list[int]) -> Json:
 def layer_types(keys: Json, known: Collection[str], usual: Mapping[int, str]) -> list[str]:
     """One for each layer. If the config lists none, those that have no `usual` one have the first that is `known`."""
     layers = range(keys["num_hidden_layers"])
-    kinds: list[str] = [usual.get(index, next(iter(known))) for index in layers]
-    kinds = typed(keys, "layer_types", list[str], kinds)
+    unlisted = [usual.get(index, next(iter(known))) for index in layers]
+    kinds: list[str] = typed(keys, "layer_types", list[str], unlisted)
     if len(kinds) != len(layers) or set(kinds) - set(known):
         raise InputError(f"its layer_types must be one of {', '.join(map(repr, known))} for each layer")
     return kinds
