@@ -17,6 +17,7 @@ from gpudrop.autograd.rope import rope
 from gpudrop.autograd.softmax import OnlineSoftmax, log_probabilities, log_softmax, softmax
 from gpudrop.autograd.tape import Tape
 from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tiles import tiled
 from gpudrop.backend.watch import region
 from gpudrop.base.errors import (
     DeviceError,
@@ -199,6 +200,7 @@ __all__ = [
     "swiglu",
     "tanh",
     "tensor",
+    "tiled",
     "train",
     "transpose",
     "xavier",

@@ -3,7 +3,7 @@
 //   low = a (x * mask)^T        da = dlow (x * mask)        dx = the sum over the adapters of mask * (dlow^T a)
 //
 // `x` and `dx` are [tokens, width], `a` is [adapters * rank, width], and `low` and `dlow` are [adapters * rank, tokens].
-// The masks lie end to end, as [adapters, tokens, width]. The rows of `x`, `dx` and `a` must be 16-byte aligned.
+// Each mask is [tokens, width], `stride` words after the last. The rows of `x`, `dx` and `a` must be 16-byte aligned.
 // A warp serves one adapter, whose rank is at most RANK, and a block has warps for every adapter, which read the same
 // part of x together. A word of a mask is made once in the forward and once in the backward, and no dropped x is stored.
 // Both cut their long sum into parts along y, which `add_parts` then adds in order.
@@ -44,7 +44,7 @@ template <class T> DEVICE void add_product(float (&sums)[4], uint4 a, u32 b0, u3
 template <class T, int RANK>
 __global__ void __launch_bounds__(MOST_ADAPTERS * TILE_THREADS)
 dropped_matmul(const T* x, const T* a, float* parts, double* flag, int tokens, int width, int rank, int each,
-               const Cursor* cursor, u64 key, u64 offset) {
+               const Cursor* cursor, u64 key, u64 offset, u64 stride) {
   const int adapters = blockDim.x / TILE_THREADS, adapter = threadIdx.x / TILE_THREADS;
   const int upper = blockIdx.x * OWN_ROWS + own_row(0) % OWN_ROWS;
   const int begin = blockIdx.y * each, end = min(begin + each, width), own = row_part() * CHUNK;
@@ -54,7 +54,7 @@ dropped_matmul(const T* x, const T* a, float* parts, double* flag, int tokens, i
   FOR_EACH(half, 2) x_rows[half] = i64(min(upper + 8 * half, tokens - 1)) * width + own;
   const int a_row = lane_index() / ROW_LANES;
   a += i64(adapter * rank + a_row) * width + own;
-  const u64 first = offset + u64(adapter) * tokens * width + begin;
+  const u64 first = offset + adapter * stride + begin;
   MaskFrom masks[2] = {{cursor, key, first + x_rows[0]}, {cursor, key, first + x_rows[1]}};
 
   float sums[RANK / 8][4] = {}, poison[4] = {};  // a product with zeros is NaN if any value is not finite
@@ -111,7 +111,7 @@ template <int RANK> struct WarpCells {
 template <class T, int RANK>
 __global__ void __launch_bounds__(MOST_ADAPTERS * WARP, RANK == 16 ? 4 : 2)
 dropped_matmul_backward(const T* dlow, const T* x, const T* a, float* parts, T* dx, int tokens, int width, int rank,
-                        int each, const Cursor* cursor, u64 key, u64 offset) {
+                        int each, const Cursor* cursor, u64 key, u64 offset, u64 stride) {
   const int adapters = blockDim.x / WARP, adapter = warp_index(), lane = lane_index();
   const int column = blockIdx.x * STRIP + lane / ROW_LANES * CHUNK;
   const int begin = blockIdx.y * each, end = min(begin + each, tokens);
@@ -128,7 +128,7 @@ dropped_matmul_backward(const T* dlow, const T* x, const T* a, float* parts, T* 
     FOR_EACH(j, 4) own.a[k][j][lane] = transposed<T>(rows, j);
   }
 
-  MaskFrom mask(cursor, key, offset + (u64(adapter) * tokens + begin + tile_row(0)) * width + column);
+  MaskFrom mask(cursor, key, offset + adapter * stride + u64(begin + tile_row(0)) * width + column);
   float da[RANK / 8][4][4] = {};
 #pragma unroll 1
   for (int first = begin; first < end; first += 16) {

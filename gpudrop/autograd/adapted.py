@@ -27,7 +27,9 @@ def adapted(x: Tensor, base: Frozen, a: Tensor, b: Tensor, scales: Array, draw: 
     if draw is None:
         ops.matmul(a.data, values, low, transpose_b=True)
     else:
-        ops.dropped_matmul(values, a.data, low, scales.shape[1], draw.cursor, draw.mask, draw.flag)
+        ops.dropped_matmul(
+            values, a.data, low, scales.shape[1], draw.cursor, draw.mask, draw.flag, draw.whole
+        )
 
     def multiply() -> None:
         base.forward(values, y.matrix(), Up(low, node.b, scales))
@@ -81,6 +83,6 @@ class _Adapted:
         adapters = self.scales.shape[1]
         with accumulating(da) as ((total,), add):
             ops.dropped_matmul_backward(
-                dlow, x, self.a, total, through, adapters, draw.cursor, draw.mask, add
+                dlow, x, self.a, total, through, adapters, draw.cursor, draw.mask, add, draw.whole
             )
         return through

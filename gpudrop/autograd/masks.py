@@ -28,6 +28,7 @@ class Draw(NamedTuple):
     mask: Mask
     flag: Array | None = None
     explicit: bool = False
+    whole: int | None = None  # the elements of the whole mask, if this is only a tile's part of it
 
 
 def arguments_of(draw: Draw | None) -> tuple[Array | None, Mask | None, Array | None]:

@@ -8,9 +8,9 @@ import numpy as np
 from gpudrop.autograd.arithmetic import alike, astype, mean
 from gpudrop.autograd.bias import add_bias
 from gpudrop.autograd.masks import Draw, arguments_of, drop
-from gpudrop.autograd.recompute import offering
-from gpudrop.autograd.recording import record, record_several
-from gpudrop.autograd.slot import Slot, accumulating
+from gpudrop.autograd.recompute import offering, when_needed
+from gpudrop.autograd.recording import record, record_several, recording_to
+from gpudrop.autograd.slot import Slot, accumulating, converted
 from gpudrop.autograd.tensor import Tensor, wide_data_of
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
@@ -99,6 +99,32 @@ class Branch(NamedTuple):
     def whole(self) -> Tensor:
         biased = add_bias(self.values, self.bias)
         return biased if self.draw is None else drop(biased, self.draw)
+
+    def joined(self, x: Tensor) -> Tensor:
+        """`x + whole()`, with the same bits. Its backward needs no values, so a second call can skip the branch."""
+        stream, out = x.data, x.data.like()
+
+        def add() -> None:
+            with recording_to(None):
+                ops.binary(stream, self.whole().data, out, "add")
+
+        return when_needed(add, record(_Joined(self.draw), [x, self.values, self.bias], out))
+
+
+@dataclass
+class _Joined:
+    draw: Draw | None
+
+    def backward(self, dout: Slot, dx: Slot, dvalues: Slot, dbias: Slot) -> None:
+        dx.add(g := dout.take())
+        g = converted(g, dvalues.dtype)
+        if self.draw is not None:
+            undropped, g = g, g.like()
+            ops.dropout(undropped, g, self.draw.cursor, self.draw.mask)
+        dvalues.add(g)
+        if dbias.wanted:
+            with dbias.accumulator() as (total, add):
+                ops.bias_backward(g.matrix(), total, add)
 
 
 def drop_add_norm(x: Tensor, branch: Branch, how: Norm, dtype: DType) -> list[Tensor]:

@@ -46,7 +46,7 @@ def when_needed(fill: Callable[[], None], output: Tensor) -> Tensor:
 
     Backward reads nothing that the function returns, so its last product is not made again.
     """
-    if isinstance(current(), _Second):
+    if isinstance(current(), Second):
         output.deferred = fill
     else:
         fill()
@@ -71,10 +71,10 @@ def recomputable(function: Callable[..., Result], *inputs: Any) -> Result:
     if outer is None or not _takes_a_block(outer):
         return function(*inputs)
     kept = [*map(_set_aside, inputs)] if outer.offloads_inputs else inputs
-    node, first = _Rerun(outer.token, function, kept), _Forgetful(outer.token, revisions=outer.revisions)
-    with recording_to(first), _remembering(node.draws, again=False):
+    node, first = _Rerun(outer.token, function, kept), Forgetful(outer.token, revisions=outer.revisions)
+    with recording_to(first), remembering(node.draws, again=False):
         result = function(*inputs)
-    outputs = [output.slot or Slot(output.data) for output in _tensors(result)]
+    outputs = [output.slot or Slot(output.data) for output in returned(result)]
     for slot in first.made:
         slot.tape = outer.token if slot in outputs else FORGOTTEN
     if first.made:  # or else all within is frozen
@@ -108,7 +108,7 @@ def once(draw: Callable[[], Value]) -> Value:
 
 
 @dataclass
-class _Forgetful(Recording):
+class Forgetful(Recording):
     """Tracks tensors as usual, and drops every node at once."""
 
     made: list[Slot] = field(default_factory=list)
@@ -117,7 +117,7 @@ class _Forgetful(Recording):
         self.made += outputs
 
 
-class _Second(Recording):
+class Second(Recording):
     """Of a function's second call, which is made only for what its nodes keep."""
 
 
@@ -131,14 +131,14 @@ class _Rerun:
 
     def backward(self, *doutputs: Slot) -> None:
         # With the tape's own token, gradients reach the same slots in the same order as if all had been kept.
-        second = _Second(self.token)
+        second = Second(self.token)
         with (
             watch.region("recompute"),
             watch.setting(in_forward, self.tokens),
             recording_to(second),
-            _remembering(self.draws, again=True),
+            remembering(self.draws, again=True),
         ):
-            slots = [output.slot for output in _tensors(self.function(*self.inputs))]
+            slots = [output.slot for output in returned(self.function(*self.inputs))]
         for slot, doutput in zip(slots, doutputs, strict=True):
             if slot is not None and doutput.reached:
                 slot.add(doutput.take())
@@ -146,7 +146,8 @@ class _Rerun:
 
 
 @contextmanager
-def _remembering(drawn: deque[Any], *, again: bool) -> Iterator[None]:
+def remembering(drawn: deque[Any], *, again: bool) -> Iterator[None]:
+    """`once` adds to what is `drawn` or, `again`, takes from it."""
     outer = _draws.set((drawn, again))
     try:
         yield
@@ -154,8 +155,8 @@ def _remembering(drawn: deque[Any], *, again: bool) -> Iterator[None]:
         _draws.reset(outer)
 
 
-def _tensors(result: object) -> Sequence[Tensor]:
+def returned(result: object, by: str = "a recomputable function") -> Sequence[Tensor]:
     outputs: Sequence[Any] = result if isinstance(result, Sequence) else [result]
     if not all(isinstance(output, Tensor) for output in outputs):
-        raise InputError("a recomputable function must return a tensor, or a tuple of tensors")
+        raise InputError(f"{by} must return a tensor, or a tuple of tensors")
     return outputs

@@ -73,10 +73,10 @@ class Mask(NamedTuple):
     offset: int
 
 
-def each_adapter(adapters: int, rank: int, mask: Mask, size: int) -> Iterator[tuple[slice, Mask]]:
-    """For `dropped_matmul`: each adapter's rows of `a`, and its own mask of `size` elements."""
+def each_adapter(adapters: int, rank: int, mask: Mask, stride: int) -> Iterator[tuple[slice, Mask]]:
+    """For `dropped_matmul`: each adapter's rows of `a`, and its own mask."""
     for index in range(adapters):
-        yield slice(index * rank, (index + 1) * rank), Mask(mask.key, mask.offset + index * size)
+        yield slice(index * rank, (index + 1) * rank), Mask(mask.key, mask.offset + index * stride)
 
 
 @op("matmul", updates="out")
@@ -91,12 +91,19 @@ def matmul(
 
 @op("dropped_matmul", writes="low", updates="flag")
 def dropped_matmul(
-    x: Array, a: Array, low: Array, adapters: int, cursor: Array, mask: Mask, flag: Array | None = None
+    x: Array,
+    a: Array,
+    low: Array,
+    adapters: int,
+    cursor: Array,
+    mask: Mask,
+    flag: Array | None = None,
+    stride: int | None = None,
 ) -> None:
     """Each adapter's rows of `low` are `a @ dropout(x).T`, of its own rows of `a` and with its own mask.
 
-    `x` is `[tokens, in]`, `a` is `[adapters * rank, in]` and `low` is `[adapters * rank, tokens]`, in T. The masks lie
-    end to end, as one of `[adapters, tokens, in]`. The `flag` is as `dropout` leaves it.
+    `x` is `[tokens, in]`, `a` is `[adapters * rank, in]` and `low` is `[adapters * rank, tokens]`, in T. The masks
+    begin `stride` words apart, and by default lie end to end. The `flag` is as `dropout` leaves it.
     """
 
 
@@ -111,6 +118,7 @@ def dropped_matmul_backward(
     cursor: Array,
     mask: Mask,
     add: bool = False,
+    stride: int | None = None,
 ) -> None:
     """The gradient of `dropped_matmul`. Only `da` (W) needs `x`. It is overwritten or, with `add`, added to.
 

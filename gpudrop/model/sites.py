@@ -12,6 +12,7 @@ from gpudrop.autograd.arithmetic import alike
 from gpudrop.autograd.masks import Draw, drop
 from gpudrop.autograd.recompute import once
 from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tiles import Tile
 from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import HostArray
@@ -60,7 +61,10 @@ class DropoutSite(Layer):
             return None
         self._check(shape, tokens)
         once(lambda: self._note(tokens, table))
-        return tokens.draws[self]
+        draw = tokens.draws[self]
+        if draw is not None and isinstance(tokens, Tile):
+            return tokens.share(draw, self.width)
+        return draw
 
     def _check(self, shape: Shape, tokens: Tokens) -> None:
         expected = mask_shape(self.kind, self.width, tokens.shape)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import TypeGuard
 
 import numpy as np
 
@@ -14,13 +15,14 @@ from gpudrop.autograd.norms import Branch
 from gpudrop.autograd.recompute import recomputable
 from gpudrop.autograd.rope import prepare_heads
 from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tiles import is_long, tiled
 from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.ops import Halves
 from gpudrop.backend.watch import region
 from gpudrop.base import checks
 from gpudrop.model.layers import Embedding, Head, LayerNorm, Positions, Residual, RMSNorm
 from gpudrop.model.linear import Linear
-from gpudrop.model.outline import Layer
+from gpudrop.model.outline import Layer, Outline
 from gpudrop.model.sites import DropoutSite
 from gpudrop.model.sizes import Sizes
 from gpudrop.model.weight import Weight
@@ -54,11 +56,19 @@ class Attention(Layer):
 
     def attend(self, x: Tensor, tokens: Tokens | None) -> Tensor:
         """All but the last product."""
+        return self._mix(self._project(x, tokens), tokens)
+
+    def _project(self, x: Tensor, tokens: Tokens | None) -> Tensor:
+        """Each token's query, key and value."""
         config, heads = self.config, self.config.head_layout
         norms = (self.norms[0].how, self.norms[1].how) if self.norms else None
-        x = prepare_heads(self.qkv.product(x), tokens, heads, config.rotation, self.qkv.bias, norms)
+        return prepare_heads(self.qkv.product(x), tokens, heads, config.rotation, self.qkv.bias, norms)
+
+    def _mix(self, qkv: Tensor, tokens: Tokens | None) -> Tensor:
+        """The one part in which tokens meet."""
+        config, heads = self.config, self.config.head_layout
         return attention(
-            x,
+            qkv,
             tokens,
             heads=heads.query,
             kv_heads=heads.kv,
@@ -82,6 +92,11 @@ class FeedForward(Layer):
         self.down = Linear(config.ffn_width, config.width, scale=1 / math.sqrt(config.layers))
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Tensor) and is_long(x.shape) and _keep_tokens_apart(self.down):
+            return tiled(self._of_tile, x)
+        return self._of_tile(x)
+
+    def _of_tile(self, x: Tensor) -> Tensor:
         gelu, gated = self.config.activation == "gelu", self.config.gated
         return self.down(activate(self.gate_up.product(x), self.gate_up.bias, gelu=gelu, gated=gated))
 
@@ -105,8 +120,30 @@ class Block(Layer):
         self.ffn_dropout = DropoutSite(config.width).named("feed_forward")
 
     def forward(self, x: Residual, tokens: Tokens) -> Residual:
+        after_mixer = self.attention_dropout, self.ffn_norm, self.feed_forward, self.ffn_dropout
+        if is_long(x.shape) and _keep_tokens_apart(*after_mixer):
+            return Residual(tokens, self._in_tiles(x.value, tokens))
         x = self.attention_end(x, self.attention(self.attention_norm(x), tokens), self.attention_dropout)
         return self.ffn_end(x, self.feed_forward(self.ffn_norm(x)), self.ffn_dropout)
+
+    def _in_tiles(self, total: Tensor, tokens: Tokens) -> Tensor:
+        """`forward` for long rows. Of plain attention, only the queries, keys, values and result are ever whole."""
+        mixer = self.attention
+        if not (_is_plain(mixer) and _keep_tokens_apart(mixer, self.attention_norm)):
+            branch = mixer(self.attention_norm(Residual(tokens, total)), tokens)
+            return tiled(self._after_mixer, total, branch, tokens)
+
+        def before(total: Tensor, tile: Tokens) -> Tensor:
+            return mixer._project(self.attention_norm(Residual(tile, total)), tile)
+
+        def after(total: Tensor, mixed: Tensor, tile: Tokens) -> Tensor:
+            return self._after_mixer(total, mixer.output(mixed), tile)
+
+        return tiled(after, total, mixer._mix(tiled(before, total, tokens), tokens), tokens)
+
+    def _after_mixer(self, total: Tensor, branch: Tensor, tile: Tokens) -> Tensor:
+        x = self.attention_end(Residual(tile, total), branch, self.attention_dropout)
+        return _summed(self.ffn_end(x, self.feed_forward(self.ffn_norm(x)), self.ffn_dropout))
 
 
 class _End(Layer):
@@ -200,7 +237,33 @@ def _through(index: int, block: Layer, x: Residual, tokens: Tokens) -> Residual:
 
     with region(f"block {index}"):
         out = recomputable(call, *inputs)
-    return _together(tokens, out, leaving)
+        x = _together(tokens, out, leaving)
+        if is_long(x.shape):  # so that the next block keeps one tensor, and not two
+            return Residual(tokens, _summed(x))
+    return x
+
+
+def _summed(x: Residual) -> Tensor:
+    if x.branch is None:
+        return x.total
+    return x.branch.joined(x.total)
+
+
+def _is_plain(mixer: object) -> TypeGuard[Attention]:
+    """Whether it is `_project`, `_mix` and `output`, one after another."""
+    kind = type(mixer)
+    return issubclass(kind, Attention) and (kind.forward, kind.attend) == (
+        Attention.forward,
+        Attention.attend,
+    )
+
+
+def _keep_tokens_apart(*parts: object) -> bool:
+    """Whether these promise that tokens meet only in `attention`. A layer that does not is given whole rows."""
+    return all(
+        isinstance(part, Layer) and all(layer.cacheable for _, layer in Outline(part).layers)
+        for part in parts
+    )
 
 
 def _apart(x: Residual) -> tuple[list[Tensor], _Rest]:

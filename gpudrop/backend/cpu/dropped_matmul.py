@@ -17,9 +17,10 @@ def dropped_matmul(
     cursor: HostArray,
     mask: Mask,
     flag: HostArray | None,
+    stride: int | None,
 ) -> None:
     dropped = np.empty_like(x)
-    for rows, own in each_adapter(adapters, len(a) // adapters, mask, x.size):
+    for rows, own in each_adapter(adapters, len(a) // adapters, mask, stride or x.size):
         dropout(x, dropped, cursor, own, flag)
         matmul(a[rows], dropped, low[rows], False, True, False)
 
@@ -34,9 +35,10 @@ def dropped_matmul_backward(
     cursor: HostArray,
     mask: Mask,
     add: bool,
+    stride: int | None,
 ) -> None:
     spare = np.empty((dlow.shape[1], a.shape[1]), a.dtype)
-    for rows, own in each_adapter(adapters, len(a) // adapters, mask, spare.size):
+    for rows, own in each_adapter(adapters, len(a) // adapters, mask, stride or spare.size):
         if x is not None and da is not None:
             dropout(x, spare, cursor, own, None)
             matmul(dlow[rows], spare, da[rows], False, False, add)

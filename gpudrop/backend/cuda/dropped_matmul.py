@@ -27,19 +27,20 @@ def dropped_matmul(
     cursor: Array,
     mask: Mask,
     flag: Array | None,
+    stride: int | None,
 ) -> None:
     (tokens, width), rank = x.shape, a.shape[0] // adapters
+    stride = stride or x.size
     if not _takes(gpu.card, adapters, rank, a, x):
-        for rows, own in each_adapter(adapters, rank, mask, x.size):
+        for rows, own in each_adapter(adapters, rank, mask, stride):
             matmul(gpu, a[rows], _dropped(gpu, x, cursor, own, flag), low[rows], False, True, False)
         return
     across, warps = blocks(tokens, _OWN_ROWS), adapters * _OWN_ROWS // _WARP_ROWS
     count, each = _parts(width, across * warps, _FEWEST_COLUMNS)
     parts = low.like((count, *low.shape), FLOAT32)
     kernel = Kernel.of("dropped_matmul", "dropped_matmul", x.dtype, form_for(rank))
-    gpu.launch(
-        kernel, (across, count), warps * WARP, x, a, parts, flag, tokens, width, rank, each, cursor, *mask
-    )
+    arguments = x, a, parts, flag, tokens, width, rank, each, cursor, *mask, stride
+    gpu.launch(kernel, (across, count), warps * WARP, *arguments)
     _add_parts(gpu, parts, low, add=False)
 
 
@@ -54,10 +55,12 @@ def dropped_matmul_backward(
     cursor: Array,
     mask: Mask,
     add: bool,
+    stride: int | None,
 ) -> None:
     tokens, width, rank = dlow.shape[1], a.shape[1], a.shape[0] // adapters
+    stride = stride or tokens * width
     if not _takes(gpu.card, adapters, rank, a, x, dx):
-        for rows, own in each_adapter(adapters, rank, mask, tokens * width):
+        for rows, own in each_adapter(adapters, rank, mask, stride):
             if x is not None and da is not None:
                 matmul(gpu, dlow[rows], _dropped(gpu, x, cursor, own), da[rows], False, False, add)
             if dx is not None:
@@ -69,7 +72,7 @@ def dropped_matmul_backward(
     # For each warp: its strip of `a`, and a turn's `dlow` and term of `dx`.
     shared = adapters * (form * _STRIP + form * _WARP_ROWS + _WARP_ROWS * _STRIP) * a.dtype.itemsize
     kernel = Kernel.of("dropped_matmul", "dropped_matmul_backward", a.dtype, form)
-    arguments = dlow, x, a, parts, dx, tokens, width, rank, each, cursor, *mask
+    arguments = dlow, x, a, parts, dx, tokens, width, rank, each, cursor, *mask, stride
     gpu.launch(kernel, (strips, count), adapters * WARP, *arguments, shared=shared)
     if parts is not None and da is not None:
         _add_parts(gpu, parts, da, add=add)

@@ -1,7 +1,7 @@
 """Bringing the host's arrays to the card for the ops that use them, and taking back what those write."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -26,6 +26,11 @@ def together() -> Iterator[None]:
         yield
     finally:
         _unit.reset(outer)
+
+
+def apart() -> AbstractContextManager[None]:
+    """The ops within are a stage of their own, even within `together`, so that a long array may come in pieces."""
+    return watch.setting(_unit, object())
 
 
 class Tracer:
