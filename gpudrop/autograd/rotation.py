@@ -1,8 +1,8 @@
 """How far RoPE turns each pair of a head at each position."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self, get_args
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class RopeScaling:
     that range outwards if `whole_pairs`, and multiplies queries and keys by `attention_factor`.
 
     "proportional" is as "linear" for the first `share` of the pairs, and the others stand still. "longrope" slows each
-    pair by its own of the `short_factors`, or of the `long_factors` if it is `long`, with an `attention_factor`.
+    pair by its own of the `short_factors`, with an `attention_factor`. Its `factor` only says how far it can reach.
     """
 
     kind: Kind = "llama3"
@@ -35,7 +35,6 @@ class RopeScaling:
     share: float = 1.0
     short_factors: tuple[float, ...] = ()
     long_factors: tuple[float, ...] = ()
-    long: bool = False
 
     def __post_init__(self) -> None:
         checks.one_of("the kind of RoPE's scaling", self.kind, get_args(Kind))
@@ -47,9 +46,8 @@ class RopeScaling:
         checks.real("RoPE's attention factor", self.attention_factor, above=0)
         checks.switch("whole_pairs", self.whole_pairs)
         checks.real("RoPE's share of the pairs", self.share, least=0, most=1)
-        checks.switch("long", self.long)
         # Each is set on the object, as msgspec writes no default that it finds only on the class.
-        for name in ("kind", "original_context", "whole_pairs", "long"):
+        for name in ("kind", "original_context", "whole_pairs"):
             object.__setattr__(self, name, getattr(self, name))
         for name in ("factor", "low_turns", "high_turns", "attention_factor", "share"):
             object.__setattr__(self, name, float(getattr(self, name)))
@@ -59,6 +57,12 @@ class RopeScaling:
                 raise InputError(f"RoPE's {name} must be a list with a number for each pair, not {given!r}")
             factors = tuple(checks.real(f"each of RoPE's {name}", each, above=0) for each in given)
             object.__setattr__(self, name, factors)
+
+    def for_context(self, context: int) -> Self:
+        """Rows beyond the original context give LongRoPE its long factors, for good: the weights learn with those."""
+        if self.kind == "longrope" and context > self.original_context:
+            return replace(self, short_factors=self.long_factors)
+        return self
 
     def check_pairs(self, pairs: int) -> None:
         if self.kind == "longrope" and not len(self.short_factors) == len(self.long_factors) == pairs:
@@ -75,7 +79,7 @@ class RopeScaling:
             return np.where(np.arange(len(speeds)) < int(self.share * len(speeds)), slowest, 0.0)
         if self.kind == "longrope":
             self.check_pairs(len(speeds))
-            return np.array([1 / each for each in (self.long_factors if self.long else self.short_factors)])
+            return np.array([1 / each for each in self.short_factors])
         if self.kind == "llama3":
             turns = speeds * self.original_context / math.tau
             return np.asarray(np.interp(turns, (self.low_turns, self.high_turns), (slowest, 1)))

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpudrop.base import checks
+from gpudrop.model.families.granite import GraniteSettings
+from gpudrop.model.families.ministral3 import Ministral3Settings
 from gpudrop.model.outline import Layer, Outline
-from gpudrop.model.sizes import FIELDS, REQUIRED, FamilySettings, Sizes, checked
+from gpudrop.model.sizes import FIELDS, REQUIRED, Sizes, checked
 from gpudrop.model.transformer import Transformer
 
 __all__ = [
@@ -30,7 +32,8 @@ PRESETS = {
 class DecoderConfig(Sizes):
     """A decoder, by default Llama's. `head_size` defaults to `width / heads`; `tied` makes the embedding the head."""
 
-    family: FamilySettings | None = None  # each family is listed here, so that a stored one can be read
+    # Each family is listed here, so that a stored one can be read.
+    family: GraniteSettings | Ministral3Settings | None = None
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> DecoderConfig:

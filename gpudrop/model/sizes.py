@@ -26,6 +26,7 @@ class FamilySettings(Strict, frozen=True, kw_only=True, tag_field="name"):
 
     mixers: ClassVar[tuple[str, ...]] = (ATTENTION,)  # all that it has, in their usual order, which repeats
     imposed: ClassVar[Json] = {}  # the options that all its models have
+    has_own_model: ClassVar[bool] = False  # so that a plain `Transformer` of its config would be another
 
     def __post_init__(self) -> None:
         for field in msgspec.structs.fields(self):
@@ -123,6 +124,9 @@ class Sizes:
                 no_rope_layers=(),
                 window_rope_base=None,
             )
+        if self.rope_scaling is not None and self.rotation.turned:
+            self.rope_scaling.check_pairs(self.rotation.turned // 2)
+            self._settle(rope_scaling=self.rope_scaling.for_context(self.context))
         if self.window_rope_base == self.rope_base and self.rope_scaling is None:
             self._settle(window_rope_base=None)
         if self.attention_scale == self.head_layout.size**-0.5:

@@ -20,6 +20,7 @@ from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.ops import Halves
 from gpudrop.backend.watch import region
 from gpudrop.base import checks
+from gpudrop.base.errors import InputError
 from gpudrop.model.layers import Embedding, Head, LayerNorm, Positions, Residual, RMSNorm
 from gpudrop.model.linear import Linear
 from gpudrop.model.outline import Layer, Outline
@@ -192,6 +193,11 @@ class Transformer(Layer):
     cacheable = True
 
     def __init__(self, config: Sizes, block: Callable[..., Layer] = Block) -> None:
+        if config.family is not None and config.family.has_own_model:
+            raise InputError(
+                f"{config.family.name} is more than a gpudrop.Transformer of its blocks; "
+                "start from the layers that `config.build()` gives"
+            )
         dropout = DropoutSite(config.width, kind="embedding").named("")
         self.embedding = Embedding(config.vocab_size, config.width, dropout=dropout)
         self.scale = math.sqrt(config.width) if config.scaled_embedding else None

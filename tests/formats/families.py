@@ -43,6 +43,13 @@ _GEMMA = {
     "rope_local_base_freq": 20.0,
     "rope_scaling": {"rope_type": "linear", "factor": 3.0},
 }
+_GRANITE = {
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.3,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2,
+    "rms_norm_eps": 0.05,
+}
 _KEYS = {
     "llama": {"rope_theta": 50.0, "rope_scaling": {"rope_type": "llama3", **_LLAMA_3}},
     "llama biased linear": {
@@ -64,6 +71,37 @@ _KEYS = {
     "qwen3": {"attention_bias": True, "rms_norm_eps": 0.01, "sliding_window": 5},
     "smollm3": _WINDOW | {"no_rope_layers": [1, 0], "rope_theta": 40.0},
     "phi3": {"sliding_window": 5, "partial_rotary_factor": 0.75, "rope_theta": 40.0},
+    "phi3 longrope": {
+        "partial_rotary_factor": 0.75,
+        "rope_theta": 40.0,
+        "head_dim": 8,
+        "hidden_size": 32,
+        "sliding_window": 128,
+        "max_position_embeddings": 128,
+        "original_max_position_embeddings": 32,
+        "rope_scaling": {"type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [3, 5, 9]},
+    },
+    "granite": _GRANITE | {"attention_bias": True, "mlp_bias": True},
+    "granitemoehybrid": _GRANITE
+    | {
+        "shared_intermediate_size": 28,
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "mamba_n_heads": 2,
+        "tie_word_embeddings": True,
+    },
+    "ministral3": {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 30.0,
+            "factor": 8.0,
+            "original_max_position_embeddings": 8,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.4,
+        }
+    },
     "gemma3_text": _GEMMA | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
 }
 CONFIGS = {name: {"model_type": name.split()[0], **_SIZES, **keys} for name, keys in _KEYS.items()}
@@ -76,7 +114,9 @@ CONFIGS["gpt2"] = {
     "n_positions": 32,
 }
 CONFIGS["gpt2"] |= {"bos_token_id": None, "eos_token_id": None}
-DISTINCT = [name for name in CONFIGS if name not in ("llama", "llama yarn")]  # in their kernels
+DISTINCT = [
+    name for name in CONFIGS if name not in ("llama", "llama yarn", "phi3 longrope", "granite")
+]  # in their kernels
 
 
 def recorded(family):

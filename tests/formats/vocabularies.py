@@ -29,6 +29,11 @@ _TEKKEN = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_O200K = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def split_by(pattern, behavior="isolated", invert=False):
@@ -91,6 +96,16 @@ def _qwen():
     return library
 
 
+def _phi3():
+    """All its added tokens but three drop the spaces after them."""
+    library = sentencepiece(adds_space=True)
+    library.add_special_tokens(["<unk>", "<s>", "</s>", "<|endoftext|>"])
+    whole = json.loads(library.to_str())
+    for added in whole["added_tokens"]:
+        added["rstrip"] = added["content"] not in ("<unk>", "<s>", "<|endoftext|>")
+    return Tokenizer.from_str(json.dumps(whole))
+
+
 LIBRARIES = {
     "gpt2": lambda: byte_level(ByteLevel(add_prefix_space=False)),
     "smollm2": lambda: byte_level(
@@ -98,6 +113,8 @@ LIBRARIES = {
     ),
     "llama3": lambda: byte_level(split_by(_LLAMA3), opens=True, ignore_merges=True),
     "phi4": lambda: byte_level(split_by(_LLAMA3, "removed", invert=True)),
+    "phi4-mini": lambda: byte_level(split_by(_O200K, "removed", invert=True)),
+    "phi3": _phi3,
     "qwen": _qwen,
     "nemo": lambda: byte_level(split_by(_TEKKEN), opens=True, ignore_merges=True),
     "llama2": lambda: sentencepiece(adds_space=True),

@@ -27,6 +27,8 @@ pytestmark = pytest.mark.peers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 YARN = {"kind": "yarn", "factor": 4, "original_context": 64, "attention_factor": 1 + 0.1 * math.log(4)}
+LONG_ROPE = {"kind": "longrope", "factor": 8, "original_context": 512, "attention_factor": 1.2}
+LONG_ROPE |= {"short_factors": [1, 1.5, 2, 2, 3, 4], "long_factors": [9] * 6}
 BIASES = dict.fromkeys(("qkv_bias", "output_bias", "ffn_bias"), True)
 GEMMA = dict.fromkeys(("qk_norm", "post_norms", "scaled_embedding"), True) | {"activation": "gelu"}
 # Its architecture in llama.cpp, the manner of its tokenizer, and its options.
@@ -47,6 +49,17 @@ MODELS = {
         {"layers": 5, "no_rope_layers": [3], "head_size": 8, "rope_scaling": YARN},
     ),
     "phi3": ("phi3", "phi4", {"rope_size": 12, "tied": False}),
+    "phi3 longrope": ("phi3", "phi4-mini", {"rope_size": 12, "rope_scaling": LONG_ROPE}),
+    "granite": (
+        "granite",
+        "phi4",
+        {"family": {"name": "granite", "logit_divisor": 2}, "attention_scale": 0.1},
+    ),
+    "ministral3": (
+        "mistral3",
+        "llama3",
+        {"family": "ministral3", "rope_scaling": YARN | {"attention_factor": 1, "original_context": 32}},
+    ),
     "gemma3_text": (
         "gemma3",
         "gemma",
@@ -126,15 +139,17 @@ def test_the_largest_gemma_has_its_own_scale(tmp_path):
 @pytest.mark.parametrize("manner", LIBRARIES)
 def test_each_tokenizer_has_our_ids_around_special_tokens_and_in_any_text(manner, tmp_path, caplog):
     library, random = LIBRARIES[manner](), np.random.default_rng(0)
-    file = gd.export(write_random(tmp_path / "base", as_ours(library)), tmp_path / "model.gguf")
+    base = write_random(tmp_path / "base", as_ours(library), "phi3" if "phi" in manner else None)
+    file = gd.export(base, tmp_path / "model.gguf")
     pieces = [
         *(TEXT[at : at + 7] for at in range(len(TEXT))),
         *["<turn>", "<think>", "<last>", " ", "\n"] * 9,
     ]
     text = "".join(random.choice(pieces, 400))
-    if manner == "nemo":
+    is_close = manner in ("nemo", "phi4-mini")
+    if is_close:
         text = text.encode("ascii", "ignore").decode()
-    assert ["not in ASCII" in message for message in caplog.messages] == [True] * (manner == "nemo")
+    assert ["not in ASCII" in message for message in caplog.messages] == [True] * is_close
     assert llama_cpp.ids(file, text) == library.encode(text).ids
 
 

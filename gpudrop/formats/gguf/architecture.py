@@ -93,7 +93,9 @@ class Architecture(Naming):
 
 
 def _as_computed(scaling: RopeScaling) -> RopeScaling:
-    """Of YaRN it takes only the factor and the original context. The other kinds have no attention factor."""
+    """Of YaRN it takes only the factor and the original context. Only LongRoPE has any attention factor."""
+    if scaling.kind == "longrope":
+        return scaling
     if scaling.kind != "yarn":
         return dataclasses.replace(scaling, attention_factor=1.0)
     factor, context = scaling.factor, scaling.original_context

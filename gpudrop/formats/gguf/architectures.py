@@ -1,11 +1,17 @@
 """The decoders that llama.cpp computes, and which of them is exactly a model of ours."""
 
+import dataclasses
 from typing import ClassVar
 
+import numpy as np
+
+from gpudrop.backend.dtypes import HostArray
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json
 from gpudrop.formats.gguf.architecture import Architecture
 from gpudrop.model.config import DecoderConfig
+from gpudrop.model.families.granite import GraniteSettings
+from gpudrop.model.families.ministral3 import Ministral3Settings
 
 
 class Llama(Architecture):
@@ -38,12 +44,63 @@ class SmolLm3(Architecture):
 
 
 class Phi3(Architecture):
-    name, follows, scalings = "phi3", ("rope_size",), ()
+    name, follows, scalings = "phi3", ("rope_size",), ("longrope",)
     names: ClassVar = {
         **Architecture.names,
         **dict.fromkeys(("query", "key", "value"), "attn_qkv"),
         **dict.fromkeys(("gate", "up"), "ffn_up"),
     }
+
+    def keys(self, config: DecoderConfig) -> Json:
+        keys, scaling = super().keys(config), config.rope_scaling
+        if scaling is not None:
+            keys["rope.scaling.original_context_length"] = scaling.original_context
+            keys["rope.scaling.attn_factor"] = scaling.attention_factor
+        return keys
+
+    def tensors(self, config: DecoderConfig) -> dict[str, HostArray]:
+        """It chooses by the size of its cache, so both choices are the factors that the model has."""
+        if config.rope_scaling is None:
+            return {}
+        factors = np.array(config.rope_scaling.short_factors)
+        return {"rope_factors_long.weight": factors, "rope_factors_short.weight": factors}
+
+
+class Granite(Architecture):
+    name, settings, scalings = "granite", GraniteSettings, ()
+    pairs_neighbours = True
+    follows = ("head_size", "attention_scale")
+
+    def keys(self, config: DecoderConfig) -> Json:
+        assert isinstance(config.family, GraniteSettings)
+        return super().keys(config) | {
+            "embedding_scale": float(config.family.embedding_scale),
+            "residual_scale": float(config.family.branch_scale),
+            "logit_scale": float(config.family.logit_divisor),
+            "attention.scale": config.attention_scale or config.head_layout.size**-0.5,
+        }
+
+
+class Mistral3(Architecture):
+    name, settings = "mistral3", Ministral3Settings
+    pairs_neighbours = True
+
+    def imposed(self, config: DecoderConfig) -> Json:
+        """With a `yarn_log_multiplier` of 1, YaRN has no attention factor."""
+        assert config.rope_scaling is not None
+        return {
+            "rope_scaling": dataclasses.replace(config.rope_scaling, attention_factor=1, whole_pairs=True)
+        }
+
+    def keys(self, config: DecoderConfig) -> Json:
+        assert isinstance(config.family, Ministral3Settings)
+        assert config.rope_scaling is not None
+        return super().keys(config) | {
+            "rope.scaling.yarn_log_multiplier": 1.0,
+            "rope.scaling.yarn_beta_fast": config.rope_scaling.high_turns,
+            "rope.scaling.yarn_beta_slow": config.rope_scaling.low_turns,
+            "attention.temperature_scale": float(config.family.query_growth),
+        }
 
 
 class Gemma3(Architecture):
@@ -85,7 +142,7 @@ class Gpt2(Architecture):
         }
 
 
-ARCHITECTURES = [kind() for kind in (Llama, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2)]
+ARCHITECTURES = [kind() for kind in (Llama, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2, Granite, Mistral3)]
 
 
 def architecture_for(config: DecoderConfig, family: str | None = None) -> Architecture:

@@ -31,6 +31,10 @@ _LLAMA3 = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r
 _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
 )
+_O200K = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDINGS}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDINGS}?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
+)
 _OUR_FIRST = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\s{1,32}(?!\S)|\s{1,32}"
 _DIGIT = r"\p{N}"
 
@@ -43,18 +47,20 @@ NAMES = {
     ((_LLAMA3.replace("{1,3}", ""),), False): "qwen2",
     ((WORDS,), False): "qwen35",
     ((_TEKKEN,), True): "tekken",
+    ((_O200K,), False): "gpt-4o",
 }
 
 # By the name of a way to split, the families whose makers publish such a tokenizer. llama.cpp's own converter takes
 # those, and writes the keys that we do. Of byte-level vocabularies it takes no others.
 _CONVERTED = {
-    "default": ("llama", "mistral", "gemma3_text"),  # SentencePiece's
+    "default": ("llama", "mistral", "phi3", "gemma3_text"),  # SentencePiece's
     "gpt-2": ("gpt2",),
     "smollm": ("llama",),
     "llama-bpe": ("llama", "smollm3"),
     "dbrx": ("phi3",),
     "qwen2": ("qwen2", "qwen3"),
-    "tekken": ("llama", "mistral"),
+    "tekken": ("llama", "mistral", "ministral3"),
+    "gpt-4o": ("phi3",),
 }
 
 _log = logging.getLogger(__name__)
@@ -83,6 +89,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int, fami
         name = "default"
         _add_sentencepiece(writer, whole)
     writer.add_tokenizer_pre(name)
+    if _strips_as_phi3(whole):
+        writer.add_name("phi3")
     for difference in _differences(whole, tokenizer, is_byte_level):
         if not _is_converted(whole, name, family):
             raise InputError(
@@ -112,7 +120,7 @@ def _differences(whole: Json, tokenizer: Tokenizer, is_byte_level: bool) -> Iter
     if is_byte_level and whole["model"]["merges"]:
         if _splitting(whole) == (_OUR_FIRST,):
             yield "splits numbers, apostrophes, marks and long words otherwise than this BPE of gpudrop 0.1.0"
-        if _splitting(whole) == (_TEKKEN,):
+        if _splitting(whole) in ((_TEKKEN,), (_O200K,)):
             yield "may split words that are not in ASCII otherwise than this tokenizer"
     if not is_byte_level:
         if any(step["type"] == "Metaspace" and step["prepend_scheme"] != "never" for step in _steps(whole)):
@@ -121,11 +129,19 @@ def _differences(whole: Json, tokenizer: Tokenizer, is_byte_level: bool) -> Iter
         if unlisted:
             yield f"joins any two pieces that make a token, such as {unlisted}, and this tokenizer only some"
     stripping = [one["content"] for one in whole["added_tokens"] if one["lstrip"] or one["rstrip"]]
-    if stripping:
+    if stripping and not _strips_as_phi3(whole):
         yield f"keeps the spaces beside {stripping[0]}, which this tokenizer drops"
     template, opening = tokenizer.conventions.template, tokenizer.opening_text
     if template and opening and "bos_token" not in template and opening not in template:
         yield f"begins a chat with {opening}, which this template leaves out"
+
+
+def _strips_as_phi3(whole: Json) -> bool:
+    """In a file of that name, llama.cpp drops the spaces after each added token but three."""
+    added, kept = whole["added_tokens"], {"<unk>", "<s>", "<|endoftext|>"}
+    if not {one["content"] for one in added} >= {*kept, "</s>"}:
+        return False
+    return all(not one["lstrip"] and one["rstrip"] != (one["content"] in kept) for one in added)
 
 
 def _is_converted(whole: Json, name: str, family: str | None) -> bool:

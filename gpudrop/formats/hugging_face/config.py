@@ -8,6 +8,8 @@ from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.families import Gemma3, Gpt2, Llama, Mistral, Phi3, Qwen2, Qwen3, SmolLm3
 from gpudrop.formats.hugging_face.family import TEXT_PART, Family, typed, unimplemented
 from gpudrop.formats.hugging_face.folder import CONFIG, Folder
+from gpudrop.formats.hugging_face.granite import Granite, Granite4
+from gpudrop.formats.hugging_face.ministral3 import Ministral3
 from gpudrop.formats.hugging_face.weights import FourBits, read_four_bits
 from gpudrop.model.config import DecoderConfig
 
@@ -24,7 +26,11 @@ _OF_THE_WHOLE = {"tie_word_embeddings", "quantization_config"}  # all else is th
 
 # By their `model_type`. An export takes the first that can hold its model.
 FAMILIES: dict[str, Family] = {
-    family.model_type: family() for family in (Llama, Mistral, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2)
+    family.model_type: family()
+    for family in (
+        *(Llama, Mistral, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2),
+        *(Granite, Granite4, Ministral3),
+    )
 }
 
 

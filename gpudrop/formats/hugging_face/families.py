@@ -1,7 +1,9 @@
 """The families that are options of the usual block. `config.FAMILIES` lists them, and those in files of their own."""
 
+import math
 from typing import ClassVar
 
+from gpudrop.autograd.rotation import RopeScaling
 from gpudrop.base import checks
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json
@@ -17,6 +19,7 @@ from gpudrop.formats.hugging_face.family import (
 )
 from gpudrop.model.config import DecoderConfig
 
+_ORIGINAL = "original_max_position_embeddings"
 _GPT2_SIZES = {
     "vocab_size": "vocab_size",
     "width": "n_embd",
@@ -51,6 +54,7 @@ class Mistral(Family):
     """Llama with a window on every layer, which it has unless its config says null."""
 
     model_type, architecture = "mistral", "MistralForCausalLM"
+    wholes, skipped = ("mistral3",), ("vision_tower.", "multi_modal_projector.")
     defaults: ClassVar = {
         "max_position_embeddings": 131_072,
         "rms_norm_eps": 1e-6,
@@ -133,7 +137,7 @@ class SmolLm3(Llama):
 
 
 class Phi3(Family):
-    """Also Phi-4: fused matrices, a window on every layer, and RoPE on the first part of a head."""
+    """Also Phi-3.5 and Phi-4: fused matrices, a window on every layer, RoPE on a part of a head, and LongRoPE."""
 
     model_type, architecture = "phi3", "Phi3ForCausalLM"
     defaults: ClassVar = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
@@ -145,18 +149,41 @@ class Phi3(Family):
 
     def options(self, keys: Json) -> Json:
         rope = rope_table(keys)
-        if rope["rope_type"] != "default":  # which it takes for LongRoPE by any name
-            raise unimplemented("LongRoPE scaling", "rope_type", rope["rope_type"])
-        options = super().options(keys | {"rope_scaling": rope | {"partial_rotary_factor": 1}})
+        plain = rope | {"rope_type": "default", "partial_rotary_factor": 1}
+        options = super().options(keys | {"rope_scaling": plain})
         size = DecoderConfig(**options).head_layout.size
         share = checks.real("partial_rotary_factor", rope["partial_rotary_factor"], least=0, most=1)
-        return options | {"rope_size": int(size * share), "window": keys.get("sliding_window")}
+        options |= {"rope_size": int(size * share), "window": keys.get("sliding_window")}
+        if rope["rope_type"] == "default":
+            return options
+        if rope["rope_type"] not in ("longrope", "su", "yarn"):  # which it takes for one
+            raise unimplemented("a RoPE scaling other than LongRoPE", "rope_type", rope["rope_type"])
+        scaling = _long_rope(rope | {_ORIGINAL: keys.get(_ORIGINAL, 4096)}, options["context"])
+        if typed(keys, "sliding_window", int, 0) >= options["context"]:
+            options["window"] = None
+        if scaling.short_factors != scaling.long_factors:  # a model of ours has one or the other
+            options["context"] = min(options["context"], scaling.original_context)
+        return options | {"rope_scaling": scaling}
 
     def keys(self, config: DecoderConfig) -> Json:
-        size, turned, base, _ = config.rotation
+        size, turned, base, scaling = config.rotation
         rope = {"rope_theta": base, "partial_rotary_factor": turned / size}
         tables = {"rope_scaling": None, "rope_parameters": {"rope_type": "default", **rope}}
-        return super().keys(config) | rope | tables | {"sliding_window": config.window}
+        keys = super().keys(config) | rope | tables | {"sliding_window": config.window}
+        if scaling is None or scaling.kind != "longrope":
+            return keys
+        longest = max(round(scaling.original_context * scaling.factor), config.context)
+        table: Json = {"type": "longrope", "short_factor": scaling.short_factors}
+        table["long_factor"] = scaling.long_factors
+        if _long_rope(table | {_ORIGINAL: scaling.original_context}, longest) != scaling:
+            # Only then, as transformers 4 refuses these two.
+            table |= {"factor": scaling.factor, "attention_factor": scaling.attention_factor}
+        del keys["rope_parameters"]
+        return keys | {
+            "rope_scaling": table,
+            _ORIGINAL: scaling.original_context,
+            "max_position_embeddings": longest,
+        }
 
 
 class Gemma3(Family):
@@ -296,6 +323,20 @@ class Gpt2(Family):
         if stored.startswith(("transformer.", "lm_head.")):
             return stored
         return f"transformer.{stored}"
+
+
+def _long_rope(table: Json, longest: int) -> RopeScaling:
+    original = checks.whole(_ORIGINAL, table[_ORIGINAL], least=2)
+    factor = typed(table, "factor", float, longest / original)
+    usual = math.sqrt(1 + math.log(max(factor, 1), original))
+    return RopeScaling(
+        kind="longrope",
+        factor=factor,
+        original_context=original,
+        attention_factor=table.get("attention_factor", usual),
+        short_factors=table["short_factor"],
+        long_factors=table["long_factor"],
+    )
 
 
 def _switched_windows(keys: Json, usually_full: list[int]) -> Json:

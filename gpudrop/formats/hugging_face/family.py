@@ -192,7 +192,7 @@ def _read_rope(keys: Json) -> Json:
 
 def _rope_keys(config: DecoderConfig) -> Json:
     scaling, table = config.rope_scaling, {}
-    if scaling:
+    if scaling and scaling.kind in _SCALINGS:
         table = {"rope_type": scaling.kind, "factor": scaling.factor}
         table |= {theirs: getattr(scaling, ours) for ours, theirs in _SCALINGS[scaling.kind].items()}
     parameters = {"rope_type": "default", "rope_theta": config.rope_base, **table}
