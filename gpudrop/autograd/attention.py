@@ -14,6 +14,7 @@ from gpudrop.autograd.recording import record
 from gpudrop.autograd.slot import Slot
 from gpudrop.autograd.states import Kept, States
 from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tiles import outside_tiles
 from gpudrop.autograd.tokens import Tokens, as_ids, visibility
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
@@ -163,6 +164,7 @@ def _scoring(causal: bool, window: int | None, scale: float | None) -> Scoring:
 
 
 def _bounds(qkv: Tensor, documents: Tokens | ArrayLike | None) -> tuple[Array, Array]:
+    outside_tiles("attention")
     given = np.zeros(qkv.shape[:2], INT32) if documents is None else documents
     labels = given if isinstance(given, Tokens) else as_ids("documents", given)
     if labels.shape != qkv.shape[:2]:

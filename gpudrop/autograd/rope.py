@@ -9,10 +9,12 @@ from numpy.typing import ArrayLike
 
 from gpudrop.autograd.arithmetic import alike
 from gpudrop.autograd.norms import Norm
+from gpudrop.autograd.recompute import when_needed
 from gpudrop.autograd.recording import record
 from gpudrop.autograd.rotation import RopeScaling, Rotation
 from gpudrop.autograd.slot import Slot, accumulating
 from gpudrop.autograd.tensor import Tensor, wide_data_of
+from gpudrop.autograd.tiles import outside_tiles
 from gpudrop.autograd.tokens import Tokens, as_ids
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
@@ -45,8 +47,7 @@ def rope(
     rotated = size * (most if heads is None else checks.whole("heads", heads, most=most))
     if not isinstance(scaling, RopeScaling | None):
         raise InputError(f"rope: scaling must be a config's `rope_scaling`, not {scaling!r}")
-    node = _Rope(*angles(x, positions, Rotation(size, size, base, scaling)), rotated)
-    return record(node, [x], node.rotate(x.data, inverse=False))
+    return _Rope(*angles(x, positions, Rotation(size, size, base, scaling)), rotated).of(x)
 
 
 def prepare_heads(
@@ -66,16 +67,16 @@ def prepare_heads(
     if bias is None and not norms:
         if rows is None or cos_sin is None:
             return x
-        plain = _Rope(rows, cos_sin, (heads.query + heads.kv) * heads.size)
-        return record(plain, [x], plain.rotate(x.data, inverse=False))
+        return _Rope(rows, cos_sin, (heads.query + heads.kv) * heads.size).of(x)
     query_gain, key_gain, eps = None, None, 0.0
     if norms:
         query_gain, key_gain, eps = norms[0].gain, norms[1].gain if heads.kv else None, norms[0].eps
     gains = wide_data_of(query_gain), wide_data_of(key_gain)
     steps = _Steps(heads, rows, cos_sin, wide_data_of(bias), *gains, eps, value_norm)
-    out = x.data.like()
-    ops.qkv(x.data.matrix(), out.matrix(), *steps)
-    return record(_Prepared(steps, x.data.matrix() if norms else None), [x, bias, query_gain, key_gain], out)
+    node = _Prepared(steps, x.data.matrix() if norms else None)
+    out = x.backend.empty(x.shape, x.element)
+    prepared = record(node, [x, bias, query_gain, key_gain], out)
+    return when_needed(lambda: ops.qkv(x.data.matrix(), out.matrix(), *steps), prepared)
 
 
 def angles(x: Tensor, positions: Tokens | ArrayLike | None, rotation: Rotation) -> tuple[Array, Array]:
@@ -88,6 +89,7 @@ def angles(x: Tensor, positions: Tokens | ArrayLike | None, rotation: Rotation) 
             positions.tables[key] = backend.lasting(np.broadcast_to(whole.astype(dtype), shape), "weights")
         rows, table = positions.positions, positions.tables[key]
     else:
+        outside_tiles("rope without the model's `tokens`")
         given = np.broadcast_to(np.arange(x.shape[1]), x.shape[:2]) if positions is None else positions
         distinct, index = np.unique(given := as_ids("positions", given), return_inverse=True)
         rows = backend.upload(index.reshape(given.shape).astype(INT32))
@@ -129,10 +131,15 @@ class _Rope:
     cos_sin: Array
     rotated: int
 
-    def rotate(self, x: Array, *, inverse: bool) -> Array:
-        out = x.like()
-        ops.rope(x.matrix(), self.positions, self.cos_sin, out.matrix(), self.rotated, inverse)
-        return out
+    def of(self, x: Tensor) -> Tensor:
+        out = x.backend.empty(x.shape, x.element)
+        return when_needed(lambda: self._rotate(x.data, out, inverse=False), record(self, [x], out))
 
     def backward(self, dout: Slot, dx: Slot) -> None:
-        dx.add(self.rotate(dout.take(), inverse=True))
+        upstream = dout.take()
+        through = upstream.like()
+        self._rotate(upstream, through, inverse=True)
+        dx.add(through)
+
+    def _rotate(self, x: Array, out: Array, *, inverse: bool) -> None:
+        ops.rope(x.matrix(), self.positions, self.cos_sin, out.matrix(), self.rotated, inverse)

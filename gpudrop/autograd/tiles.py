@@ -8,8 +8,8 @@ and elsewhere it is kept from the forward. Backward runs the same ops either way
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple, NoReturn, cast
@@ -42,6 +42,8 @@ LONGEST = 4096
 _GRAINS = 32  # in the longest tile. All but a row's last are whole grains, as products like best.
 _ACROSS_TOKENS = ("targets", "starts", "ends", "order", "bucket_ends")
 
+_within: ContextVar[bool] = ContextVar("within", default=False)
+
 
 class Span(NamedTuple):
     """A tile: `length` tokens of one row, from the batch's token `first` on."""
@@ -58,6 +60,11 @@ class Span(NamedTuple):
 def is_long(shape: Shape) -> bool:
     """Whether the rows of a tensor `[rows, length, ...]` are more than one tile."""
     return len(shape) > 2 and shape[1] > LONGEST and 0 not in shape
+
+
+def outside_tiles(what: str) -> None:
+    if _within.get():
+        raise InputError(f"{what} needs whole rows, so call it outside `tiled`")
 
 
 def spans(rows: int, length: int) -> list[Span]:
@@ -87,7 +94,7 @@ class Tile(Tokens):
 
     def __getattr__(self, name: str) -> NoReturn:
         if name in _ACROSS_TOKENS:
-            raise InputError("attention, embeddings and losses need whole rows, so call them outside `tiled`")
+            raise InputError("an embedding, a loss or a mixer needs whole rows, so call it outside `tiled`")
         raise AttributeError(name)
 
     def share(self, draw: Draw, width: int) -> Draw:
@@ -253,13 +260,12 @@ class _Tiled:
         tokens = self.tokens
         if tokens is not None and tokens.shape == self.shape:
             tokens = tile(tokens)
-        with recording_to(tape), watch.setting(in_forward, tokens), self._drawing(span):
+        again = span in self.first_call.draws  # a tile may run three times, and draws only in the first
+        draws = self.first_call.draws.setdefault(span, deque())
+        with (
+            recording_to(tape),
+            watch.setting(in_forward, tokens),
+            watch.setting(_within, True),
+            remembering(draws.copy() if again else draws, again=again),
+        ):
             return self.function(*inputs), slots
-
-    @contextmanager
-    def _drawing(self, span: Span) -> Iterator[None]:
-        """A tile may run three times, and draws only in the first."""
-        draws = self.first_call.draws
-        again = span in draws
-        with remembering(draws[span].copy() if again else draws.setdefault(span, deque()), again=again):
-            yield

@@ -151,7 +151,11 @@ def test_adapters_masks_do_not_depend_on_the_tile_on_tensor_cores(device, longes
     assert_close(found, loss_and_gradients(model_of("lora", device, "float16")), 0.01)
 
 
-@pytest.mark.parametrize("name", ["lora", pytest.param("biased", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [("lora", "cpu"), *[pytest.param(name, "cuda", marks=pytest.mark.slow) for name in ("lora", "biased", "Gated")]],
+    indirect=["device"],
+)
 def test_graphs_recomputation_and_offload_keep_the_bits(name, device, longest):
     def run(recompute, offload, capture):
         model = model_of(name, device, "bfloat16", offload=offload)
@@ -170,9 +174,9 @@ def test_decoding_a_long_prompt_gives_the_logits_of_whole_rows(longest):
     np.testing.assert_allclose(found, model.logits(ids).numpy()[:, -1], atol=1e-12)
 
 
-@pytest.mark.parametrize("name", ["plain", "Gated"])
-def test_a_recomputed_block_makes_its_feed_forward_twice_and_its_last_product_once(name, longest):
-    rows = {48: 0, 96: 0}  # by the width of a forward product's input or output
+@pytest.mark.parametrize("name", ["plain", "biased", "Gated"])
+def test_tiles_add_no_product_to_a_recomputed_block(name, longest):
+    rows = {48: 0, 96: 0, 128: 0}  # of the forward products, by the odd side of down, gate_up and qkv
 
     def count(op, arguments, place):
         if op.name == "matmul" and arguments["transpose_b"]:
@@ -182,7 +186,7 @@ def test_a_recomputed_block_makes_its_feed_forward_twice_and_its_last_product_on
     with watching(count):
         loss_and_gradients(model_of(name), "block")
     once = PLAIN.layers * batch_of().inputs.size
-    assert rows == {48: once, 96: 2 * once}
+    assert rows == {48: once, 96: 2 * once, 128: 2 * once}
 
 
 def test_what_cannot_be_tiled_is_refused(longest):
@@ -194,8 +198,13 @@ def test_what_cannot_be_tiled_is_refused(longest):
     with pytest.raises(gd.InputError, match="a tiled function must return a tensor"):
         gd.tiled(lambda x: None, x)
     tokens = model_of("plain").network.upload(batch_of())
-    with pytest.raises(gd.InputError, match="need whole rows"):
-        gd.tiled(lambda x, tile: gd.attention(x, tile, heads=1), x, tokens)
+    for across in (
+        lambda x, tile: gd.attention(x, heads=1),
+        lambda x, tile: gd.rope(x, head_size=32),
+        lambda x, tile: gd.embedding(x[0, :1, :50].T, tile),
+    ):
+        with pytest.raises(gd.InputError, match="needs whole rows"):
+            gd.tiled(across, x, tokens)
 
 
 def test_a_site_that_is_used_in_tiles_has_no_second_mask(longest):

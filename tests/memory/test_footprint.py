@@ -128,7 +128,10 @@ def test_activations_for_each_further_token_meet_their_target_and_grow_linearly_
 
     a_token = (kept(2, 512) - kept(1, 512)) / 512
     assert 0.6 * most < a_token <= most
-    assert [(kept(1, context) - kept(1, 512)) / (context - 512) for context in (1024, 8192)] == [a_token] * 2
+    assert [(kept(1, context) - kept(1, 512)) / (context - 512) for context in (1024, 4096)] == [a_token] * 2
+    # Of longer rows, a block that is recomputed keeps the stream alone, and no branch in 16 bits beside it.
+    spared = (LAPTOP.layers - 1) * LAPTOP.width * 2 if level == "block" else 0
+    assert (kept(1, 12_288) - kept(1, 8192)) / 4096 == a_token - spared
 
 
 @pytest.mark.emulated
