@@ -56,6 +56,7 @@ def sample_cases(samples, sizes):
     for case in itertools.chain(
         samples.attention(runs(*[[length]] * 8), heads),
         samples.decode(8, 1, 4 * length - 1, 4 * length, heads),
+        samples.choose(8, 16 * width),
         samples.embedding(rows, rows, width),
         samples.rmsnorm(rows, width),
         samples.rope(rows, heads),

@@ -141,10 +141,17 @@ def attention_backward(dout, qkv, heads, mix, **_):
 def decode(qkv, cache, heads, **_):
     """For one new token at the end of a full cache."""
     q = _heads_of(qkv, heads)[0].transpose(1, 2)
+    cache = torch.cat([cache[:, :-1], qkv[..., -cache.shape[2] :]], dim=1)
     k, v = (x.contiguous() for x in cache.unflatten(-1, (-1, heads.size)).transpose(1, 2).chunk(2, dim=1))
     return lambda: {
         "out": F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2).flatten(2)
     }
+
+
+@equivalent
+def choose(logits, **_):
+    """At temperature 0."""
+    return lambda: {"tokens": logits.argmax(dim=1)}
 
 
 @equivalent

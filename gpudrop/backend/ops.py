@@ -73,6 +73,16 @@ class Mask(NamedTuple):
     offset: int
 
 
+class Choice(NamedTuple):
+    """How a token is chosen, in transformers' order: the penalty, the temperature, top-k, top-p and min-p."""
+
+    factor: float  # log2(e) / temperature, or 0 to take the likeliest
+    top_k: int = 0  # below the vocabulary's size; 0 keeps all
+    top_p: int = 0  # a fraction of 2^64; 0 keeps all
+    least_odds: int = 0  # where the likeliest token has 2^40
+    penalty: float = 1.0
+
+
 def each_adapter(adapters: int, rank: int, mask: Mask, stride: int) -> Iterator[tuple[slice, Mask]]:
     """For `dropped_matmul`: each adapter's rows of `a`, and its own mask."""
     for index in range(adapters):
@@ -342,6 +352,23 @@ def decode(qkv: Array, positions: Array, cache: Array, out: Array, heads: Heads,
     """Causal attention over the keys in `qkv` and, for the positions before a row's first, those in the `cache`.
 
     A query sees no more keys than the cache has places.
+    """
+
+
+@op("choose", writes="tokens log_probabilities", updates="logits seen")
+def choose(
+    logits: Array,
+    words: Array,
+    tokens: Array,
+    log_probabilities: Array,
+    choice: Choice,
+    seen: Array | None = None,
+) -> None:
+    """Draw a token from each row of `logits` (W, taken as float32) by its random word, alike on every backend.
+
+    Of equal logits the lower id counts as likelier. The `log_probabilities` (float32) are those of the draw. A row
+    that is not finite gets token 0 and NaN. The logits of tokens that are `seen` (a byte each) are penalized in
+    place, and the chosen token becomes one of them.
     """
 
 

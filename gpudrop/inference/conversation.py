@@ -2,31 +2,33 @@
 
 import logging
 from collections.abc import Iterator
-
-import numpy as np
+from contextlib import suppress
+from functools import partial
 
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.offload.parts import GivenOffload
 from gpudrop.base import checks
 from gpudrop.base.checks import AnyPath, TemplateOptions
 from gpudrop.base.errors import InputError
-from gpudrop.base.interrupts import uninterrupted
+from gpudrop.base.rng import check_word
 from gpudrop.base.shell import code_flags, command_line
 from gpudrop.checkpoints.models import open_model
 from gpudrop.data.chat.sandbox import STAND_IN
 from gpudrop.data.read.text import check_characters
-from gpudrop.data.tokenize.template import ChatTemplate, end_of_turn
+from gpudrop.data.tokenize.template import ChatError, ChatTemplate, end_of_turn
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.data.tokenize.vocabulary import templated
 from gpudrop.flags import DEFAULT_ANSWER_TOKENS
-from gpudrop.inference.loading import decoder_for, decoding
+from gpudrop.inference.loading import decoder_for, generating
 from gpudrop.inference.sampling import until
+from gpudrop.model.cache import common_length
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
-from gpudrop.model.decoding import Sampler, Sampling
+from gpudrop.model.decoding import Sampling
+from gpudrop.model.generation import Prompt, Stream, TextGenerator
 
-_FIRST_CAPACITY = 2048  # it doubles as needed, since a cache for the whole context can take gigabytes
-_AT_ONCE = 256  # tokens of a long message, which bounds the scratch memory and the wait for Ctrl-C
+_FIRST_CAPACITY = 2048
+_AT_ONCE = 256  # tokens of a long message, which bounds the scratch memory
 
 _log = logging.getLogger(__name__)
 
@@ -38,25 +40,41 @@ class Conversation:
     """
 
     def __init__(
-        self, model: Decoder, tokenizer: Tokenizer, system: str | None, sampler: Sampler, max_tokens: int
+        self,
+        model: Decoder,
+        tokenizer: Tokenizer,
+        system: str | None,
+        sampling: Sampling,
+        seed: int,
+        max_tokens: int,
     ) -> None:
         self.messages: list[dict[str, str]] = []
         if system:
             self.messages.append({"role": "system", "content": system})
-        self._model, self._tokenizer, self._sampler, self._max_tokens = model, tokenizer, sampler, max_tokens
+        self._tokenizer, self._max_tokens, self._turns = tokenizer, max_tokens, 0
         self._template, self._end = ChatTemplate(tokenizer), end_of_turn(tokenizer)
         self._context = model.config.context
-        self._cache = model.cache(capacity=min(_FIRST_CAPACITY, self._context))
+        make = partial(
+            TextGenerator,
+            model.network,
+            sampling,
+            lambda ids: ids[-1] in tokenizer.stops,
+            at_once=_AT_ONCE,
+            recalls=True,
+        )
+        self._stream = Stream(make, _FIRST_CAPACITY, self._context, seed)
+        self._goes_back = all(kept.each_token and not kept.window for kept in model.network.kept or ())
 
     def say(self, text: str) -> Iterator[str]:
         """The answer, in pieces as it is made. As much of it as is read stays in the `messages`."""
         question = {"role": "user", "content": _text("a message", text)}
         kept, ids = self._fitted([*self.messages, question])
         answer = {"role": "assistant", "content": ""}
-        self.messages[:] = [*kept, answer]
+        prompt = Prompt(ids, self._max_tokens, self._turns, stable=self._stable(kept, ids))
+        self.messages[:], self._turns = [*kept, answer], self._turns + 1
 
         def pieces() -> Iterator[str]:
-            for piece in until(self._end, self._tokenizer.decode(self._tokens_after(ids))):
+            for piece in until(self._end, self._tokenizer.decode(self._stream.after(prompt))):
                 answer["content"] += piece
                 yield piece
 
@@ -85,25 +103,13 @@ class Conversation:
             _log.warning("the context of %d tokens is full, so the oldest turns are forgotten", self._context)
         return messages, ids[-self._context :]
 
-    def _tokens_after(self, ids: HostArray) -> Iterator[int]:
-        for _ in range(self._max_tokens):
-            if len(ids) > self._context:
-                ids = ids[-max(self._context // 2, 1) :]
-            token = self._sampler.choose(self._logits_after(ids), ids)
-            if token in self._tokenizer.stops:
-                return
-            ids = np.append(ids, token)
-            yield token
-
-    def _logits_after(self, ids: HostArray) -> HostArray:
-        if len(ids) > self._cache.capacity:
-            with uninterrupted():
-                self._cache = self._model.cache(capacity=min(2 * len(ids), self._context))
-        self._cache.keep_beginning_of(0, ids[:-1])
-        for first in range(self._cache.length, len(ids), _AT_ONCE):
-            with uninterrupted():
-                logits = self._model.decode([ids[first : first + _AT_ONCE]], self._cache)
-        return np.asarray(logits.numpy()[0])
+    def _stable(self, messages: list[dict[str, str]], ids: HostArray) -> int:
+        """How many of a prompt's ids the template will keep at the next turn. States are saved there, if need be."""
+        later = [{"role": role, "content": STAND_IN} for role in ("assistant", "user")]
+        if not self._goes_back:
+            with suppress(ChatError):  # the next turn says so
+                return common_length(ids, self._template.prompt([*messages, *later]))
+        return 0
 
 
 def chat(
@@ -137,10 +143,10 @@ def chat(
     stored = open_model(model, base)
     architecture = stored.architecture(code, quantize)
     tokenizer = templated(stored.tokenizer(), chat_template, template_option)
-    settings = (tokenizer.conventions.sampling or Sampling()).under(
+    sampling = (tokenizer.conventions.sampling or Sampling()).under(
         temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty
     )
-    sampler = Sampler(seed=seed, **settings)
+    check_word("seed", seed)
     if tokenizer.conventions.template is None:
         tokenizer.encode("?")  # a model with no tokenizer is told so, as neither way below would work
         plain = command_line("sample", model, *code_flags(code))
@@ -155,9 +161,10 @@ def chat(
                 f"{tokenizer.template_name} drops the system message; "
                 "give a template that does not with --chat-template FILE, or leave --system out"
             )
-    architecture, use = architecture.for_inference(stored.full_context), decoding(_AT_ONCE, _FIRST_CAPACITY)
+    architecture = architecture.for_inference(stored.full_context)
+    use = generating(sampling, _FIRST_CAPACITY, _FIRST_CAPACITY, rows=1, at_once=_AT_ONCE, recalls=True)
     decoder = decoder_for(use, stored, architecture, device, dtype, offload, host_memory)
-    return Conversation(decoder, tokenizer, system, sampler, most)
+    return Conversation(decoder, tokenizer, system, sampling, seed, most)
 
 
 def _text(name: str, given: object) -> str:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoder import Decoder
+from gpudrop.model.decoding import Sampling
+from gpudrop.model.generation import TextGenerator
 from gpudrop.model.lora import LoRA
 from gpudrop.model.outline import Globs, as_globs
 from gpudrop.training.passes import evaluate
@@ -69,11 +72,13 @@ def evaluating(rows: int, length: int) -> Use:
     return lambda model: evaluate(model, [Batch(ids, ids)])
 
 
-def decoding(at_once: int, capacity: int) -> Use:
+def generating(sampling: Sampling, longest_prompt: int, capacity: int, **options: Any) -> Use:
+    """The `options` are those of a `TextGenerator`."""
+
     def use(model: Decoder) -> object:
-        held = model.cache(capacity=min(capacity, model.config.context))
-        model.decode(np.zeros((1, min(at_once, held.capacity)), np.int32), held)
-        return held
+        most = min(capacity, model.config.context)
+        generator = TextGenerator(model.network, sampling, lambda ids: False, capacity=most, **options)
+        return generator.rehearse(longest_prompt)
 
     return use
 

@@ -15,7 +15,7 @@ from gpudrop.data.tokenize.template import ChatTemplate, end_of_turn
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.data.tokenize.vocabulary import templated
 from gpudrop.flags import DEFAULT_SAMPLE_TOKENS
-from gpudrop.inference.loading import decoder_for, decoding
+from gpudrop.inference.loading import decoder_for, generating
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoding import Sampling
 
@@ -51,7 +51,7 @@ def sample(
     if not chat and (chat_template or template_option):
         raise InputError("--chat-template and --template-option go with --chat")
     tokenizer = templated(stored.tokenizer(), chat_template, template_option)
-    settings = (tokenizer.conventions.sampling or Sampling()).under(
+    sampling = (tokenizer.conventions.sampling or Sampling()).under(
         temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty
     )
     if chat and tokenizer.conventions.template is None:
@@ -64,9 +64,9 @@ def sample(
     length, at_once = len(asked) + checks.whole("max_tokens", max_tokens, least=0), max(len(asked), 1)
     if length > architecture.config.context:  # when it is full, the model takes its later half at once
         at_once = max(at_once, architecture.config.context // 2)
-    use = decoding(at_once, max(length, 1))
+    use = generating(sampling, at_once, max(length, 1), rows=1)
     ids = decoder_for(use, stored, architecture, device, dtype, offload, host_memory).generate(
-        asked, max_tokens=max_tokens, seed=seed, stop=tokenizer.stops, **settings
+        asked, max_tokens=max_tokens, seed=seed, stop=tokenizer.stops, **sampling.given
     )
     return until(end_of_turn(tokenizer), tokenizer.decode(ids))
 

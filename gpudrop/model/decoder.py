@@ -28,7 +28,8 @@ from gpudrop.model.batch import Batch
 from gpudrop.model.cache import Cache
 from gpudrop.model.code import GivenCode, as_code
 from gpudrop.model.config import DecoderConfig
-from gpudrop.model.decoding import Sampler
+from gpudrop.model.decoding import Sampling
+from gpudrop.model.generation import Prompt, Stream, TextGenerator
 from gpudrop.model.lora import LoRA
 from gpudrop.model.network import Draws, Network
 from gpudrop.model.outline import Globs, as_globs
@@ -160,36 +161,23 @@ class Decoder:
         if ids.ndim != 1 or ids.size == 0:
             raise InputError(f"the prompt must be a list of at least one token id, not of shape {ids.shape}")
         check_ids("prompt", ids, self.config.vocab_size)
-        sampler = Sampler(temperature, top_k, top_p, seed, min_p, repetition_penalty)
+        sampling = Sampling(
+            temperature=checks.real("temperature", temperature, least=0),
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+        )
         if not isinstance(stop, Collection):
             stop = [stop]
-        count = checks.whole("max_tokens", max_tokens, least=0)
+        stops, count, whole = set(stop), checks.whole("max_tokens", max_tokens, least=0), None
         if dropout is not None:
             checks.instance("dropout", dropout, Dropout)
-        return self._continue(ids.tolist(), count, sampler, set(stop), dropout)
+            whole = partial(self._next, dropout)
+        make = partial(TextGenerator, self.network, sampling, lambda made: made[-1] in stops, whole=whole)
+        return Stream(make, len(ids) + count, self.config.context, seed).after(Prompt(ids, count))
 
-    def _continue(
-        self, text: list[int], count: int, sampler: Sampler, stops: set[int], dropout: Dropout | None
-    ) -> Iterator[int]:
-        capacity = min(len(text) + count, self.config.context)
-        cache = self.cache(capacity=capacity) if dropout is None else None
-        seen = text[-capacity:]
-        for _ in range(count):
-            if len(seen) > capacity:
-                seen = seen[-max(capacity // 2, 1) :]
-                if cache is not None:
-                    cache.clear()
-            if cache is None:
-                logits = self._next(seen, dropout)
-            else:
-                logits = self.decode([seen[cache.length :]], cache)
-            token = sampler.choose(logits.numpy()[0], seen)
-            if token in stops:
-                return
-            seen.append(token)
-            yield token
-
-    def _next(self, ids: list[int], dropout: Dropout | None) -> Tensor:
+    def _next(self, dropout: Dropout, ids: HostArray) -> Tensor:
         """The logits that follow these ids, with no cache."""
         network, batch = self.network, Batch([ids])
         with recording_to(None), self._drawing(batch, dropout) as (draws, _):

@@ -18,6 +18,7 @@ from gpudrop.backend.ops import (
     NF4_TABLES,
     WIDEST_NORMED_HEAD,
     Binary,
+    Choice,
     Halves,
     Heads,
     Mask,
@@ -191,6 +192,20 @@ class Samples:
         given = {"qkv": qkv, "positions": positions, "cache": cache, "heads": heads}
         yield self._case("cache_store", exact=True, **given)
         yield self._case("decode", **given, out=out, scoring=scoring)
+
+    def choose(self, rows: int, vocab: int) -> Iterator[Case]:
+        """With many ties. In the last case the first row is not finite."""
+        logits = (self._noise((rows, vocab), self.wide, 5) * 8).round() / 8
+        spoiled, seen = logits.copy(), (self._below(3, rows * vocab) == 0).astype(np.uint8)
+        spoiled[0, -1] = -np.inf
+        given = {"words": self._generator.words(rows), "tokens": np.zeros(rows, INT32)}
+        given["log_probabilities"] = np.zeros(rows, FLOAT32)
+        every = Choice(0.9, top_k=2 * vocab // 3, top_p=7 * 2**61, least_odds=2**37, penalty=1.3)
+        for choice in (Choice(0.0), Choice(1.4), Choice(1.4, top_p=2**63)):
+            yield Case("choose", FLOAT32, given | {"logits": logits, "choice": choice})
+        yield Case(
+            "choose", FLOAT32, given | {"logits": spoiled, "choice": every, "seen": seen.reshape(rows, -1)}
+        )
 
     def swiglu(self, rows: int, width: int, varied: bool = False) -> Iterator[Case]:
         gate_up, out = self._noise((rows, 2 * width), spread=4), self._noise((rows, width))

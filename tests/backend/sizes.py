@@ -89,6 +89,7 @@ SIZES = {
         (2, 70, 100, 200, Heads(2, 1, 6), Scoring(window=130, scale=0.2)),
         *[(2, length, 333, 70, Heads(2, 1, 6), Scoring(window=70)) for length in (1, 75)],  # around a ring
     ],
+    "choose": [(2, 1), (9, 17), (5, 256), (2, 2 * 2048 + 5)],
     "swiglu": [(1, 1), (3, 6), (5, 46), (2, 65), (3, 4100), (1, 1, True), (35, 65, True), (17, 2100, True)],
     "cross_entropy": [
         (1, 1, 0),

@@ -23,7 +23,8 @@ from gpudrop.checkpoints.models import open_model
 from gpudrop.data.tokenize.template import ChatTemplate
 from gpudrop.inference import conversation
 from gpudrop.inference.sampling import until
-from gpudrop.model.decoding import Sampler
+from gpudrop.model.cache import Cache
+from gpudrop.model.generation import TextGenerator
 from tests.data.chats import MOVING
 from tests.formats.tools import TEMPLATE, write_base
 
@@ -37,56 +38,69 @@ def base(template=TEMPLATE, **changes):
     return "base"
 
 
-@pytest.fixture
-def chosen_from(monkeypatch):
-    """The logits of each token that is sampled."""
-    seen, choose = [], Sampler.choose
-    monkeypatch.setattr(
-        Sampler, "choose", lambda self, logits, ids: (seen.append(logits), choose(self, logits, ids))[1]
-    )
-    return seen
-
-
 def speaking(monkeypatch, text):
-    ids = iter(open_model("base").tokenizer().encode(f"</s>{text}")[1:].tolist())
-    monkeypatch.setattr(Sampler, "choose", lambda *_: next(ids))
+    ids, steps = iter(open_model("base").tokenizer().encode(f"</s>{text}")[1:]), TextGenerator._cached_steps
+
+    def forced(self, *given):
+        steps(self, *given)
+        self._tokens.write(next(ids))
+
+    monkeypatch.setattr(TextGenerator, "_cached_steps", forced)
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The ids that go through a cache's states."""
+    found, note = [], Cache.note
+    monkeypatch.setattr(Cache, "note", lambda self, row, ids: (found.extend(ids), note(self, row, ids)))
+    return found
 
 
 @pytest.mark.parametrize(
     ("device", "template", "options"),
-    [("cpu", TEMPLATE, {}), ("cpu", MOVING, {"window": 9}), ("cuda", TEMPLATE, {})],
+    [("cpu", TEMPLATE, {}), ("cpu", MOVING, {"window": 9}), ("cuda", TEMPLATE, {"window": 9})],
     ids=["appended", "rewritten", "cuda"],
 )
-def test_cached_turns_equal_the_whole_conversation_computed_afresh(
-    device, template, options, chosen_from, monkeypatch
-):
+def test_cached_turns_equal_the_whole_conversation_computed_afresh(device, template, options, monkeypatch):
     monkeypatch.setattr(conversation, "_FIRST_CAPACITY", 32)  # so that the cache grows
     monkeypatch.setattr(conversation, "_AT_ONCE", 16)
-    talk = gd.chat(base(template, **options), system="Be", **GREEDY | {"device": device, "dtype": "float32"})
+    made, extend = [], TextGenerator._extend
+
+    def watched(self, answer, *given):
+        extend(self, answer, *given)
+        if self.network.backend.holds_values:
+            made.append((answer.prompt.ids.tolist(), answer.ids.copy(), answer.log_probabilities.copy()))
+
+    monkeypatch.setattr(TextGenerator, "_extend", watched)
+    talk = gd.chat(base(template, **options), system="Be", device=device, dtype="float32", max_tokens=6)
     whole, tokenizer = gd.load("base", device="cpu"), open_model("base").tokenizer()
     for question, read in (("the", None), ("of the", 2), ("é", None)):
-        chosen_from.clear()
+        made.clear()
         asked = [*talk.messages, {"role": "user", "content": question}]
         answer = "".join(islice(talk.say(question), read))
         assert talk.messages == [*asked, {"role": "assistant", "content": answer}]
-        ids = tokenizer.encode(ChatTemplate(tokenizer).render(asked, for_answer=True)).tolist()
-        made = [int(logits.argmax()) for logits in chosen_from]
-        afresh = whole.logits([ids + made[:-1]]).numpy()[0, len(ids) - 1 :]
-        np.testing.assert_allclose(chosen_from, afresh, atol=2e-5)
-        assert made == afresh.argmax(axis=1).tolist()
+        assert made[0][0] == tokenizer.encode(ChatTemplate(tokenizer).render(asked, for_answer=True)).tolist()
+        for prompt, ids, log_probabilities in made:
+            afresh = gd.log_probabilities(whole.logits([prompt + ids[:-1]])[0, len(prompt) - 1 :], ids)
+            np.testing.assert_allclose(log_probabilities, afresh.numpy(), atol=2e-5)
 
 
-def test_a_turn_computes_only_what_is_new(monkeypatch):
-    talk, fed, decode = gd.chat(base(), **GREEDY), [], gd.Decoder.decode
+def test_a_turn_computes_only_what_is_new(monkeypatch, fed):
+    talk = gd.chat(base(), **GREEDY)
     speaking(monkeypatch, "of</s>of</s>")
-    monkeypatch.setattr(
-        gd.Decoder, "decode", lambda self, ids, cache: (fed.extend(ids[0]), decode(self, ids, cache))[1]
-    )
     for question in ("the " * 9, "he"):
         assert "".join(talk.say(question)) == " of"
     tokenizer = open_model("base").tokenizer()
     whole = tokenizer.encode(ChatTemplate(tokenizer).render(talk.messages))
     assert len(whole) - 3 <= len(fed) <= len(whole) + 3  # but for where an answer meets its header
+
+
+def test_a_state_that_cannot_go_back_goes_on_from_where_the_template_rewrites(fed):
+    talk = gd.chat(base(MOVING, window=9), system="Be", **GREEDY | {"max_tokens": 2})
+    for question in ("the " * 60, "he", "of"):
+        fed.clear()
+        list(talk.say(question))
+    assert 0 < len(fed) < 60
 
 
 def test_a_full_context_forgets_the_oldest_turns_and_keeps_the_system_message(caplog):
@@ -207,16 +221,18 @@ def on_a_terminal(*words):
 PARROT = """
 import itertools, gpudrop.cli
 from gpudrop.inference.conversation import Conversation
+from gpudrop.model.generation import Stream
 
-real = Conversation._tokens_after
+real, talks, begin = Stream.after, [], Conversation.__init__
 
-def parrot(self, ids):
-    said = [message["content"][:6].strip() for message in self.messages[:-1]]
-    yield from self._tokenizer.encode(str(said)).tolist()
+def parrot(self, prompt):
+    said = [message["content"][:6].strip() for message in talks[0].messages[:-1]]
+    yield from talks[0]._tokenizer.encode(str(said)).tolist()
     while said[-1] == "go":
-        yield from real(self, ids)
+        yield from real(self, prompt)
 
-Conversation._tokens_after = parrot
+Conversation.__init__ = lambda self, *given: talks.append(self) or begin(self, *given)
+Stream.after = parrot
 gpudrop.cli.main()
 """
 

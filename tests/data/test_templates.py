@@ -18,6 +18,7 @@ from gpudrop.data.read.finding import Finder
 from gpudrop.data.read.records import Fields
 from gpudrop.data.tokenize import template as running
 from gpudrop.data.tokenize.template import ChatTemplate
+from gpudrop.model.generation import Stream
 from tests.data.chats import STYLES, random_chats, targets
 from tests.data.tools import chat, documents, jsonl, prepared, write, write_tokenizer
 from tests.formats.tools import write_base
@@ -313,14 +314,13 @@ def test_a_chat_with_tools_takes_the_template_for_them_and_exports_keep_both(tmp
 @pytest.fixture
 def prompts(monkeypatch):
     """The ids that a model is given first."""
-    seen, decode = [], gd.Decoder.decode
+    seen, after = [], Stream.after
 
-    def watched(self, ids, cache):
-        if not cache.length and any(ids[0]):  # the planner's trials are all zeros
-            seen.append(list(ids[0]))
-        return decode(self, ids, cache)
+    def watched(self, prompt):
+        seen.append(list(prompt.ids))
+        return after(self, prompt)
 
-    monkeypatch.setattr(gd.Decoder, "decode", watched)
+    monkeypatch.setattr(Stream, "after", watched)
     return seen
 
 

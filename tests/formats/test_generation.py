@@ -13,12 +13,13 @@ from gpudrop import cli
 from gpudrop.checkpoints.models import open_model
 from gpudrop.cli import terminal
 from gpudrop.data import store
-from gpudrop.model.decoding import Sampler
+from gpudrop.model.decoding import Sampling
 from gpudrop.runs import loop
 from tests.data.tools import PROSE, write
 from tests.formats.test_gguf import value
 from tests.formats.tools import write_random
 from tests.formats.vocabularies import LIBRARIES, as_ours
+from tests.model.drawing import drawn
 from tests.peers import llama_cpp
 
 ADVISED = {"temperature": 0.75, "top_k": 7, "top_p": 0.875, "min_p": 0.125, "repetition_penalty": 1.5}
@@ -137,8 +138,9 @@ def test_each_token_has_the_chance_that_transformers_gives_it(settings):
         return_dict_in_generate=True,
     )
     logits, expected = out.logits[0][0].numpy(), out.scores[0][0].softmax(0).numpy()
-    sampler = Sampler(**settings)
-    shares = np.bincount([sampler.choose(logits, ids) for _ in range(4000)], minlength=len(logits)) / 4000
+    tokens, log_probabilities = drawn(logits, Sampling(**settings), 4000, ids)
+    np.testing.assert_allclose(np.exp(log_probabilities), expected[tokens], rtol=1e-4)
+    shares = np.bincount(tokens, minlength=len(logits)) / 4000
     np.testing.assert_allclose(shares, expected, atol=0.025)
     assert not shares[expected == 0].any()
 

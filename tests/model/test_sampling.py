@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpudrop as gd
-from gpudrop.model.decoding import Sampler
+from gpudrop.model.decoding import Sampling
+from tests.model.drawing import drawn
 from tests.support import GROUPED, TENSOR_CORE, bits, bridge_model, random_batch
 
 
@@ -50,6 +51,15 @@ def test_greedy_text_follows_the_largest_logit_and_ends_before_the_stop_token(de
     )
 
 
+def test_under_a_dropout_each_token_takes_a_whole_forward_with_new_masks(device):
+    model, text = bridge_model(device), [1, 2]
+    ours, by_hand = gd.Dropout(0.5, seed=1), gd.Dropout(0.5, seed=1)
+    for token in model.generate(text, max_tokens=4, temperature=0, dropout=ours):
+        text.append(int(model.logits([text], dropout=by_hand).numpy()[0, -1].argmax()))
+        assert (token, ours.cursor) == (text[-1], by_hand.cursor)
+    assert len(text) == 6
+
+
 def test_a_seed_gives_the_same_text_on_both_devices_and_past_the_context():
     def text(device, seed):
         return list(bridge_model(device).generate(list(range(20)), max_tokens=30, seed=seed))
@@ -69,19 +79,43 @@ def test_a_seed_gives_the_same_text_on_both_devices_and_past_the_context():
     ],
 )
 def test_tokens_come_with_their_probabilities(temperature, top_k, top_p, expected):
-    sampler, shares = Sampler(temperature, top_k, top_p, seed=0), np.divide(expected, sum(expected))
-    counts = np.bincount([sampler.choose(np.log([1, 4, 2, 3])) for _ in range(3000)], minlength=4)
+    sampling, shares = (
+        Sampling(temperature=temperature, top_k=top_k, top_p=top_p),
+        np.divide(expected, sum(expected)),
+    )
+    tokens, log_probabilities = drawn(np.log([1, 4, 2, 3]), sampling, 3000)
+    counts = np.bincount(tokens, minlength=4)
     np.testing.assert_allclose(counts / 3000, shares, atol=0.03)
     assert np.array_equal(counts > 0, shares > 0)
+    np.testing.assert_allclose(np.exp(log_probabilities), shares[tokens], rtol=1e-6)
 
 
 @given(st.lists(st.sampled_from([-1, -0.0, 0, 0.5, 1]), min_size=1, max_size=300), st.integers(1, 310))
-def test_top_k_breaks_ties_for_the_lower_id_at_its_edge_and_within(values, top_k):
+def test_top_k_breaks_ties_for_the_lower_id_at_its_edge(values, top_k):
     logits = np.array(values, np.float32)
-    kept = sorted(range(len(values)), key=lambda token: (-values[token], token))[:top_k]
-    sampler, of_the_kept = Sampler(2, top_k, None, seed=1), Sampler(2, None, None, seed=1)
-    for _ in range(20):
-        assert sampler.choose(logits) == kept[of_the_kept.choose(logits[kept])]
+    kept = np.sort(sorted(range(len(values)), key=lambda token: (-values[token], token))[:top_k])
+    of_the_kept, _ = drawn(logits[kept], Sampling(temperature=2), 20)
+    assert np.array_equal(drawn(logits, Sampling(temperature=2, top_k=top_k), 20)[0], kept[of_the_kept])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_k": 2},
+        {"top_p": 0.5},
+        {"top_p": 1e-300, "repetition_penalty": 1e-300},
+        {"temperature": 1e300, "repetition_penalty": 1e300},
+        {"temperature": 1e-300, "min_p": 1},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "logits", [[-0.0, 0, -0.0, 0], [3e38, -3e38, 3e38, 1e-40]], ids=["zeros", "extremes"]
+)
+def test_both_devices_choose_alike_at_the_edges(logits, settings):
+    ours, theirs = (drawn(logits, Sampling(**settings), 6, [1, 2], device) for device in ("cpu", "cuda"))
+    assert np.array_equal(ours[0], theirs[0])
+    np.testing.assert_allclose(ours[1], theirs[1], atol=1e-6, equal_nan=False)
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ class GgufModel:
 
 
 def _add_sampling(writer: gguf.GGUFWriter, sampling: Sampling, config: DecoderConfig) -> None:
-    settings = sampling.under()
+    settings = sampling.under().given
     for name, key in _SAMPLING.items():
         if name in settings:
             writer.add_float32(f"general.sampling.{key}", settings[name])

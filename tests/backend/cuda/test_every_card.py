@@ -21,7 +21,7 @@ NO_WIDE_LOADS |= {"softmax_merge", "softmax_read"}
 NO_WIDE_LOADS |= {"dequantize"}  # which reads a quarter of what it writes
 NO_WIDE_STORES = NO_WIDE_LOADS - {"dropout_mask", "dequantize"} | {
     *("sum_squares", "matrix_squares", "sum_rows", "fingerprint", "flag_nonfinite", "log_probabilities"),
-    *("attention", "attention_backward_queries", "attention_backward_keys", "decode_parts"),
+    *("attention", "attention_backward_queries", "attention_backward_keys", "decode_parts", "choose"),
     "dropped_matmul",
 }
 # These read floats beside their 16-bit output, and so store four values at a time.

@@ -55,6 +55,7 @@ STRETCHES = {
         Stretch((runs([60, 4]), Heads(1, 1, 32)), 64, 2**26 + 64, blocks=1, backwards=("forward", "queries")),
     ],
     "decode": [Stretch((1, 2, 3, 5, Heads(8, 4, 2)), 1, 2**27 + 9)],
+    "choose": [Stretch((5, 46), 5, 2**26)],
     "swiglu": [Stretch((3, 40), 3, 2**26), Stretch((3, 40, True), 3, 2**26, sums=False)],
     "cross_entropy": [Stretch((4, 2**14 - 7, 7), 4, 2**17, blocks=4, reach=2**18)],
     "softmax": [Stretch((5, 3), 5, FLAT - 2**17, reach=2**12)],

@@ -1,0 +1,126 @@
+"""Many prompts at once: each gets the answer that it would get alone."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import gpudrop as gd
+from gpudrop.backend import ops, watch
+from gpudrop.model.decoding import Sampling
+from gpudrop.model.generation import STEPS_A_WAIT, Prompt, TextGenerator
+from tests import emulator
+from tests.model.test_state import CONFIG, Averaging, Sharing, model_of
+
+PROMPTS = [
+    Prompt(np.random.default_rng(length).integers(1, 11, size=length), most, number)
+    for number, (length, most) in enumerate([(9, 4), (1, 11), (3, 2), (14, 9), (6, 5)])
+]
+Uncached = type("Uncached", (Averaging,), {"cacheable": False})
+
+
+def generator_of(model, sampling=None, ends=lambda ids: ids[-1] < 2, **options):
+    return TextGenerator(model.network, sampling or Sampling(), ends, **{"rows": 3, "capacity": 20} | options)
+
+
+def by_number(generator, prompts=PROMPTS, seed=1):
+    return {(one.prompt.number, one.sample): one for one in generator.answers(prompts, seed)}
+
+
+def contents(answers):
+    return {key: (one.ids, one.log_probabilities) for key, one in answers.items()}
+
+
+@pytest.mark.parametrize(
+    ("block", "device"), [(gd.Block, "cpu"), (Averaging, "cpu"), (Sharing, "cuda"), (Uncached, "cpu")]
+)
+def test_each_sample_has_the_model_s_probabilities_and_the_tokens_that_it_has_alone(block, device):
+    model, sampling = model_of(block, device), Sampling(temperature=0.7)
+    answers = by_number(generator_of(model, sampling, samples=2))
+    assert len({tuple(one.ids) for one in answers.values()}) > len(PROMPTS)
+    assert {one.ended for one in answers.values()} == {False, True}
+    reference = model_of(block)
+    alone = by_number(generator_of(reference, sampling, rows=1, samples=2), PROMPTS[::-1])
+    for key, one in answers.items():
+        prompt = one.prompt.ids.tolist()
+        assert one.ids == alone[key].ids
+        assert one.ids[-1] < 2 if one.ended else len(one.ids) == min(one.prompt.max_tokens, 21 - len(prompt))
+        logits = reference.logits([prompt + one.ids[:-1]])[0, len(prompt) - 1 :]
+        expected = gd.log_probabilities(logits / 0.7, one.ids).numpy()
+        np.testing.assert_allclose(one.log_probabilities, expected, atol=1e-5)
+
+
+def test_in_float32_greedy_answers_are_those_of_one_prompt_at_a_time():
+    model = gd.Decoder(replace(CONFIG, width=32, tied=False), device="cpu")
+    answers = by_number(
+        generator_of(model, Sampling(temperature=0, repetition_penalty=3), lambda ids: False, capacity=30)
+    )
+    for prompt in PROMPTS:
+        text = prompt.ids.tolist()
+        for _ in range(prompt.max_tokens):
+            logits = model.logits([text]).numpy()[0, -1]
+            logits[text] = np.where(logits[text] < 0, logits[text] * 3, logits[text] / 3)
+            text.append(int(logits.argmax()))
+        assert answers[prompt.number, 0].ids == text[len(prompt.ids) :]
+
+
+def test_a_prompt_goes_once_through_the_training_attention_for_all_its_samples():
+    lengths = []
+
+    def note(op, arguments, place):
+        if op.name == ops.attention.__name__:
+            lengths.append(arguments["qkv"].shape[1])
+
+    with watch.setting(watch.observer, note):
+        by_number(generator_of(model_of(gd.Block), samples=4))
+    assert lengths == [len(one.ids) - 1 for one in PROMPTS if len(one.ids) > 1 for _ in range(CONFIG.layers)]
+
+
+def test_offload_changes_no_bit_of_an_answer():
+    def answers(offload):
+        model = model_of(Averaging, "cuda", offload=offload)
+        return contents(by_number(generator_of(model, rows=2, samples=2), PROMPTS[::2]))
+
+    assert answers("all") == answers("none")
+
+
+@pytest.mark.emulated
+def test_a_step_is_one_graph_and_the_host_waits_only_now_and_then():
+    generator, prompt = generator_of(model_of(gd.Block, "cuda"), ends=lambda ids: False), PROMPTS[1]
+    by_number(generator, [prompt._replace(max_tokens=2)])
+    emulator.stats.reset()
+    by_number(generator, [prompt._replace(max_tokens=2 * STEPS_A_WAIT)])
+    assert (emulator.stats.graph_launches, emulator.stats.waits) == (2 * STEPS_A_WAIT, 2)
+    assert emulator.stats.allocations == emulator.stats.graphs_made == 0
+
+
+def test_it_serves_a_trainer_between_updates_in_its_arena_and_changes_no_bit_of_it():
+    def trained(generating):
+        model = model_of(gd.Block)
+        trainer = gd.Trainer(model, gd.AdamW(model.parameters(), lr=0.1))
+        generator, seen = generator_of(model), []
+        for _ in range(3):
+            trainer.step(gd.Batch([[1, 2, 3]], [[2, 3, 4]]))
+            if generating:
+                seen.append(contents(by_number(generator)))
+                assert seen[-1] == contents(by_number(generator_of(model)))
+        assert not seen or seen[0] != seen[-1]
+        return trainer.fingerprint()
+
+    assert trained(True) == trained(False)
+
+
+def test_answers_cannot_go_on_after_the_weights_change_or_another_prompt_begins():
+    model = model_of(gd.Block)
+    generator = generator_of(model, ends=lambda ids: False)
+    first, second = generator.growing(PROMPTS[:1], 0), generator.growing(PROMPTS[:1], 0)
+    next(first), next(second)
+    with pytest.raises(gd.StateError, match="a later prompt"):
+        next(first)
+    model.parameters()["final_gain"].assign(np.full(8, np.inf))
+    with pytest.raises(gd.StateError, match="weights changed"):
+        next(second)
+    with pytest.raises(gd.NonFiniteError, match="no token can be chosen"):
+        by_number(generator)
+    with pytest.raises(gd.InputError, match="1 to 20 tokens"):
+        by_number(generator, [Prompt(np.ones(21, int), 1)])
