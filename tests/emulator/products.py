@@ -5,7 +5,7 @@ from ctypes import c_bool, c_double, c_int64, c_uint32, c_uint64
 
 from .work import Footprint, edges
 
-ELEMENT_BYTES = (2, 2, 4, 8)
+ELEMENT_BYTES = (2, 2, 4, 8, 1, 4)
 
 
 class Matrix(ctypes.Structure):

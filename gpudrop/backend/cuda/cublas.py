@@ -10,11 +10,16 @@ from typing import NamedTuple
 
 from gpudrop.backend.card import Card
 from gpudrop.backend.cuda import libraries
-from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, DType
 from gpudrop.base.errors import DeviceError, OutOfMemoryError
 
-_DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}
-_COMPUTE_32F, _COMPUTE_64F = 68, 70  # 32F is true float32: TF32 needs a compute type of its own
+_DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14, INT8: 3, INT32: 10}
+# The type of alpha and beta, and the compute type. 32F is true float32: TF32 needs a compute type of its own.
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32I = (c_float, 68), (c_double, 70), (c_int, 72)
+_COMPUTE_TYPES: dict[DType, tuple[type[c_float | c_double | c_int], int]] = {
+    FLOAT64: _COMPUTE_64F,
+    INT8: _COMPUTE_32I,
+}
 _DEFAULT_ALGORITHM = -1
 _NO_REDUCED_PRECISION_REDUCTION = 16  # split products are summed in float32
 _ALLOC_FAILED = 3
@@ -76,7 +81,7 @@ class Cublas:
         """cuBLAS is column-major, so it reads each matrix as its transpose and is asked for `out.T = b.T @ a.T`."""
         if (side := max(a.rows, a.columns, b.rows, b.columns, out.stacked)) > _LONGEST_SIDE:
             raise DeviceError(f"cuBLAS cannot multiply a matrix with a side of {side:,}")
-        scalar, compute = (c_double, _COMPUTE_64F) if a.dtype == FLOAT64 else (c_float, _COMPUTE_32F)
+        scalar, compute = _COMPUTE_TYPES.get(a.dtype, _COMPUTE_32F)
         self._call(
             "cublasGemmEx" if out.stacked == 1 else "cublasGemmStridedBatchedEx",
             self._handle,

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple, Protocol
 
 from gpudrop.backend.array import Array
 from gpudrop.backend.card import Card
-from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, DType
 
 Argument = Array | int | float | bool | None
 Grid = int | tuple[int, ...]
 
 C_TYPES = {FLOAT64: "double", FLOAT32: "float", BFLOAT16: "bf16", FLOAT16: "f16"}
+_INT8_GAIN = 3  # over 16 bits, as it is modelled for a GeForce card
 
 
 class Kernel(NamedTuple):
@@ -47,7 +48,7 @@ class Launcher(Protocol):
         """Start a `cupy.RawKernel`, whose numbers are NumPy's and so have their types."""
 
     def gemm(self, a: Array, b: Array, out: Array, transpose_a: bool, transpose_b: bool, add: bool) -> None:
-        """`ops.matmul`, for matrices with no empty side."""
+        """`ops.matmul`, for matrices with no empty side. It also takes int8 to int32, if only `b` is transposed."""
 
 
 @dataclass
@@ -56,7 +57,7 @@ class DryLauncher:
 
     card: Card
     launches: list[Launch] = field(default_factory=list)
-    flops: int = 0  # of the products
+    flops: int = 0  # of the products, with those in int8 as the floats that would take as long
 
     def launch(self, kernel: Kernel, grid: Grid, threads: int, *arguments: Argument, shared: int = 0) -> None:
         self.launches.append(Launch(kernel, threads, shared))
@@ -65,4 +66,5 @@ class DryLauncher:
         """Nothing runs, or is compiled."""
 
     def gemm(self, a: Array, b: Array, out: Array, transpose_a: bool, transpose_b: bool, add: bool) -> None:
-        self.flops += 2 * out.size * a.shape[-2 if transpose_a else -1]
+        flops = 2 * out.size * a.shape[-2 if transpose_a else -1]
+        self.flops += flops // _INT8_GAIN if a.dtype == INT8 else flops

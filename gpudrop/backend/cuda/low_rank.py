@@ -8,13 +8,13 @@ from gpudrop.backend.cuda.reduce import sum_middle
 
 
 def low_rank(gpu: Launcher, low: Array, b: Array, scales: Array, out: Array) -> None:
-    matmul(gpu, low, _diagonal(gpu, b, scales), out, True, True, False)
+    matmul(gpu, low, diagonal(gpu, b, scales), out, True, True, False)
 
 
 def low_rank_backward(
     gpu: Launcher, dout: Array, low: Array, b: Array, scales: Array, dlow: Array, db: Array | None
 ) -> None:
-    matmul(gpu, _diagonal(gpu, b, scales), dout, dlow, True, True, False)
+    matmul(gpu, diagonal(gpu, b, scales), dout, dlow, True, True, False)
     if db is not None:
         spread = db.like((*scales.shape[:2], b.shape[1]))
         matmul(gpu, dout, low, spread.reshape(b.shape[0], low.shape[0]), True, True, False)
@@ -22,7 +22,7 @@ def low_rank_backward(
         sum_middle(gpu, spread, db)
 
 
-def _diagonal(gpu: Launcher, b: Array, scales: Array) -> Array:
+def diagonal(gpu: Launcher, b: Array, scales: Array) -> Array:
     (outputs, adapters, _), rank = scales.shape, b.shape[1]
     spread = b.like((outputs, adapters, rank))
     binary(gpu, b.reshape(outputs, 1, rank), scales, spread, "mul")

@@ -30,12 +30,18 @@ std::optional<Element> element_of(cudaDataType type) {
     case CUDA_R_16BF: return Element::kBf16;
     case CUDA_R_32F: return Element::kF32;
     case CUDA_R_64F: return Element::kF64;
+    case CUDA_R_8I: return Element::kI8;
+    case CUDA_R_32I: return Element::kI32;
     default: return std::nullopt;
   }
 }
 
 // The real-valued rows of the manual's table for cublasGemmEx that accumulate in full precision.
 bool is_supported(Element input, Element output, cublasComputeType_t compute) {
+  if (compute == CUBLAS_COMPUTE_32I || compute == CUBLAS_COMPUTE_32I_PEDANTIC) {
+    return input == Element::kI8 && output == Element::kI32;
+  }
+  if (input == Element::kI8 || input == Element::kI32) return false;  // int8 into floats is not imitated
   if (compute == CUBLAS_COMPUTE_64F || compute == CUBLAS_COMPUTE_64F_PEDANTIC) {
     return input == Element::kF64 && output == Element::kF64;
   }
@@ -55,6 +61,14 @@ Matrix stored(const void* data, Element element, cublasOperation_t operation, in
   bool transposed = operation != CUBLAS_OP_N;
   auto bytes = static_cast<u8*>(const_cast<void*>(data));
   return {bytes, transposed ? columns : rows, transposed ? rows : columns, stride, element, transposed, step};
+}
+
+// The rules of the int8 kernels for tensor cores. Some cards take other layouts slowly, and others not at all.
+bool suits_int8(const Gemm& gemm) {
+  for (const Matrix& matrix : {gemm.a, gemm.b}) {
+    if (u64(matrix.data) % 4 || matrix.stride % 4 || matrix.step % 4 || matrix.rows % 4) return false;
+  }
+  return gemm.a.transposed && !gemm.b.transposed && gemm.c.rows % 4 == 0;
 }
 
 // The real library picks a kernel by all of these, and each kernel sums in its own order.
@@ -173,6 +187,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
   if (allocation_at(u64(alpha)) || allocation_at(u64(beta))) return CUBLAS_STATUS_INVALID_VALUE;
 
   auto scalar = [&](const void* value) -> f64 {
+    if (input == Element::kI8) return *static_cast<const s32*>(value);
     return input == Element::kF64 ? *static_cast<const f64*>(value) : *static_cast<const f32*>(value);
   };
   Gemm gemm{.a = stored(a, *input, transa, m, k, lda, a_step),
@@ -188,6 +203,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
       return CUBLAS_STATUS_INVALID_VALUE;
     }
   }
+  if (input == Element::kI8 && !suits_int8(gemm)) return CUBLAS_STATUS_NOT_SUPPORTED;
   if (m == 0 || n == 0 || count == 0) return CUBLAS_STATUS_SUCCESS;
 
   gemm.algorithm = choose_algorithm(*handle, gemm);

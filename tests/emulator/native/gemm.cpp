@@ -8,7 +8,7 @@
 namespace emulator {
 namespace {
 
-// Calls visit(T{}) with the C++ type of an element.
+// Calls visit(T{}) with the C++ type of a float element.
 template <class Visit>
 void with_type(Element element, Visit visit) {
   switch (element) {
@@ -16,6 +16,7 @@ void with_type(Element element, Visit visit) {
     case Element::kBf16: return visit(bf16{});
     case Element::kF32: return visit(f32{});
     case Element::kF64: return visit(f64{});
+    default: return;
   }
 }
 
@@ -132,6 +133,21 @@ void multiply(const Gemm& gemm, s64 depth) {
   }
 }
 
+// Int8 into int32, with both operands along the sum. It wraps, as the hardware does.
+void multiply_integers(const Gemm& gemm, s64 depth) {
+  s32 alpha = gemm.alpha, beta = gemm.beta;
+  for (s64 column = 0; column < gemm.c.columns; ++column) {
+    auto b = reinterpret_cast<const signed char*>(gemm.b.data) + column * gemm.b.stride;
+    s32* target = reinterpret_cast<s32*>(gemm.c.data) + column * gemm.c.stride;
+    for (s64 row = 0; row < gemm.c.rows; ++row) {
+      auto a = reinterpret_cast<const signed char*>(gemm.a.data) + row * gemm.a.stride;
+      s32 sum = 0;
+      for (s64 k = 0; k < depth; ++k) sum += a[k] * b[k];
+      target[row] = alpha * sum + (beta ? beta * target[row] : 0);
+    }
+  }
+}
+
 // Only its two ends, since all of it would cost more than a small product does.
 void spoil_workspace(u64 address, u64 size) {
   u8* states = states_of(address, size, "the workspace");
@@ -157,6 +173,7 @@ void run_member(Gemm gemm, s64 index) {
     b.require_all_written("B");
     if (c.overlaps(a) || c.overlaps(b)) fail("overlap", kHost, "C overlaps %s", c.overlaps(a) ? "A" : "B");
   }
+  if (gemm.c.element == Element::kI32) multiply_integers(gemm, depth);
   with_type(gemm.c.element, [&]<class Stored>(Stored) {
     multiply<std::conditional_t<std::is_same_v<Stored, f64>, f64, f32>, Stored>(gemm, depth);
   });

@@ -5,10 +5,11 @@
 
 namespace emulator {
 
-enum class Element : u32 { kF16, kBf16, kF32, kF64 };
+enum class Element : u32 { kF16, kBf16, kF32, kF64, kI8, kI32 };
 
 inline u64 size_of(Element element) {
-  return element == Element::kF64 ? 8 : element == Element::kF32 ? 4 : 2;
+  constexpr u64 kSizes[] = {2, 2, 4, 8, 1, 4};
+  return kSizes[u32(element)];
 }
 
 // Column-major, as stored: before any transposition.

@@ -150,6 +150,21 @@ def test_a_workspace_must_be_aligned_and_is_overwritten(cublas):
         workspace.get()
 
 
+def test_int8_sums_are_exact_and_only_the_tensor_cores_layout_is_taken(cublas):
+    a, b = (np.random.default_rng(n).integers(-128, 128, (2048, n), np.int8).copy("F") for n in (8, 5))
+    a[:, 0] = b[:, 0] = 127
+    a[0, 0] = 126  # so that this sum is odd, and beyond float32
+    operands = cupy.asarray(a), cupy.asarray(b), blank(8, 5, np.int32)
+    assert cublas.gemm(*operands, transa=1) == SUCCESS
+    assert (operands[2].get() == a.T.astype(np.int64) @ b).all()
+    misaligned = ctypes.c_void_p(operands[1].data.ptr + 2)
+    for change in (
+        *({"k": 2046}, {"m": 6}, {"lda": 2050}, {"ldb": 2050}, {"b": misaligned}),
+        *({"transa": 0}, {"transb": 1}, {"compute": 68}, {"c_type": 3}),
+    ):
+        assert cublas.gemm(*operands, **{"transa": 1} | change) == NOT_SUPPORTED, change
+
+
 def test_bfloat16_needs_sm_80():
     with emulator.imitating("sm_75"):
         assert Cublas().gemm(matrix(8, 8, bfloat16), matrix(8, 8, bfloat16), blank(8, 8)) == ARCH_MISMATCH

@@ -88,7 +88,7 @@ def assert_same_bits(actual, expected):
 class Cublas:
     """A handle, reached the way gpudrop reaches it. Calls return cuBLAS's status."""
 
-    TYPES = ((np.float32, 0), (np.float64, 1), (np.float16, 2), (bfloat16, 14))
+    TYPES = ((np.float32, 0), (np.float64, 1), (np.float16, 2), (bfloat16, 14), (np.int8, 3), (np.int32, 10))
 
     def __init__(self):
         self.library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
@@ -100,12 +100,13 @@ class Cublas:
 
     def gemm(self, a, b, c, /, *, transa=0, transb=0, alpha=1.0, beta=0.0, **changes):
         """Takes Fortran-ordered arrays, or views of them. A third axis is a batch. `changes` overrides by name."""
-        scalar = ctypes.c_double if c.dtype == np.float64 else ctypes.c_float
+        kinds = {"float64": (ctypes.c_double, 70), "int32": (lambda value: ctypes.c_int(int(value)), 72)}
+        scalar, compute = kinds.get(c.dtype.name, (ctypes.c_float, 68))
         arguments = {"transa": transa, "transb": transb, "m": c.shape[0], "n": c.shape[1]}
         arguments |= {"k": a.shape[0 if transa else 1], "alpha": ctypes.byref(scalar(alpha))}
         arguments |= self._matrix("a", a) | self._matrix("b", b) | {"beta": ctypes.byref(scalar(beta))}
         arguments |= self._matrix("c", c) | ({"count": c.shape[2]} if c.ndim == 3 else {})
-        arguments |= {"compute": 70 if c.dtype == np.float64 else 68, "algo": -1}
+        arguments |= {"compute": compute, "algo": -1}
         return (self.GemmStridedBatchedEx if c.ndim == 3 else self.GemmEx)(*(arguments | changes).values())
 
     def _matrix(self, name, array):
