@@ -64,6 +64,7 @@ def sample_cases(samples, sizes):
         samples.dropped_matmul(rows, width, 16, 3),
         samples.low_rank(rows, 16, (width, width, width)),
         samples.dequantize(rows, width),
+        samples.int8(rows, width, 3 * width),
         samples.rmsnorm(rows, width, varied=True),
         samples.swiglu(rows, 2 * width),
         samples.dropout(rows * width),

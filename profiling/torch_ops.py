@@ -226,6 +226,32 @@ def dequantize(codes, maxima, nested, tables, out, **_):
     return work
 
 
+def _int8_product(x, before, matrix, after, width):
+    """In float32 butterflies, as a rounding that differed would change codes."""
+
+    def turned(rows):
+        for level in range(6):
+            first, second = rows.view(-1, 2, 2**level).unbind(1)
+            rows = torch.stack([first + second, first - second], 1).view(rows.shape)
+        return rows
+
+    rows = turned(F.pad(x.float(), (0, matrix.shape[0] - x.shape[1]))) * before
+    peaks = rows.abs().amax(1, keepdim=True)
+    codes = (rows * (torch.full_like(peaks, ops.INT8_MOST) / peaks)).round().to(torch.int8)
+    sums = turned(torch._int_mm(codes, matrix).float() * after)
+    return (sums * (peaks / (ops.INT8_MOST * ops.INT8_BLOCK)))[:, :width].type_as(x)
+
+
+@equivalent
+def int8_matmul(x, codes, factors, out, **_):
+    return lambda: {"out": _int8_product(x, 1, codes.T, factors, out.shape[1])}
+
+
+@equivalent
+def int8_matmul_backward(dy, codes, factors, dx, **_):
+    return lambda: {"dx": _int8_product(dy, factors, codes.T.contiguous().T, 1, dx.shape[1])}
+
+
 def _gated(gate_up):
     gate, up = gate_up.chunk(2, -1)
     return F.silu(gate) * up

@@ -21,6 +21,7 @@ QUINTIC = 3.4445, -4.7750, 2.0315  # Muon's: steep at 0, at the price of singula
 LEAST_NORM = 1e-7
 NF4_BLOCK, NF4_NESTED = 64, 256  # the elements that share a maximum, and the maxima that share a nested one
 NF4_TABLES = NF4_NESTED + 16 + 1
+INT8_BLOCK, INT8_MOST = 64, 127  # the columns that are rotated together, and the largest code
 
 Unary = Literal["copy", "relu", "gelu", "silu", "tanh", "sqrt", "exp", "log", "sigmoid"]
 Binary = Literal["add", "sub", "mul", "div", "keep"]
@@ -161,6 +162,37 @@ def dequantize(
     Given `nested`, a maximum is a byte that stands for `table[byte] * nested + offset`. `tables` holds that table,
     the 16 levels and the offset.
     """
+
+
+@op("int8", writes="out")
+def int8_matmul(
+    x: Array,
+    codes: Array,
+    factors: Array,
+    out: Array,
+    low: Array | None = None,
+    b: Array | None = None,
+    scales: Array | None = None,
+) -> None:
+    """`out = ((q(x @ H) @ codes.T) * factors) @ H`, plus any adapters' `low_rank(low, b, scales)`.
+
+    `H` is block-diagonal, of Hadamard's blocks of `INT8_BLOCK` over 8, and so its own inverse. `q` rounds each row to
+    a 127th of its peak, and the sums are exact. `codes` is int8, with both sides padded to whole blocks, and its
+    rows' `factors` are float32. A row that is not finite gives a row of NaNs.
+    """
+
+
+@op("int8", updates="dx")
+def int8_matmul_backward(
+    dy: Array,
+    codes: Array,
+    factors: Array,
+    dx: Array,
+    dlow: Array | None = None,
+    a: Array | None = None,
+    add: bool = False,
+) -> None:
+    """`dx = (q((dy @ H) * factors) @ codes) @ H`, plus any `dlow.T @ a`. With `add`, it is added to `dx`."""
 
 
 @op("embedding", writes="out", updates="flag", gathers="table")

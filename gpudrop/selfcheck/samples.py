@@ -9,10 +9,12 @@ import numpy as np
 
 from gpudrop.autograd.tokens import buckets, visibility
 from gpudrop.backend.array import Shape
-from gpudrop.backend.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, HostArray, wide
+from gpudrop.backend.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT64, DType, HostArray, wide
 from gpudrop.backend.ops import (
     CHUNK,
     IGNORE,
+    INT8_BLOCK,
+    INT8_MOST,
     NF4_BLOCK,
     NF4_NESTED,
     NF4_TABLES,
@@ -106,6 +108,23 @@ class Samples:
         given = {"codes": codes, "tables": tables, "out": out, "halves": halves, "exact": True}
         yield self._case("dequantize", **given, maxima=maxima, nested=nested)
         yield self._case("dequantize", **given, maxima=self._noise(maxima.shape, FLOAT32), nested=None)
+
+    def int8(self, rows: int, inputs: int, outputs: int, rank: int = 3) -> Iterator[Case]:
+        """Without adapters, the products are exact. The last has an infinity in its last row."""
+        shape = tuple(-(-side // INT8_BLOCK) * INT8_BLOCK for side in (outputs, inputs))
+        codes = (self._below(2 * INT8_MOST + 1, math.prod(shape)) - INT8_MOST).astype(INT8).reshape(shape)
+        matrix: dict[str, Any] = {"codes": codes, "factors": self._noise(shape[:1], FLOAT32, 1e-3)}
+        x, y = self._noise((rows, inputs)), self._noise((rows, outputs))
+        yield self._case("int8_matmul", exact=True, x=x, **matrix, out=y)
+        for add in (False, True):
+            yield self._case("int8_matmul_backward", exact=True, dy=y, **matrix, dx=x, add=add)
+        up = dict(next(self.low_rank(rows, rank, (outputs - outputs // 2, outputs // 2))).arguments)
+        yield self._case("int8_matmul", x=x, **matrix, **up)
+        a = self._noise((len(up["low"]), inputs))
+        yield self._case("int8_matmul_backward", dy=y, **matrix, dx=x, dlow=up["low"], a=a)
+        spoiled = x.copy()
+        spoiled[-1, -1] = np.inf
+        yield self._case("int8_matmul", x=spoiled, **matrix, out=y)
 
     def dropout(self, size: int) -> Iterator[Case]:
         x, flag = self._noise((size,)), np.zeros(1)

@@ -59,6 +59,12 @@ def varied_cases(dtype: DType, head_size: int) -> Iterator[Case]:
     yield from _elementwise(dtype, "binary", "mul")
 
 
+def int8_cases(dtype: DType) -> Iterator[Case]:
+    """Rows that are few, as in decoding, may get another of cuBLAS's kernels."""
+    yield from Samples(dtype).int8(150, 1100, 200, 12)
+    yield from Samples(dtype).int8(1, 128, 64)
+
+
 def muon_cases(dtype: DType) -> Iterator[Case]:
     yield from Samples(dtype).muon(2, 40, 840)
     yield from Samples(dtype).muon(1, 65, 46)
@@ -86,6 +92,7 @@ def all_cases(dtype: DType, head_sizes: tuple[int, ...]) -> Iterator[Case]:
     yield from training_cases(dtype, first)
     yield from varied_cases(dtype, first)
     yield from muon_cases(dtype)
+    yield from int8_cases(dtype)
     for size in others:
         yield from _attention(samples, size)
     for size in head_sizes:

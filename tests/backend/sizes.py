@@ -48,6 +48,14 @@ SIZES = {
     "low_rank": [(1, 1, (1,)), (7, 3, (-2, 9, -1, 46, -5)), (33, 16, (65, 24, 24))],
     "embedding": [(1, 1, 1), (33, 5, 6), (40, 3, 65), (7, 300, 1030), (40, 3, 1031, True, True)],
     "dequantize": [(1, 1), (7, 9), (12, 46, Halves(6, 4)), (8, 8), (520, 72, Halves(8, 6)), (2, 16_387)],
+    "int8": [  # rows, inputs, outputs, rank
+        (1, 1, 1, 1),
+        (7, 46, 65),
+        (130, 128, 72, 20),  # three turns of ranks
+        (3, 64, 64, 33),  # whose adapters go to cuBLAS
+        (2, 2100, 1100),  # several warps, and sums that float32 cannot take whole
+        (2, 24_576 + 2 * 6144 + 9, 3),  # beyond what a block keeps of a row
+    ],
     "dropout": [(1,), (7,), (8,), (9,), (4097,)],
     "rmsnorm": [
         *[(1, 1), (3, 6), (4, 46), (13, 65), (5, 512), (5125, 8), (6, 3 * 4096 + 5)],

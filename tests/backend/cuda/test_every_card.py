@@ -23,9 +23,10 @@ NO_WIDE_STORES = NO_WIDE_LOADS - {"dropout_mask", "dequantize"} | {
     *("sum_squares", "matrix_squares", "sum_rows", "fingerprint", "flag_nonfinite", "log_probabilities"),
     *("attention", "attention_backward_queries", "attention_backward_keys", "decode_parts", "choose"),
     "dropped_matmul",
+    "int8_round",  # which writes half of what it reads
 }
 # These read floats beside their 16-bit output, and so store four values at a time.
-HALF_STORES = {"rope", "qkv", "qkv_backward", "flash_add_shares", "normalize", "add_parts"}
+HALF_STORES = {"rope", "qkv", "qkv_backward", "flash_add_shares", "normalize", "add_parts", "int8_finish"}
 HALF_LOADS = {"embedding", "sum_runs"}  # and these write floats from 16-bit values
 ATOMIC = r"(ATOM[GS]?|REDG?)\b"
 

@@ -174,8 +174,8 @@ def without_sums(case, monkeypatch):
 
 
 def test_every_family_with_kernels_of_ours_is_stretched():
-    """Quantized matrices are held below 2^31 elements, and Muon's and the adapters' have tests of their own."""
-    assert STRETCHES.keys() == SIZES.keys() - {*BY_CUBLAS, "dequantize", "muon", "dropped_matmul"}
+    """NF4's and int8's launches stay below 2^31 elements, and Muon's and the adapters' have tests of their own."""
+    assert STRETCHES.keys() == SIZES.keys() - {*BY_CUBLAS, "dequantize", "int8", "muon", "dropped_matmul"}
 
 
 @pytest.mark.parametrize("end", ["last", "first"])
