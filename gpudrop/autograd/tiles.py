@@ -78,6 +78,11 @@ def spans(rows: int, length: int) -> list[Span]:
     ]
 
 
+def heaviest_lengths(most: int) -> list[int]:
+    """The lengths up to `most` at which a row may take most memory. A shorter row may have longer tiles."""
+    return sorted({most, min(most, LONGEST), most // LONGEST * LONGEST} - {0})
+
+
 class Tile(Tokens):
     """The tokens of one tile. They have their ids, positions and dropout, and nothing that reaches to other tokens."""
 

@@ -9,6 +9,7 @@ from typing import cast
 
 import numpy as np
 
+from gpudrop.autograd.tiles import heaviest_lengths
 from gpudrop.backend import dtypes
 from gpudrop.backend.card import Card
 from gpudrop.backend.dry import BeyondLimitError, DryBackend
@@ -214,7 +215,9 @@ def _alone(spec: JobSpec, backend: DryBackend, batch: Batch) -> Footprint:
     trainer.epoch(_with_fewer_targets(spec, batch))
     trainer.evaluate([batch])
     cache = model.cache()
-    model.decode(batch.inputs[:1], cache)
+    for prompt in heaviest_lengths(spec.config.context):
+        cache.clear()
+        model.decode(batch.inputs[:1, :prompt], cache)
     return _held(backend, model.network.arena().largest, kept)
 
 

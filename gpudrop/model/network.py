@@ -195,5 +195,5 @@ class Network:
             self.hidden_with(states, self.upload(Batch([[0]])))
 
         with recording_to(None):
-            dry_run(self.backend, one_token)
+            dry_run(self.backend, one_token, dict(self.arena().constants))  # which are then not made twice
         return found

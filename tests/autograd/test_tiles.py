@@ -153,7 +153,10 @@ def test_adapters_masks_do_not_depend_on_the_tile_on_tensor_cores(device, longes
 
 @pytest.mark.parametrize(
     ("name", "device"),
-    [("lora", "cpu"), *[pytest.param(name, "cuda", marks=pytest.mark.slow) for name in ("lora", "biased", "Gated")]],
+    [
+        ("lora", "cpu"),
+        *[pytest.param(name, "cuda", marks=pytest.mark.slow) for name in ("lora", "biased", "Gated")],
+    ],
     indirect=["device"],
 )
 def test_graphs_recomputation_and_offload_keep_the_bits(name, device, longest):

@@ -4,30 +4,29 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.autograd import tiles
+from tests.data.tools import write
 from tests.parallel.team import team
-from tests.runs.tools import GROUPED, outcome
-
-LONG = GROUPED | {"steps": 3, "eval_every": 3}
+from tests.runs.tools import BOOK, GROUPED, outcome
 
 
-def with_tiles_of_3(command, *arguments, **settings):
-    """Every rank runs this."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles, "LONGEST", 3)
-        return getattr(gd, command)(*arguments, **settings)
+def test_the_bits_are_the_same_resumed_and_recomputed(grouped, monkeypatch):
+    whole = grouped(steps=3)
+    monkeypatch.setattr(tiles, "LONGEST", 3)
+    unbroken, run = grouped(steps=3), grouped(steps=3, stop_after=1, recompute="block")
+    assert outcome(gd.resume(run, recompute="cheap")) == outcome(unbroken) != outcome(whole)
 
 
-def test_the_bits_are_the_same_resumed_and_recomputed(book, tmp_path):
-    unbroken = with_tiles_of_3("train", book, out=tmp_path / "unbroken", **LONG)
-    run = with_tiles_of_3("train", book, out=tmp_path / "broken", stop_after=1, recompute="block", **LONG)
-    assert outcome(with_tiles_of_3("resume", run, recompute="cheap")) == outcome(unbroken)
-    assert outcome(gd.train(book, out=tmp_path / "whole", **LONG)) != outcome(unbroken)
+def train_on_ranks(data, **settings):
+    return gd.train(data, **settings)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cut", ["none", "1:2"])
-def test_the_bits_are_the_same_on_two_ranks(book, tmp_path, cut):
-    settings = LONG | {"shape": {"layers": 2}}
-    alone = with_tiles_of_3("train", book, out=tmp_path / "alone", **settings)
-    run = team(2).run(with_tiles_of_3, "train", book, out=tmp_path / "ranks", cut=cut, **settings)
-    assert outcome(run) == outcome(alone)
+def test_the_bits_are_the_same_on_two_ranks_and_cut(train, tmp_path):
+    """With the real size of a tile, which the other rank has too."""
+    data = write(tmp_path / "long.txt", BOOK.decode(errors="ignore") * 9)
+    settings = GROUPED | {"shape": {"layers": 2, "window": 16}, "context": 4100, "batch": 1, "steps": 2}
+    settings["eval_every"] = 2
+    alone = outcome(train(data, **settings))
+    for cut in ("none", "1:2"):
+        run = team(2).run(train_on_ranks, data, out=tmp_path / cut[0], cut=cut, **settings)
+        assert outcome(run) == alone
