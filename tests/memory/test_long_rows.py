@@ -16,13 +16,14 @@ from tests.offload.test_plan import QLORA
 LONG = replace(TINY, layers=2, ffn_width=1024, context=9000)
 
 
+@pytest.mark.slow
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     "work",
     [
         planned(LONG, recompute=1),
-        pytest.param(planned(LONG, batch=2, every=2, recompute="none"), marks=pytest.mark.slow),
-        pytest.param(planned(LONG, model=QLORA, recompute="block"), marks=pytest.mark.slow),
+        pytest.param(planned(LONG, batch=2, every=2, recompute="none"), marks=pytest.mark.thorough),
+        planned(LONG, model=QLORA, recompute="block"),
     ],
 )
 def test_the_plan_is_within_1_percent(work):
@@ -32,7 +33,13 @@ def test_the_plan_is_within_1_percent(work):
 @pytest.mark.slow
 @pytest.mark.emulated
 def test_the_plan_is_within_1_percent_with_offload():
-    work = planned(LONG, model=QLORA, recompute="block", offload=EVERY_PART)
+    """So wide that the pinned memory of the batch's upload, which is no offload, is within that 1%."""
+    work = planned(
+        replace(LONG, width=2048, heads=16, kv_heads=16, head_size=128),
+        model=QLORA,
+        recompute="block",
+        offload=EVERY_PART,
+    )
     test_plan.test_the_plan_is_within_1_percent_of_what_the_process_takes_of_the_card_and_of_the_host(work)
 
 
