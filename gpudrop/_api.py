@@ -1,10 +1,13 @@
 """The public names, which `gpudrop` hands out."""
 
-from gpudrop.autograd.activations import exp, gelu, log, relu, sigmoid, silu, sqrt, swiglu, tanh
+from gpudrop.autograd.activations import exp, gelu, log, relu, sigmoid, silu, softplus, sqrt, swiglu, tanh
 from gpudrop.autograd.arithmetic import add, div, matmul, mean, mul, reshape, sub, sum
 from gpudrop.autograd.attention import attention
+from gpudrop.autograd.convolution import causal_convolution
 from gpudrop.autograd.creation import from_dlpack, he, tensor, xavier
 from gpudrop.autograd.custom import Function
+from gpudrop.autograd.delta import gated_delta_rule, gated_rms_norm
+from gpudrop.autograd.documents import document_bounds
 from gpudrop.autograd.embedding import embedding
 from gpudrop.autograd.layout import concatenate, transpose
 from gpudrop.autograd.losses import cross_entropy, mse
@@ -147,6 +150,7 @@ __all__ = [
     "__version__",
     "add",
     "attention",
+    "causal_convolution",
     "chat",
     "clip_grad_norm",
     "concatenate",
@@ -155,6 +159,7 @@ __all__ = [
     "diff",
     "div",
     "doctor",
+    "document_bounds",
     "dropout_mask",
     "embedding",
     "empty_like",
@@ -163,6 +168,8 @@ __all__ = [
     "export",
     "fingerprint",
     "from_dlpack",
+    "gated_delta_rule",
+    "gated_rms_norm",
     "gelu",
     "he",
     "inference_scale",
@@ -194,6 +201,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "softmax",
+    "softplus",
     "sqrt",
     "sub",
     "sum",

@@ -4,8 +4,8 @@
 #include "common/gelu.cuh"
 #include "common/pack.cuh"
 
-enum Unary { COPY, RELU, GELU, SILU, TANH, SQRT, EXP, LOG, SIGMOID };  // in the order of `ops.Unary`
-enum Binary { ADD, SUB, MUL, DIV, KEEP };                              // in the order of `ops.Binary`
+enum Unary { COPY, RELU, GELU, SILU, TANH, SQRT, EXP, LOG, SIGMOID, SOFTPLUS };  // in the order of `ops.Unary`
+enum Binary { ADD, SUB, MUL, DIV, KEEP };                                        // in the order of `ops.Binary`
 
 template <class T> using Values = Pack<Wide<T>, PACK<T>>;
 
@@ -29,6 +29,7 @@ template <class W> DEVICE W value_of(int kind, W x) {
     case EXP: return exp(x);
     case LOG: return log(x);
     case SIGMOID: return sigmoid_for<W>(x);
+    case SOFTPLUS: return (x > 0 ? x : 0) + log1p(exp(-fabs(x)));
     default: return x;
   }
 }
@@ -49,6 +50,7 @@ template <class W> DEVICE W slope_of(int kind, W x) {
     case EXP: return exp(x);
     case LOG: return 1 / x;
     case SIGMOID: return sigmoid_for<W>(x) * sigmoid_for<W>(-x);  // `1 - sigmoid` would be lost far above zero
+    case SOFTPLUS: return sigmoid_for<W>(x);
     default: return 1;
   }
 }

@@ -22,6 +22,7 @@ from profiling.timing import Clock, show, summary, torch_for
 
 # These touch only a sliver of their arrays, or have next to none.
 UNTIMED = {"cache_store", "mean_loss", "tally", "clip_factor", "softmax_merge", "softmax_read"}
+UNTIMED |= {"document_marks"}
 TOLERANCE = {
     "float32": 1e-4,
     "bfloat16": 1e-2,
@@ -66,6 +67,9 @@ def sample_cases(samples, sizes):
         samples.dequantize(rows, width),
         samples.int8(rows, width, 3 * width),
         samples.rmsnorm(rows, width, varied=True),
+        samples.convolution(runs(*[[length]] * 8), width, 4),
+        samples.delta(runs(*[[length]] * 8), ops.DeltaHeads(heads.kv, heads.query, heads.size, heads.size)),
+        samples.gated_norm(rows * heads.query, heads.size),
         samples.swiglu(rows, 2 * width),
         samples.dropout(rows * width),
         samples.cross_entropy(rows // 8, 16 * width, 0),

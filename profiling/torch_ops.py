@@ -334,6 +334,43 @@ def orthogonalize(x, out, steps, **_):
 
 
 @equivalent
+def convolution(x, weight, **_):
+    """For rows of one document, with SiLU."""
+    (channels, taps), weights = weight.shape, weight[:, None].type_as(x)
+    return lambda: {"out": F.silu(F.conv1d(F.pad(x.mT, (taps - 1, 0)), weights, groups=channels)).mT}
+
+
+@equivalent
+def delta_rule(qkv, beta_logit, log_decay, out, heads, **_):
+    """For rows of one document, in chunks and in float32, as a model does that has no kernel for it."""
+
+    def work():
+        q, k, v = qkv.float().split([heads.key * heads.key_size] * 2 + [out.shape[2]], dim=2)
+        q, k = (
+            x.unflatten(2, (heads.key, -1)).repeat_interleave(heads.value // heads.key, 2) for x in (q, k)
+        )
+        q, k = (x * (x.square().sum(3, keepdim=True) + ops.DELTA_EPS).rsqrt() for x in (q, k))
+        gates = beta_logit.sigmoid()[..., None], log_decay.clamp(ops.LEAST_LOG_DECAY)[..., None]
+        whole = q / math.sqrt(heads.key_size), k, v.unflatten(2, (heads.value, -1)), *gates
+        state, results = q.new_zeros(len(q), heads.value, heads.key_size, heads.value_size), []
+        for q, k, v, beta, g in zip(*(x.transpose(1, 2).split(64, 2) for x in whole), strict=True):
+            total = g.cumsum(2)
+            fade, entering = (total - total.mT).tril().exp().tril(), total.exp()
+            wanted = beta * (v - entering * k @ state)
+            u = torch.linalg.solve_triangular(beta * k @ k.mT * fade, wanted, upper=False, unitriangular=True)
+            results.append(entering * q @ state + (q @ k.mT * fade) @ u)
+            state = entering[:, :, -1:] * state + (fade[:, :, -1, :, None] * k).mT @ u
+        return {"out": torch.cat(results, 2).transpose(1, 2).flatten(2).type_as(out)}
+
+    return work
+
+
+@equivalent
+def gated_norm(x, gate, gain, eps, **_):
+    return lambda: {"y": F.rms_norm(x, gain.shape, gain.type_as(x), eps) * F.silu(gate)}
+
+
+@equivalent
 def fold(source, target, **_):
     return lambda: {"target": target.add_(source)}
 

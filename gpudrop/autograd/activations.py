@@ -50,6 +50,11 @@ def sigmoid(x: Tensor) -> Tensor:
     return _unary("sigmoid", x)
 
 
+def softplus(x: Tensor) -> Tensor:
+    """`log(1 + exp(x))`, which does not overflow."""
+    return _unary("softplus", x)
+
+
 def _unary(kind: Unary, x: Tensor) -> Tensor:
     alike(kind, x)
     node = _Unary(kind, x.data)

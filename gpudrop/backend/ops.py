@@ -17,13 +17,19 @@ from gpudrop.backend.dtypes import HostArray
 IGNORE = -100  # the target that counts for nothing
 CHUNK = 2**15  # elements of a parameter that are reduced together, before the chunks are added in order
 WIDEST_NORMED_HEAD = 512  # what a warp holds of a head
+WIDEST_GATED_HEAD = 256
+MOST_TAPS = 8
+WIDEST_DELTA_HEAD = 128  # of keys: a warp holds the state of 16 values in its registers
+DELTA_CHUNK = 32  # tokens: a warp has a lane for each
+DELTA_EPS = 1e-6
+LEAST_LOG_DECAY = -40  # which forgets all, even in float64. Less would only cost a running sum its digits.
 QUINTIC = 3.4445, -4.7750, 2.0315  # Muon's: steep at 0, at the price of singular values that end only near 1
 LEAST_NORM = 1e-7
 NF4_BLOCK, NF4_NESTED = 64, 256  # the elements that share a maximum, and the maxima that share a nested one
 NF4_TABLES = NF4_NESTED + 16 + 1
 INT8_BLOCK, INT8_MOST = 64, 127  # the columns that are rotated together, and the largest code
 
-Unary = Literal["copy", "relu", "gelu", "silu", "tanh", "sqrt", "exp", "log", "sigmoid"]
+Unary = Literal["copy", "relu", "gelu", "silu", "tanh", "sqrt", "exp", "log", "sigmoid", "softplus"]
 Binary = Literal["add", "sub", "mul", "div", "keep"]
 Slices = tuple[slice, ...]  # of the first axes of an array
 
@@ -34,6 +40,15 @@ class Heads(NamedTuple):
     query: int
     kv: int
     size: int
+
+
+class DeltaHeads(NamedTuple):
+    """A row of `qkv` holds `key` query heads, as many key heads, and then the value heads."""
+
+    key: int
+    value: int
+    key_size: int
+    value_size: int
 
 
 class Scoring(NamedTuple):
@@ -402,6 +417,101 @@ def choose(
     that is not finite gets token 0 and NaN. The logits of tokens that are `seen` (a byte each) are penalized in
     place, and the chosen token becomes one of them.
     """
+
+
+@op("convolution", writes="out", updates="state")
+def convolution(
+    x: Array,
+    weight: Array,
+    positions: Array,
+    starts: Array,
+    out: Array,
+    silu: bool = False,
+    state: Array | None = None,
+) -> None:
+    """Each channel's sum of `weight` `[channels, taps]` (W) times its last inputs in the document, and then any SiLU.
+
+    `out` is `[rows, length, channels]`. If `x` is three times as wide, the input is its first part times its third, and
+    `out` is multiplied by its second. `starts` is as for `attention`, and the output for padding is zero.
+
+    A row's first document may begin at a position above 0. Its earlier inputs are then in `state`
+    `[rows, taps - 1, channels]` (W), which is left with those up to the row's last token that is not padding.
+    """
+
+
+@op("convolution", writes="dx", updates="dweight")
+def convolution_backward(
+    dout: Array,
+    x: Array,
+    weight: Array,
+    starts: Array,
+    dx: Array,
+    silu: bool = False,
+    dweight: Array | None = None,
+    add: bool = False,
+) -> None:
+    """The gradient of `convolution` with no state. `add` is as for `rmsnorm_backward`."""
+
+
+@op("convolution", writes="marks")
+def document_marks(positions: Array, starts: Array, marks: Array) -> None:
+    """`marks` `[3, rows, length]` (W) has each token's position, whether that is above 0, and 1. Padding has zeros."""
+
+
+@op("delta", writes="out", updates="state")
+def delta_rule(
+    qkv: Array,
+    beta_logit: Array,
+    log_decay: Array,
+    positions: Array,
+    starts: Array,
+    out: Array,
+    heads: DeltaHeads,
+    state: Array | None = None,
+) -> None:
+    """For each token and value head: `S *= exp(log_decay)`, `S += sigmoid(beta_logit) * outer(v - S @ k, k)`, `S @ q`.
+
+    `k` and `q` are first divided by `sqrt(sum of squares + DELTA_EPS)`, and `q` by `sqrt(key_size)` too. The gates are
+    `[rows, length, value heads]` in W. `S` is W, and is zero at position 0. Before a later one it comes from `state`
+    `[rows, value heads, value_size, key_size]`, which is left with the last. Padding changes no `S`, and gives zeros.
+    On tensor cores, the operands of a chunk's products are rounded to T.
+    """
+
+
+@op("delta", writes="dqkv dbeta_logit dlog_decay")
+def delta_rule_backward(
+    dout: Array,
+    qkv: Array,
+    beta_logit: Array,
+    log_decay: Array,
+    positions: Array,
+    starts: Array,
+    dqkv: Array,
+    dbeta_logit: Array,
+    dlog_decay: Array,
+    heads: DeltaHeads,
+) -> None:
+    """The gradient of `delta_rule` with no state. It makes each chunk's `S` again."""
+
+
+@op("gated_norm", writes="y")
+def gated_norm(x: Array, gate: Array, gain: Array, y: Array, eps: float) -> None:
+    """The RMS norm of each row of a matrix, of at most `WIDEST_GATED_HEAD`, times `gain` (W) and `silu(gate)`."""
+
+
+@op("gated_norm", writes="dx dgate", updates="dgain")
+def gated_norm_backward(
+    dy: Array,
+    x: Array,
+    gate: Array,
+    gain: Array,
+    dx: Array,
+    dgate: Array,
+    eps: float,
+    dgain: Array | None = None,
+    add: bool = False,
+) -> None:
+    """The gradient of `gated_norm`. `add` is as for `rmsnorm_backward`."""
 
 
 @op("swiglu", writes="out")

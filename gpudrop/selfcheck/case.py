@@ -35,6 +35,7 @@ class Case:
     arguments: Mapping[str, Any]
     exact: bool = False
     rounded: tuple[str, ...] = ()  # wide results that are sums of values which the op rounded to `dtype`
+    slack: int = 1  # a factor on the tolerance, for an op whose roundings pass through several products
 
     def __str__(self) -> str:
         first = next(iter(self._arrays.values()))
@@ -77,6 +78,8 @@ class Case:
         """The first difference that is more than rounding, in words."""
         for name, reference in expected.items():
             tolerance = None if exact else self._tolerance(name, reference.dtype)
+            if tolerance is not None:
+                tolerance *= self.slack
             wrong = _differing(found[name], reference, tolerance)
             if wrong.any():
                 at = tuple(np.argwhere(wrong)[0].tolist())

@@ -21,6 +21,7 @@ from gpudrop.backend.ops import (
     WIDEST_NORMED_HEAD,
     Binary,
     Choice,
+    DeltaHeads,
     Halves,
     Heads,
     Mask,
@@ -226,6 +227,55 @@ class Samples:
             "choose", FLOAT32, given | {"logits": spoiled, "choice": every, "seen": seen.reshape(rows, -1)}
         )
 
+    def convolution(
+        self, documents: HostArray, channels: int, taps: int, gated: bool = False
+    ) -> Iterator[Case]:
+        """With SiLU, which beside gates is also left out. `documents` is as for `attention`."""
+        rows, length = documents.shape
+        x, out = (
+            self._noise((rows, length, channels * (3 if gated else 1))),
+            self._noise((rows, length, channels)),
+        )
+        weight = self._noise((channels, taps), self.wide, spread=0.8)
+        places, going_on, state = self._places(documents, (taps - 1, channels))
+        given: dict[str, Any] = {"x": x, "weight": weight, "silu": True}
+        back: dict[str, Any] = given | {"dout": out, "starts": places["starts"], "dx": x}
+        yield self._case("convolution", **given | places, out=out)
+        yield self._case("convolution_backward", **back, dweight=weight, add=gated)
+        yield self._case("convolution", **given | going_on | {"silu": not gated}, out=out, state=state)
+        yield self._case("convolution_backward", **back | {"silu": not gated})
+        yield self._case(
+            "document_marks", exact=True, **going_on, marks=np.zeros((3, rows, length), self.wide)
+        )
+
+    def delta(self, documents: HostArray, heads: DeltaHeads) -> Iterator[Case]:
+        """Most decays are slow, and a few forget all. The last case is a step of decoding."""
+        rows, length = documents.shape
+        out = self._noise((rows, length, heads.value * heads.value_size))
+        qkv = self._noise((rows, length, 2 * heads.key * heads.key_size + out.shape[2]))
+        beta_logit, slow = (self._noise((rows, length, heads.value), self.wide) for _ in range(2))
+        log_decay = np.where(slow > 1.68, -np.inf, -0.03 * slow**2).astype(self.wide)
+        places, going_on, state = self._places(documents, (heads.value, heads.value_size, heads.key_size))
+        given: dict[str, Any] = {"qkv": qkv, "beta_logit": beta_logit, "log_decay": log_decay}
+        back: dict[str, Any] = given | places | {f"d{name}": values for name, values in given.items()}
+        decoding = given | going_on | {"out": out}
+        step = {name: values[:, :1].copy() for name, values in decoding.items()}
+        for case in (
+            self._case("delta_rule", **given | places, out=out, heads=heads),
+            self._case("delta_rule_backward", dout=out, **back, heads=heads),
+            self._case("delta_rule", **decoding, heads=heads, state=state),
+            self._case("delta_rule", **step, heads=heads, state=state),
+        ):
+            yield replace(case, rounded=("state", "dbeta_logit", "dlog_decay"), slack=4)
+
+    def gated_norm(self, rows: int, size: int) -> Iterator[Case]:
+        x, gate, dy = (self._noise((rows, size), spread=spread) for spread in (1.7, 4, 1.7))
+        gain = self._noise((size,), self.wide)
+        given: dict[str, Any] = {"x": x, "gate": gate, "gain": gain, "eps": 0.1}
+        yield self._case("gated_norm", **given, y=x)
+        yield self._case("gated_norm_backward", dy=dy, **given, dx=x, dgate=x, dgain=gain, add=True)
+        yield self._case("gated_norm_backward", dy=dy, **given, dx=x, dgate=x)
+
     def swiglu(self, rows: int, width: int, varied: bool = False) -> Iterator[Case]:
         gate_up, out = self._noise((rows, 2 * width), spread=4), self._noise((rows, width))
         forms = [(False, 2, False)]
@@ -373,6 +423,16 @@ class Samples:
     def _noise(self, shape: Shape, dtype: DType | None = None, spread: float = 1.7) -> HostArray:
         values = (2 * self._generator.uniform(min(math.prod(shape), _PERIOD)) - 1) * spread
         return np.resize(values.astype(self.dtype if dtype is None else dtype), shape)
+
+    def _places(self, documents: HostArray, kept: Shape) -> tuple[dict[str, Any], dict[str, Any], HostArray]:
+        """Positions and starts; the same where two rows in three go on from a state; and that, NaN in the third."""
+        positions, starts, _ = (part.astype(INT32) for part in visibility(documents))
+        earlier = np.resize(np.array([9, 0, 1], INT32), len(documents))
+        is_first = (documents >= 0) & (np.cumsum(starts == np.arange(starts.shape[1]), axis=1) == 1)
+        state = self._noise((len(documents), *kept), self.wide)
+        state[earlier == 0] = np.nan
+        later = positions + earlier[:, None] * is_first
+        return {"positions": positions, "starts": starts}, {"positions": later, "starts": starts}, state
 
     def _narrow(self, weights: HostArray) -> HostArray | None:
         if self.dtype == self.wide:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpudrop.backend.cuda.dropped_matmul import RANKS
 from gpudrop.backend.cuda.flash_attention import HEAD_SIZES
 from gpudrop.backend.dtypes import DType, wide
-from gpudrop.backend.ops import CHUNK, Halves, Heads, Scoring
+from gpudrop.backend.ops import CHUNK, DeltaHeads, Halves, Heads, Scoring
 from gpudrop.selfcheck.case import Case
 from gpudrop.selfcheck.samples import Samples, runs
 
@@ -65,6 +65,15 @@ def int8_cases(dtype: DType) -> Iterator[Case]:
     yield from Samples(dtype).int8(1, 128, 64)
 
 
+def recurrent_cases(dtype: DType) -> Iterator[Case]:
+    """For layers that have a state, and for users' own."""
+    samples = Samples(dtype)
+    yield from samples.convolution(runs([5, 70, -3], [78]), 136, 4)
+    yield from samples.convolution(runs([5, 70, -3]), 72, 7, gated=True)
+    yield from samples.delta(runs([40, 27, -3]), DeltaHeads(1, 2, 128, 72))
+    yield from samples.gated_norm(70, 128)
+
+
 def muon_cases(dtype: DType) -> Iterator[Case]:
     yield from Samples(dtype).muon(2, 40, 840)
     yield from Samples(dtype).muon(1, 65, 46)
@@ -91,6 +100,7 @@ def all_cases(dtype: DType, head_sizes: tuple[int, ...]) -> Iterator[Case]:
     first, *others = head_sizes
     yield from training_cases(dtype, first)
     yield from varied_cases(dtype, first)
+    yield from recurrent_cases(dtype)
     yield from muon_cases(dtype)
     yield from int8_cases(dtype)
     for size in others:

@@ -1,6 +1,7 @@
 """Every differentiable function against central differences, in float64, along random directions."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 import pytest
@@ -55,6 +56,14 @@ def attended(qkv):
     return gd.attention(qkv, PACKED.documents, heads=HEADS.query, kv_heads=HEADS.kv)
 
 
+def convolved(x, weight, **options):
+    return gd.causal_convolution(x, weight, PACKED.documents, **options)
+
+
+def recurred(qkv, beta_logit, step):
+    return gd.gated_delta_rule(qkv, beta_logit, -gd.softplus(step), PACKED.documents, key_heads=1, key_size=4)
+
+
 def head_loss(x, head):
     return losses.head_loss(x, head, gd.Decoder(GROUPED, device=x.device).network.upload(PACKED), 5)
 
@@ -72,6 +81,7 @@ def online(scores, bias, values):
 
 FUNCTIONS = {
     **{f.__name__: (f, [(3, 5)]) for f in (gd.relu, gd.gelu, gd.silu, gd.tanh, gd.exp, gd.sigmoid)},
+    "softplus": (gd.softplus, [(3, 5)]),
     "log": (lambda x: gd.log(x * x + 0.5), [(3, 5)]),
     **{f.__name__: (lambda x, f=f: f(x) * f(x, 0), [(2, 3, 5)]) for f in (gd.softmax, gd.log_softmax)},
     "log_probabilities": (lambda x: gd.log_probabilities(x, PACKED.targets), [(2, 5, 7)]),
@@ -107,6 +117,10 @@ FUNCTIONS = {
     "swiglu": (gd.swiglu, [(2, 3, 10)]),
     "rope": (turned, [(2, 5, 48)]),
     "attention": (attended, [(2, 5, 48)]),
+    "convolution": (partial(convolved, activation="silu"), [(2, 5, 3), (3, 4)]),
+    "gated convolution": (partial(convolved, gated=True), [(2, 5, 6), (2, 3)]),
+    "delta rule": (recurred, [(2, 5, 14), (2, 5, 2), (2, 5, 2)]),
+    "gated_rms_norm": (gd.gated_rms_norm, [(2, 3, 10), (2, 3, 10), (5,)]),
     "head_loss": (head_loss, [(2, 5, 4), (8, 4)]),
 }
 

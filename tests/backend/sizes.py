@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpudrop.backend import dtypes
-from gpudrop.backend.ops import CHUNK, Halves, Heads, Scoring
+from gpudrop.backend.ops import CHUNK, DeltaHeads, Halves, Heads, Scoring
 from gpudrop.selfcheck.samples import Samples, runs
 
 PARAMETERS = [(1,), (6, 46, 65), (CHUNK - 1, CHUNK, CHUNK + 1)]
@@ -98,6 +98,21 @@ SIZES = {
         *[(2, length, 333, 70, Heads(2, 1, 6), Scoring(window=70)) for length in (1, 75)],  # around a ring
     ],
     "choose": [(2, 1), (9, 17), (5, 256), (2, 2 * 2048 + 5)],
+    "convolution": [  # documents, channels, taps, gated
+        (runs([1]), 1, 2),
+        (runs([2, 1, -2, 4], [-3, 2, -4], [2, -7], [-9]), 6, 4),
+        (runs([63, 3, 64], [130], [-62, 68]), 9, 7, True),
+        (runs([1], [1], [1], [-1]), 1030, 3, True),
+        (runs([65]), 8, 8),
+    ],
+    "delta": [
+        (runs([1]), DeltaHeads(1, 1, 2, 1)),
+        (runs([3, -2, 1], [-2, 4]), DeltaHeads(1, 1, 6, 5)),
+        (runs([40, 24, 3, -3], [-33, 37]), DeltaHeads(1, 2, 46, 33)),
+        (runs([33]), DeltaHeads(2, 2, 128, 72)),
+        (runs([2], [-2], [2], [-2]), DeltaHeads(1, 5, 3, 2)),  # more value heads than a block has warps
+    ],
+    "gated_norm": [(1, 1), (5, 6), (35, 46), (2 * 4 * 32 + 1, 256)],
     "swiglu": [(1, 1), (3, 6), (5, 46), (2, 65), (3, 4100), (1, 1, True), (35, 65, True), (17, 2100, True)],
     "cross_entropy": [
         (1, 1, 0),

@@ -54,6 +54,7 @@ _VALUE_AND_SLOPE: dict[Unary, tuple[_Function, _Function]] = {
     "exp": (np.exp, np.exp),
     "log": (np.log, np.reciprocal),
     "sigmoid": (sigmoid, lambda x: sigmoid(x) * sigmoid(-x)),  # `1 - sigmoid` would be lost far above zero
+    "softplus": (lambda x: np.logaddexp(x, 0), sigmoid),
 }
 _BINARY: dict[Binary, Callable[[HostArray, HostArray], HostArray]] = {
     "add": np.add,

@@ -28,6 +28,11 @@ NO_WIDE_STORES = NO_WIDE_LOADS - {"dropout_mask", "dequantize"} | {
 # These read floats beside their 16-bit output, and so store four values at a time.
 HALF_STORES = {"rope", "qkv", "qkv_backward", "flash_add_shares", "normalize", "add_parts", "int8_finish"}
 HALF_LOADS = {"embedding", "sum_runs"}  # and these write floats from 16-bit values
+NO_WIDE_LOADS |= {"document_marks"}
+NO_WIDE_STORES |= {"document_marks"}
+# These have four channels or keys a thread, or store from a tensor core's result.
+HALF_LOADS |= {"convolution", "convolution_backward", "convolution_keep", "delta_step"}
+HALF_STORES |= {"convolution", "convolution_backward", "delta_gradients"}
 ATOMIC = r"(ATOM[GS]?|REDG?)\b"
 
 
@@ -58,7 +63,10 @@ def faults(launch, code, arch):
     )
     needed = [] if function in NO_WIDE_STORES else [rf"STG.*\.{store_bits}"]
     mma = "HMMA.1688.F32$" if arch < 80 else "HMMA.16816.F32" + (".BF16" if "bf16" in name else "$")
-    if function.startswith("dropped_matmul"):
+    in_chunks = function in ("delta_prepare", "delta_scan", "delta_gradients") and "f16" in name
+    if in_chunks and arch >= 80 and resident_blocks(arch, launch.threads, code.registers, shared) < 2:
+        yield "no room for a second block"
+    if function.startswith("dropped_matmul") or in_chunks:
         needed.append(mma)
     if function in PASSES:
         needed += [mma, r"LDS\..*128", "LDSM.16.MT88.4", r"LDG\..*128" if arch < 80 else r"LDGSTS.*\.128"]

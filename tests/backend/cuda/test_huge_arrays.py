@@ -12,7 +12,7 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.cuda import dropped_matmul, qkv, reduce, rmsnorm, swiglu
 from gpudrop.backend.dtypes import FLOAT16, FLOAT32
-from gpudrop.backend.ops import CHUNK, QUINTIC, Heads
+from gpudrop.backend.ops import CHUNK, QUINTIC, DeltaHeads, Heads
 from gpudrop.backend.select import select
 from gpudrop.backend.table import TABLE
 from gpudrop.base import rng
@@ -56,6 +56,9 @@ STRETCHES = {
     ],
     "decode": [Stretch((1, 2, 3, 5, Heads(8, 4, 2)), 1, 2**27 + 9)],
     "choose": [Stretch((5, 46), 5, 2**26)],
+    "convolution": [Stretch((runs([5, 2], [7]), 2**10, 5), 2, 2**20, blocks=2, sums=False)],
+    "delta": [Stretch((runs([20, 10], [30]), DeltaHeads(1, 1, 128, 16)), 2, 2**21, blocks=2, reach=2**16)],
+    "gated_norm": [Stretch((5, 8), 5, FLAT, sums=False)],
     "swiglu": [Stretch((3, 40), 3, 2**26), Stretch((3, 40, True), 3, 2**26, sums=False)],
     "cross_entropy": [Stretch((4, 2**14 - 7, 7), 4, 2**17, blocks=4, reach=2**18)],
     "softmax": [Stretch((5, 3), 5, FLAT - 2**17, reach=2**12)],
