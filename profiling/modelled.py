@@ -3,8 +3,8 @@
 The real trainer runs on a dry card. Each op takes the longer of its products and its bytes, at the rates that such
 ops usually reach, plus a fixed time for each launch. An op is taken to read each of its inputs once and to write each
 of its outputs once. `dropped_matmul` is taken a launch at a time, with its partial sums and all that its blocks
-read again, as if there were no cache, and with the integer instructions that make its masks. The host's time,
-transfers and other ops' integer arithmetic are left out.
+read again, as if there were no cache, and with the integer instructions that make its masks. So are the convolution
+and the delta rule, by `profiling.recurrent`. The host's time, transfers and other ops' arithmetic are left out.
 """
 
 import argparse
@@ -28,13 +28,20 @@ from gpudrop.memory.budget import Budget
 from gpudrop.memory.fitting import fit_recomputation
 from gpudrop.training.peak import peak_flops
 from gpudrop.training.spec import JobSpec
+from profiling import recurrent
 from profiling.memory import BUDGET, markdown
 from profiling.shapes import MODELS, spec_of, spelled_flags
 
-KINDS = ("Blocks' products", "Attention", "Head", "Adapters", "Dequantizing", "The rest")
+KINDS = ("Blocks' products", "Attention", "Recurrence", "Head", "Adapters", "Dequantizing", "The rest")
 # The shares of a card's peaks that ops reach.
 PRODUCTS_REACH, ATTENTION_REACHES, BYTES_REACH = 0.92, 0.75, 0.85
 LAUNCH_SECONDS = 2e-6
+# The families that are taken a launch at a time, with their kind and what their products reach.
+_ITEMIZED = {
+    "dropped_matmul": ("Adapters", PRODUCTS_REACH),
+    "convolution": ("Recurrence", ATTENTION_REACHES),
+    "delta": ("Recurrence", ATTENTION_REACHES),
+}
 # The most instructions in these kernels' loops for each element of a mask, up to rank 16 and beyond it.
 MASK_INSTRUCTIONS = {"dropped_matmul": (34, 41), "dropped_matmul_backward": (40, 50)}
 # A multiprocessor has 64 integer lanes. These are its tensor cores' FLOPs a clock, by a word of the card's name.
@@ -116,7 +123,7 @@ class _Launcher(DryLauncher):
 
 @dataclass
 class _Itemized(DryLauncher):
-    """For `dropped_matmul`, whose launches do more than the op's own arrays show."""
+    """For ops whose launches do more than their own arrays show."""
 
     rank: int = 0
     costs: list[tuple[int, int, int]] = field(default_factory=list)  # FLOPs, bytes and integer instructions
@@ -138,6 +145,8 @@ class _Itemized(DryLauncher):
             flops = 4 * masked * form_for(self.rank)
             nbytes += (grid[0] - 1) * dlow.nbytes + (grid[1] - 1) * a.nbytes
             integers = masked * MASK_INSTRUCTIONS[function][self.rank > 16]
+        elif function in recurrent.INSTRUCTIONS:
+            flops, nbytes, integers = recurrent.cost(function, grid, threads, arguments)
         elif function == "add_parts":
             _, out, _, _, add = arguments
             nbytes += add * out.nbytes
@@ -156,7 +165,7 @@ class _Clocked(DryBackend):
         self._rank = spec.model.adapter.rank if spec.model.adapter else 0
 
     def run(self, op: Op, arguments: dict[str, Any]) -> None:
-        if op.family == "dropped_matmul" and not self.in_dry_run:
+        if op.family in _ITEMIZED and not self.in_dry_run:
             self._run_itemized(op, arguments)
             return
         launcher = _Launcher(self.card)
@@ -173,9 +182,10 @@ class _Clocked(DryBackend):
     def _run_itemized(self, op: Op, arguments: dict[str, Any]) -> None:
         launcher = _Itemized(self.card, rank=self._rank)
         implementation(self.name, op)(launcher, **arguments)
+        kind, reach = _ITEMIZED[op.family]
         for flops, nbytes, integers in launcher.costs:
-            computing = flops / (PRODUCTS_REACH * self._rates.flops) + integers / self._rates.integers
-            self._spend("Adapters", computing, nbytes, 1)
+            computing = flops / (reach * self._rates.flops) + integers / self._rates.integers
+            self._spend(kind, computing, nbytes, 1)
 
     def _clear(self, array: Array) -> None:
         self._spend("The rest", 0, array.nbytes, 1)

@@ -6,10 +6,13 @@ import pytest
 
 from gpudrop.backend import ops
 from gpudrop.backend.dtypes import BFLOAT16, FLOAT32
+from gpudrop.backend.select import select
 from gpudrop.base import rng
-from profiling import modelled
+from gpudrop.selfcheck.samples import Samples, runs
+from profiling import modelled, recurrent
 from profiling.memory import markdown
 from profiling.shapes import spec_of
+from tests import emulator
 from tests.backend.cuda.forms import launches
 from tests.backend.cuda.machine_code import machine_code
 
@@ -29,7 +32,7 @@ def test_with_bytes_for_free_each_kind_takes_the_time_of_its_products(monkeypatc
     assert found["Blocks' products"] == pytest.approx(3 * 6 * TOKENS * LAYERS * BLOCK / 0.92)
     assert found["Head"] == pytest.approx(3 * 6 * TOKENS * VOCAB * WIDTH / 0.92)
     assert found["Attention"] == pytest.approx(3 * 18 * LAYERS * scores * WIDTH / 0.75)
-    assert found["Adapters"] == found["Dequantizing"] == found["The rest"] == 0
+    assert found["Recurrence"] == found["Adapters"] == found["Dequantizing"] == found["The rest"] == 0
 
 
 def test_with_products_for_free_dequantizing_takes_the_time_of_its_bytes(monkeypatch):
@@ -75,6 +78,38 @@ def test_the_masks_take_no_more_instructions_than_are_modelled(arch):
         turn = max(at - each.target for at, each in enumerate(code.instructions) if each.target is not None)
         most = modelled.MASK_INSTRUCTIONS[function][not kernel.name.endswith(" 16>")]
         assert most / 2 < turn / (32 if "backward" in function else 16) <= most, kernel.name
+
+
+@pytest.mark.emulated
+def test_the_recurrence_is_charged_the_products_and_the_bytes_that_the_emulator_counts(monkeypatch):
+    samples, backend, costs = Samples(BFLOAT16), select("cuda"), modelled._Itemized(select("cuda").card)
+    launch = backend.gpu.launch
+    monkeypatch.setattr(backend.gpu, "launch", lambda *given: (costs.launch(*given), launch(*given)))
+    cases = list(samples.delta(runs([64]), ops.DeltaHeads(1, 2, 128, 128)))[:2]
+    cases += list(samples.convolution(runs([1024]), 128, 4))[::3]
+    with emulator.counting() as counted:
+        for case in cases:
+            case.run(backend)
+    assert len(counted) == 8
+    for (flops, nbytes, _), one in zip(costs.costs, counted, strict=True):
+        assert flops == one.traffic.products * 2 * 16 * 8 * 16, one.kernel
+        assert nbytes == pytest.approx(one.traffic.used_bytes, rel=0.1), one.kernel
+
+
+def test_the_recurrence_s_loops_have_no_more_instructions_than_are_modelled():
+    """A turn of the other two has loops within it."""
+    names = (
+        "convolution<bf16, 4>",
+        "convolution_backward<bf16, 4>",
+        "delta_scan<bf16, 0>",
+        "delta_scan<bf16, 1>",
+    )
+    kernels = [kernel for kernel in launches(86) if kernel.name in names]
+    assert len(kernels) == len(names)
+    for kernel, code in machine_code(kernels, 86).items():
+        turn = max(at - each.target for at, each in enumerate(code.instructions) if each.target is not None)
+        most = recurrent.INSTRUCTIONS[kernel.name.partition("<")[0]]
+        assert most / 2 < turn <= most, kernel.name
 
 
 def test_a_card_is_known_by_the_driver_s_name():
