@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from gpudrop.parallel.world import World
 
 # Raise a backend's revision with any change that moves a bit of a run on it. Stored runs then ask before they go on.
-ARITHMETIC = {"cpu": 2, "cuda": 4}
+ARITHMETIC = {"cpu": 3, "cuda": 4}
 
 
 def environment(backend: Backend) -> Environment:

@@ -1,12 +1,17 @@
 """The CPU's products, however they are cut."""
 
+import os
+import platform
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gpudrop.backend import dtypes
-from gpudrop.backend.cpu import matmul
+from gpudrop.backend.cpu import matmul, threads
 
 SIDES, FORMS = st.integers(0, 40), st.tuples(*[st.booleans()] * 3)
 STACKS = [(), (), (0,), (7,), (2, 3)]
@@ -40,3 +45,29 @@ def test_tiles_and_strips_make_up_the_product(strips, monkeypatch):
 
     check()
     assert any(stacked) == strips
+
+
+@pytest.mark.parametrize(
+    ("blas", "kernels", "expected"),
+    [
+        ("scipy-openblas", {"SkylakeX"}, True),
+        ("scipy-openblas", {"Haswell"}, False),
+        ("scipy-openblas", set(), False),
+        ("mkl-sdl", {"SkylakeX"}, False),  # the OpenBLAS of some other package
+    ],
+)
+def test_strips_follow_the_kernel_of_numpy_s_openblas(blas, kernels, expected, monkeypatch):
+    monkeypatch.setattr(np, "show_config", lambda mode: {"Build Dependencies": {"blas": {"name": blas}}})
+    monkeypatch.setattr(matmul, "blas_kernels", lambda: kernels)
+    assert matmul._skips_packing.__wrapped__() == expected
+
+
+@pytest.mark.skipif(
+    platform.machine() not in ("x86_64", "AMD64") or not threads.blas_kernels(),
+    reason="needs OpenBLAS on x86",
+)
+def test_the_kernel_is_the_one_that_openblas_runs_whatever_the_processor_can_do():
+    program = "from gpudrop.backend.cpu import matmul; print(matmul.blas_kernels(), matmul._skips_packing())"
+    held = os.environ | {"OPENBLAS_CORETYPE": "Nehalem"}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=held, text=True)
+    assert printed.split() == ["{'Nehalem'}", "False"]

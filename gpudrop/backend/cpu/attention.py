@@ -1,4 +1,9 @@
-"""Attention in tiles, with an online softmax: no length-by-length matrix is ever whole."""
+"""Attention in tiles, with an online softmax: no length-by-length matrix is ever whole.
+
+The heads that share a key head are *joined*: their queries alternate along one axis, so they share each product.
+A tile is `[row, key head, joined query, key]`. In memory it goes key by key, since NumPy reduces across memory far
+faster than along short rows. Each NumPy call may have to wait for the interpreter's lock, so a tile takes few.
+"""
 
 import itertools
 import math
@@ -9,10 +14,10 @@ import numpy as np
 
 from gpudrop.backend.cpu.dropout import attention_multiplier
 from gpudrop.backend.cpu.matmul import Tile, multiply
-from gpudrop.backend.cpu.precision import widen, workspace
+from gpudrop.backend.cpu.precision import widen
 from gpudrop.backend.cpu.softmax import OnlineSoftmax, masked, probabilities
 from gpudrop.backend.cpu.threads import cut, piece_size, spread
-from gpudrop.backend.dtypes import DType, HostArray
+from gpudrop.backend.dtypes import DType, HostArray, wide
 from gpudrop.backend.ops import Heads, Mask, Scoring
 
 _QUERY_TILE = 128
@@ -36,20 +41,24 @@ def attention(
     multiplier = _multiplier(lse, heads, cursor, mask)
 
     def work(piece: Piece) -> None:
-        q, k, v = _of_piece(operands, piece)
-        for queries in cut(qkv.shape[1], _QUERY_TILE):
-            asking = _turned(q[..., queries, :], scoring.factor(heads))
-            softmax, mixed = OnlineSoftmax(q[..., queries, 0].shape, q.dtype), None
-            for keys, bias in _key_tiles(starts[piece[0]], ends[piece[0]], queries, scoring, q.dtype):
-                block = (k[..., keys, :] @ asking).mT
-                correction = softmax.step(block, bias=bias)
+        q, k, v = _of_piece(operands, piece, scoring.factor(heads))
+        whole, mixed = OnlineSoftmax(q.shape[:-1], q.dtype), np.empty_like(q)
+        group = _count(piece[2])
+        for queries, joined in _query_tiles(qkv, heads, group):
+            softmax = whole.part(joined)
+            tiles = _key_tiles(starts[piece[0]], ends[piece[0]], queries, scoring, group, q.dtype)
+            for index, (keys, bias) in enumerate(tiles):
+                block = (k[:, :, keys] @ q[:, :, joined].mT).mT
+                if index == 0:
+                    softmax.begin(block, bias)
+                else:
+                    mixed[:, :, joined] *= softmax.step(block, bias=bias)
                 if multiplier:
-                    block *= multiplier(piece, queries, keys)
-                part = block @ v[..., keys, :]
-                mixed = part if mixed is None else mixed * correction + part
-            assert mixed is not None
-            outputs[piece][..., queries, :] = np.multiply(mixed, softmax.reciprocal(), out=mixed)
-            logs[piece][..., queries] = softmax.log_sum_exp()[..., 0]
+                    _apart(block, group)[...] *= multiplier(piece, queries, keys)
+                multiply(Tile(block, v[:, :, keys], mixed[:, :, joined], add=index > 0))
+        mixed *= whole.reciprocal()
+        outputs[piece] = _apart(mixed, group)
+        logs[piece] = _apart(whole.log_sum_exp(), group)[..., 0]
 
     spread(work, _pieces(_cuts(qkv, heads)))
 
@@ -78,37 +87,35 @@ def attention_backward(
     ]
 
     def work(piece: Piece) -> None:
-        (q, k, v), upstream = _of_piece(operands, piece), widen(upstreams[piece])
-        delta = np.vecdot(upstream, widen(outputs[piece]))[..., None] * scale
-        its_shares = [share[cuts[2].index(piece[2])][piece[:2]] for share in shares]
-        grouped = q.shape[2] > 1
-        dq = workspace(dqueries[piece])
-        dk, dv = (np.empty(q.shape, q.dtype) if grouped else workspace(share) for share in its_shares)
-        written = 0
-        for queries in cut(qkv.shape[1], _QUERY_TILE):
-            asking, sent = _turned(q[..., queries, :], scale), _turned(upstream[..., queries, :], scale)
+        (q, k, v), upstream = _of_piece(operands, piece, scale), widen(upstreams[piece])
+        delta = _joined(np.vecdot(upstream, widen(outputs[piece]))[..., None])
+        upstream, log_sums = _joined(upstream), _joined(logs[piece][..., None])
+        dq, dk, dv = (np.empty(x.shape, x.dtype) for x in (q, k, v))
+        group = _count(piece[2])
+        for queries, joined in _query_tiles(qkv, heads, group):
             # The first tile of queries writes the gradients of its keys. Later ones add, to those or to zeros.
-            fresh = slice(written, written := _keys_in_reach(ends[piece[0]], queries, scoring).stop)
-            if later := queries.start > 0:
-                dk[..., fresh, :] = dv[..., fresh, :] = 0
-            for index, (keys, bias) in enumerate(
-                _key_tiles(starts[piece[0]], ends[piece[0]], queries, scoring, q.dtype)
-            ):
-                p = (k[..., keys, :] @ asking).mT
-                probabilities(p, logs[piece][..., queries, None], bias=bias)
-                dropped, ds = p, (v[..., keys, :] @ sent).mT
+            later = queries.start > 0
+            if not later:
+                beyond = _keys_in_reach(ends[piece[0]], queries, scoring).stop
+                dk[:, :, beyond:] = dv[:, :, beyond:] = 0
+            tiles = _key_tiles(starts[piece[0]], ends[piece[0]], queries, scoring, group, q.dtype)
+            for index, (keys, bias) in enumerate(tiles):
+                p = (k[:, :, keys] @ q[:, :, joined].mT).mT
+                probabilities(p, log_sums[:, :, joined], bias=bias)
+                dropped, ds = p, (v[:, :, keys] @ upstream[:, :, joined].mT).mT
                 if multiplier:
-                    dropped = multiplier(piece, queries, keys)
-                    ds *= dropped
-                    dropped *= p
-                multiply(Tile(dropped.mT, upstream[..., queries, :], dv[..., keys, :], add=later))
-                ds -= delta[..., queries, :]
+                    kept, dropped = multiplier(piece, queries, keys), np.empty_like(p)
+                    _apart(ds, group)[...] *= kept
+                    np.multiply(_apart(p, group), kept, out=_apart(dropped, group))
+                multiply(Tile(dropped.mT, upstream[:, :, joined], dv[:, :, keys], add=later))
+                ds -= delta[:, :, joined]
                 ds *= p
-                multiply(Tile(ds, k[..., keys, :], dq[..., queries, :], add=index > 0))
-                multiply(Tile(ds.mT, q[..., queries, :], dk[..., keys, :], add=later))
-        dqueries[piece] = dq
-        for share, grad in zip(its_shares, (dk, dv), strict=True):
-            share[...] = grad.sum(axis=2, keepdims=True) if grouped else grad
+                multiply(Tile(ds, k[:, :, keys], dq[:, :, joined], add=index > 0))
+                multiply(Tile(ds.mT, q[:, :, joined], dk[:, :, keys], add=later))
+        dq *= scale
+        dqueries[piece] = _apart(dq, group)
+        for share, grad in zip(shares, (dk, dv), strict=True):
+            share[cuts[2].index(piece[2]), *piece[:2], 0] = grad
 
     spread(work, _pieces(cuts))
     if parted:
@@ -144,21 +151,45 @@ def _split(qkv: HostArray, heads: Heads) -> list[HostArray]:
     return [_by_head(part, heads) for part in (qkv[..., :keys], qkv[..., keys:values], qkv[..., values:])]
 
 
-def _of_piece(operands: list[HostArray], piece: Piece) -> tuple[HostArray, HostArray, HostArray]:
+def _of_piece(
+    operands: list[HostArray], piece: Piece, scale: float
+) -> tuple[HostArray, HostArray, HostArray]:
+    """Its queries, joined and scaled, and its keys and values. Each is `[rows, key heads, n, size]`."""
     q, k, v = operands
-    return widen(q[piece]), widen(k[piece[:2]]), widen(v[piece[:2]])
+    scaled = np.array(q[piece].swapaxes(2, 3), wide(q.dtype), order="C")
+    scaled *= scale
+    return _joined(scaled.swapaxes(2, 3)), widen(k[*piece[:2], 0]), widen(v[*piece[:2], 0])
 
 
-def _turned(queries: HostArray, scale: float) -> HostArray:
-    """Scores are `(keys @ turned).mT`, key by key: NumPy reduces across memory far faster than along short rows."""
-    turned: HostArray = np.multiply(queries.mT, scale, order="C")
-    return turned
+def _joined(x: HostArray) -> HostArray:
+    """`[rows, key heads, group, queries, n]` as `[rows, key heads, queries x group, n]`."""
+    return x.swapaxes(2, 3).reshape(*x.shape[:2], -1, x.shape[-1])
+
+
+def _apart(x: HostArray, group: int) -> HostArray:
+    """The reverse, as a view."""
+    return x.reshape(*x.shape[:2], -1, group, x.shape[-1]).swapaxes(2, 3)
+
+
+def _count(part: slice) -> int:
+    return int(part.stop - part.start)
+
+
+def _tile_height(heads: Heads) -> int:
+    """Joined heads fill a product with fewer queries, and a lower tile has fewer cells that a causal mask hides."""
+    return _QUERY_TILE if heads.query == heads.kv else _QUERY_TILE // 2
+
+
+def _query_tiles(qkv: HostArray, heads: Heads, group: int) -> Iterator[tuple[slice, slice]]:
+    """The queries of each, and where they lie once joined."""
+    for queries in cut(qkv.shape[1], _tile_height(heads)):
+        yield queries, slice(queries.start * group, queries.stop * group)
 
 
 def _cuts(qkv: HostArray, heads: Heads) -> tuple[Sequence[slice], Sequence[slice], Sequence[slice]]:
     """A piece takes as many heads, and then rows, as keep its tiles in the cache."""
     batch, length, _ = qkv.shape
-    tile = min(length, _QUERY_TILE) * min(length, _KEY_TILE)
+    tile = min(length, _tile_height(heads)) * min(length, _KEY_TILE)
     room = piece_size(batch * heads.query * tile) // tile
     group = heads.query // heads.kv
     return cut(batch, room // heads.query), cut(heads.kv, room // group), cut(group, room)
@@ -166,23 +197,22 @@ def _cuts(qkv: HostArray, heads: Heads) -> tuple[Sequence[slice], Sequence[slice
 
 def _pieces(cuts: tuple[Sequence[slice], Sequence[slice], Sequence[slice]]) -> list[Piece]:
     """The largest first, so that threads finish together."""
-    return sorted(itertools.product(*cuts), key=lambda piece: -math.prod(s.stop - s.start for s in piece))
+    return sorted(itertools.product(*cuts), key=lambda piece: -math.prod(map(_count, piece)))
 
 
 def _keys_in_reach(ends: HostArray, queries: slice, scoring: Scoring) -> slice:
     """From the first query's window to the last key that any of them sees, and at least their own keys."""
     behind, ahead = scoring.reach(ends.shape[1])
-    stop = min(queries.stop + ahead, int(ends[:, queries.stop - 1].max()))
+    stop = min(queries.stop + ahead, max(ends[:, queries.stop - 1].tolist()))
     return slice(max(queries.start - behind, 0), max(stop, queries.stop))
 
 
 def _key_tiles(
-    starts: HostArray, ends: HostArray, queries: slice, scoring: Scoring, dtype: DType
+    starts: HostArray, ends: HostArray, queries: slice, scoring: Scoring, group: int, dtype: DType
 ) -> Iterator[tuple[slice, HostArray | None]]:
     """The tiles of keys that these queries may see, and at least one, each with its bias if it hides any cell."""
     (behind, ahead), reach = scoring.reach(ends.shape[1]), _keys_in_reach(ends, queries, scoring)
-    first, last = starts[:, None, None, None, queries], ends[:, None, None, None, queries] - 1
-    earliest, latest = int(first[..., 0].min()), int(first[..., -1].max())
+    earliest, latest = min(starts[:, queries.start].tolist()), max(starts[:, queries.stop - 1].tolist())
     for tile in cut(reach.stop - reach.start, _KEY_TILE):
         keys = slice(reach.start + tile.start, reach.start + tile.stop)
         if keys.stop <= min(earliest, queries.stop - 1):
@@ -191,19 +221,23 @@ def _key_tiles(
         lowest, highest = keys.start - (queries.stop - 1), keys.stop - 1 - queries.start
         bias = None
         if lowest < -behind or highest > ahead:
-            shape, shift = (keys.stop - keys.start, queries.stop - queries.start), queries.start - keys.start
-            bias = _band_bias(*shape, shift + max(lowest, -behind), shift + min(highest, ahead), dtype)
+            shift = queries.start - keys.start
+            band = shift + max(lowest, -behind), shift + min(highest, ahead)
+            bias = _band_bias(_count(keys), _count(queries), group, *band, dtype)
         # With nothing ahead, the band already hides the later documents.
-        if latest > keys.start or (ahead and last.min() < keys.stop - 1):
-            index = np.arange(keys.start, keys.stop, dtype=first.dtype)[:, None]
-            outside = (index < first) | (index > last) if ahead else index < first
-            bias = np.where(outside.mT, masked(dtype), dtype.type(0) if bias is None else bias)
+        if latest > keys.start or (ahead and ends[:, queries].min() < keys.stop):
+            index = np.arange(keys.start, keys.stop, dtype=starts.dtype)[:, None]
+            outside = index < starts[:, None, None, queries].repeat(group, -1)
+            if ahead:
+                outside |= index >= ends[:, None, None, queries].repeat(group, -1)
+            hidden = np.multiply(outside.mT, masked(dtype), dtype=dtype)
+            bias = hidden if bias is None else np.minimum(hidden, bias, out=hidden)
         yield keys, bias
 
 
 @lru_cache(maxsize=32)
-def _band_bias(keys: int, queries: int, low: int, high: int, dtype: DType) -> HostArray:
-    """Query `i` of a tile sees its keys `i + low` to `i + high`. It has the layout of `_turned`."""
-    distance = np.arange(keys)[:, None] - np.arange(queries)
+def _band_bias(keys: int, queries: int, group: int, low: int, high: int, dtype: DType) -> HostArray:
+    """Query `i` of a tile sees its keys `i + low` to `i + high`. It has a tile's layout, for a `group` of heads."""
+    distance = np.arange(keys)[:, None] - np.arange(queries).repeat(group)
     bias: HostArray = np.multiply((distance < low) | (distance > high), masked(dtype), dtype=dtype).T
     return bias

@@ -17,28 +17,31 @@ def cross_entropy(
     upstream: HostArray | None,
     cap: float | None,
 ) -> None:
+    ignored = targets == IGNORE
+    columns = np.where(ignored, 0, targets)
+    whole = OnlineSoftmax(losses.shape, losses.dtype)
+
     def work(rows: slice) -> None:
-        block = logits[rows, :vocab].astype(losses.dtype)
+        block = logits[rows, :vocab].astype(losses.dtype, copy=upstream is None)
         if cap is not None:
             squashed = np.tanh(block / cap)
             block = cap * squashed
-        ignored = targets[rows] == IGNORE
-        target = np.arange(len(block)), np.where(ignored, 0, targets[rows])
-        chosen = block[target]
-        softmax = OnlineSoftmax(block.shape[:-1], block.dtype)
-        softmax.step(block)
-        losses[rows] = np.where(ignored, 0, softmax.log_sum_exp()[:, 0] - chosen)
+        target = np.arange(len(block)), columns[rows]
+        losses[rows] = block[target]
+        softmax = whole.part(rows)
+        softmax.begin(block)
         if upstream is not None:
             weight = upstream.reshape(()) / max(count.item(), 1)
             block *= softmax.reciprocal() * weight
             block[target] -= weight
             if cap is not None:
                 block *= 1 - squashed * squashed
-            block[ignored] = 0
+            block[ignored[rows]] = 0
             logits[rows, :vocab] = block
             logits[rows, vocab:] = 0
 
     spread(work, row_pieces(logits.shape))
+    losses[...] = np.where(ignored, 0, whole.log_sum_exp()[:, 0] - losses)
 
 
 def mean_loss(losses: HostArray, count: HostArray, out: HostArray) -> None:

@@ -23,15 +23,16 @@ def low_rank_backward(
     dout: HostArray, low: HostArray, b: HostArray, scales: HostArray, dlow: HostArray, db: HostArray | None
 ) -> None:
     dout, low, b, work = widen(dout), widen(low), widen(b), []
-    by_token = np.zeros(dlow.shape[::-1], b.dtype)  # BLAS makes this up to twice as fast as its transpose
-    if db is not None:
-        db[...] = 0
+    # BLAS makes each of these faster than its transpose.
+    by_token, by_rank = np.zeros(dlow.shape[::-1], b.dtype), np.zeros(b.shape[::-1], b.dtype)
     for ranks, columns, scale in _adapters(b, scales):
         work += tiles(dout[:, columns], b[columns] * scale, by_token[:, ranks], False, False, False)
         if db is not None:
-            work += tiles(dout[:, columns], low[ranks] * scale, db[columns], True, True, False)
+            work += tiles(low[ranks] * scale, dout[:, columns], by_rank[:, columns], False, False, False)
     spread(multiply, work)
     dlow[...] = by_token.T
+    if db is not None:
+        db[...] = by_rank.T
 
 
 def _adapters(b: HostArray, scales: HostArray) -> Iterator[tuple[slice, slice, HostArray]]:

@@ -8,13 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from gpudrop.backend.cpu.precision import widen
-from gpudrop.backend.cpu.threads import cut, spread
+from gpudrop.backend.cpu.threads import blas_kernels, cut, spread
 from gpudrop.backend.dtypes import HostArray
 
-_TILE = 512  # smaller tiles spend too much of their time packing the operands
+_TILE = 768  # smaller tiles spend too much of their time packing the operands
 _WORTH_A_THREAD = 2**22  # multiplications
-_BRIEF = 2**26
+_BRIEF = 2**27
+_HEAD_START = 2**21  # multiplications that the caller makes while another thread wakes
+_KERNEL_SIDE = 12  # BLAS's kernels are slow on the rows that a multiple of this leaves over
 _UNPACKED = 10**6  # the most multiplications that OpenBLAS takes without first packing the operands
+_UNPACKING_KERNELS = {"SkylakeX", "Cooperlake", "SapphireRapids"}  # OpenBLAS's for AVX-512
 _STRIP_ROWS = 6  # that its kernel for unpacked operands takes at a time
 
 
@@ -76,28 +79,24 @@ def _in_strips(tile: Tile) -> list[Tile]:
 
 @cache
 def _skips_packing() -> bool:
-    """Whether BLAS multiplies small matrices unpacked, as OpenBLAS does with AVX-512. If not, strips are slow.
+    """Whether the kernel that OpenBLAS chose multiplies small matrices unpacked. If not, strips are slow.
 
-    A run records its BLAS and its SIMD extensions, so it notices when the answer may have changed.
+    A run records its BLAS and that kernel, so it notices when the answer may have changed.
     """
-    built = np.show_config("dicts")
-    simd = built.get("SIMD Extensions", {})
-    wide_vectors = {"AVX512_SKX", "X86_V4"} & {*simd.get("baseline", []), *simd.get("found", [])}
-    return "openblas" in built["Build Dependencies"]["blas"]["name"] and bool(wide_vectors)
+    blas = np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
+    return "openblas" in blas and bool(blas_kernels() & _UNPACKING_KERNELS)
 
 
 def _cuts(rows: int, columns: int, *, depth: int) -> list[tuple[slice, slice]]:
     whole, size = slice(None), rows * columns * depth
     if size < _WORTH_A_THREAD:
         return [(whole, whole)]
-    if size < _BRIEF:  # the caller takes the first tile, and has a start on a thread that must wake
-        edge = max(rows, columns) * 35 // 64
-        return [
-            (part, whole) if rows >= columns else (whole, part) for part in (slice(edge), slice(edge, None))
-        ]
+    if size < _BRIEF:  # the caller takes the first tile
+        length = max(rows, columns)
+        edge = _KERNEL_SIDE * round(length * (size + _HEAD_START) / (2 * size * _KERNEL_SIDE))
+        halves = slice(edge), slice(edge, None)
+        return [(half, whole) if rows >= columns else (whole, half) for half in halves]
     counts = [-(-rows // _TILE), -(-columns // _TILE)]
-    counts[columns > rows] += (
-        counts[0] * counts[1] % 2
-    )  # an even number of tiles keeps two cores equally busy
+    counts[columns > rows] += math.prod(counts) % 2  # an even number of tiles keeps two cores equally busy
     down, across = (cut(n, -(-n // count)) for n, count in zip((rows, columns), counts, strict=True))
     return list(itertools.product(down, across))

@@ -82,12 +82,13 @@ def rmsnorm_backward(
         centred = widen(total[rows]) if mean is None else widen(total[rows]) - mean[rows, None]
         term = upstream * centred
         np.matmul(scale, term, out=partial_dgains[index])
-        along = np.vecdot(term, gain) * scale * scale / width  # how much of the gradient only rescales a row
-        grad = np.multiply(upstream, gain, out=workspace(dx[rows]))
+        along = term @ gain * scale * scale * (scale / width)  # how much of the gradient only rescales a row
+        grad = workspace(dx[rows])
+        _outer(scale, gain, grad)
+        grad *= upstream
         if mean is not None:
             grad -= grad.mean(axis=1, keepdims=True)
         grad -= np.multiply(centred, along[:, None], out=term)
-        grad *= scale[:, None]
         if dtotal is not None:
             grad += dtotal[rows]
         dx[rows] = grad

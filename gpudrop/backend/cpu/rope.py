@@ -11,12 +11,13 @@ def rope(
     x: HostArray, positions: HostArray, cos_sin: HostArray, out: HostArray, rotated: int, inverse: bool
 ) -> None:
     pair = np.result_type(cos_sin.dtype, np.complex64)
+    head = np.dtype((np.void, cos_sin.shape[1] * cos_sin.itemsize))  # as one element, it is repeated faster
 
     def work(rows: slice) -> None:
         turn, result = cos_sin.view(pair).take(positions[rows], axis=0), workspace(out[rows])
         # Whole rows are one long inner loop, which is faster even though the values must then be put back.
+        result.view(head)[...] = (turn.conj() if inverse else turn).view(head)
         pairs = result.view(pair)
-        pairs.reshape(len(turn), -1, cos_sin.shape[1] // 2)[...] = (turn.conj() if inverse else turn)[:, None]
         pairs *= widen(x[rows]).view(pair)
         out[rows] = result
         out[rows, rotated:] = x[rows, rotated:]

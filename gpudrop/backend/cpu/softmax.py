@@ -4,7 +4,7 @@ Rows lie along the last axis. A cell whose bias is `masked(dtype)` contributes e
 met no other cell is empty: its sum, reciprocal and probabilities are 0, and nothing is ever NaN.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,17 @@ def masked(dtype: DType) -> Any:
     return np.finfo(dtype).min
 
 
+@cache
+def _least_score(dtype: DType) -> Any:
+    return np.nextafter(masked(dtype), dtype.type(0))
+
+
+@lru_cache(maxsize=32)
+def _ones(length: int, dtype: DType) -> HostArray:
+    """A product with this column is faster than `sum`."""
+    return np.ones((length, 1), dtype)
+
+
 class OnlineSoftmax:
     """The running maximum and sum of some rows. Both keep a last axis of 1, to broadcast over a block."""
 
@@ -27,13 +38,25 @@ class OnlineSoftmax:
         self.maximum: HostArray = np.full((*rows, 1), masked(dtype), dtype)
         self.total: HostArray = np.zeros((*rows, 1), dtype)
 
+    def part(self, rows: slice) -> "OnlineSoftmax":
+        """A view of some of the rows, along their last axis."""
+        part = object.__new__(OnlineSoftmax)
+        part.maximum, part.total = self.maximum[..., rows, :], self.total[..., rows, :]
+        return part
+
+    def begin(self, block: HostArray, bias: HostArray | None = None) -> None:
+        """The first `step`, which has no earlier sums to correct."""
+        _bias(block, 1, bias)
+        np.maximum.reduce(block, axis=-1, keepdims=True, initial=masked(block.dtype), out=self.maximum)
+        np.matmul(_exp_below(block, self.maximum), _ones(block.shape[-1], block.dtype), out=self.total)
+
     def step(self, block: HostArray, scale: float = 1.0, bias: HostArray | None = None) -> HostArray:
         """Overwrite scores with their unnormalised probabilities; return the factor for earlier sums."""
         _bias(block, scale, bias)
         maximum = np.maximum(self.maximum, block.max(axis=-1, keepdims=True))
         _exp_below(block, maximum)
         correction = self._raise_to(maximum)
-        self.total += block @ np.ones((block.shape[-1], 1), block.dtype)  # faster than `sum`
+        self.total += block @ _ones(block.shape[-1], block.dtype)
         return correction
 
     def merge(self, later: "OnlineSoftmax") -> tuple[HostArray, HostArray]:
@@ -45,18 +68,21 @@ class OnlineSoftmax:
         return ours, theirs
 
     def reciprocal(self) -> HostArray:
-        inverse: HostArray = np.divide(1, self.total, out=np.zeros_like(self.total), where=self.total != 0)
+        inverse: HostArray = np.sign(self.total) / self._divisor()
         return inverse
 
     def log_sum_exp(self) -> HostArray:
-        lse: HostArray = self.maximum + np.log(
-            self.total, out=np.zeros_like(self.total), where=self.total != 0
-        )
+        lse: HostArray = self.maximum + np.log(self._divisor())
         return lse
 
+    def _divisor(self) -> HostArray:
+        """The sum, or for an empty row a number whose logarithm is lost in the rounding of a masked cell."""
+        divisor: HostArray = np.maximum(self.total, np.finfo(self.total.dtype).tiny)
+        return divisor
+
     def _raise_to(self, maximum: HostArray) -> HostArray:
-        correction = _exp_below(self.maximum, maximum)
-        self.maximum = maximum
+        correction = _exp_below(self.maximum.copy(), maximum)
+        self.maximum[...] = maximum
         self.total *= correction
         return correction
 
@@ -145,7 +171,7 @@ def _softmax_of(scores: HostArray) -> tuple[OnlineSoftmax, HostArray]:
     """The state of whole rows, and their unnormalised probabilities."""
     block = scores.astype(wide(scores.dtype))
     whole = OnlineSoftmax(block.shape[:-1], block.dtype)
-    whole.step(block)
+    whole.begin(block)
     return whole, block
 
 
@@ -169,7 +195,7 @@ def _bias(block: HostArray, scale: float, bias: HostArray | None) -> None:
 
 
 def _exp_below(values: HostArray, top: HostArray) -> HostArray:
-    """`values = exp(values - top)`. An empty row is measured from 0, which takes its masked cells to 0."""
-    values -= np.where(top == masked(top.dtype), 0, top)
+    """`values = exp(values - top)`. An empty row is measured from above its masked cells, which takes them to 0."""
+    values -= np.maximum(top, _least_score(top.dtype))
     np.exp(values, out=values)
     return values

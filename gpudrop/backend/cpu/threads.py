@@ -33,6 +33,11 @@ def _blas_libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
+def blas_kernels() -> set[str]:
+    """The processors whose code the BLAS libraries have chosen, of those that tell."""
+    return {library.architecture for library in _blas_libraries() if hasattr(library, "architecture")}
+
+
 def _hold_blas() -> None:
     for library in _blas_libraries():
         library.set_num_threads(1)
