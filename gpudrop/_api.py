@@ -38,6 +38,7 @@ from gpudrop.checkpoints.journal import Metrics
 from gpudrop.data.summary import DataSummary
 from gpudrop.dropout.stream import Dropout
 from gpudrop.dropout.ticket import Ticket
+from gpudrop.inference.answering import Answers, generate
 from gpudrop.inference.conversation import Conversation, chat
 from gpudrop.inference.evaluation import Score, score
 from gpudrop.inference.exporting import export
@@ -86,6 +87,7 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "Answers",
     "Attention",
     "Batch",
     "Block",
@@ -171,6 +173,7 @@ __all__ = [
     "gated_delta_rule",
     "gated_rms_norm",
     "gelu",
+    "generate",
     "he",
     "inference_scale",
     "inspect_data",

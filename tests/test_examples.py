@@ -1,11 +1,14 @@
 import re
 import runpy
 
+import numpy as np
 import pytest
 
+import gpudrop as gd
+from tests.data.tools import jsonl, write
 from tests.parallel.team import MPIEXEC, python, run
 from tests.peers.tools import assert_same_in_transformers
-from tests.support import BRIDGE, EXAMPLES
+from tests.support import BRIDGE, EXAMPLES, bits
 
 
 @pytest.fixture
@@ -52,6 +55,30 @@ def test_own_block(output_of):
     first, last = losses(output := output_of("own_block"))
     assert last < first / 4
     assert "['attention_dropout', 'hidden_dropout', 'ffn_dropout']" in output
+
+
+def test_own_recurrence(device):
+    code, ids = EXAMPLES / "own_recurrence.py", np.arange(1, 12)[None]
+    assert len(code.read_text().splitlines()) <= 40
+    model = gd.Decoder(gd.DecoderConfig.preset("bridge"), code=code, device=device, dtype="float64")
+    packed = model.forward(gd.Batch(ids, documents=[[0] * 4 + [1] * 7]), mode="eval").logits.numpy()
+    np.testing.assert_allclose(packed[:, 4:], model.logits(ids[:, 4:]).numpy(), atol=1e-12)
+    cache, text = model.cache(), ids[:, 4:]
+    for end in (3, 4, 5, 7):
+        found = model.decode(text[:, cache.length : end], cache).numpy()
+        np.testing.assert_allclose(found, packed[:, 3 + end], atol=1e-12)
+    assert cache.nbytes == 2 * 16 * 8
+
+
+def test_a_run_of_the_recurrent_example_resumes_with_the_same_bits(tmp_path, monkeypatch):
+    code = EXAMPLES / "own_recurrence.py"
+    monkeypatch.setattr("gpudrop.runs.loop.report", lambda run: None)
+    data = write(tmp_path / "a.jsonl", jsonl({"text": f"line {n}"} for n in range(20)))
+    settings = {"model": "bridge", "steps": 2, "batch": 1, "dropout": 0.1, "code": code, "device": "cpu"}
+    whole = gd.train(data, out=tmp_path / "whole", **settings)
+    broken = gd.resume(gd.train(data, out=tmp_path / "broken", stop_after=1, **settings), code=code)
+    weights = [gd.load(run, code=code, device="cpu").parameters() for run in (whole, broken)]
+    assert all(bits(weights[0][name]) == bits(weights[1][name]) for name in weights[0])
 
 
 def test_own_kernel(output_of):

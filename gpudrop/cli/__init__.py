@@ -38,6 +38,10 @@ COMMANDS: dict[str, tuple[Command, str]] = {
         models.chat,
         'gpudrop chat HuggingFaceTB/SmolLM2-135M-Instruct --system "Answer in one sentence."',
     ),
+    "generate": (
+        models.generate,
+        "gpudrop generate Qwen/Qwen3-4B chats.jsonl --out answers.jsonl --reward exact",
+    ),
     "replay": (runs.replay, "gpudrop replay runs/book --step 1200"),
     "diff": (runs.diff, "gpudrop diff runs/book runs/book-again"),
     "export": (models.export, "gpudrop export runs/book book.gguf --quantize q8_0"),

@@ -1,4 +1,4 @@
-"""The commands that use a model: `eval`, `sample`, `chat` and `export`."""
+"""The commands that use a model: `eval`, `sample`, `chat`, `generate` and `export`."""
 
 import io
 import sys
@@ -16,6 +16,7 @@ import gpudrop as gd
 from gpudrop.base.errors import InputError
 from gpudrop.cli import terminal
 from gpudrop.cli.options import (
+    FIELD_FLAGS,
     LOADING_FLAGS,
     READING_FLAGS,
     SAMPLING_FLAGS,
@@ -157,6 +158,55 @@ def _piped() -> Iterator[str]:
         yield from filter(None, map(str.strip, io.TextIOWrapper(source, encoding)))
     except UnicodeError:
         raise InputError("standard input is not UTF-8 text; save it as that") from None
+
+
+@with_flags(*SAMPLING_FLAGS, *FIELD_FLAGS, *TEMPLATING, *LOADING_FLAGS)
+def generate(
+    model: Model,
+    data: Annotated[list[Path], typer.Argument(metavar="DATA", help="Files, folders or globs of prompts.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.jsonl", help="A new file, for each record with its `generated` answer."),
+    ] = None,
+    reward: Annotated[
+        str | None,
+        typer.Option(
+            metavar="exact|FILE.py",
+            help="Score the answers: against each record's own, or by a file's functions named reward*.",
+        ),
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens of one answer.")] = DEFAULT_ANSWER_TOKENS,
+    rows: Annotated[
+        int | None,
+        typer.Option(help="The answers that are made at once. By default as many as fit, up to 32."),
+    ] = None,
+    json: Json = False,
+    **flags: Any,
+) -> None:
+    """Answer a file of prompts, many at a time, and score the answers."""
+    if out is None and reward is None:
+        raise InputError("nothing would be kept of the answers; give --out FILE.jsonl, or --reward")
+    with terminal.Meter("Answer", partial(terminal.note_device, flags["device"])) as meter:
+        made = gd.generate(
+            model,
+            data,
+            out=out,
+            reward=reward,
+            max_tokens=max_tokens,
+            rows=rows,
+            progress=meter.follow,
+            **flags,
+        )
+    counts = {"answers": len(made.records), "tokens": made.tokens, "cut_short": made.cut_short}
+    if json:
+        terminal.json_result(counts | {"reward": made.reward, "rewards": made.rewards})
+        return
+    lines = {name.replace("_", " "): f"{count:,}" for name, count in counts.items()}
+    if reward is not None:
+        lines["reward"] = terminal.figure(made.reward)
+    if len(made.rewards) > 1:
+        lines |= {f"  {name}": terminal.figure(mean) for name, mean in made.rewards.items()}
+    terminal.result("\n".join(f"{name:{max(map(len, lines))}}  {value}" for name, value in lines.items()))
 
 
 def export(

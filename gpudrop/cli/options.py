@@ -62,13 +62,16 @@ def _own(name: str, kind: type, help: str, otherwise: int) -> inspect.Parameter:
 
 
 # Groups of flags for `with_flags`. Each flag is a keyword of the function that its command calls.
-READING_FLAGS = (
+FIELD_FLAGS = (
     _flag("text_field", str | None, None, FLAGS["text_field"].help),
     _flag("prompt_field", str | None, None, FLAGS["prompt_field"].help),
     _flag("completion_field", str | None, None, FLAGS["completion_field"].help),
     _flag("ignore", list[str] | None, None, FLAGS["ignore"].help),
-    _flag("objective", str | None, None, FLAGS["objective"].help),
     _flag("encoding", str | None, None, FLAGS["encoding"].help),
+)
+READING_FLAGS = (
+    *FIELD_FLAGS,
+    _flag("objective", str | None, None, FLAGS["objective"].help),
     _flag("context", int | None, None, FLAGS["context"].help),
 )
 SAMPLING_FLAGS = (

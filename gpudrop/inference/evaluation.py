@@ -11,6 +11,7 @@ from gpudrop.base import checks
 from gpudrop.base.checks import AnyPath, Paths, TemplateOptions, as_paths
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.models import open_model
+from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import in_order
 from gpudrop.data.read.files import Progress, unwatched
@@ -71,19 +72,11 @@ def score(
         templated(stored.tokenizer(), chat_template, template_option),
         stored.usual_context,
     )
+    if objective is not None:
+        objective = check_setting("objective", objective)
     if context is not None:
         length = checks.whole("--context", context, most=2**20)
-    is_named = bool(text_field or prompt_field or completion_field)
-    fields = Fields()
-    if stored.run is not None:
-        fields = stored.run.record.recipe.fields
-    if is_named:
-        fields = fields._replace(text=text_field, prompt=prompt_field, completion=completion_field)
-    if ignore is not None:
-        fields = fields._replace(ignore=tuple(check_setting("ignore", ignore) or ()))
-    if objective is not None:
-        fields = fields._replace(objective=check_setting("objective", objective))
-    finder = Finder(fields, encoding, insist=is_named)
+    finder = finder_for(stored, text_field, prompt_field, completion_field, ignore, encoding, objective)
     files = finder.find(as_paths(data), VALIDATION)
     finder.check_used(files)
     corpus: Corpus | None
@@ -131,3 +124,25 @@ def score(
     result = evaluate(decoder, batches())
     bits = result.loss * result.targets / math.log(2)
     return Score(result.loss, result.perplexity, bits / predicted if predicted else None, result.targets)
+
+
+def finder_for(
+    stored: StoredModel,
+    text: str | None,
+    prompt: str | None,
+    completion: str | None,
+    ignore: str | Sequence[str] | None,
+    encoding: str | None,
+    objective: str | None,
+) -> Finder:
+    """Data is read as the model's run read its own, but for what is given."""
+    is_named, fields = bool(text or prompt or completion), Fields()
+    if stored.run is not None:
+        fields = stored.run.record.recipe.fields
+    if is_named:
+        fields = fields._replace(text=text, prompt=prompt, completion=completion)
+    if ignore is not None:
+        fields = fields._replace(ignore=tuple(check_setting("ignore", ignore) or ()))
+    if objective is not None:
+        fields = fields._replace(objective=objective)
+    return Finder(fields, encoding, insist=is_named)

@@ -1,16 +1,15 @@
 """Text from a stored model, up to the end of its turn."""
 
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 
-import numpy as np
-
-from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.offload.parts import GivenOffload
 from gpudrop.base import checks
 from gpudrop.base.checks import AnyPath, TemplateOptions
 from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.models import open_model
+from gpudrop.data.questions import opened
 from gpudrop.data.tokenize.template import ChatTemplate, end_of_turn
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.data.tokenize.vocabulary import templated
@@ -59,7 +58,10 @@ def sample(
             f"{Path(model)} has no chat template; leave --chat out, "
             "give one with --chat-template, or train it on `messages`"
         )
-    asked = _question(tokenizer, prompt) if chat else _opening(tokenizer, prompt)
+    if chat:
+        asked = ChatTemplate(tokenizer).prompt([{"role": "user", "content": prompt}])
+    else:
+        asked = opened(tokenizer, prompt.removeprefix(tokenizer.opening_text) or "\n")
     architecture = stored.architecture(code, quantize).for_inference(stored.full_context)
     length, at_once = len(asked) + checks.whole("max_tokens", max_tokens, least=0), max(len(asked), 1)
     if length > architecture.config.context:  # when it is full, the model takes its later half at once
@@ -71,15 +73,24 @@ def sample(
     return until(end_of_turn(tokenizer), tokenizer.decode(ids))
 
 
-def _opening(tokenizer: Tokenizer, prompt: str) -> HostArray:
-    return np.append(
-        np.array(tokenizer.opening, int),
-        tokenizer.encode(prompt.removeprefix(tokenizer.opening_text) or "\n"),
-    )
+class Turns:
+    """Where a model's answer ends: at an end token, or at the tag with which its template closes a turn."""
 
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._tag = tokenizer, end_of_turn(tokenizer)
 
-def _question(tokenizer: Tokenizer, prompt: str) -> HostArray:
-    return ChatTemplate(tokenizer).prompt([{"role": "user", "content": prompt}])
+    def is_over(self, ids: list[int]) -> bool:
+        """With the last of these ids."""
+        if ids[-1] in self._tokenizer.stops:
+            return True
+        if self._tag is None:
+            return False
+        tag = self._tag.encode()
+        return tag in b"".join(map(self._tokenizer.spelling, ids[-len(tag) :]))
+
+    def text(self, ids: Iterable[int]) -> str:
+        said = takewhile(lambda token: token not in self._tokenizer.stops, ids)
+        return "".join(until(self._tag, self._tokenizer.decode(said)))
 
 
 def until(tag: str | None, pieces: Iterable[str]) -> Iterator[str]:

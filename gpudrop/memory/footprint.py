@@ -149,7 +149,7 @@ def update_cost(spec: JobSpec) -> Cost:
 
 
 def of_inference(
-    model: Architecture, card: Card, dtype: str, use: Callable[[Decoder], object], offload: Offload
+    model: Architecture, card: Card | None, dtype: str, use: Callable[[Decoder], object], offload: Offload
 ) -> Footprint:
     """What `use` takes of a model. It returns whatever must last, such as a cache."""
     backend = DryBackend(card)

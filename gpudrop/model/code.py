@@ -41,7 +41,8 @@ class File:
         return Path(self.path).name, _hashed(self._source)
 
     @cached_property
-    def build(self) -> Build:
+    def module(self) -> ModuleType:
+        """This runs it."""
         module = ModuleType(f"gpudrop_code_{_hashed(self._source)}")
         module.__file__ = self.path
         sys.modules[module.__name__] = module
@@ -56,7 +57,11 @@ class File:
             raise InputError(f"{self.path} failed{where}: {type(error).__name__}: {error}") from error
         finally:
             sys.path.remove(folder)
-        build: Build | None = vars(module).get("build")
+        return module
+
+    @cached_property
+    def build(self) -> Build:
+        build: Build | None = vars(self.module).get("build")
         if not callable(build):
             raise InputError(
                 f"{self.path} has no function `build(config)`, which should return the model's layers"
@@ -73,7 +78,7 @@ class Function:
     def name_and_hash(self, layers: Iterable[object]) -> tuple[str, str]:
         module = inspect.getmodule(self.build)
         if module and module.__name__ != "__main__" and vars(module).get("build") is self.build:
-            return _read(inspect.getfile(module)).name_and_hash(layers)
+            return read_code(inspect.getfile(module)).name_and_hash(layers)
         kinds = dict.fromkeys(kind for layer in layers for kind in type(layer).__mro__)
         theirs = [kind for kind in kinds if kind.__module__.partition(".")[0] not in ("gpudrop", "builtins")]
         methods = [method for kind in theirs for method in vars(kind).values() if inspect.isfunction(method)]
@@ -88,13 +93,13 @@ def as_code(given: GivenCode | Code | None) -> Code | None:
     if given is None or isinstance(given, Code):
         return given
     if isinstance(given, str | os.PathLike):
-        return _read(os.fspath(given))
+        return read_code(os.fspath(given))
     if callable(given):
         return Function(given)
     raise InputError(f"--code must be a Python file, or a function that builds the model, not {given!r}")
 
 
-def _read(path: str) -> File:
+def read_code(path: str) -> File:
     try:
         return File(path, decode_source(Path(path).read_bytes()))
     except (OSError, SyntaxError, ValueError) as error:

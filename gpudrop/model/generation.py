@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tiles import heaviest_lengths
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT32, INT32, UINT64, HostArray, wide
@@ -127,8 +128,14 @@ class TextGenerator:
 
     def rehearse(self, longest_prompt: int) -> "TextGenerator":
         """Do all that takes memory, for a plan."""
-        length = self.capacity if self._whole else min(longest_prompt, 2 * self._at_once + 1, self.capacity)
-        next(self.growing([Prompt(np.zeros(length, INT32), 1)], 0))
+        most = min(longest_prompt, self.capacity) - 1
+        lengths = [*heaviest_lengths(min(most, self._at_once)), min(most, 2 * self._at_once)]
+        if self._whole is not None:
+            lengths = [length - 1 for length in heaviest_lengths(self.capacity)]
+        for length in dict.fromkeys(lengths):
+            next(self.growing([Prompt(np.zeros(length + 1, INT32), 1)], 0))
+            if self._whole is None:
+                self._cache.clear()
         return self
 
     def _unanswered(self, prompts: Iterable[Prompt], seed: int) -> Iterator[Answer]:

@@ -503,6 +503,21 @@ OF_MODELS = [
         [(OWN_TEMPLATE, "{line} --chat-template own.jinja"), f"chat run --chat-template last.jinja {TEXT}"],
         (RUN, text("last.jinja", "{{ messages[-1].content }}")),
     ),
+    Refusal(
+        "; give --out FILE.jsonl, or --reward",
+        "generate base one.jsonl --max-tokens 1",
+        ["{line} --out answers.jsonl", "{line} --reward exact"],
+    ),
+    Refusal(
+        "exists already; delete it, or give another --out",
+        "generate base one.jsonl --max-tokens 1 --out short.txt",
+        [(Path("short.txt").unlink, "{line}"), "{line} --out answers.jsonl"],
+    ),
+    Refusal(
+        "to compare with; name its field with --completion-field",
+        "generate base half.jsonl --max-tokens 1 --reward exact",
+        ["{line} --completion-field tell"],
+    ),
     Refusal("; name the text files to evaluate", "eval base", ["{line} book.txt"]),
     Refusal(
         "; say where it is with --base",

@@ -29,6 +29,7 @@ _BESIDE = (*SYSTEMS, *REASONING, "instruction", "input", "context", "history", "
 _CONTENTS = frozenset(("text", *_CHATS, *_PROMPTS, *_ANSWERS))
 _KNOWN = frozenset((*_CONTENTS, *_BESIDE, *_TOOLS, *_LABELS, *_MEDIA, _OPTIONS, "rejected"))
 ANSWERING = (*_CHATS, *_ANSWERS)  # a record that has none of these is a text
+ASKING = "grpo"  # the objective for which a model gives the answers, so that a record needs only its prompt
 
 MOST_MESSAGES = 1024
 EMPTY_ANSWER = "have an empty answer, which is not learned"
@@ -108,7 +109,8 @@ def has_layout(names: Collection[str], asked: Fields) -> bool:
     if not found.issuperset(map(_folded, asked.named.values())):
         return False
     has_prompt = asked.prompt or found.intersection((*_PROMPTS, *_CHATS, "text", "rejected"))
-    if asked.text or (has_prompt and (asked.completion or found.intersection(_ANSWERS))):
+    has_answer = asked.completion or found.intersection(_ANSWERS) or asked.objective == ASKING
+    if asked.text or (has_prompt and has_answer):
         return True
     return not asked.named and not found.isdisjoint((*_CHATS, "text"))
 
@@ -194,6 +196,9 @@ class Record:
             prompt = next(iter(sorted(given, key=lambda name: name not in self._filled)), "")
         if answer and answer != prompt and (prompt or answer == "chosen"):
             return self._form_of(prompt, answer), prompt, answer
+
+        if prompt and not answer and asked.objective == ASKING:
+            return self._form_of(prompt, ""), prompt, ""
 
         if not asked.named:
             if "text" in self._filled or (self._filled.isdisjoint(_CONTENTS) and "text" in self._names):
@@ -447,7 +452,7 @@ class Record:
         """A set for KTO labels each answer as true or false."""
         name = self._first(name for name in _LABELS if name not in (self._prompt, self._answer))
         label = _folded(str(self._values.get(name)))
-        if label not in _OFF:
+        if label not in _OFF or self._asked.objective == ASKING:
             return False
         if label == "false":
             return True

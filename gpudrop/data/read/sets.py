@@ -120,7 +120,7 @@ class DataSet:
             hint = "of the splits in %s, %s is trained on, and not %s"
             _log.warning(hint, self._place, choices[0].name, " or ".join(others))
         elif others:
-            _log.warning("of the splits in %s, the loss is measured on %s", self._place, choices[0].name)
+            _log.warning("of the splits in %s, %s is used", self._place, choices[0].name)
         return choices[0].files
 
     def _check_the_others(self, others: list[str], has_records: bool) -> None:

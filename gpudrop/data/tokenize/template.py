@@ -20,7 +20,6 @@ from gpudrop.data.chat.messages import (
     OUT_OF_TIME,
     Chat,
     Message,
-    Rendered,
     Source,
     Task,
     TemplateError,
@@ -63,12 +62,24 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], *, for_answer: bool = False) -> str:
         """`for_answer` adds what comes before the assistant's next words."""
-        return self._rendered(messages, for_answer).text
+        with self:
+            worker = self._worker(0).given([0], Task([Chat(list(messages))], for_answer=for_answer))
+            return worker.results()[0][1].examples[0].text
 
     def prompt(self, messages: Sequence[Message]) -> HostArray:
         """The ids after which the assistant speaks."""
-        text, _, cuts = self._rendered(messages, True)
-        return self._tokenizer.encode_in_parts(text, cuts)[0]
+        return self.prompts([(0, Chat(list(messages)))])[0]
+
+    def prompts(self, chats: Iterable[tuple[int, Chat]]) -> list[HostArray]:
+        """The same for chats that come with their lines."""
+        found = []
+        with self:
+            for batch in batched(chats, _size, _TASK_CHARACTERS):
+                lines, some = zip(*batch, strict=True)
+                for _, written in self._worker(0).given(lines, Task(list(some), for_answer=True)).results():
+                    text, _, cuts = written.examples[0]
+                    found.append(self._tokenizer.encode_in_parts(text, cuts)[0])
+        return found
 
     def with_answers(self, chats: Iterable[tuple[int, Chat]], reach: int) -> Iterator[tuple[int, Written]]:
         """Chats come and go with their lines. No more than `reach` characters of an example are given."""
@@ -91,11 +102,6 @@ class ChatTemplate:
     def __exit__(self, *exception: object) -> None:
         while self._workers:
             self._workers.pop().end()
-
-    def _rendered(self, messages: Sequence[Message], for_answer: bool) -> Rendered:
-        with self:
-            worker = self._worker(0).given([0], Task([Chat(list(messages))], for_answer=for_answer))
-            return worker.results()[0][1].examples[0]
 
     def _worker(self, number: int) -> "_Worker":
         if number == len(self._workers):

@@ -1,0 +1,196 @@
+"""A stored model's answers to a file of prompts, and their rewards."""
+
+import json
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gpudrop.backend.offload.parts import NO_PART, GivenOffload
+from gpudrop.backend.select import select
+from gpudrop.base import checks, disk
+from gpudrop.base.checks import AnyPath, Paths, TemplateOptions, as_paths
+from gpudrop.base.errors import InputError
+from gpudrop.base.rng import check_word
+from gpudrop.checkpoints.models import open_model
+from gpudrop.checkpoints.stored import StoredModel
+from gpudrop.data.questions import Question, read_questions
+from gpudrop.data.read.files import Progress, unwatched
+from gpudrop.data.read.records import ASKING
+from gpudrop.data.read.sets import VALIDATION
+from gpudrop.data.tokenize.vocabulary import templated
+from gpudrop.flags import DEFAULT_ANSWER_TOKENS
+from gpudrop.inference.evaluation import finder_for
+from gpudrop.inference.loading import Use, decoder_for, generating
+from gpudrop.inference.sampling import Turns
+from gpudrop.memory.budget import GB, Budget
+from gpudrop.memory.footprint import of_inference
+from gpudrop.model.architecture import Architecture
+from gpudrop.model.code import GivenCode
+from gpudrop.model.decoding import Sampling
+from gpudrop.model.generation import Answer, Prompt, TextGenerator
+from gpudrop.training.rewards import GivenReward, Rewards, Scores, total
+
+_MOST_ROWS = 32
+_CPU_ROOM = 2 * GB  # for the rows beyond the first
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The `records`, each with its `generated` text and any `reward`. So many were `cut_short`, and did not end.
+
+    `rewards` has each function's mean over the answers that it scored, and `reward` the mean of their sums.
+    """
+
+    records: list[dict[str, Any]]
+    tokens: int
+    cut_short: int
+    reward: float | None
+    rewards: Scores
+
+
+def generate(
+    model: AnyPath,
+    data: Paths,
+    *,
+    out: AnyPath | None = None,
+    reward: GivenReward | None = None,
+    max_tokens: int = DEFAULT_ANSWER_TOKENS,
+    rows: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    seed: int = 0,
+    text_field: str | None = None,
+    prompt_field: str | None = None,
+    completion_field: str | None = None,
+    ignore: str | Sequence[str] | None = None,
+    encoding: str | None = None,
+    chat_template: AnyPath | None = None,
+    template_option: TemplateOptions | None = None,
+    device: str = "auto",
+    dtype: str | None = None,
+    code: GivenCode | None = None,
+    base: AnyPath | None = None,
+    quantize: str | None = None,
+    offload: GivenOffload = "auto",
+    host_memory: str | int | None = None,
+    progress: Progress | None = None,
+) -> Answers:
+    """Answer each record of some data, `rows` of them at a time. Each is added to `out` once those before it are.
+
+    A setting for sampling that is None is the model's own, if it has one. `progress` is told the answers done.
+    """
+    most, seed = checks.whole("max_tokens", max_tokens), check_word("seed", seed)
+    if rows is not None:
+        rows = checks.whole("rows", rows, most=2**12)
+    write = _writer(out)
+    stored = open_model(model, base)
+    architecture = stored.architecture(code, quantize).for_inference(stored.full_context)
+    tokenizer = templated(stored.tokenizer(), chat_template, template_option)
+    sampling = (tokenizer.conventions.sampling or Sampling()).under(
+        temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty
+    )
+    finder = finder_for(stored, text_field, prompt_field, completion_field, ignore, encoding, ASKING)
+    files = finder.find(as_paths(data), VALIDATION)
+    finder.check_used(files)
+    questions = read_questions(files, tokenizer)
+    longest = _longest(questions, architecture.config.context)
+    rewards = None if reward is None else Rewards(reward, questions)
+    write(b"")  # a file that cannot be written says so before the model is loaded
+
+    capacity = min(longest + most - 1, architecture.config.context)
+    use = partial(generating, sampling, longest, capacity)
+    rows = min(rows or _rows_for(use, stored, architecture, device, dtype), len(questions))
+    decoder = decoder_for(use(rows=rows), stored, architecture, device, dtype, offload, host_memory)
+    turns = Turns(tokenizer)
+    generator = TextGenerator(decoder.network, sampling, turns.is_over, rows=rows, capacity=capacity)
+    prompts = (Prompt(one.ids, most, number) for number, one in enumerate(questions))
+    answers = _in_order(generator.answers(prompts, seed), len(questions), progress or unwatched)
+    records, scores, tokens, cut_short = [], list[Scores](), 0, 0
+    for question, answer in zip(questions, answers, strict=True):
+        text = turns.text(answer.ids)
+        record = question.record | {"generated": text}
+        if rewards is not None:
+            scores += rewards.of(question, [text], [answer.ids])
+            record["reward"] = total(scores[-1])
+        write(json.dumps(record, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n")
+        records.append(record)
+        tokens, cut_short = tokens + len(answer.ids), cut_short + (not answer.ended)
+    if out is not None:
+        with disk.failing_to("write", Path(out)):
+            disk.sync(Path(out))
+            disk.sync(Path(out).parent)
+    means = {name: _mean(one[name] for one in scores) for name in next(iter(scores), ())}
+    return Answers(records, tokens, cut_short, _mean(map(total, scores)), means)
+
+
+def _writer(out: AnyPath | None) -> Callable[[bytes], None]:
+    if out is None:
+        return lambda line: None
+    path = Path(out)
+    with disk.failing_to("write", path):
+        if path.exists() and (not path.is_file() or path.stat().st_size):
+            raise InputError(f"{path} exists already; delete it, or give another --out")
+
+    def write(line: bytes) -> None:
+        if not line:
+            with disk.failing_to("write", path):
+                disk.make_folder(path.absolute().parent)
+        disk.append(path, line)
+
+    return write
+
+
+def _longest(questions: Sequence[Question], context: int) -> int:
+    if not questions:
+        raise InputError("the data has no prompts")
+    for question in questions:
+        if len(question.ids) > context:
+            raise InputError(
+                f"{question.place}: the prompt has {len(question.ids):,} tokens, and the model's context is {context:,}"
+            )
+    return max(len(question.ids) for question in questions)
+
+
+def _rows_for(
+    use: Callable[..., Use], stored: StoredModel, model: Architecture, device: str, dtype: str | None
+) -> int:
+    """As many as fit. They decide how products round, so they follow from a card's total memory, never its free."""
+    backend = select(device)
+
+    def peak(rows: int) -> int:
+        return of_inference(
+            model, backend.card, stored.dtype_on(backend, dtype), use(rows=rows), NO_PART
+        ).peak
+
+    least = peak(1)
+    room = least + _CPU_ROOM if backend.card is None else Budget.of(backend.card).total
+    if (
+        least > room
+    ):  # the weights must cross for each step, so it is best shared, and the cache may follow them
+        return _MOST_ROWS // 4
+    rows = _MOST_ROWS
+    while rows > 1 and peak(rows) > room:
+        rows //= 2
+    return rows
+
+
+def _in_order(answers: Iterable[Answer], count: int, progress: Progress) -> Iterator[Answer]:
+    early, given = {}, 0
+    progress(0, count)
+    for done, answer in enumerate(answers, 1):
+        early[answer.prompt.number] = answer
+        while given in early:
+            yield early.pop(given)
+            given += 1
+        progress(done, count)
+
+
+def _mean(scores: Iterable[float | None]) -> float | None:
+    given = [score for score in scores if score is not None]
+    return statistics.fmean(given) if given else None
