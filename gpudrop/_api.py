@@ -1,8 +1,21 @@
 """The public names, which `gpudrop` hands out."""
 
-from gpudrop.autograd.activations import exp, gelu, log, relu, sigmoid, silu, softplus, sqrt, swiglu, tanh
+from gpudrop.autograd.activations import (
+    exp,
+    gelu,
+    log,
+    log_sigmoid,
+    relu,
+    sigmoid,
+    silu,
+    softplus,
+    sqrt,
+    swiglu,
+    tanh,
+)
 from gpudrop.autograd.arithmetic import add, div, matmul, mean, mul, reshape, sub, sum
-from gpudrop.autograd.attention import attention
+from gpudrop.autograd.attention import attention, document_sums
+from gpudrop.autograd.choices import clip, maximum, minimum, where
 from gpudrop.autograd.convolution import causal_convolution
 from gpudrop.autograd.creation import from_dlpack, he, tensor, xavier
 from gpudrop.autograd.custom import Function
@@ -154,6 +167,7 @@ __all__ = [
     "attention",
     "causal_convolution",
     "chat",
+    "clip",
     "clip_grad_norm",
     "concatenate",
     "cosine_schedule",
@@ -162,6 +176,7 @@ __all__ = [
     "div",
     "doctor",
     "document_bounds",
+    "document_sums",
     "dropout_mask",
     "embedding",
     "empty_like",
@@ -183,10 +198,13 @@ __all__ = [
     "load",
     "log",
     "log_probabilities",
+    "log_sigmoid",
     "log_softmax",
     "masked_dropout",
     "matmul",
+    "maximum",
     "mean",
+    "minimum",
     "mse",
     "mul",
     "plan",
@@ -214,5 +232,6 @@ __all__ = [
     "tiled",
     "train",
     "transpose",
+    "where",
     "xavier",
 ]

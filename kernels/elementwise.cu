@@ -5,7 +5,7 @@
 #include "common/pack.cuh"
 
 enum Unary { COPY, RELU, GELU, SILU, TANH, SQRT, EXP, LOG, SIGMOID, SOFTPLUS };  // in the order of `ops.Unary`
-enum Binary { ADD, SUB, MUL, DIV, KEEP };                                        // in the order of `ops.Binary`
+enum Binary { ADD, SUB, MUL, DIV, KEEP, DROP, MIN, MAX, LESS, AT_MOST };         // in the order of `ops.Binary`
 
 template <class T> using Values = Pack<Wide<T>, PACK<T>>;
 
@@ -61,7 +61,12 @@ template <class W> DEVICE W combined(int kind, W a, W b) {
     case SUB: return a - b;
     case MUL: return a * b;
     case DIV: return a / b;
-    default: return b != 0 ? a : 0;
+    case KEEP: return b != 0 ? a : 0;
+    case DROP: return b != 0 ? 0 : a;
+    case MIN: return a <= b || a != a ? a : b;
+    case MAX: return a >= b || a != a ? a : b;
+    case LESS: return a < b;
+    default: return a <= b;
   }
 }
 

@@ -56,3 +56,16 @@ template <class T> __global__ void sum_runs(const T* x, Wide<T>* partials, i64 r
   }
   store(partials + at.row * width + at.column, at.left, sum);
 }
+
+// out[row, t] = the sum of x[row, starts[t] : ends[t]]. There is a block for each token. That of a document's first
+// token writes the whole document, and that of padding writes its own 0.
+template <class W> __global__ void document_sums(const W* x, const int* starts, const int* ends, W* out, int length) {
+  const int token = blockIdx.x % length, start = starts[blockIdx.x], end = ends[blockIdx.x];
+  const i64 row = blockIdx.x - token;
+  if (start > token && threadIdx.x == 0) out[blockIdx.x] = 0;
+  if (start != token) return;
+  W sum = 0;
+  for (int at = start + threadIdx.x; at < end; at += blockDim.x) sum += x[row + at];
+  sum = block_sum(sum);
+  for (int at = start + threadIdx.x; at < end; at += blockDim.x) out[row + at] = sum;
+}

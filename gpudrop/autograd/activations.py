@@ -55,6 +55,12 @@ def softplus(x: Tensor) -> Tensor:
     return _unary("softplus", x)
 
 
+def log_sigmoid(x: Tensor) -> Tensor:
+    """The logarithm of `sigmoid`, which stays finite where that underflows."""
+    alike("log_sigmoid", x)
+    return -softplus(-x)
+
+
 def _unary(kind: Unary, x: Tensor) -> Tensor:
     alike(kind, x)
     node = _Unary(kind, x.data)

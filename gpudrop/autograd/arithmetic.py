@@ -44,11 +44,7 @@ def div(a: Operand, b: Operand) -> Tensor:
 def combine(kind: Binary, a: Operand, b: Operand, dtype: DType | None = None) -> Tensor:
     """The result has `dtype`, or else the wider of the tensors' dtypes. Plain numbers widen nothing."""
     common, (a, b) = alike(kind, a, b)
-    try:
-        shape = np.broadcast_shapes(a.shape, b.shape)
-    except ValueError:
-        raise InputError(f"{kind}: shapes {a.shape} and {b.shape} do not broadcast") from None
-    left, right = a.data, b.data
+    shape, left, right = broadcast_shape(kind, a, b), a.data, b.data
     out = binary(kind, left, right, shape, common if dtype is None else dtype)
     kept = () if kind in ("add", "sub") else (left, right)
     return record(_Binary(kind, *kept), [a, b], out)
@@ -63,13 +59,13 @@ class _Binary:
     def backward(self, dout: Slot, da: Slot, db: Slot) -> None:
         g = dout.take()
         if da.wanted:
-            da.add(_sum_to(g if self.b is None else binary(self.kind, g, self.b), da.shape))
+            da.add(sum_to(g if self.b is None else binary(self.kind, g, self.b), da.shape))
         if db.wanted:
             if self.a is not None:
                 g = binary("mul", g, self.a, dtype=wide(g.dtype))
             if self.b is not None and self.kind == "div":
                 g = binary("div", binary("div", g, self.b), self.b)
-            g = _sum_to(g, db.shape)
+            g = sum_to(g, db.shape)
             db.add(binary("mul", g, _constant(-1, g)) if self.kind in ("sub", "div") else g)
 
 
@@ -104,7 +100,7 @@ def _broadcast(x: Tensor, shape: Shape) -> Tensor:
 @dataclass
 class _Broadcast:
     def backward(self, dy: Slot, dx: Slot) -> None:
-        dx.add(_sum_to(dy.take(), dx.shape))
+        dx.add(sum_to(dy.take(), dx.shape))
 
 
 def product(x: Tensor, weight: Tensor, *, transposed: bool = False, dtype: DType | None = None) -> Tensor:
@@ -149,7 +145,7 @@ def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     axes = axes_of("sum", x, axis)
     kept = tuple(1 if index in axes else side for index, side in enumerate(x.shape))
     shape = kept if keepdims else tuple(side for index, side in enumerate(x.shape) if index not in axes)
-    total = converted(_sum_to(x.data, kept), wide(x.element))
+    total = converted(sum_to(x.data, kept), wide(x.element))
     return record(_Sum(kept), [x], _own(total, x).reshape(*shape))
 
 
@@ -216,6 +212,14 @@ def alike(name: str, *operands: Operand) -> tuple[DType, list[Tensor]]:
     return first.element if len(found) == 1 else FLOAT32, tensors
 
 
+def broadcast_shape(name: str, *tensors: Tensor) -> Shape:
+    shapes = [tensor.shape for tensor in tensors]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise InputError(f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+
+
 def axes_of(name: str, x: Tensor, axis: int | Sequence[int] | None) -> tuple[int, ...]:
     """Some axes of `x`, or with None all of them, each counted from the first."""
     alike(name, x)
@@ -240,7 +244,7 @@ def binary(kind: Binary, a: Array, b: Array, shape: Shape | None = None, dtype: 
     return out
 
 
-def _sum_to(x: Array, shape: Shape) -> Array:
+def sum_to(x: Array, shape: Shape) -> Array:
     """Undo a broadcast from `shape`: one pass for each run of neighbouring axes that it stretched."""
     sides = zip(x.shape, (1,) * (len(x.shape) - len(shape)) + shape, strict=True)
     runs = [

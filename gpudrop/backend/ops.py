@@ -30,7 +30,7 @@ NF4_TABLES = NF4_NESTED + 16 + 1
 INT8_BLOCK, INT8_MOST = 64, 127  # the columns that are rotated together, and the largest code
 
 Unary = Literal["copy", "relu", "gelu", "silu", "tanh", "sqrt", "exp", "log", "sigmoid", "softplus"]
-Binary = Literal["add", "sub", "mul", "div", "keep"]
+Binary = Literal["add", "sub", "mul", "div", "keep", "drop", "min", "max", "less", "at_most"]
 Slices = tuple[slice, ...]  # of the first axes of an array
 
 
@@ -725,13 +725,19 @@ def unary_backward(dy: Array, x: Array, dx: Array, kind: Unary) -> None:
 def binary(a: Array, b: Array, out: Array, kind: Binary) -> None:
     """`out = kind(a, b)`, each operand broadcast to `out`, which may be `a` itself. Each array is T or W.
 
-    "keep" gives `a` where `b` is not zero, and +0 elsewhere.
+    "keep" gives `a` where `b` is not zero, and +0 elsewhere; "drop" is its reverse. "min" and "max" give NaN if
+    either is. A comparison gives 1 or 0.
     """
 
 
 @op("reduce", writes="out")
 def sum_middle(x: Array, out: Array) -> None:
     """Sum `x` `[outer, n, inner]` (T) over its middle axis into `out` (W)."""
+
+
+@op("reduce", writes="out")
+def document_sums(x: Array, starts: Array, ends: Array, out: Array) -> None:
+    """Each element of `out` is the sum of `x` `[rows, length]` over its document, as `attention` has those. All W."""
 
 
 @op("reduce", updates="dbias")

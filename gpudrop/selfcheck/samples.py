@@ -395,7 +395,7 @@ class Samples:
         shape = np.broadcast_shapes(left, right)
         for kind in get_args(Binary):
             b = other
-            if kind == "keep":
+            if kind in ("keep", "drop"):
                 b = np.where(other > 0, other, 0)
             yield self._case("binary", exact=True, a=x, b=b, out=np.zeros(shape, self.dtype), kind=kind)
         yield self._case("binary", exact=True, a=other, b=x, out=np.zeros(shape, self.wide), kind="sub")
@@ -403,6 +403,10 @@ class Samples:
     def reduce(self, outer: int, n: int, inner: int) -> Iterator[Case]:
         x = np.abs(self._noise((outer, n, inner)))
         yield self._case("sum_middle", x=x, out=np.zeros((outer, inner), self.wide))
+        labels = np.minimum(np.arange(min(n, 300)) // 7, 2) - np.arange(outer)[:, None]
+        _, starts, ends = (part.astype(INT32) for part in visibility(labels))
+        values = np.abs(self._noise(labels.shape, self.wide))
+        yield self._case("document_sums", x=values, starts=starts, ends=ends, out=values)
 
     def transpose(self, rows: int, columns: int) -> Iterator[Case]:
         x = self._noise((rows, columns))

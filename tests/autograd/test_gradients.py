@@ -82,6 +82,11 @@ def online(scores, bias, values):
 FUNCTIONS = {
     **{f.__name__: (f, [(3, 5)]) for f in (gd.relu, gd.gelu, gd.silu, gd.tanh, gd.exp, gd.sigmoid)},
     "softplus": (gd.softplus, [(3, 5)]),
+    "log_sigmoid": (lambda x: gd.log_sigmoid(5 * x), [(3, 5)]),
+    **{f.__name__: (f, [(2, 1, 5), (3, 1)]) for f in (gd.minimum, gd.maximum)},
+    "clip": (lambda x, high: gd.clip(x, -0.5, high * high), [(3, 5), (5,)]),
+    "where": (lambda a, b: gd.where(a < b, a * b, b), [(3, 5), (3, 1)]),
+    "document_sums": (lambda x: gd.document_sums(x, PACKED.documents), [(2, 5)]),
     "log": (lambda x: gd.log(x * x + 0.5), [(3, 5)]),
     **{f.__name__: (lambda x, f=f: f(x) * f(x, 0), [(2, 3, 5)]) for f in (gd.softmax, gd.log_softmax)},
     "log_probabilities": (lambda x: gd.log_probabilities(x, PACKED.targets), [(2, 5, 7)]),

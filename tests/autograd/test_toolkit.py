@@ -252,3 +252,37 @@ def test_cross_entropy_of_no_targets_is_zero(device):
 def test_bad_input_is_refused_by_name(call, cause):
     with pytest.raises(gd.InputError, match=cause):
         call()
+
+
+def test_choices_are_numpy_s_even_at_ties_and_with_nan(device):
+    a, b = np.array([[-1.0], [2.0], [np.nan]]), np.array([2.0, np.nan, -np.inf, 0.0])
+    x, y = gd.tensor(a, device=device), gd.tensor(b, device=device)
+    pairs = [
+        (gd.minimum(x, y), np.minimum(a, b)),
+        (gd.maximum(x, y), np.maximum(a, b)),
+        (gd.clip(y, -1, 1), np.clip(b, -1, 1)),
+        (gd.where(y > 0, y, x), np.where(b > 0, b, a)),
+        (gd.where(a > 0, 3, y), np.where(a > 0, 3, b)),
+        *zip([x < y, x <= y, x > y, x >= y, a < y], [a < b, a <= b, a > b, a >= b, a < b], strict=True),
+    ]
+    for ours, theirs in pairs:
+        np.testing.assert_array_equal(ours.numpy(), theirs)
+    w = gd.tensor([-2.0, -1.0, 0.0, 1.0, 2.0], device=device, requires_grad=True)
+    with gd.Tape() as tape:
+        loss = gd.clip(w, -1, 1).sum()
+    tape.backward(loss)
+    assert w.grad.numpy().tolist() == [0, 1, 1, 1, 0]
+
+
+def test_log_sigmoid_keeps_its_precision_at_both_ends(device):
+    points = np.array([-200, -3, 0, 3, 30], np.float32)
+    found = gd.log_sigmoid(gd.tensor(points, device=device)).numpy()
+    np.testing.assert_allclose(found, -np.logaddexp(0, -points.astype(float)), rtol=1e-6)
+
+
+def test_each_token_gets_the_sum_of_its_document_and_padding_gets_0(device):
+    x = gd.tensor([[1, 2, 4, 8, 16], [32, np.nan, 64, 128, 256]], device=device)
+    found = gd.document_sums(x, [[5, 5, 3, 5, -1], [0, -1, 0, 0, 0]])
+    assert found.numpy().tolist() == [[3, 3, 4, 8, 0], [32, 0, 448, 448, 448]]
+    with pytest.raises(gd.InputError, match=r"documents of shape \(1, 2\)"):
+        gd.document_sums(x, [[0, 0]])

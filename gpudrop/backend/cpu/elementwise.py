@@ -62,6 +62,11 @@ _BINARY: dict[Binary, Callable[[HostArray, HostArray], HostArray]] = {
     "mul": np.multiply,
     "div": np.divide,
     "keep": lambda a, b: np.where(b != 0, a, 0),
+    "drop": lambda a, b: np.where(b != 0, 0, a),
+    "min": np.minimum,
+    "max": np.maximum,
+    "less": np.less,
+    "at_most": np.less_equal,
 }
 
 

@@ -11,6 +11,13 @@ def sum_middle(x: HostArray, out: HostArray) -> None:
     np.sum(widen(x), axis=1, out=out.reshape(outer, inner))
 
 
+def document_sums(x: HostArray, starts: HostArray, ends: HostArray, out: HostArray) -> None:
+    out[...] = 0
+    for row, start in np.argwhere(starts == np.arange(x.shape[1])):
+        document = row, slice(start, ends[row, start])
+        out[document] = x[document].sum()
+
+
 def bias_backward(dy: HostArray, dbias: HostArray, add: bool) -> None:
     add_up(widen(dy), dbias, add)
 

@@ -27,6 +27,10 @@ def sum_middle(gpu: Launcher, x: Array, out: Array) -> None:
         sum_middle(gpu, sums, out)
 
 
+def document_sums(gpu: Launcher, x: Array, starts: Array, ends: Array, out: Array) -> None:
+    gpu.launch(Kernel.of("reduce", "document_sums", x.dtype), x.size, 64, x, starts, ends, out, x.shape[1])
+
+
 def bias_backward(gpu: Launcher, dy: Array, dbias: Array, add: bool) -> None:
     (rows, width), kernel = dy.shape, Kernel.of("reduce", "sum_runs", dy.dtype)
     runs, each = short_runs(rows)
