@@ -100,10 +100,11 @@ class Architecture:
         if self.trains and self.adapter:
             return self.outline.matching(self.freeze) | (self.weights.keys() - self.adapter_weights.keys())
         if self.trains:
-            return self.outline.matching(self.freeze) | self.quantized
+            fixed = {name for name, weight in self.weights.items() if weight.fixed}
+            return self.outline.matching(self.freeze) | self.quantized | fixed
         # An embedding's rows come from the masters, so it keeps them, to give the bits that training saw.
         tables = {layer.table for _, layer in self.outline.layers if isinstance(layer, Embedding)}
-        looked_up = tables.intersection(self.changing.values())
+        looked_up = {table for table in tables.intersection(self.changing.values()) if not table.aside}
         return frozenset(name for name, weight in self.weights.items() if weight not in looked_up)
 
     @cached_property

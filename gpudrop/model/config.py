@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpudrop.base import checks
+from gpudrop.model.families.gemma4 import Gemma4Settings
 from gpudrop.model.families.granite import GraniteSettings
 from gpudrop.model.families.ministral3 import Ministral3Settings
 from gpudrop.model.outline import Layer, Outline
@@ -33,7 +34,7 @@ class DecoderConfig(Sizes):
     """A decoder, by default Llama's. `head_size` defaults to `width / heads`; `tied` makes the embedding the head."""
 
     # Each family is listed here, so that a stored one can be read.
-    family: GraniteSettings | Ministral3Settings | None = None
+    family: Gemma4Settings | GraniteSettings | Ministral3Settings | None = None
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> DecoderConfig:

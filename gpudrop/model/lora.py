@@ -190,9 +190,9 @@ class LowRank(Layer):
 
 
 def token_tables(model: Outline) -> list[Embedding | Head]:
-    """The layers that have a row for each token."""
+    """The layers that have a row for each token, which must be learned for a new one."""
     layers = [layer for _, layer in model.layers if isinstance(layer, Embedding | Head)]
-    return [layer for layer in layers if layer.table.role == "table"]
+    return [layer for layer in layers if layer.table.role == "table" and not layer.table.aside]
 
 
 def _add_new_rows(base: Outline, runs: Sequence[range]) -> None:

@@ -11,11 +11,12 @@ from safetensors import SafetensorError, safe_open
 
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.backend.array import Shape
-from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, HostArray
+from gpudrop.backend.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, HostArray, wide
 from gpudrop.base.errors import InputError
 
 _FLOATS = {"F64": FLOAT64, "F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}  # by safetensors' names
 _DTYPES = _FLOATS | {"U8": np.dtype(np.uint8), "BOOL": np.dtype(bool)}  # of 4-bit codes, and of masks
+_WRITTEN_AT_ONCE = 2**24  # elements
 
 
 class Tensors(Mapping[str, HostArray]):
@@ -101,6 +102,15 @@ class TensorFile(Tensors):
             return values
         return values.astype(FLOAT32)
 
+    def columns(self, name: str, columns: slice) -> HostArray:
+        """Of a matrix that is too large to read whole, in float32 or better."""
+        try:
+            start = self._file.seek(-self._before_end[name], 2)
+            stored = np.memmap(self._file, self.dtypes[name], "r", start, self.shapes[name])
+        except OSError as error:
+            raise InputError(f"cannot read {self._path}: {error}") from error
+        return np.array(stored[:, columns], wide(stored.dtype))
+
     def raw(self, name: str) -> HostArray:
         values = np.empty(self.shapes[name], self.dtypes[name])
         try:
@@ -112,9 +122,16 @@ class TensorFile(Tensors):
 
 
 def write_tensors(
-    path: Path, tensors: Tensors, dtype: DType, metadata: Mapping[str, str] | None = None
+    path: Path,
+    tensors: Tensors,
+    dtype: DType,
+    metadata: Mapping[str, str] | None = None,
+    rounded: Callable[[str, HostArray], HostArray] = lambda name, values: values,
 ) -> None:
-    """A safetensors file, which the library could only write from all the tensors at once."""
+    """A safetensors file, which the library could only write from all the tensors at once.
+
+    A large tensor is `rounded` and written in pieces, so that there is no second copy of it.
+    """
     kind, end = next(name for name, its in _FLOATS.items() if its == dtype), 0
     header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     for name, shape in tensors.shapes.items():
@@ -125,4 +142,7 @@ def write_tensors(
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in tensors:
-            file.write(np.ascontiguousarray(tensors[name], dtype).reshape(-1).view(np.uint8).data)
+            rows = np.atleast_1d(tensors[name])
+            for piece in np.array_split(rows, rows.size // _WRITTEN_AT_ONCE + 1):
+                file.write(np.ascontiguousarray(rounded(name, piece), dtype).reshape(-1).view(np.uint8).data)
+            del rows, piece

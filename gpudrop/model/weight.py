@@ -72,6 +72,9 @@ class Weight(Named, Parameter):
         self.halves = Halves()  # of outputs that RoPE turns, which are quantized in transformers' order
         self.spared = False  # whether it stays in floats when its model is quantized
         self.is_small = False  # as a `Linear` may say
+        self.fixed = False  # whether it is frozen in every model
+        # A large table that is only looked up. Frozen, it stays on the host, and an adapter trains none of its rows.
+        self.aside = False
         self.adapted_as: str | None = None  # its name, if it has an adapter
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -188,6 +191,8 @@ def place(
         else:
             part = "embedding" if weight in looked_up else "weights"
             away = NO_PART if weight.role == "vector" else offload
+            if weight.aside:
+                away |= {part}
             kind = True, weight.stored_as(dtype), part, away
         kinds.setdefault(kind, []).append(weight)
     stores = []

@@ -41,7 +41,7 @@ def untrained(model: Architecture, base: StoredModel, tokens: Sequence[int]) -> 
         return []
     weights, found = base.weights(), set[int]()
     for name, weight in model.weights.items():
-        if weight.role == "table" and name in weights:
+        if weight.role == "table" and not weight.aside and name in weights:
             found.update(_without_rows(weights[name], np.array(tokens)).tolist())
     return sorted(found)
 

@@ -17,6 +17,7 @@ from gpudrop.base import disk
 from gpudrop.base.errors import DeviceError, InputError, OutOfMemoryError
 from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.model.architecture import Architecture
+from gpudrop.model.transformer import Attention
 from gpudrop.selfcheck import suite
 from gpudrop.selfcheck.case import Case
 from gpudrop.version import __version__
@@ -60,14 +61,16 @@ def require_sound_kernels(
     if not isinstance(backend, CudaBackend):
         return
     checker = Checker(backend)
-    head_size = model.config.head_layout.size
-    cases = list(suite.training_cases(dtype, head_size))
-    if not model.config.is_plain or model.frozen or model.code:
-        cases += suite.varied_cases(dtype, head_size)
+    configs = [layer.config for _, layer in model.outline.layers if isinstance(layer, Attention)]
+    cases: list[Case] = []
+    for head_size in sorted({config.head_layout.size for config in configs or [model.config]}):
+        cases += suite.training_cases(dtype, head_size)
+        if not model.config.is_plain or model.frozen or model.code:
+            cases += suite.varied_cases(dtype, head_size)
+        if drops_attention:
+            cases += suite.dropped_attention_cases(dtype, head_size)
     if muon:
         cases += suite.muon_cases(dtype)
-    if drops_attention:
-        cases += suite.dropped_attention_cases(dtype, head_size)
     if model.adapter is not None and model.adapter.dropout:
         cases += suite.dropped_adapter_cases(dtype, model.adapter.rank)
     due = [case for case in cases if not checker.has_passed(case)]

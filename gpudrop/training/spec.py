@@ -71,6 +71,11 @@ def stack_of(outline: Outline) -> Stack:
     stacks = [layer for _, layer in outline.layers if isinstance(layer, Stack)]
     if len(stacks) != 1:
         raise InputError(f"a cut takes a model with one gpudrop.Stack of blocks, and this has {len(stacks)}")
+    if not stacks[0].steps:
+        raise InputError(
+            "a cut carries only the residual stream, and this model's blocks also share keys, values or "
+            "embeddings, as Gemma 4's do; leave the cut out"
+        )
     return stacks[0]
 
 

@@ -103,6 +103,27 @@ _KEYS = {
         }
     },
     "gemma3_text": _GEMMA | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
+    # Layers 3 and 4 borrow from layer 1, and layer 5 from layer 2.
+    "gemma4_text": {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+        "sliding_window": 5,
+        "global_head_dim": 16,
+        "num_kv_shared_layers": 3,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 6,
+        "vocab_size_per_layer_input": 40,
+        "final_logit_softcapping": 4.0,
+        "rms_norm_eps": 0.01,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+            "full_attention": {
+                "rope_type": "proportional",
+                "rope_theta": 300.0,
+                "partial_rotary_factor": 0.25,
+            },
+        },
+    },
 }
 CONFIGS = {name: {"model_type": name.split()[0], **_SIZES, **keys} for name, keys in _KEYS.items()}
 CONFIGS["gpt2"] = {
@@ -126,7 +147,7 @@ def recorded(family):
 def tensors(shapes):
     def values(name, shape):
         noise = gd.Generator(zlib.crc32(name.encode())).uniform(math.prod(shape)).reshape(shape) - 0.5
-        return (noise + (len(shape) == 1 and name.endswith("weight"))).astype(np.float32)
+        return (noise + (len(shape) == 1 and name.endswith(("weight", "scalar")))).astype(np.float32)
 
     return {name: values(name, shape) for name, shape in shapes.items()}
 

@@ -22,8 +22,8 @@ FIRST_BPE = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\s{
 
 @pytest.fixture
 def exported(tmp_path):
-    def exported(tokenizer=None, flags=None, **options):
-        model = write_random(tmp_path / "base", tokenizer or ByteTokenizer(), **options)
+    def exported(tokenizer=None, flags=None, family=None, **options):
+        model = write_random(tmp_path / "base", tokenizer or ByteTokenizer(), family, **options)
         return gguf.GGUFReader(gd.export(model, tmp_path / "model.gguf", **flags or {}))
 
     return exported

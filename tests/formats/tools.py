@@ -90,13 +90,13 @@ def edit_weights(folder, change):
     save_file(tensors, folder / "model.safetensors")
 
 
-def write_random(folder, tokenizer, family=None, **options):
+def write_random(folder, tokenizer, family=None, /, **options):
     """A model with grouped heads and large weights, whose rows are whole blocks of 32. Its vocabulary is padded."""
     sizes = {"width": 64, "layers": 2, "heads": 4, "kv_heads": 2, "ffn_width": 96, "context": 512}
     config = gd.DecoderConfig(**sizes | {"vocab_size": tokenizer.vocab_size + 5} | options)
     random = np.random.default_rng(0)
     weights = {
-        name: random.normal(name.endswith("_gain"), 0.15, shape).astype(FLOAT32)
+        name: random.normal(name.endswith(("_gain", "_scale")), 0.15, shape).astype(FLOAT32)
         for name, shape in Architecture(config).shapes.items()
     }
     write_model(folder, config, Tensors.of(weights), tokenizer, FLOAT32, family)

@@ -31,7 +31,8 @@ def their_shapes(family, **keys):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     blank = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(CONFIGS[family]) | keys))
-    return {name: list(weight.shape) for name, weight in blank.named_parameters()}
+    scalars = [(name, one) for name, one in blank.named_buffers() if name.endswith("layer_scalar")]
+    return {name: list(weight.shape) for name, weight in [*blank.named_parameters(), *scalars]}
 
 
 def record(family, folder):
@@ -80,9 +81,11 @@ def test_transformers_gives_an_export_the_logits_of_a_model_that_it_never_saw(fa
     for weight in ours.parameters().values():
         weight.assign(weight.numpy() + random.normal(0, 0.25, weight.shape))
     ours.save(tmp_path / "saved")
+    if family == "phi3 longrope":  # transformers warns once of the keys that Phi's makers write too
+        load(tmp_path / "base")
     with no_warnings():
         theirs = load(gd.export(tmp_path / "saved", tmp_path / "out"))
-    assert theirs.config.model_type == CONFIGS[family]["model_type"]
+    assert theirs.config.model_type == CONFIGS[family]["model_type"].removesuffix("moehybrid")
     np.testing.assert_allclose(
         ours.logits(BATCH.inputs).numpy(), their_logits(theirs, BATCH.inputs), atol=1e-4, rtol=0
     )

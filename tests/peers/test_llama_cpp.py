@@ -49,7 +49,7 @@ MODELS = {
         {"layers": 5, "no_rope_layers": [3], "head_size": 8, "rope_scaling": YARN},
     ),
     "phi3": ("phi3", "phi4", {"rope_size": 12, "tied": False}),
-    "phi3 longrope": ("phi3", "phi4-mini", {"rope_size": 12, "rope_scaling": LONG_ROPE}),
+    "phi3 longrope": ("phi3", "phi3", {"rope_size": 12, "rope_scaling": LONG_ROPE}),
     "granite": (
         "granite",
         "phi4",
@@ -76,6 +76,35 @@ MODELS = {
     ),
     "gemma3_text alternating": ("gemma3", "gemma", GEMMA | {"layers": 3, "window": 9, "full_layers": [1]}),
     "gemma3_text no windows": ("gemma3", "gemma", GEMMA),
+    "gemma4_text": (
+        "gemma4",
+        "gemma",
+        {
+            "family": {
+                "name": "gemma4",
+                "full_head_size": 32,
+                "shared_layers": 3,
+                "doubled_ffn": True,
+                "layer_width": 32,
+            },
+            "layers": 6,
+            "window": 9,
+            "full_layers": [2, 5],
+            "rope_base": 300,
+            "window_rope_base": 20,
+            "rope_scaling": {"kind": "proportional", "factor": 1, "share": 0.25},
+            "logit_cap": 30,
+        },
+    ),
+    "gemma4_text bare": (
+        "gemma4",
+        "gemma",
+        {
+            "family": {"name": "gemma4", "full_head_size": 32, "layer_width": 0},
+            "window": 9,
+            "full_layers": [1],
+        },
+    ),
     "gpt2": (
         "gpt2",
         "gpt2",
@@ -123,7 +152,7 @@ def test_each_family_has_our_ids_and_logits(name, tmp_path):
     model = random_model(tmp_path, name)
     file = gd.export(model, tmp_path / "model.gguf")
     assert MODELS[name][0].encode() in file.read_bytes()[:80]
-    assert gap(model, file) < (5e-3 if MODELS[name][2].get("activation") == "gelu" else 1e-3)
+    assert gap(model, file) < (5e-3 if open_model(model).config.activation == "gelu" else 1e-3)
 
 
 def test_the_largest_gemma_has_its_own_scale(tmp_path):
@@ -201,7 +230,7 @@ def test_a_run_from_scratch_has_our_ids_logits_and_answers(form, tokenizer, tmp_
         assert assert_chats_alike(run, file, tokens=30) == "Ann does."
 
 
-@pytest.mark.parametrize("name", ["llama 3", "llama 2", "qwen2", "gemma3_text"])
+@pytest.mark.parametrize("name", ["llama 3", "llama 2", "qwen2", "gemma3_text", "gemma4_text"])
 def test_the_chat_template_gives_our_prompt(name, tmp_path):
     model = random_model(tmp_path, name)
     assert_chats_alike(model, gd.export(model, tmp_path / "model.gguf"))

@@ -61,6 +61,15 @@ def test_the_text_part_of_a_mistral3_has_its_logits_and_takes_an_adapter(family,
     assert np.abs(after - before).max() > 0.1
 
 
+def test_granite_4_goes_out_under_the_type_that_it_came_with(tmp_path):
+    base = write_family(tmp_path / "base", "granitemoehybrid")
+    exported = load(gd.export(base, tmp_path / "out"))
+    assert exported.config.model_type == "granitemoehybrid"
+    np.testing.assert_array_equal(
+        their_logits(exported, BATCH.inputs), their_logits(load(base), BATCH.inputs)
+    )
+
+
 @pytest.mark.thorough
 def test_the_real_granite_has_the_logits_of_transformers_and_of_llama_cpp(tmp_path):
     ids, in_llama_cpp = llama_cpp.logits(gd.export(GRANITE, tmp_path / "model.gguf"), TEXT)

@@ -9,6 +9,7 @@ from gpudrop.backend.dtypes import HostArray
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json
 from gpudrop.formats.gguf.architecture import Architecture
+from gpudrop.formats.gguf.gemma4 import Gemma4
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.families.granite import GraniteSettings
 from gpudrop.model.families.ministral3 import Ministral3Settings
@@ -142,7 +143,9 @@ class Gpt2(Architecture):
         }
 
 
-ARCHITECTURES = [kind() for kind in (Llama, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2, Granite, Mistral3)]
+ARCHITECTURES = [
+    kind() for kind in (Llama, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2, Granite, Mistral3, Gemma4)
+]
 
 
 def architecture_for(config: DecoderConfig, family: str | None = None) -> Architecture:

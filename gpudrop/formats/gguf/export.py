@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -82,7 +83,7 @@ class GgufModel:
             for name in self._shapes:
                 holder = self._extra if name in self._extra else theirs
                 file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-                file.write(self._encoded(name, holder[name]).data)
+                file.writelines(self._encoded(name, holder[name]))
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
 
     def read(self, path: Path) -> Tensors:
@@ -96,7 +97,14 @@ class GgufModel:
             data = np.fromfile(path, np.uint8, self._nbytes(name), offset=starts[name])
             return gguf.dequantize(data.reshape(self._byte_shape(name)), self._kinds[name])
 
-        return self._layout.ours(stored)
+        def part(name: str, columns: slice) -> HostArray:
+            block, nbytes = gguf.GGML_QUANT_SIZES[self._kinds[name]]
+            first, end = columns.start // block, -(-columns.stop // block)
+            data = np.memmap(path, np.uint8, "r", starts[name], self._byte_shape(name))
+            values = gguf.dequantize(np.array(data[:, first * nbytes : end * nbytes]), self._kinds[name])
+            return values[:, columns.start - first * block : columns.stop - first * block]
+
+        return self._layout.ours(stored, part)
 
     def _chosen_kinds(self, asked: Kind, floats: Kind, head: str) -> dict[str, Kind]:
         """llama.cpp adds and multiplies by the small tensors only in float32. The head suffers most from 4 bits."""
@@ -121,18 +129,17 @@ class GgufModel:
     def _nbytes(self, name: str) -> int:
         return math.prod(self._byte_shape(name))
 
-    def _encoded(self, name: str, values: HostArray) -> HostArray:
+    def _encoded(self, name: str, values: HostArray) -> Iterator[bytes]:
         """In pieces, as a large vocabulary's table is gigabytes. A block's scale can overflow, as float16 can."""
         kind, rows = self._kinds[name], np.atleast_2d(values)
-        data = np.empty((len(rows), self._byte_shape(name)[-1]), np.uint8)
         step = max(_ELEMENTS_AT_ONCE // rows.shape[1], 1)
         for at in range(0, len(rows), step):
             with np.errstate(over="ignore", invalid="ignore"):
                 part = np.ascontiguousarray(rows[at : at + step], FLOAT32)
-                data[at : at + step] = gguf.quantize(part, kind).view(np.uint8)
-                if not np.isfinite(gguf.dequantize(data[at : at + step], kind)).all():
+                data = gguf.quantize(part, kind).view(np.uint8)
+                if not np.isfinite(gguf.dequantize(data, kind)).all():
                     raise InputError(f"{name} has values that are not finite in {kind.name}")
-        return data
+            yield data.tobytes()
 
 
 def _add_sampling(writer: gguf.GGUFWriter, sampling: Sampling, config: DecoderConfig) -> None:

@@ -21,6 +21,16 @@ _RAW_BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
 _NO_TEXT = "ÿ"  # a byte-level vocabulary's 0xFF, which is in no UTF-8
 
 _SPACE = "▁"  # SentencePiece's mark for one
+# The special tokens of Gemma 4 by which llama.cpp finds thoughts and tool calls. It sees them only if they are printed.
+_SHOWN = {
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+}
 
 # The patterns that these models' `tokenizer.json` files have, by which they are known here.
 _ENDINGS, _LEAD = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
@@ -54,6 +64,7 @@ NAMES = {
 # those, and writes the keys that we do. Of byte-level vocabularies it takes no others.
 _CONVERTED = {
     "default": ("llama", "mistral", "phi3", "gemma3_text"),  # SentencePiece's
+    "gemma4": ("gemma4_text",),
     "gpt-2": ("gpt2",),
     "smollm": ("llama",),
     "llama-bpe": ("llama", "smollm3"),
@@ -86,12 +97,11 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int, fami
         # The list cannot be empty, so plain bytes get a merge that never applies.
         writer.add_token_merges([" ".join(pair) for pair in model["merges"] or [(_NO_TEXT, _NO_TEXT)]])
     else:
-        name = "default"
-        _add_sentencepiece(writer, whole)
+        name = _add_sentencepiece(writer, whole, family)
     writer.add_tokenizer_pre(name)
     if _strips_as_phi3(whole):
         writer.add_name("phi3")
-    for difference in _differences(whole, tokenizer, is_byte_level):
+    for difference in _differences(whole, tokenizer, name):
         if not _is_converted(whole, name, family):
             raise InputError(
                 f"llama.cpp would give other tokens: it {difference}; export a folder for transformers instead"
@@ -101,6 +111,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int, fami
         )
 
     tokens = _tokens(whole, is_byte_level)
+    if name == "gemma4":
+        tokens |= {n: (text, TokenType.USER_DEFINED) for n, (text, _) in tokens.items() if text in _SHOWN}
     texts, kinds = zip(*(tokens.get(n, (f"[PAD{n}]", TokenType.UNUSED)) for n in range(rows)), strict=True)
     writer.add_token_list(texts)
     writer.add_token_types(kinds)
@@ -115,14 +127,19 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, rows: int, fami
     )
 
 
-def _differences(whole: Json, tokenizer: Tokenizer, is_byte_level: bool) -> Iterator[str]:
+def _differences(whole: Json, tokenizer: Tokenizer, name: str) -> Iterator[str]:
     """What llama.cpp does with the nearest file that can be written, and this tokenizer does not."""
-    if is_byte_level and whole["model"]["merges"]:
+    if name not in ("default", "gemma4") and whole["model"]["merges"]:
         if _splitting(whole) == (_OUR_FIRST,):
             yield "splits numbers, apostrophes, marks and long words otherwise than this BPE of gpudrop 0.1.0"
         if _splitting(whole) in ((_TEKKEN,), (_O200K,)):
             yield "may split words that are not in ASCII otherwise than this tokenizer"
-    if not is_byte_level:
+    if name == "gemma4":
+        if any("\n" in text and text.strip("\n") for text in map("".join, whole["model"]["merges"])):
+            yield "never joins a line break to other text, which this tokenizer does"
+        if not tokenizer.opening:
+            yield "begins every text with the first token, which this tokenizer does not"
+    if name == "default":
         if any(step["type"] == "Metaspace" and step["prepend_scheme"] != "never" for step in _steps(whole)):
             yield "puts a space first and after every special token, which this tokenizer does not always do"
         unlisted = next(_unlisted_merges(whole), None)
@@ -151,12 +168,18 @@ def _is_converted(whole: Json, name: str, family: str | None) -> bool:
     return family in _CONVERTED.get(name, ())
 
 
-def _add_sentencepiece(writer: gguf.GGUFWriter, whole: Json) -> None:
+def _add_sentencepiece(writer: gguf.GGUFWriter, whole: Json, family: str | None) -> str:
+    """It returns the name of the way to split. Gemma 4's goes by the merges, and the older one by scores."""
     model = whole["model"]
     if not model["byte_fallback"] or not model["vocab"].keys() >= _RAW_BYTES:
         raise _unmatched("cannot spell every byte")
-    writer.add_tokenizer_model("llama")
     writer.add_add_space_prefix(_adds_space(whole))
+    if family == "gemma4_text" and model["merges"] and not _adds_space(whole):
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+        return "gemma4"
+    writer.add_tokenizer_model("llama")
+    return "default"
 
 
 def _unlisted_merges(whole: Json) -> Iterator[tuple[str, str]]:

@@ -8,6 +8,7 @@ from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.families import Gemma3, Gpt2, Llama, Mistral, Phi3, Qwen2, Qwen3, SmolLm3
 from gpudrop.formats.hugging_face.family import TEXT_PART, Family, typed, unimplemented
 from gpudrop.formats.hugging_face.folder import CONFIG, Folder
+from gpudrop.formats.hugging_face.gemma4 import Gemma4
 from gpudrop.formats.hugging_face.granite import Granite, Granite4
 from gpudrop.formats.hugging_face.ministral3 import Ministral3
 from gpudrop.formats.hugging_face.weights import FourBits, read_four_bits
@@ -29,7 +30,7 @@ FAMILIES: dict[str, Family] = {
     family.model_type: family()
     for family in (
         *(Llama, Mistral, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2),
-        *(Granite, Granite4, Ministral3),
+        *(Granite, Granite4, Ministral3, Gemma4),
     )
 }
 

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -119,8 +120,9 @@ def _write(
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(text.encode())
     for name, tensors in files.items():
-        rounded = tensors.map(lambda name, values: _rounded(name, values, dtype))
-        write_tensors(folder / name, rounded, dtype, {"format": "pt", **notes})
+        write_tensors(
+            folder / name, tensors, dtype, {"format": "pt", **notes}, partial(_rounded, dtype=dtype)
+        )
 
 
 def _shards(tensors: Tensors, dtype: DType) -> dict[str, Tensors]:

@@ -190,7 +190,8 @@ class Gemma3(Family):
     """Its decoder, by itself or as the text part of a model that also sees."""
 
     model_type, architecture = "gemma3_text", "Gemma3ForCausalLM"
-    wholes, skipped = ("gemma3",), ("vision_tower.", "multi_modal_projector.")
+    wholes = ("gemma3",)
+    skipped: ClassVar[tuple[str, ...]] = ("vision_tower.", "multi_modal_projector.")
     defaults: ClassVar = {
         "vocab_size": 262_208,
         "hidden_size": 2304,
@@ -208,7 +209,10 @@ class Gemma3(Family):
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
     }
-    refused: ClassVar = {"use_bidirectional_attention": ("attention that looks both ways", (False,))}
+    # With "vision", only an image's tokens do.
+    refused: ClassVar[dict[str, tuple[str, tuple[object, ...]]]] = {
+        "use_bidirectional_attention": ("attention that looks both ways", (False, "vision"))
+    }
     overflows_float16 = True
     gain_offset = 1.0
     names: ClassVar = {

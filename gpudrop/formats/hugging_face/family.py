@@ -195,6 +195,8 @@ def _rope_keys(config: DecoderConfig) -> Json:
     if scaling and scaling.kind in _SCALINGS:
         table = {"rope_type": scaling.kind, "factor": scaling.factor}
         table |= {theirs: getattr(scaling, ours) for ours, theirs in _SCALINGS[scaling.kind].items()}
+        if (scaling.kind, scaling.factor) == ("proportional", 1):  # or transformers would warn of it
+            del table["factor"]
     parameters = {"rope_type": "default", "rope_theta": config.rope_base, **table}
     return {"rope_theta": config.rope_base, "rope_scaling": table or None, "rope_parameters": parameters}
 

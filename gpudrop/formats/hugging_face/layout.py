@@ -6,12 +6,12 @@ A layer marks those weights with their `halves`.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 
 from gpudrop.backend.array import Shape
-from gpudrop.backend.dtypes import HostArray
+from gpudrop.backend.dtypes import BFLOAT16, HostArray
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.sizes import FamilySettings
@@ -29,6 +29,7 @@ class Naming:
     names: ClassVar[Mapping[str, str]]
     unsuffixed: ClassVar[Collection[str]] = ()  # the roles whose names have no ".weight"
     by_head: ClassVar[Collection[str]] = ()  # the roles that take turns in their tensor, a head at a time
+    across_blocks: ClassVar[Collection[str]] = ()  # the roles of which all blocks' weights are one tensor
     stores_outputs_first: ClassVar[bool] = True  # its matrices are `[out, in]`
     gain_offset: ClassVar[float] = 0.0  # what it adds to the stored gains
     pairs_neighbours: ClassVar[bool] = False  # in RoPE, as we do
@@ -78,11 +79,13 @@ class Layout:
             theirs: names for theirs, names in self.parts.items() if self._weights[names[0]].role == "linear"
         }
         self.spared = [theirs for theirs, names in self.matrices.items() if self._weights[names[0]].spared]
-        self.tables = [self.their_name(name) for name, one in self._weights.items() if one.role == "table"]
+        self.tables = [
+            theirs for theirs, names in self.parts.items() if self._weights[names[0]].role == "table"
+        ]
 
     def their_name(self, ours: str) -> str:
         name = self.family.names[_role(ours)]
-        if ours.startswith("blocks."):
+        if ours.startswith("blocks.") and _role(ours) not in self.family.across_blocks:
             name = f"{self.family.block.format(ours.split('.')[1])}.{name}"
         if _role(ours) in self.family.unsuffixed:
             return name
@@ -119,9 +122,13 @@ class Layout:
             start += self.shapes[name][-1]
         return columns
 
-    def ours(self, stored: Callable[[str], HostArray]) -> Tensors:
+    def ours(self, stored: Callable[[str], HostArray], part: Callable[[str, slice], HostArray]) -> Tensors:
+        """`part` reads some columns of a table, since one that holds those of all blocks is gigabytes."""
+
         def fetch(name: str) -> HostArray:
             theirs = self.their_name(name)
+            if self._is_joined_table(theirs):
+                return part(theirs, cast(slice, self.columns(theirs)[name]))
             whole = self.turned(theirs, stored(theirs)).reshape(self.matrix_shape(theirs))
             values = self.in_our_order(name, whole[..., self.columns(theirs)[name]])
             return self.family.restored(_role(name), values, self.config)
@@ -133,6 +140,8 @@ class Layout:
             return self.in_their_order(name, self.family.stored(_role(name), weights[name], self.config))
 
         def fetch(theirs: str) -> HostArray:
+            if self._is_joined_table(theirs):
+                return self._joined_table(theirs, weights)
             parts = [part(name) for name in self.parts[theirs]]
             whole = parts[0]  # with no copy, if it is the only one
             if len(parts) > 1:
@@ -153,6 +162,19 @@ class Layout:
     def turned(self, theirs: str, values: HostArray) -> HostArray:
         """From the way that they store a tensor to ours, or back."""
         return values.T if self._is_transposed(theirs) else values
+
+    def _is_joined_table(self, theirs: str) -> bool:
+        return theirs in self.tables and len(self.parts[theirs]) > 1
+
+    def _joined_table(self, theirs: str, weights: Tensors) -> HostArray:
+        """In bfloat16 for as long as that loses nothing, as with a table that was published so and stayed frozen."""
+        whole = np.zeros(self.matrix_shape(theirs), BFLOAT16)
+        for name, columns in self.columns(theirs).items():
+            values = weights[name]
+            if not np.array_equal(values.astype(whole.dtype), values):
+                whole = whole.astype(values.dtype)
+            whole[:, columns] = values
+        return whole
 
     def _is_transposed(self, theirs: str) -> bool:
         return theirs in self.matrices and self.family.stores_outputs_first

@@ -144,7 +144,11 @@ def read_adapter(
     try:
         if quantize is not None:
             checks.one_of(f"its {_QUANTIZE}", quantize, ["nf4"])
-        tensors = {key: file[name] for key, name in usual.items() if key}
+        tensors = {
+            key: file[name]
+            for key, name in usual.items()
+            if key and not layout.family.ignores(key, layout.config)
+        }
         return _converted(tensors, config, layout, base)._replace(quantize=quantize)
     except InputError as error:
         raise InputError(f"cannot use {folder}: {error}") from None

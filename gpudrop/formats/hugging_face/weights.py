@@ -55,7 +55,7 @@ class Checkpoint:
 
     def weights(self) -> Tensors:
         """In floats, even those that are stored in 4 bits."""
-        return self._layout.ours(self._tensor)
+        return self._layout.ours(self._tensor, self._columns)
 
     def packed(self, name: str) -> Nf4 | None:
         """One of our weights, if it is stored in 4 bits."""
@@ -82,6 +82,10 @@ class Checkpoint:
             return file[name]
         upright = self._read_packed(theirs).weight(self._layout.matrix_shape(theirs), Halves())
         return self._layout.turned(theirs, upright)
+
+    def _columns(self, theirs: str, columns: slice) -> HostArray:
+        file, name = self._homes[theirs]
+        return file.columns(name, columns)
 
     def _read_packed(self, theirs: str) -> Nf4:
         shape = self._layout.matrix_shape(theirs)[::-1]

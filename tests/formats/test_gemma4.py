@@ -1,0 +1,249 @@
+"""Gemma 4, whose blocks share more than the stream. `test_families.py` has what holds for every family."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import gpudrop as gd
+from gpudrop.autograd import tiles
+from gpudrop.backend import dtypes
+from gpudrop.backend.card import Card
+from gpudrop.backend.dry import DryBackend
+from gpudrop.checkpoints.models import open_model
+from gpudrop.formats.gguf.export import GgufModel
+from gpudrop.memory.budget import DESIGN_CARD
+from gpudrop.runs import loop
+from tests.formats.families import BATCH, CONFIGS, write_family
+from tests.formats.test_families import assert_has_recorded_logits
+from tests.formats.tools import edit_weights, write_random
+from tests.formats.vocabularies import LIBRARIES, as_ours
+from tests.parallel.team import team
+from tests.runs.tools import BOOK, column, outcome
+from tests.support import backward, gradients
+
+GEMMA = "gemma4_text"
+IDS = np.arange(600, dtype=np.uint16) ** 2 % 37
+TABLE = "model.embed_tokens_per_layer.weight"
+E2B = {
+    "model_type": GEMMA,
+    "hidden_size": 1536,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 35,
+    "num_key_value_heads": 1,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 30.0,
+}
+E4B = {
+    "model_type": GEMMA,
+    "hidden_size": 2560,
+    "intermediate_size": 10_240,
+    "num_hidden_layers": 42,
+    "num_key_value_heads": 2,
+    "num_kv_shared_layers": 18,
+    "final_logit_softcapping": 30.0,
+}
+
+
+@pytest.fixture(autouse=True)
+def _no_pictures(monkeypatch):
+    monkeypatch.setattr(loop, "report", lambda run: None)
+
+
+@pytest.fixture
+def base(tmp_path):
+    return write_family(tmp_path / "base", GEMMA)
+
+
+def train(data, **settings):
+    return gd.train(data, **settings)
+
+
+def write_config(folder, keys):
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma4", "text_config": keys}))
+    return folder
+
+
+@pytest.mark.parametrize(("keys", "count"), [(E2B, 4_628_569_344), (E4B, 7_463_013_376)], ids=["E2B", "E4B"])
+def test_the_published_shapes_have_as_many_parameters_as_in_transformers(keys, count, tmp_path):
+    config = open_model(write_config(tmp_path, keys)).config
+    assert config.parameter_count == count + config.layers  # the streams' scales are no parameters there
+
+
+@pytest.mark.slow
+def test_e4b_in_nf4_fits_the_default_card_with_only_its_layers_tables_on_the_host(tmp_path):
+    settings = {"lora": 16, "quantize": "nf4", "context": 2048, "host_memory": "8GB"}
+    plan = gd.plan(model=write_config(tmp_path, E4B), **settings)
+    assert plan.fits
+    assert not plan.offload
+    assert plan.host_bytes == 262_144 * 42 * 256 * 2
+
+
+@pytest.mark.parametrize("recompute", ["cheap", 2, 4, "block"])
+@pytest.mark.parametrize("longest", [4096, 8], ids=["whole", "tiles"])
+def test_borrowed_keys_and_values_have_the_same_gradient_under_recomputation(
+    base, recompute, longest, monkeypatch
+):
+    def found(level):
+        model = gd.load(base, device="cpu")
+        with gd.Tape(recompute=level) as tape:
+            loss = model.forward(BATCH, mode="train").loss
+        tape.backward(loss)
+        return gradients(model)
+
+    untiled = found("none")
+    monkeypatch.setattr(tiles, "LONGEST", longest)
+    np.testing.assert_array_equal(found(recompute), kept := found("none"))
+    np.testing.assert_allclose(kept, untiled, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "method",
+    [{"optimizer": "muon"}, {"lora": 2, "lora_dropout": 0.1, "quantize": "nf4"}],
+    ids=["whole", "nf4"],
+)
+def test_the_bits_are_the_same_resumed_recomputed_offloaded_and_on_two_ranks(base, method, tmp_path):
+    np.save(data := tmp_path / "ids.npy", IDS)
+    settings = {
+        "model": base,
+        "context": 12,
+        "every": 2,
+        "steps": 3,
+        "dropout": 0.1,
+        "val_fraction": 0,
+        **method,
+    }
+    unbroken = gd.train(data, out=tmp_path / "unbroken", device="cuda", **settings)
+    run = gd.train(data, out=tmp_path / "stopped", stop_after=1, recompute="cheap", device="cuda", **settings)
+    assert outcome(gd.resume(run, recompute="block", offload="all", host_memory="1GB")) == outcome(unbroken)
+    alone = gd.train(data, out=tmp_path / "alone", device="cpu", **settings)
+    on_ranks = team(2).run(train, data, out=tmp_path / "ranks", device="cpu", **settings)
+    assert outcome(on_ranks) == outcome(alone)
+
+
+def test_a_cut_is_refused_by_name(base):
+    with pytest.raises(gd.InputError, match="share keys, values or embeddings, as Gemma 4's do"):
+        gd.plan(model=base, device="cpu", ranks=2, cut="1:2")
+
+
+def test_the_layers_tables_stay_on_the_host_when_frozen_and_give_the_same_bits(base):
+    whole, adapted = (gd.load(base, device="cuda", lora=lora) for lora in (None, gd.LoRA(2)))
+    on_host = [name for name, weight in adapted.network.weights.items() if weight.store.weights.on_host]
+    assert on_host == [f"blocks.{index}.layer_embedding" for index in range(6)]
+    assert not any(weight.store.weights.on_host for weight in whole.network.weights.values())
+    tables = gd.load(base, device="cuda", freeze="*.layer_embedding")
+    np.testing.assert_array_equal(tables.logits(BATCH.inputs).numpy(), whole.logits(BATCH.inputs).numpy())
+
+
+def test_a_cache_holds_only_the_layers_that_have_keys_of_their_own(base):
+    cache = gd.load(base, device="cpu").cache(capacity=64)
+    assert cache.nbytes == 2 * 2 * 4 * (2 * 5 * 8 + 64 * 16)  # two windows of 5, and one full layer
+
+
+@pytest.mark.parametrize("quantize", ["nf4"])
+def test_only_the_large_matrices_are_adapted_and_quantized_and_the_scales_never_train(base, quantize):
+    def roles(names, ending=""):
+        return {name.removesuffix(ending).rpartition(".")[2] for name in names if name.endswith(ending)}
+
+    model = gd.load(base, device="cpu", lora=gd.LoRA(2), quantize=quantize)
+    large = {"query", "key", "value", "output", "gate", "up", "down"}
+    assert roles(model.parameters(), ".lora_a") == roles(model.network.architecture.quantized) == large
+    backward(model, BATCH)
+    assert all(p.grad.numpy().any() for name, p in model.parameters().items() if name.endswith("lora_b"))
+    assert "stream_scale" not in roles(gd.load(base, device="cpu").parameters())
+
+
+def test_the_text_part_is_read_from_a_model_that_also_sees_and_hears(base):
+    stored = load_file(base / "model.safetensors")
+    stored["model.layers.4.self_attn.k_proj.weight"] = np.ones(
+        3
+    )  # which the first files have, and nothing reads
+    text = {name.replace("model.", "model.language_model.", 1): values for name, values in stored.items()}
+    others = dict.fromkeys(("model.audio_tower.output_proj.bias", "model.embed_vision.a.weight"), np.ones(3))
+    save_file(text | others, base / "model.safetensors")
+    assert_has_recorded_logits(write_config(base, CONFIGS[GEMMA]), GEMMA)
+
+
+@pytest.mark.parametrize("exact", [0, 2, 6], ids="{} layers in bfloat16".format)
+def test_the_joined_table_is_held_in_bfloat16_only_if_that_loses_nothing(base, exact):
+    def rounded(weights):
+        weights[TABLE][:, : 6 * exact] = weights[TABLE][:, : 6 * exact].astype(dtypes.BFLOAT16)
+
+    edit_weights(base, rounded)
+    stored = open_model(base)
+    table = stored.layout(stored.config).theirs(stored.weights())[TABLE]
+    np.testing.assert_array_equal(table.astype(np.float32), load_file(base / "model.safetensors")[TABLE])
+    assert table.itemsize == (2 if exact == 6 else 4)
+
+
+@pytest.mark.parametrize(("quantize", "atol"), [(None, 0), ("q8_0", 0.004)])
+def test_a_gguf_file_is_read_back_though_a_layer_s_columns_part_a_block(quantize, atol, tmp_path):
+    family = {"name": "gemma4", "full_head_size": 16, "layer_width": 48}
+    tokenizer = as_ours(LIBRARIES["gemma"]())
+    stored = open_model(write_random(tmp_path / "base", tokenizer, family=family, window=4, full_layers=[1]))
+    file = gd.export(stored, tmp_path / "model.gguf", quantize=quantize)
+    found = GgufModel(stored.config, tokenizer, dtypes.FLOAT32, quantize, GEMMA).read(file)
+    for name, values in stored.weights().items():
+        np.testing.assert_allclose(found[name], values, atol=atol, rtol=0, err_msg=name)
+
+
+def test_it_learns_from_scratch_by_a_settings_file(tmp_path):
+    (tmp_path / "book.txt").write_bytes(BOOK)
+    (config := tmp_path / "run.toml").write_text(
+        "data = 'book.txt'\nmodel = 'bridge'\nlr = 0.02\nbatch = 4\n[shape]\nlayers = 4\nwindow = 4\n"
+        "full_layers = [1, 3]\nfamily = { name = 'gemma4', full_head_size = 16, shared_layers = 2, layer_width = 4 }\n"
+    )
+    run = gd.resume(gd.train(config=config, out=tmp_path / "run", device="cpu", steps=16, stop_after=15))
+    assert column(run, "loss")[-1] < column(run, "loss")[0] - 1.5
+    exported = gd.export(run, tmp_path / "out")
+    assert json.loads((exported / "config.json").read_text())["model_type"] == GEMMA
+    assert gd.load(exported, device="cpu").config == run.record.config
+
+
+def test_it_takes_float32_on_a_card_with_no_bfloat16(base):
+    old = DryBackend(Card(**DESIGN_CARD._asdict() | {"arch": 75}))
+    assert open_model(base).dtype_on(old, None) == "float32"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"enable_moe_block": True, "num_experts": 128}, "a mixture of experts"),
+        ({"attention_k_eq_v": True}, "keys that are also its values"),
+        ({"model_type": "gemma4_unified"}, "its model_type is 'gemma4_unified'"),
+        ({"use_bidirectional_attention": "all"}, "looks both ways"),
+        ({"hidden_activation": "silu"}, "other than GELU"),
+        ({"vocab_size_per_layer_input": 30}, "embeddings for other tokens"),
+        ({"num_kv_shared_layers": 4}, "4 shared_layers need a layer of each of their kinds"),
+        ({"global_head_dim": 1024}, "full_head_size must be a whole number from 2 to 512"),
+        ({"per_layer_config": {"2": {"head_dim": 16}}}, "layers that differ in more than"),
+        ({"per_layer_config": {"last": {}}}, "'last', which is not a layer's number"),
+    ],
+)
+def test_what_is_missing_is_refused_by_name(keys, message, tmp_path):
+    with pytest.raises(gd.InputError, match=message):
+        gd.load(write_family(tmp_path, GEMMA, **keys), device="cpu")
+
+
+@pytest.mark.parametrize("family", [GEMMA, "granite"])
+def test_a_plain_transformer_does_not_pass_for_a_family_that_is_more(family, tmp_path):
+    with pytest.raises(gd.InputError, match=r"start from the layers that `config\.build\(\)` gives"):
+        gd.load(write_family(tmp_path, family), device="cpu", code=lambda config: gd.Transformer(config))
+
+
+@pytest.mark.parametrize(
+    ("options", "lost"),
+    [
+        ({"layers": 2}, "full_layers"),
+        ({"layers": 5, "window": 4, "full_layers": [0, 4]}, "family"),  # llama.cpp would borrow from another
+    ],
+)
+def test_what_llama_cpp_would_compute_otherwise_is_refused(options, lost, tmp_path):
+    family = {"name": "gemma4", "full_head_size": 16, "shared_layers": 1}
+    base = write_random(tmp_path / "base", as_ours(LIBRARIES["gemma"]()), family=family, **options)
+    with pytest.raises(gd.InputError, match=f"gemma4, cannot have {lost} = "):
+        gd.export(base, tmp_path / "model.gguf")
