@@ -24,13 +24,12 @@ from gpudrop.autograd.recompute import (
     once,
     remembering,
     returned,
-    when_needed,
 )
 from gpudrop.autograd.recording import Recording, current, recording_to
 from gpudrop.autograd.slot import Slot
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import Tokens
-from gpudrop.backend import watch
+from gpudrop.backend import ops, watch
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import DType
 from gpudrop.backend.offload.pager import apart
@@ -125,13 +124,13 @@ def tiled(function: Callable[..., Result], *inputs: Any) -> Result:
     outer, first_call = current(), once(_FirstCall)
     node = _Tiled(function, inputs, shapes[0][:2], first_call, outer and outer.token)
     backend = next(filter(_is_activation, inputs)).backend
+    results: list[Tensor]
     if isinstance(outer, Second) and first_call.outputs:
-        arrays = [backend.empty(output.shape, output.dtype) for output in first_call.outputs]
-        fill = cache(partial(node.forward, None, arrays))
-        results = [when_needed(fill, Tensor(array)) for array in arrays]
+        make = cache(partial(node.forward, None))
+        arrays = [Array(backend, None, 0, output.shape, output.dtype) for output in first_call.outputs]
+        results = [_PutOff(array, make, index) for index, array in enumerate(arrays)]
     else:
-        arrays = []
-        node.forward(outer, arrays)
+        arrays = node.forward(outer)
         results = [Tensor(array) for array in arrays]
 
     if outer is not None and any(output.is_tracked for output in first_call.outputs):
@@ -150,6 +149,18 @@ def tiled(function: Callable[..., Result], *inputs: Any) -> Result:
 
 def _is_activation(x: object) -> bool:
     return isinstance(x, Tensor) and not isinstance(x, Parameter)
+
+
+class _PutOff(Tensor):
+    """A result in a block's second call. It takes neither time nor memory unless something reads it."""
+
+    def __init__(self, like: Array, make: Callable[[], list[Array]], index: int) -> None:
+        super().__init__(like)
+        self._make, self._index = make, index
+
+    @property
+    def data(self) -> Array:
+        return self._make()[self._index]
 
 
 class _Output(NamedTuple):
@@ -175,6 +186,20 @@ class _Taped(NamedTuple):
     outputs: list[Slot | None]
 
 
+class _Sum:
+    """An input's gradient. What its slot had is added a tile at a time, which spares a third whole array."""
+
+    def __init__(self, source: Slot) -> None:
+        self.source, self.values = source, source.backend.empty(source.shape, source.dtype)
+        self._earlier = source.take() if source.reached else None
+
+    def write(self, span: Span, gradient: Array) -> None:
+        if self._earlier is None:
+            gradient.backend.copy(gradient, span.of(self.values))
+        else:
+            ops.binary(span.of(self._earlier), gradient, span.of(self.values), "add")
+
+
 @dataclass
 class _Tiled:
     function: Callable[..., Any]
@@ -186,13 +211,15 @@ class _Tiled:
     kept: dict[Span, _Taped] = field(default_factory=dict)
     sources: list[Slot | None] = field(default_factory=list)  # of the inputs that are cut and tracked
 
-    def forward(self, outer: Recording | None, arrays: list[Array]) -> None:
-        """Fill the outputs. If there are no `arrays` yet, the first tile shows what they must be."""
+    def forward(self, outer: Recording | None) -> list[Array]:
+        arrays: list[Array] = []
         for span in spans(*self.shape):
             with apart():
                 self._forward(span, outer, arrays)
+        return arrays
 
     def _forward(self, span: Span, outer: Recording | None, arrays: list[Array]) -> None:
+        """The first tile shows what the outputs must be, and so makes the `arrays`."""
         tape: Recording | None = None
         if isinstance(outer, Forgetful):
             tape = Forgetful(outer.token, revisions=outer.revisions)
@@ -220,24 +247,22 @@ class _Tiled:
 
     def backward(self, *doutputs: Slot) -> None:
         upstream = [slot.take() if slot.reached else None for slot in doutputs]
-        through = [None if one is None else one.backend.empty(one.shape, one.dtype) for one in self.sources]
+        sums = [None if source is None else _Sum(source) for source in self.sources]
         for span in spans(*self.shape):
             with apart():
-                self._backward(span, upstream, through)
-        upstream.clear()
-        for source, gradient in zip(self.sources, through, strict=True):
-            if source is not None and gradient is not None:
-                source.add(gradient)
+                self._backward(span, upstream, sums)
+        for total in filter(None, sums):
+            total.source.add(total.values)
 
-    def _backward(self, span: Span, upstream: list[Array | None], through: list[Array | None]) -> None:
+    def _backward(self, span: Span, upstream: list[Array | None], sums: list[_Sum | None]) -> None:
         tape, inputs, outputs = self.kept.pop(span) if self.kept else self._again(span)
         for slot, gradient in zip(outputs, upstream, strict=True):
             if slot is not None and gradient is not None:
                 slot.add(span.of(gradient))
         tape.run_backward()
-        for slot, gradient in zip(inputs, through, strict=True):
-            if slot is not None and gradient is not None:
-                gradient.backend.copy(slot.take(), span.of(gradient))
+        for slot, total in zip(inputs, sums, strict=True):
+            if slot is not None and total is not None:
+                total.write(span, slot.take())
 
     def _again(self, span: Span) -> _Taped:
         tape = Second(self.token)

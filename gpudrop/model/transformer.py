@@ -210,12 +210,16 @@ class Transformer(Layer):
         self.head = Head(config.vocab_size, config.width, tied_to=tied_to, cap=config.logit_cap)
 
     def forward(self, tokens: Tokens) -> Tensor:
+        # A call of the layer itself would hold its argument, and so a second stream, until the last block is done.
+        return self.norm(self.blocks.forward(self._embedded(tokens), tokens))
+
+    def _embedded(self, tokens: Tokens) -> Tensor:
         x = self.embedding(tokens)
         if self.scale is not None:  # rounded to the model's dtype, as it was when Gemma was trained
             x *= float(np.asarray(self.scale).astype(self.embedding.table.precision))
         if self.positions is not None:
             x += self.positions(tokens)
-        return self.norm(self.blocks(x, tokens))
+        return x
 
 
 def _mixer(config: Sizes) -> Layer:

@@ -23,16 +23,16 @@ LONG = replace(TINY, layers=2, ffn_width=1024, context=9000)
     [
         planned(LONG, recompute=1),
         pytest.param(planned(LONG, batch=2, every=2, recompute="none"), marks=pytest.mark.thorough),
-        planned(LONG, model=QLORA, recompute="block"),
+        planned(LONG, model=QLORA, recompute="block", offload=EVERY_PART),
     ],
 )
 def test_the_plan_is_within_1_percent(work):
     test_footprint.test_the_plan_is_never_below_and_within_1_percent_of_what_the_process_takes("sm_86", work)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.emulated
-def test_the_plan_is_within_1_percent_with_offload():
+def test_the_plan_is_within_1_percent_of_the_host_too():
     """So wide that the pinned memory of the batch's upload, which is no offload, is within that 1%."""
     work = planned(
         replace(LONG, width=2048, heads=16, kv_heads=16, head_size=128),
