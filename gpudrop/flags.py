@@ -65,7 +65,9 @@ MODEL, ADAPTERS, DATA, UPDATES, OPTIMIZER = "Model", "Adapters", "Data", "Update
 RECORDS, DROPOUT = "Records and chats", "Dropout and seed"
 SAVING, DEVICE = "Validation and snapshots", "Device and memory"
 
-QUANTIZE_HELP = "nf4 keeps the frozen matrices in 4 bits."
+QUANTIZE_HELP = (
+    "int8 keeps the frozen matrices in 8 bits and multiplies them so, which is fastest; nf4, in 4 bits."
+)
 
 
 class Flag(NamedTuple):
@@ -224,7 +226,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     lora_targets: Annotated[str | None, Flag(
         ADAPTERS, "The matrices to adapt, such as query,value. By default those of every linear layer.",
         _targets)] = None
-    quantize: Annotated[str | None, Flag(ADAPTERS, f"With adapters, {QUANTIZE_HELP}", _one_of("nf4"))] = None
+    quantize: Annotated[str | None, Flag(ADAPTERS, f"With adapters, {QUANTIZE_HELP}",
+        _one_of("int8", "nf4"))] = None
     base: Annotated[str | None, Flag(
         ADAPTERS, "Where an adapter's base is now: any folder or Hugging Face id that has the same weights.",
         _name, changeable=True)] = None

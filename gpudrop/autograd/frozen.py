@@ -1,5 +1,6 @@
 """Products with a frozen matrix, which makes them itself from whatever form it is stored in."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -59,6 +60,40 @@ class Dense:
         if down is not None:
             ops.matmul(*down, dx, transpose_a=True)
         ops.matmul(dy, fetch(self.matrix), dx, add=add or down is not None)
+
+
+@dataclass
+class SideBySide:
+    """Matrices that cannot be multiplied as one. Each makes its own columns of the output."""
+
+    parts: Sequence[Frozen]
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.outputs for part in self.parts)
+
+    def forward(self, x: Array, y: Array, up: Up | None = None) -> None:
+        for part, columns, own in self._each(y):
+            part.forward(x, own)
+            ops.strided_copy(own, y, target=columns)
+        if up is not None:
+            term = y.like()
+            ops.low_rank(*up, term)
+            ops.binary(y, term, y, "add")
+
+    def backward(self, dy: Array, dx: Array, down: Down | None = None, add: bool = False) -> None:
+        for part, columns, own in self._each(dy):
+            ops.strided_copy(dy, own, source=columns)
+            part.backward(own, dx, down, add)
+            down, add = None, True
+
+    def _each(self, whole: Array) -> Iterator[tuple[Frozen, ops.Slices, Array]]:
+        """Each part, its columns, and room for them."""
+        first = 0
+        for part in self.parts:
+            columns = slice(None), slice(first, first + part.outputs)
+            yield part, columns, whole.like((whole.shape[0], part.outputs))
+            first += part.outputs
 
 
 def frozen_product(x: Tensor, matrix: Frozen, store: Store) -> Tensor:

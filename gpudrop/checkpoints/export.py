@@ -58,7 +58,7 @@ class Export:
 
     @property
     def leaves_quantizing(self) -> bool:
-        """Whether it is an adapter that was trained in 4 bits, on a base that is not stored so."""
+        """Whether it is an adapter that was trained on a quantized base, and that is not stored so."""
         if self._format != "peft" or self.stored.quantization is None:
             return False
         return self.stored.base.quantization is None
@@ -111,12 +111,13 @@ class Export:
                 name = f"./{name}"
         else:
             name = self._typed_name(base.address)
-        layout, is_quantized = base.layout(config), stored.quantization is not None
-        adapter = to_peft(stored.adapter, stored.weights(), layout, name, quantized=is_quantized)
+        layout, kind = base.layout(config), stored.quantization.kind if stored.quantization else None
+        adapter = to_peft(stored.adapter, stored.weights(), layout, name, quantize=kind)
         rows = None
         if config.vocab_size != base.config.vocab_size:
             rows = config.vocab_size
-        card = adapter_card(self.target, adapter, self._tokenizer, nf4=self.leaves_quantizing, rows=rows)
+        nf4 = self.leaves_quantizing and kind == "nf4"  # int8's adapters belong on the original weights
+        card = adapter_card(self.target, adapter, self._tokenizer, nf4=nf4, rows=rows)
         write_adapter(folder, adapter, config.context, self._tokenizer, self._dtype, card)
 
     def _typed_name(self, address: str) -> str:

@@ -38,7 +38,7 @@ from gpudrop.model import files
 from gpudrop.model.architecture import Base
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
-from gpudrop.model.quantized import Nf4
+from gpudrop.model.nf4 import Nf4
 from gpudrop.model.tensors import Tensors
 
 _GIVE_BASE = "; say where it is with --base"

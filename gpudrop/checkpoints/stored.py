@@ -35,7 +35,8 @@ from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
 from gpudrop.model.lora import NEW_ROWS, Adapter, LoRA
 from gpudrop.model.network import Network
-from gpudrop.model.quantized import Nf4, Quantization
+from gpudrop.model.nf4 import Nf4, Nf4Weight
+from gpudrop.model.quantized import Quantization
 from gpudrop.model.tensors import Tensors, grown
 from gpudrop.model.weight import Values, first_values
 
@@ -159,11 +160,14 @@ class StoredModel(ABC):
         return model
 
     def quantized(self, quantize: str | None) -> Quantization | None:
-        """As it is stored or was trained, or else as asked."""
+        """As asked, or else as it is stored or was trained."""
         if quantize is None:
             return self.quantization
         check_setting("quantize", quantize)
-        return self.quantization or Quantization()
+        for known in (self.quantization, self.base.quantization):
+            if known is not None and known.kind == quantize:
+                return known
+        return Quantization.of(quantize)
 
     def adapted(self, lora: LoRA, code: Code | None) -> Adapter:
         """Its own adapter, which goes on being trained, or a new one. Any weights that the `code` adds join it."""
@@ -218,7 +222,7 @@ class StoredModel(ABC):
         return Decoder.around(network, values, self.base.source(self.typed_base))
 
     def merged(self) -> Tensors:
-        """Every weight in floats. Those of an adapter's base are as it saw them, and have it added."""
+        """Every weight in floats. An adapter is added to its base's own, or to NF4's if it learned from those."""
         adapter = self.adapter
         if adapter is None:
             return self.weights()
@@ -226,7 +230,7 @@ class StoredModel(ABC):
 
         def fetch(name: str) -> HostArray:
             values, weight = grown(base[name], model.shapes[name]), model.weights[name]
-            if name in model.quantized and self.base.quantization is None:
+            if isinstance(weight, Nf4Weight) and self.base.quantization is None:
                 values = Nf4.of(values, weight.halves).weight(weight.shape, weight.halves)
             return adapter.merged(name, values, own)
 
@@ -247,9 +251,8 @@ class StoredModel(ABC):
         return values
 
     def _values(self, model: Architecture, base: Tensors, own: dict[str, HostArray], first: Values) -> Values:
-        quantized = model.quantized
         for name in base:
-            if name in quantized and self.base.quantization is not None:
+            if isinstance(model.weights[name], Nf4Weight) and self.base.quantization is not None:
                 yield name, self.base.packed(name)
                 continue
             values = grown(base[name], model.weights[name].shape)

@@ -145,7 +145,7 @@ def _model(record: Record) -> str:
         text = f"{settings.model}, {record.config.parameter_count:,} parameters"
     if record.adaptation:
         if record.adaptation.quantization:
-            text += " in NF4"
+            text += " in " + record.adaptation.quantization.kind.replace("nf4", "NF4")
         text += f" with adapters of rank {record.adaptation.adapter.rank}"
     elif settings.freeze:
         text += f" with {' and '.join(settings.freeze)} frozen"

@@ -37,7 +37,7 @@ def export(
 
     An adapter is merged into its base, unless the `format` is "peft". If the export rounds, merges or quantizes a
     run's weights, `validate` is told the validation loss of what was written, and the run's. Of an adapter that was
-    trained in 4 bits, `validate_16_bit` is told the loss on its unquantized base, and the run's. Those are computed
+    trained with `quantize`, `validate_16_bit` is told the loss on its own base, and the run's. Those are computed
     on the `device`, while `progress` is told the targets done and their total.
     """
     job = Export(model, Path(folder), dtype, format, quantize, base)

@@ -179,9 +179,15 @@ def advice(
         except InputError:  # no adapter would train: the model has no linear layers, or --freeze covers them
             if spec is plain:
                 raise
-            break
+            continue
         if found is None:
             continue
+        if (
+            spec is not plain
+            and _flags(spec)["quantize"] == "int8"
+            and found.config.context < asked.config.context
+        ):
+            continue  # NF4 comes nearer
         before, after = _flags(asked), _flags(found)
         if found.offload or asked.offload:
             after["offload"] = "auto"
@@ -235,19 +241,21 @@ def _nearest_with_offload(spec: JobSpec, budget: Budget) -> JobSpec | None:
 
 
 def _lighter(spec: JobSpec) -> Iterator[JobSpec]:
-    """With an adapter, and then with a quantized base too."""
+    """With an adapter, then with its base in int8 too, and then in NF4."""
     model = spec.model
     if model.adapter is None:
         model = replace(model, adapter=LoRA(_USUAL_RANK).adapter())
         yield replace(spec, model=model)
     if model.quantization is None:
-        yield replace(spec, model=replace(model, quantization=Quantization()))
+        yield replace(spec, model=replace(model, quantization=Quantization.of("int8")))
+    if model.quantization is None or model.quantization.kind != "nf4":
+        yield replace(spec, model=replace(model, quantization=Quantization.of("nf4")))
 
 
 def _flags(spec: JobSpec) -> dict[str, object]:
     return {
         "lora": spec.model.adapter and spec.model.adapter.rank,
-        "quantize": spec.model.quantization and "nf4",
+        "quantize": spec.model.quantization and spec.model.quantization.kind,
         "context": spec.config.context,
         "batch": spec.batch,
         "every": spec.every,

@@ -18,10 +18,10 @@ from gpudrop.model.config import DecoderConfig
 from gpudrop.model.layers import Embedding, Head
 from gpudrop.model.lora import Adapter
 from gpudrop.model.outline import Layer, Outline, dotted
-from gpudrop.model.quantized import Quantization, Quantized
+from gpudrop.model.quantized import Quantization
 from gpudrop.model.sites import Demand, DropoutSite, Site, demand_of
 from gpudrop.model.transformer import Stack
-from gpudrop.model.weight import Weight
+from gpudrop.model.weight import Quantized, Weight
 
 MOST_LAYERS = 2**12
 

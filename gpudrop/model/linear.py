@@ -5,7 +5,7 @@ from functools import partial
 
 from gpudrop.autograd.arithmetic import product
 from gpudrop.autograd.bias import add_bias
-from gpudrop.autograd.frozen import Dense, Frozen, frozen_product
+from gpudrop.autograd.frozen import Dense, Frozen, SideBySide, frozen_product
 from gpudrop.autograd.layout import concatenate
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.base import checks
@@ -77,8 +77,11 @@ def _product(x: Tensor, stretch: Sequence[Weight]) -> Tensor:
 
 def _as_one(weights: Sequence[Weight]) -> Frozen:
     """The frozen weights of a layer, for its adapters to add to."""
-    if len(stretches(weights)) == 1:
-        return weights[0].frozen_form(weights)
+    parts = [stretch[0].frozen_form(stretch) for stretch in stretches(weights)]
+    if len(parts) == 1:
+        return parts[0]
+    if not all(isinstance(part, Dense) for part in parts):
+        return SideBySide(parts)
     matrix = matrix_of(weights)
     return Dense(matrix.data, matrix.shape[0])
 

@@ -14,7 +14,8 @@ from gpudrop.autograd.frozen import Dense, Frozen
 from gpudrop.autograd.layout import concatenate
 from gpudrop.autograd.parameter import Parameter, Seat, Store
 from gpudrop.autograd.recompute import in_forward
-from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tensor import Tensor, as_numbers
+from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import DType, HostArray, wide
@@ -154,6 +155,41 @@ class Weight(Named, Parameter):
         super().__init__(
             store, part.start, self.shape, dtype=dtype, transposed=self.order == "F", padding=padding
         )
+
+
+class Quantized(Weight):
+    """A frozen linear weight that lies in a store of bytes, in some form of its own."""
+
+    def __init__(self, weight: Weight) -> None:
+        super().__init__(weight.shape, weight.start, role=weight.role)
+        self._name, self.halves, self.adapted_as = weight._name, weight.halves, weight.adapted_as
+
+    @property
+    def element(self) -> DType:
+        return self.precision
+
+    @property
+    def data(self) -> Array:
+        self._check_reading()
+        stored = self.matrix([self]).data
+        upright = stored.like(self.shape)
+        ops.transpose(stored, upright)
+        return upright
+
+    finest_data = data
+
+    def stored_as(self, precision: DType) -> DType:
+        return np.dtype(np.uint8)
+
+    def check_size(self, elements: int) -> None:
+        if elements >= 2**31:
+            raise InputError(f"a matrix of shape {self.shape} is too large to quantize")
+
+    def checked(self, values: ArrayLike | Tensor) -> HostArray:
+        host = as_numbers(values)
+        if host.shape != self.shape:
+            raise InputError(f"cannot assign values of shape {host.shape} to a weight of shape {self.shape}")
+        return host
 
 
 def fuse(weights: Sequence[Weight]) -> None:

@@ -184,7 +184,7 @@ class Preset(Origin):
         if self._asked.lora:
             adapter = self._lora(self._asked.lora).adapter()
         if self._asked.quantize:
-            quantization = Quantization()
+            quantization = Quantization.of(self._asked.quantize)
         return self._built(replace(self._config, vocab_size=size), adapter, quantization)
 
 

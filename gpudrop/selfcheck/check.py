@@ -69,6 +69,8 @@ def require_sound_kernels(
             cases += suite.varied_cases(dtype, head_size)
         if drops_attention:
             cases += suite.dropped_attention_cases(dtype, head_size)
+    if model.quantization is not None and model.quantization.kind == "int8":
+        cases += suite.int8_cases(dtype)
     if muon:
         cases += suite.muon_cases(dtype)
     if model.adapter is not None and model.adapter.dropout:

@@ -87,6 +87,11 @@ def really_taken(work, backend):
         ],
         pytest.param("sm_86", planned(model=LORA, batch=2, every=2), marks=pytest.mark.slow),
         ("sm_86", planned(model=LORA | {"quantization": Quantization()}, batch=3, recompute="block")),
+        pytest.param(
+            "sm_86",
+            planned(model=LORA | {"quantization": Quantization.of("int8")}, batch=3, recompute=5),
+            marks=pytest.mark.slow,
+        ),
         ("sm_90", planned(TINY, dtype="float32", batch=12, every=3, recompute="block")),
         pytest.param(
             "sm_75",

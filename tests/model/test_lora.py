@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import gpudrop as gd
 from gpudrop.backend.ops import Halves
 from gpudrop.backend.watch import watching
-from gpudrop.model.quantized import LEVELS, Nf4
+from gpudrop.model.nf4 import LEVELS, Nf4
 from tests import emulator
 from tests.formats.families import BATCH, write_family
 from tests.support import EXAMPLES, GROUPED, backward, bits, random_batch, shaken, state
@@ -75,7 +75,7 @@ def with_down(kind):
     return lambda config: gd.Transformer(config, block)
 
 
-@pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.parametrize("quantize", [None, "nf4", "int8"])
 def test_a_linear_that_would_pass_its_adapter_by_is_refused(tmp_path, quantize):
     def load(kind, targets=()):
         lora = gd.LoRA(2, targets=targets)
@@ -109,11 +109,12 @@ def test_an_adapter_s_dropout_has_tickets_of_its_own_and_replays(device, p):
     )
 
 
-def test_recomputation_and_graphs_change_no_bit_of_qlora(device, tmp_path):
+@pytest.mark.parametrize("quantize", ["nf4", pytest.param("int8", marks=pytest.mark.slow)])
+def test_recomputation_and_graphs_change_no_bit_of_qlora(device, tmp_path, quantize):
     def run(**options):
         lora = gd.LoRA(2, dropout=0.2)
         model = gd.load(
-            write_family(tmp_path, "qwen3"), device=device, dtype="float16", lora=lora, quantize="nf4"
+            write_family(tmp_path, "qwen3"), device=device, dtype="float16", lora=lora, quantize=quantize
         )
         trainer = gd.Trainer(model, gd.AdamW(model.parameters(), lr=0.01), **options)
         trainer.epoch([sparse_batch(), random_batch(1, 2, 16)] * 2)

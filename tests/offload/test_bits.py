@@ -12,6 +12,7 @@ from gpudrop.backend.select import select
 from gpudrop.dropout.policy import Policy
 from gpudrop.model.code import as_code
 from gpudrop.model.lora import Adapter
+from gpudrop.model.quantized import Quantization
 from tests import emulator
 from tests.offload.tools import FULL, ODD, QLORA, history, job, trainer_of, untied, update
 from tests.support import EXAMPLES, TENSOR_CORE, backward, bits, gradients, random_batch, state, weights
@@ -44,6 +45,15 @@ def test_offload_leaves_the_bits_of_muon(offload):
 @pytest.mark.parametrize("offload", ["embedding,inputs", pytest.param("all", marks=pytest.mark.slow)])
 def test_offload_leaves_the_bits_of_qlora(offload):
     check(job(QLORA, offload))
+
+
+@pytest.mark.slow
+def test_offload_leaves_the_bits_of_int8():
+    """Its query, key and value share their memory, and its gate and up do not."""
+    config = dataclasses.replace(ODD, layers=3, heads=1, head_size=64)
+    check(
+        job(dataclasses.replace(QLORA, config=config, quantization=Quantization.of("int8")), "all", every=2)
+    )
 
 
 @pytest.mark.thorough

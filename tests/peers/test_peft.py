@@ -10,7 +10,7 @@ import gpudrop as gd
 from gpudrop.backend.ops import Halves
 from gpudrop.formats.hugging_face.config import FAMILIES
 from gpudrop.formats.hugging_face.layout import Layout
-from gpudrop.model.quantized import Nf4
+from gpudrop.model.nf4 import Nf4
 from tests.data.tools import chat, jsonl, write
 from tests.formats.families import BATCH, write_family
 from tests.formats.tools import edit_weights, write_base, write_untaught

@@ -49,7 +49,10 @@ def train_on_ranks(data, **settings):
     return gd.train(data, **settings)
 
 
-@pytest.mark.parametrize("quantize", [pytest.param(None, marks=pytest.mark.thorough), "nf4"])
+@pytest.mark.parametrize(
+    "quantize",
+    [pytest.param(None, marks=pytest.mark.thorough), "nf4", pytest.param("int8", marks=pytest.mark.slow)],
+)
 def test_the_bits_are_the_same_resumed_recomputed_on_two_ranks_and_cut(
     adapt, base, chats, tmp_path, quantize
 ):
@@ -209,6 +212,21 @@ def test_an_adapter_goes_out_and_comes_back_in_peft_s_format(tmp_path, family, t
     np.testing.assert_allclose(logits(theirs), model.logits(BATCH.inputs).numpy(), atol=1e-5)
 
 
+def test_an_int8_run_replays_is_scored_as_asked_and_merges_into_the_original_weights(adapt, base, tmp_path):
+    run, told = adapt(quantize="int8"), []
+    own = column(run, "val_loss")[-1]
+    assert gd.score(run, device="cpu").loss == own != gd.score(run, device="cpu", quantize="nf4").loss
+    assert gd.replay(run, 3).mismatch is None
+    merged = gd.export(run, tmp_path / "merged", validate=lambda *losses: told.append(losses), device="cpu")
+    assert told == [(pytest.approx(own, abs=0.02), own)]
+    adapter, name = load_file(snapshot(run, 3) / "model.safetensors"), "blocks.1.down"
+    expected = open_model(base).weights()[name] + adapter[f"{name}.lora_a"] @ adapter[f"{name}.lora_b"]
+    np.testing.assert_allclose(open_model(merged).weights()[name], expected, atol=1e-7)
+    theirs = gd.export(run, tmp_path / "theirs", format="peft")
+    assert "BitsAndBytes" not in (theirs / "README.md").read_text()
+    np.testing.assert_array_equal(logits(theirs), logits(run))
+
+
 def test_an_export_for_peft_remembers_that_its_base_was_quantized(adapt, tmp_path):
     theirs = gd.export(run := adapt(quantize="nf4"), tmp_path / "theirs", format="peft")
     for model in (theirs, gd.export(theirs, tmp_path / "merged"), adapt(model=theirs, lora=None, lr=1e-30)):
@@ -329,7 +347,7 @@ def test_a_large_export_is_in_shards(adapt, tmp_path, monkeypatch):
     [
         ({"lora": None, "lora_dropout": None, "quantize": "nf4"}, "--quantize goes with --lora"),
         ({"model": "tiny"}, "tiny is a preset"),
-        ({"quantize": "int8"}, "--quantize must be one of 'nf4'"),
+        ({"quantize": "int4"}, "--quantize must be one of 'int8', 'nf4'"),
     ],
 )
 def test_settings_that_make_no_adapter_are_refused(adapt, changes, message):
@@ -337,7 +355,10 @@ def test_settings_that_make_no_adapter_are_refused(adapt, changes, message):
         adapt(**changes)
 
 
-@pytest.mark.parametrize(("memory", "advised"), [("13MB", "--lora 16"), ("8MB", "--lora 16 --quantize nf4")])
+@pytest.mark.parametrize(
+    ("memory", "advised"),
+    [("13MB", "--lora 16"), ("8MB", "--lora 16 --quantize int8"), ("7MB", "--lora 16 --quantize nf4")],
+)
 def test_a_model_that_does_not_fit_is_told_the_nearest_command_and_that_works(
     chats, tmp_path, memory, advised
 ):

@@ -20,6 +20,7 @@ from gpudrop.formats.hugging_face.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS,
 from gpudrop.formats.hugging_face.layout import Columns, Layout
 from gpudrop.formats.hugging_face.weights import opened
 from gpudrop.model.lora import MOST_RANK, NEW_ROWS, A, Adapter, B
+from gpudrop.model.quantized import KINDS
 from gpudrop.model.tensors import Tensors, grown
 
 _CHOICES = {
@@ -143,7 +144,7 @@ def read_adapter(
     quantize = file.metadata.get(_QUANTIZE)
     try:
         if quantize is not None:
-            checks.one_of(f"its {_QUANTIZE}", quantize, ["nf4"])
+            checks.one_of(f"its {_QUANTIZE}", quantize, KINDS)
         tensors = {
             key: file[name]
             for key, name in usual.items()
@@ -276,8 +277,10 @@ def _differing(table: HostArray, base: HostArray) -> list[int]:
     return list(range(found[0], found[-1] + 1))
 
 
-def to_peft(adapter: Adapter, own: Tensors, layout: Layout, base: str, *, quantized: bool) -> PeftAdapter:
-    """`own` has the adapter's weights, and `quantized` says whether the `base` was so in training."""
+def to_peft(
+    adapter: Adapter, own: Tensors, layout: Layout, base: str, *, quantize: str | None
+) -> PeftAdapter:
+    """`own` has the adapter's weights, and `quantize` is how the `base` was kept in training."""
     tensors, new_tokens = {}, {}
     for name, table in _table_modules(layout).items():
         if adapter.new_rows and f"{name}.{NEW_ROWS}" in own:
@@ -311,7 +314,7 @@ def to_peft(adapter: Adapter, own: Tensors, layout: Layout, base: str, *, quanti
     }
     named = {_PREFIX + layout.in_whole(name): values for name, values in tensors.items()}
     spared = list(dict.fromkeys(_leaf(theirs.removesuffix(".weight")) for theirs in layout.spared))
-    return PeftAdapter(keys, Tensors.of(named), {_QUANTIZE: "nf4"} if quantized else {}, spared)
+    return PeftAdapter(keys, Tensors.of(named), {_QUANTIZE: quantize} if quantize else {}, spared)
 
 
 def _joined(module: _Module, rank: int, own: Tensors, layout: Layout) -> tuple[HostArray, HostArray]:

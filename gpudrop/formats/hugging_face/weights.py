@@ -16,7 +16,8 @@ from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.family import typed
 from gpudrop.formats.hugging_face.folder import CONFIG, INDEX, WEIGHTS, Folder
 from gpudrop.formats.hugging_face.layout import Layout
-from gpudrop.model.quantized import LEVELS, Nf4, Quantization, tables_of
+from gpudrop.model.nf4 import LEVELS, Nf4, tables_of
+from gpudrop.model.quantized import Quantization
 from gpudrop.model.tensors import TensorFile, Tensors
 
 _LFS_POINTER = b"version https://git-lfs"
