@@ -57,6 +57,7 @@ from gpudrop.inference.evaluation import Score, score
 from gpudrop.inference.exporting import export
 from gpudrop.inference.loading import load
 from gpudrop.inference.sampling import sample
+from gpudrop.inference.tokenizing import Tokenizer
 from gpudrop.model.batch import Batch
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.decoder import Decoder
@@ -89,6 +90,7 @@ from gpudrop.runs.plan import Inspection, Plan, inspect_data, plan
 from gpudrop.runs.train import resume, train
 from gpudrop.selfcheck.check import Diagnosis, doctor
 from gpudrop.training.fingerprint import fingerprint
+from gpudrop.training.objective import Objective, Targets
 from gpudrop.training.passes import Evaluation, StepResult, evaluate
 from gpudrop.training.snapshot import Snapshot
 from gpudrop.training.spec import Cut
@@ -135,6 +137,7 @@ __all__ = [
     "Metrics",
     "Muon",
     "NonFiniteError",
+    "Objective",
     "OnlineSoftmax",
     "OutOfMemoryError",
     "Output",
@@ -154,9 +157,11 @@ __all__ = [
     "StateError",
     "StepResult",
     "Tape",
+    "Targets",
     "Tensor",
     "TensorBoard",
     "Ticket",
+    "Tokenizer",
     "Trainer",
     "Transformer",
     "Update",

@@ -43,6 +43,7 @@ DEFAULT_ANSWER_TOKENS = 1024
 DEFAULT_PREVIEWS = 5
 
 LORA = ("lora", "lora_alpha", "lora_dropout", "lora_targets", "quantize")
+OBJECTIVES = ("sft",)
 TEMPLATE = ("chat_template", "template_option")
 DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout")
 # These say what the weights are, so a branch keeps its parent's. It may change any other setting.
@@ -190,6 +191,15 @@ def _probability(name: str, value: object) -> float | str:
     return str(found)
 
 
+def _objective(name: str, value: object) -> str:
+    """A run keeps only the word "own" for a file, so that opening it can run nothing."""
+    if isinstance(value, str | os.PathLike) and os.fspath(value).endswith(".py"):
+        return os.fspath(value)
+    if value == "own":
+        return "own"
+    return checks.one_of(name, value, (*OBJECTIVES, "FILE.py"))
+
+
 def _one_of(*choices: str) -> Callable[[str, object], str]:
     return partial(checks.one_of, choices=choices)
 
@@ -254,8 +264,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         "reasoning, images, or dropped for all that the template drops. It may be repeated.",
         _ignored, "data.ignore")] = None
     objective: Annotated[str | None, Flag(
-        RECORDS, "sft learns the answers, and of a pair of a chosen and a rejected one the chosen. "
-        "By default pairs are refused.", _one_of("sft"), "objective.kind")] = None
+        RECORDS, "sft learns the answers, and of a pair of a chosen and a rejected one the chosen. FILE.py has a "
+        "gpudrop.Objective of your own, and is never run unless it is given. By default pairs are refused.",
+        _objective, "objective.kind")] = None
     encoding: Annotated[str | None, Flag(
         DATA, "Of files with no byte-order mark, such as cp1252 for Excel's. By default UTF-8.",
         _name, "data.encoding")] = None

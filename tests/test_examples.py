@@ -81,6 +81,14 @@ def test_a_run_of_the_recurrent_example_resumes_with_the_same_bits(tmp_path, mon
     assert all(bits(weights[0][name]) == bits(weights[1][name]) for name in weights[0])
 
 
+def test_own_objective(output_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpudrop.backend.select.why_no_cuda", lambda: "the emulated GPU is slower")
+    monkeypatch.setattr("gpudrop.runs.loop.report", lambda run: None)
+    monkeypatch.chdir(tmp_path)
+    assert output_of("own_objective").startswith("Score(loss=")
+    assert len((EXAMPLES / "own_objective.py").read_text().splitlines()) < 25
+
+
 def test_own_kernel(output_of):
     first, last = losses(output := output_of("own_kernel"))
     assert last < first / 4

@@ -1,6 +1,6 @@
 """Losses. Each is a mean, in float32 or better."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,14 +82,40 @@ def head_loss(
     """
     rows, targets = x.data.matrix(), tokens.targets.reshape(tokens.targets.size)
     places = tokens.inputs if tokens.is_selection else None
-    given = rows, head.data, targets, tokens.target_count, vocab, cap, places, new.places if new else []
+    given = rows, head.data, targets, tokens.target_count, vocab, cap, places, new
     node = _HeadLoss(*given, rows.like((), wide(rows.dtype)))
-    loss, recording = record(node, [x, head, new.values if new else None], node.loss), current()
+    return in_backward(node.evaluate, record(node, [x, head, new.values if new else None], node.loss))
+
+
+def in_backward(evaluate: Callable[[], None], result: Tensor) -> Tensor:
+    """If a backward is sure to follow, the result is left to it, unless something reads it first."""
+    recording = current()
     if recording is not None and recording.backward_follows:
-        loss.deferred = node.evaluate
+        result.deferred = evaluate
     else:
-        node.evaluate()
-    return loss
+        evaluate()
+    return result
+
+
+def chunks_of(x: Array, head: Array) -> list[slice]:
+    """The rows of `x` whose logits are made together."""
+    tokens, fitting = x.shape[0], LOGIT_BYTES // (head.shape[0] * x.dtype.itemsize) // 128 * 128
+    most = max(fitting, FEWEST_ROWS)
+    return [slice(start, min(start + most, tokens)) for start in range(0, tokens, most)]
+
+
+def add_to_head(
+    dlogits: Array, x: Array, totals: Sequence[Array | None], new: NewRows | None, *, add: bool
+) -> None:
+    """One chunk's part of the gradients of the head and of its new rows, where those are wanted."""
+    to_head, to_new = totals
+    if to_head is not None:
+        ops.matmul(dlogits, x, to_head, transpose_a=True, add=add)
+    if to_new is not None and new is not None:
+        columns = dlogits.like((dlogits.shape[0], to_new.shape[0]))
+        for own, in_head in new.places:
+            ops.strided_copy(dlogits, columns, (slice(None), in_head), (slice(None), own))
+        ops.matmul(columns, x, to_new, transpose_a=True, add=add)
 
 
 @dataclass
@@ -101,7 +127,7 @@ class _HeadLoss:
     vocab: int
     cap: float | None
     places: Array | None  # in the batch, if these are only some of its tokens
-    new: list[tuple[slice, slice]]  # the places of the head's rows that train by themselves
+    new: NewRows | None
     loss: Array
     evaluated: bool = False
 
@@ -113,29 +139,20 @@ class _HeadLoss:
 
     def backward(self, dloss: Slot, dx: Slot, dhead: Slot, dnew: Slot) -> None:
         through = self.x.like()
-        with accumulating(dhead, dnew) as ((to_head, to_new), add):
+        with accumulating(dhead, dnew) as (totals, add):
             for rows, dlogits in self._chunks(dloss.take()):
                 if dx.wanted:
                     ops.matmul(dlogits, self.head, through[rows])
-                if to_head is not None:
-                    ops.matmul(dlogits, self.x[rows], to_head, transpose_a=True, add=add or rows.start > 0)
-                if to_new is not None:
-                    columns = dlogits.like((dlogits.shape[0], to_new.shape[0]))
-                    for own, in_head in self.new:
-                        ops.strided_copy(dlogits, columns, (slice(None), in_head), (slice(None), own))
-                    ops.matmul(columns, self.x[rows], to_new, transpose_a=True, add=add or rows.start > 0)
+                add_to_head(dlogits, self.x[rows], totals, self.new, add=add or rows.start > 0)
         dx.add(through)
 
     def _chunks(self, upstream: Array | None) -> Iterator[tuple[slice, Array]]:
         """Each chunk's logits, or given `upstream` their gradient; the loss is written after the last."""
-        tokens, columns = self.x.shape[0], self.head.shape[0]
-        fitting = LOGIT_BYTES // (columns * self.x.dtype.itemsize) // 128 * 128
-        most = max(fitting, FEWEST_ROWS)
-        buffer = self.x.like((min(most, tokens), columns))
-        losses = self.loss.like((tokens,))
-        for start in range(0, tokens, most):
-            rows = slice(start, start + most)
-            logits = buffer[: tokens - start]
+        chunks = chunks_of(self.x, self.head)
+        buffer = self.x.like((chunks[0].stop, self.head.shape[0]))
+        losses = self.loss.like(self.x.shape[:1])
+        for rows in chunks:
+            logits = buffer[: rows.stop - rows.start]
             ops.matmul(self.x[rows], self.head, logits, transpose_b=True)
             ops.cross_entropy(
                 logits, self.targets[rows], self.count, losses[rows], self.vocab, upstream, self.cap

@@ -178,16 +178,16 @@ class Tensor:
     def __rtruediv__(self, other: Operand) -> Tensor:
         return _methods["div"](other, self)
 
-    def __lt__(self, other: Operand) -> Tensor:
+    def __lt__(self, other: Operand) -> Tensor:  # type: ignore[misc]
         return _methods["compare"]("less", self, other)
 
-    def __le__(self, other: Operand) -> Tensor:
+    def __le__(self, other: Operand) -> Tensor:  # type: ignore[misc]
         return _methods["compare"]("at_most", self, other)
 
-    def __gt__(self, other: Operand) -> Tensor:
+    def __gt__(self, other: Operand) -> Tensor:  # type: ignore[misc]
         return _methods["compare"]("less", other, self)
 
-    def __ge__(self, other: Operand) -> Tensor:
+    def __ge__(self, other: Operand) -> Tensor:  # type: ignore[misc]
         return _methods["compare"]("at_most", other, self)
 
     def __neg__(self) -> Tensor:

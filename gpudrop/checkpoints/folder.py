@@ -48,7 +48,14 @@ class Run:
         stamp = self.record.code
         if stamp is not None and stamp.name.endswith(".py"):
             flags = (*(code_flags(code) or code_flags(stamp.name)), *flags)
-        return command_line(name, self.folder, *flags)
+        return command_line(name, self.folder, *self.objective_flags, *flags)
+
+    @property
+    def objective_flags(self) -> list[str]:
+        name = self.record.recipe.objective.name
+        if name is None or not name.endswith(".py"):
+            return []
+        return ["--objective", name]
 
 
 def check_unused(folder: Path, code: object = None) -> None:

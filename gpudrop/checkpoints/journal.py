@@ -1,9 +1,10 @@
 """`metrics.jsonl`: one line an update."""
 
 import json
+import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -12,12 +13,16 @@ from msgspec.structs import asdict, replace
 from gpudrop.base import disk
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Difference, differences
+from gpudrop.training.passes import Evaluation
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class Metrics(msgspec.Struct, frozen=True, kw_only=True):
-    """One update. A figure that was not measured, or is not finite, is None."""
+    """One update. A figure that was not measured, or is not finite, is None.
+
+    `figures` are the objective's, which a line has beside the rest. Those of a validation are named as its loss is.
+    """
 
     step: Count
     epoch: int
@@ -33,14 +38,52 @@ class Metrics(msgspec.Struct, frozen=True, kw_only=True):
     seconds: float  # of this update, without its evaluation
     val_loss: float | None = None
     val_loss_before: float | UnsetType = UNSET  # in the first update from weights that were trained elsewhere
+    figures: dict[str, float | None] = {}
+
+    def validated(self, found: Evaluation | None, when: str = "") -> "Metrics":
+        """`when` is "_before" for a validation that came before the update."""
+        if found is None:
+            return self
+        theirs = {f"val_{name}{when}": finite(value) for name, value in found.figures.items()}
+        return replace(self, **{f"val_loss{when}": found.loss}, figures=self.figures | theirs)
 
     def unvalidated(self) -> "Metrics":
-        return replace(self, val_loss=None, val_loss_before=UNSET)
+        kept = {name: value for name, value in self.figures.items() if not name.startswith("val_")}
+        return replace(self, val_loss=None, val_loss_before=UNSET, figures=kept)
+
+    def line(self) -> dict[str, Any]:
+        """As the journal has it."""
+        fields = {name: value for name, value in asdict(self).items() if value is not UNSET}
+        figures: dict[str, Any] = fields.pop("figures")
+        return fields | figures
 
 
 Journal = dict[int, Metrics]  # by step, in order
 
-_decode = msgspec.json.Decoder(Metrics).decode
+_FIELDS = frozenset(Metrics.__struct_fields__)
+_decode_fields = msgspec.json.Decoder(Metrics).decode
+
+
+def _decode(line: str) -> Metrics:
+    metrics = _decode_fields(line)
+    for name, value in msgspec.json.decode(line).items():
+        if name not in _FIELDS and isinstance(value, float | None):
+            metrics.figures[name] = value
+    return metrics
+
+
+def finite(value: float) -> float | None:
+    if math.isfinite(value):
+        return float(value)
+    return None
+
+
+def check_figures(names: Iterable[str]) -> None:
+    for name in names:
+        if name in _FIELDS or name.startswith("val_") or name.endswith("_before"):
+            raise InputError(
+                f"the journal has a use of its own for {name!r}, so give that figure another name"
+            )
 
 
 def read_journal(path: Path, *, through: int | None = None) -> Journal:
@@ -77,19 +120,19 @@ def read_journal(path: Path, *, through: int | None = None) -> Journal:
 
 
 def write_journal(path: Path, lines: Iterable[Metrics]) -> None:
-    disk.write_whole(path, msgspec.json.Encoder().encode_lines(lines))
+    disk.write_whole(path, msgspec.json.Encoder().encode_lines(line.line() for line in lines))
 
 
 def append_line(path: Path, metrics: Metrics) -> None:
     """The line lasts through a power cut once the next snapshot does."""
-    disk.append(path, msgspec.json.encode(metrics) + b"\n")
+    disk.append(path, msgspec.json.encode(metrics.line()) + b"\n")
 
 
 def disagreements(first: Metrics, second: Metrics) -> list[Difference]:
     """How two accounts of an update differ, apart from its time and a validation that only one of them made."""
     kept = []
-    for found in differences(asdict(first), asdict(second)):
-        is_lone_validation = found.name.startswith("val_") and {None, UNSET} & set(found[1:])
+    for found in differences(first.line(), second.line()):
+        is_lone_validation = found.name.startswith("val_") and None in found[1:]
         if found.name != "seconds" and not is_lone_validation:
             kept.append(found)
     return kept

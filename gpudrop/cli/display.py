@@ -93,12 +93,13 @@ class Display(Callback):
 
     def on_update(self, metrics: Metrics) -> None:
         if metrics.val_loss_before is not UNSET:
-            terminal.note(f"Validation loss before update {metrics.step:,}: {metrics.val_loss_before:.4f}")
+            terminal.note(_validation(metrics, "_before"))
         self._recent.append(metrics)
         pairs = list(itertools.pairwise(self._recent))
         seconds = sum(after.seconds for _, after in pairs)
+        own = [f"{name} {_short(value)}  " for name, value in metrics.unvalidated().figures.items()]
         figures = (
-            f"loss {terminal.figure(metrics.loss)}  rate {metrics.lr:.2e}  "
+            f"{''.join(own)}loss {terminal.figure(metrics.loss)}  rate {metrics.lr:.2e}  "
             f"gradient norm {terminal.figure(metrics.grad_norm)}"
         )
         if seconds:
@@ -108,7 +109,7 @@ class Display(Callback):
                 figures += f"  {speed / self._peak:.0%} of peak"
         self._meter.show(metrics.step, figures)
         if metrics.val_loss is not None:
-            terminal.note(f"Validation loss after update {metrics.step:,}: {metrics.val_loss:.4f}")
+            terminal.note(_validation(metrics))
 
     def on_save(self, step: int) -> None:
         self._saved = step
@@ -135,6 +136,21 @@ class Display(Callback):
         if self.finished:
             return text
         return f"{text}\nTo go on: {self._run.command('resume', code=self._code)}"
+
+
+def _validation(metrics: Metrics, when: str = "") -> str:
+    """`when` is "_before" for the one before the update."""
+    parts = [f"{metrics.line()[f'val_loss{when}']:.4f}"]
+    for name, value in metrics.figures.items():
+        if name.startswith("val_") and name.endswith("_before") == bool(when):
+            parts.append(f"{name.removeprefix('val_').removesuffix(when)} {_short(value)}")
+    return f"Validation loss {when[1:] or 'after'} update {metrics.step:,}: {', '.join(parts)}"
+
+
+def _short(value: float | None) -> str:
+    if value is None:
+        return terminal.figure(value)
+    return f"{value:.3g}"
 
 
 def _model(record: Record) -> str:

@@ -28,6 +28,10 @@ _CODE_HELP = (
     "A Python file whose `build(config)` makes a model of your own. It is never run unless it is given."
 )
 Code = Annotated[Path | None, typer.Option(metavar="FILE.py", help=_CODE_HELP)]
+OwnObjective = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.py", help="The run's own objective, which is never run unless it is given."),
+]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
 From = Annotated[
     Path | None,

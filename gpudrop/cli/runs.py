@@ -8,7 +8,7 @@ import typer
 
 import gpudrop as gd
 from gpudrop.cli import terminal
-from gpudrop.cli.options import Base, Code, Data, MoreData, Run, moved_data
+from gpudrop.cli.options import Base, Code, Data, MoreData, OwnObjective, Run, moved_data
 from gpudrop.flags import DEFAULT_DIFF_SECONDS
 
 DIFFERENT = 1  # the status of a replay that does not match, and of two runs that are not the same
@@ -21,12 +21,20 @@ def replay(
     data: Data = None,
     code: Code = None,
     base: Base = None,
+    objective: OwnObjective = None,
     device: Annotated[str | None, typer.Option(help="auto, cuda or cpu. By default the run's.")] = None,
 ) -> None:
     """Compute an update again, check it against the journal, and show what went into it."""
     with terminal.Meter("Update") as meter:
         replay = gd.replay(
-            run, step, data=moved_data(data, more), code=code, base=base, device=device, progress=meter.follow
+            run,
+            step,
+            data=moved_data(data, more),
+            code=code,
+            base=base,
+            objective=objective,
+            device=device,
+            progress=meter.follow,
         )
     sections = (
         "\n".join(lines(replay)) for lines in (_batch, _worst_tokens, _gradient_norms, _tickets, _verdict)
@@ -119,9 +127,10 @@ def diff(
         list[Path] | None,
         typer.Option(metavar="FILE.py", help="The runs' code: one file for both, or one for each."),
     ] = None,
+    objective: OwnObjective = None,
 ) -> None:
     """Show how two runs differ, and where they part. Exit with 0 if they are the same, and 1 if not."""
-    comparison = gd.diff(first, second, max_seconds=max_seconds, code=code or ())
+    comparison = gd.diff(first, second, max_seconds=max_seconds, code=code or (), objective=objective)
     terminal.result("\n".join(_diff_lines(comparison, first, second)))
     if not comparison.same:
         raise typer.Exit(DIFFERENT)

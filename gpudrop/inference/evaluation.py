@@ -25,6 +25,7 @@ from gpudrop.flags import check_setting
 from gpudrop.inference.loading import decoder_for, evaluating
 from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode
+from gpudrop.training.objective import CROSS_ENTROPY
 from gpudrop.training.passes import evaluate
 
 
@@ -61,7 +62,7 @@ def score(
     offload: GivenOffload = "auto",
     host_memory: str | int | None = None,
 ) -> Score:
-    """The loss over every target of some data, or with none of the run's validation split.
+    """The cross-entropy over every target of some data, or with none of the run's validation split.
 
     `progress` is told the targets done and their total, before each batch. Before that, `reading` is told the same
     of the data's bytes, if it has to be encoded.
@@ -121,7 +122,7 @@ def score(
             done += batch.count
             predicted += int(tokenizer.byte_counts[batch.targets[batch.targets != IGNORE]].sum())
 
-    result = evaluate(decoder, batches())
+    result = evaluate(decoder, batches(), objective=CROSS_ENTROPY)
     bits = result.loss * result.targets / math.log(2)
     return Score(result.loss, result.perplexity, bits / predicted if predicted else None, result.targets)
 

@@ -123,7 +123,7 @@ def _full_batch(spec: JobSpec) -> Batch:
             "use a smaller --batch with a larger --every"
         )
     ids = np.zeros((spec.batch, spec.config.context), np.int32)
-    return Batch(ids, ids)
+    return spec.objective.largest(Batch(ids, ids))
 
 
 @lru_cache(maxsize=64)
@@ -254,7 +254,9 @@ def _of_rank(ranks: DryRanks, spec: JobSpec, backend: DryBackend, batch: Batch) 
 def _with_fewer_targets(spec: JobSpec, batch: Batch) -> list[Batch]:
     """The most tokens that are picked out for the head, which takes a copy of them."""
     return [
-        Batch(batch.inputs, np.where(np.arange(spec.tokens) < n, 0, IGNORE).reshape(batch.shape))
+        spec.objective.largest(
+            Batch(batch.inputs, np.where(np.arange(spec.tokens) < n, 0, IGNORE).reshape(batch.shape))
+        )
         for n in selection_sizes(spec.tokens)[-1:]
     ]
 

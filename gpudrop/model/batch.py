@@ -2,11 +2,14 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from functools import cached_property
+from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpudrop.autograd.tensor import as_numbers
 from gpudrop.autograd.tokens import as_ids, buckets, visibility
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import INT32, HostArray
@@ -21,18 +24,24 @@ class Batch:
 
     `targets` holds the token that should follow each input, or -100 to ignore it. `documents` labels each
     token: attention and positions start afresh wherever the label changes, and a negative label is padding.
+    `columns` are more numbers for each token, by name, for an objective.
     """
 
     _packed: HostArray | None = None
 
     def __init__(
-        self, inputs: ArrayLike, targets: ArrayLike | None = None, documents: ArrayLike | None = None
+        self,
+        inputs: ArrayLike,
+        targets: ArrayLike | None = None,
+        documents: ArrayLike | None = None,
+        columns: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         self._inputs = as_ids("inputs", inputs)
         if self._inputs.ndim != 2 or self._inputs.size == 0:
             raise InputError(f"inputs must be rows of token ids, such as [[1, 2]], not of shape {self.shape}")
         self._targets = self._like_inputs("targets", targets, IGNORE)
         self._documents = self._like_inputs("documents", documents, 0)
+        self._columns = as_columns({} if columns is None else columns, self.shape)
         if (self._targets[self._documents < 0] != IGNORE).any():
             raise InputError(f"padding (a negative document label) must have the target {IGNORE}")
 
@@ -47,6 +56,10 @@ class Batch:
     @property
     def documents(self) -> HostArray:
         return self._documents
+
+    @property
+    def columns(self) -> Mapping[str, HostArray]:
+        return MappingProxyType(self._columns)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,7 +80,7 @@ class Batch:
         return f"Batch(shape={self.shape}, count={self.count})"
 
     def __getstate__(self) -> dict[str, object]:
-        """Other ranks get the tokens alone."""
+        """Other ranks pack it for themselves."""
         return {name: value for name, value in vars(self).items() if name != "_packed"}
 
     def _like_inputs(self, name: str, values: ArrayLike | None, default: int) -> HostArray:
@@ -77,6 +90,26 @@ class Batch:
         if ids.shape != self.shape:
             raise InputError(f"{name} has shape {ids.shape}, but inputs has {self.shape}")
         return ids
+
+
+def as_columns(given: Mapping[str, ArrayLike], shape: Shape) -> dict[str, HostArray]:
+    """Immutable copies in float64."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"columns are a dict of arrays by name, not a {type(given).__name__}")
+    columns = {}
+    for name, values in given.items():
+        column = columns[name] = as_numbers(values).astype(np.float64)
+        if column.shape != shape:
+            raise InputError(f"the column {name!r} has shape {column.shape}, but inputs has {shape}")
+        column.flags.writeable = False
+    return columns
+
+
+def with_columns(batch: Batch, **columns: ArrayLike) -> Batch:
+    """The same tokens, and whatever was packed of them."""
+    other = Batch.__new__(Batch)
+    vars(other).update(vars(batch), _columns=as_columns(columns, batch.shape))
+    return other
 
 
 def pack(batch: Batch) -> HostArray:

@@ -10,9 +10,11 @@ from gpudrop.autograd.activations import tanh
 from gpudrop.autograd.arithmetic import alike, astype, product
 from gpudrop.autograd.embedding import NewRows, lookup
 from gpudrop.autograd.layout import concatenate
-from gpudrop.autograd.losses import head_loss
+from gpudrop.autograd.likelihood import head_log_probabilities
+from gpudrop.autograd.losses import cross_entropy, head_loss
 from gpudrop.autograd.masks import Draw
 from gpudrop.autograd.norms import Branch, Norm, drop_add_norm, norm
+from gpudrop.autograd.softmax import log_probabilities
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.dtypes import DType, wide
@@ -193,8 +195,30 @@ class Head(_Table):
 
     def loss(self, x: Tensor, tokens: Tokens) -> Tensor:
         """The mean cross-entropy of the targets. The logits never exist all at once."""
+        x, padded = self._operands(x, tokens)
+        tokens = tokens.with_targets or tokens
+        return head_loss(x, padded, tokens, self.table.shape[0], self.cap, self._sync_new_rows())
+
+    # The rest is for objectives, and is not public. A `forward` of one's own has to make all its logits at once.
+
+    def cross_entropy(self, x: Tensor, tokens: Tokens) -> Tensor:
+        """That of the logits, whatever `loss` has been made into."""
+        if type(self).forward is not Head.forward:
+            return cross_entropy(self(x), tokens)
+        return Head.loss(self, x, tokens)
+
+    def log_probabilities(self, x: Tensor, tokens: Tokens, temperature: float = 1.0) -> Tensor:
+        """Of each target, under `logits / temperature`."""
+        if type(self).forward is not Head.forward:
+            return log_probabilities(self(x) / temperature, tokens)
+        (x, padded), cap = self._operands(x, tokens), self.cap
+        if temperature != 1:
+            x, cap = x / temperature, cap and cap / temperature
+        return head_log_probabilities(x, padded, tokens, self.table.shape[0], cap, self._sync_new_rows())
+
+    def _operands(self, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        """The hidden states of the tokens that go through the head, and its table with the padding."""
         vocab_size, width = self.table.shape
-        padded = joined([self.table], self.table.padded_shape)
         checks.instance("a head's second argument", tokens, Tokens)
         tokens.fits("the head", vocab_size)
         if x.shape[:-1] != tokens.shape:
@@ -203,9 +227,10 @@ class Head(_Table):
             )
         _check_width(self, x.shape, width)
         if tokens.with_targets is not None:
-            x, tokens = lookup(x.reshape(-1, width), tokens.with_targets), tokens.with_targets
-        x = checked_input(self, x, width, self.table.element)
-        return head_loss(x, padded, tokens, vocab_size, self.cap, self._sync_new_rows())
+            x = lookup(x.reshape(-1, width), tokens.with_targets)
+        return checked_input(self, x, width, self.table.element), joined(
+            [self.table], self.table.padded_shape
+        )
 
 
 def checked_input(layer: Layer, x: Tensor, width: int, dtype: DType) -> Tensor:

@@ -148,6 +148,14 @@ class Network:
             raise InputError("a head's `loss` must return a tensor of one element")
         return hidden, loss.astype(wide(loss.element).name)
 
+    def cross_entropy(self, hidden: Tensor, tokens: Tokens) -> Tensor:
+        with region("loss"), self.backend.as_default(), setting(in_forward, tokens):
+            return self._head.cross_entropy(hidden, tokens)
+
+    def log_probabilities(self, hidden: Tensor, tokens: Tokens, temperature: float = 1.0) -> Tensor:
+        with self.backend.as_default(), setting(in_forward, tokens):
+            return self._head.log_probabilities(hidden, tokens, temperature)
+
     def hidden(self, tokens: Tokens) -> Tensor:
         with self.backend.as_default(), setting(in_forward, tokens):
             hidden = self.outline.root(tokens)

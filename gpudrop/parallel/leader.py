@@ -38,6 +38,7 @@ from gpudrop.optim.schedule import Schedule
 from gpudrop.parallel.launch import world
 from gpudrop.parallel.member import Member
 from gpudrop.parallel.shares import shares
+from gpudrop.training.objective import Objective
 from gpudrop.training.passes import Evaluation, StepResult
 from gpudrop.training.snapshot import Snapshot
 from gpudrop.training.spec import Cut, JobSpec, MakeOptimizer
@@ -102,12 +103,20 @@ class Leader:
         return updates
 
     def evaluate(self, batches: Iterable[Any]) -> Evaluation:
-        total, targets = 0.0, 0
+        return self.evaluate_by(None, batches)
+
+    def evaluate_by(self, objective: Objective | None, batches: Iterable[Any]) -> Evaluation:
+        names = (objective or self.spec.objective).figures
+        totals, targets = [0.0] * (1 + len(names)), 0
         for some in self._checked(batches, _BATCHES_A_TURN * self._ranks.size):
-            for loss in self.everywhere(Member.summed_losses, some):
-                total += loss
-            targets += sum(batch.count for batch in some)
-        return Evaluation.of(total, targets)
+            for sums, count in self.everywhere(Member.summed_losses, some, objective):
+                totals = [total + one for total, one in zip(totals, sums, strict=True)]
+                targets += count
+        return Evaluation.of(totals, targets, names)
+
+    def log_probabilities(self, batches: Iterable[Batch]) -> Iterator[HostArray]:
+        for some in self._checked(batches, _BATCHES_A_TURN * self._ranks.size):
+            yield from self.everywhere(Member.log_probabilities, some)
 
     def fingerprint(self) -> str:
         return self.everywhere(Member.fingerprint)

@@ -1,6 +1,8 @@
 """One rank's part in training. All ranks make the same calls of theirs, in the same order."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from gpudrop.autograd.recording import recording_to
 from gpudrop.backend.base import Backend
@@ -16,11 +18,14 @@ from gpudrop.parallel.sharding import Exchange, Pool
 from gpudrop.parallel.shares import joined, shares
 from gpudrop.training.fingerprint import digest_of
 from gpudrop.training.lanes import lane_starts
+from gpudrop.training.objective import Objective
 from gpudrop.training.passes import DecoderPasses, StepResult
 from gpudrop.training.snapshot import Snapshot
 from gpudrop.training.spec import JobSpec
 from gpudrop.training.trainer import Trainer
 from gpudrop.training.updater import Update, Updater, scheduled
+
+Result = TypeVar("Result")
 
 
 class Member:
@@ -49,10 +54,12 @@ class Member:
             exchange = Exchange(ranks, self.link, part.optimizer.spans[0], regions, starts)
         team = Pool(ranks, spec, backend, exchange)
         parts = scheduled([part], spec.schedule)
-        updater = Updater(self._pieces, parts, spec.every, spec.lanes, spec.clip, team)
+        updater = Updater(
+            self._pieces, parts, spec.every, spec.lanes, spec.clip, team, spec.objective.figures
+        )
         # With a cut, a microbatch meets the other side on its way, which a graph cannot do.
-        passes = DecoderPasses(self.model, dropout, capture=cut is None)
-        self.trainer = Trainer.of(passes, updater, spec.recompute, spec.run, spec.data)
+        self._passes = DecoderPasses(self.model, dropout, capture=cut is None, objective=spec.objective)
+        self.trainer = Trainer.of(self._passes, updater, spec.recompute, spec.run, spec.data)
 
     def step(self, batch: Batch) -> StepResult:
         return self.trainer.step(batch)
@@ -67,13 +74,24 @@ class Member:
         sums = self.ranks.meet("the fingerprint", self.trainer.updater.checksums.by_name())
         return digest_of(joined(self.spec.model.trained, sums).values())
 
-    def summed_losses(self, batches: Sequence[Batch]) -> list[float]:
-        """Of each batch in eval mode. Ranks that have the whole model take turns."""
-        ours = [0.0] * len(batches)
-        for index, batch in enumerate(batches):
-            if self.spec.cut or index % self.ranks.size == self.ranks.rank:
-                ours[index], _ = self.trainer.passes.summed_loss([batch])
-        return [sum(losses) for losses in zip(*self.ranks.meet("an evaluation", ours), strict=True)]
+    def summed_losses(
+        self, batches: Sequence[Batch], objective: Objective | None = None
+    ) -> list[tuple[list[float], int]]:
+        """Of each batch in eval mode, as `Passes.summed_loss` gives them."""
+        return self._in_turns(lambda batch: self._passes.summed_loss([batch], objective=objective), batches)
+
+    def log_probabilities(self, batches: Sequence[Batch]) -> list[HostArray]:
+        return self._in_turns(self._passes.log_probabilities, batches)
+
+    def _in_turns(self, work: Callable[[Batch], Result], batches: Sequence[Batch]) -> list[Result]:
+        """Ranks that have the whole model take turns. Of a cut's two sides, the near one has the results."""
+        rank, turns = self.ranks.rank, self.ranks.size
+        if self.spec.cut:
+            rank, turns = 0, 1
+        said = self.ranks.meet("an evaluation", [work(batch) for batch in batches[rank::turns]])
+        return [
+            result for turn in itertools.zip_longest(*said[:turns]) for result in turn if result is not None
+        ]
 
     def forward_again(self, batch: Batch, dropout: Dropout) -> DecoderOutput:
         with recording_to(None):

@@ -127,7 +127,7 @@ class Exchange(Lanes):
 class _Figures(NamedTuple):
     """What one rank knows of a group."""
 
-    losses: HostArray  # for each microbatch, and zero where another rank has it
+    losses: HostArray  # with the objective's figures, for each microbatch, and zero where another rank has it
     squares: Named  # for each chunk of the gradient that it owns
     rates: list[float]
 
@@ -139,7 +139,9 @@ class Pool(Team):
         self._ranks, self._exchange = ranks, exchange
         self._sizes = spec.groups()
         self.everies = list(self._sizes)
-        self._losses = {every: backend.reserve((every,), FLOAT64) for every in self._sizes}
+        self._losses = {
+            every: backend.reserve((every, 1 + len(spec.objective.figures)), FLOAT64) for every in self._sizes
+        }
         self._squares = {
             every: backend.reserve((sum(-(-size // ops.CHUNK) for size in sizes.values()),), FLOAT64)
             for every, sizes in self._sizes.items()
@@ -150,8 +152,8 @@ class Pool(Team):
 
     def note_microbatch(self, group: Group) -> None:
         place = self._losses[group.every][group.microbatches : group.microbatches + 1]
-        group.loss_total.backend.copy(group.loss_total, place)
-        group.loss_total.clear()
+        group.totals.backend.copy(group.totals, place.reshape(place.size))
+        group.totals.clear()
 
     def agree(self, groups: Sequence[Group], rates: Sequence[list[float]], flag: Array) -> list[float]:
         ours = [self._figures(group, its) for group, its in zip(groups, rates, strict=True)]
@@ -175,8 +177,9 @@ class Pool(Team):
 
     def _pool(self, group: Group, figures: Sequence[_Figures]) -> float:
         losses = np.sum([one.losses for one in figures], axis=0)
-        *_, total = itertools.accumulate(losses.tolist())  # one by one, as a single process adds them
-        group.loss_total.write(np.array([total]))
+        with np.errstate(all="ignore"):
+            *_, totals = itertools.accumulate(losses)  # one by one, as a single process adds them
+        group.totals.write(totals)
         by_name = joined(self._sizes[group.every], [one.squares for one in figures])
         squares = np.concatenate([*by_name.values(), []])
         self._squares[group.every][: squares.size].write(squares)

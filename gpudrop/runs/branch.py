@@ -156,8 +156,8 @@ def maker(run: Run, step: int) -> Run:
     return run
 
 
-def state_at_fork(parent: Parent, near: Run | None, own: Snapshot) -> Snapshot:
-    """The parent's, for the new trainer whose `own` state is given. It may have moved along with a run `near` it."""
+def state_at_fork(parent: Parent, near: Run | None, own: Snapshot) -> tuple[Run, Snapshot]:
+    """The parent, and its state for the new trainer whose `own` is given. It may have moved with a run `near` it."""
     need = "the branch has no snapshot yet, so it needs its parent's"
     run = _open(parent, near, need)
     folder = Snapshots(run).path(parent.start.updates)
@@ -169,7 +169,7 @@ def state_at_fork(parent: Parent, near: Run | None, own: Snapshot) -> Snapshot:
     if _shapes(optimizer) != _shapes(new):
         _log.warning("the parent had another optimizer, so %s starts with no moments", new.settings["kind"])
         optimizer = replace(new, buffers={kind: _zeros(shapes) for kind, shapes in _shapes(new).items()})
-    return replace(
+    return run, replace(
         theirs,
         run=own.run,
         optimizers=(optimizer,),

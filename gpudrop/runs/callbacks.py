@@ -7,8 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from msgspec import UNSET
-
 from gpudrop.backend import watch
 from gpudrop.backend.watch import Timed
 from gpudrop.base.checks import AnyPath
@@ -29,6 +27,9 @@ class Callback:
 
     def on_data(self, summary: DataSummary) -> None:
         """The data of a new run is ready."""
+
+    def on_prepare(self, done: int, total: int) -> None:
+        """So many of the pairs have their reference, which DPO works out before its first update."""
 
     def on_start(self, run: Run, step: int) -> None:
         """Training starts after update `step`, which is 0 for a new run. Any later lines were taken back."""
@@ -119,16 +120,19 @@ class TensorBoard(Callback):
         self._write(step + 1, session_log={"status": "START"})
 
     def on_update(self, metrics: Metrics) -> None:
-        figures = {
-            name: getattr(metrics, name) for name in ("loss", "val_loss", "grad_norm", "lr", "loss_scale")
-        }
+        line = metrics.line()
+        names = ("loss", "val_loss", "val_loss_before", "grad_norm", "lr", "loss_scale", *metrics.figures)
+        figures = {name: line.get(name) for name in names}
         if self._last is not None:
             figures["tokens_per_second"] = speed(self._last, metrics)
-        values = [{"tag": tag, "simple_value": value} for tag, value in figures.items() if value is not None]
-        before = metrics.val_loss_before
-        if before is not UNSET:
-            self._write(metrics.step - 1, summary={"value": [{"tag": "val_loss", "simple_value": before}]})
-        self._write(metrics.step, summary={"value": values})
+        for step, is_before in ((metrics.step - 1, True), (metrics.step, False)):
+            values = [
+                {"tag": name.removesuffix("_before"), "simple_value": value}
+                for name, value in figures.items()
+                if value is not None and name.endswith("_before") == is_before
+            ]
+            if values:
+                self._write(step, summary={"value": values})
         self._last = metrics
 
     def on_end(self) -> None:

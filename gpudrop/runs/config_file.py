@@ -136,6 +136,8 @@ def _placed(name: str, value: Any, folder: Path) -> Any:
         return [_beside(folder, path) for path in value]
     if name in ("val", "chat_template") or name in _PATHS:
         return _beside(folder, value)
+    if name == "objective" and value.endswith(".py"):
+        return _beside(folder, value)
     if name in _NOT_PATHS and value not in _NOT_PATHS[name]:
         beside = _beside(folder, value)
         if os.path.exists(folder_of(beside)):

@@ -30,6 +30,7 @@ from gpudrop.model.code import GivenCode, as_code
 from gpudrop.model.files import Source
 from gpudrop.model.weight import Values, first_values
 from gpudrop.runs.environment import environment
+from gpudrop.training.objective import NEXT_TOKEN, GivenObjective
 from gpudrop.training.recipe import Recipe
 from gpudrop.training.spec import Cut, JobSpec
 
@@ -112,6 +113,7 @@ def reopen(
     code: GivenCode | None = None,
     progress: Progress = unwatched,
     ranks: int = 1,
+    objective: GivenObjective | None = None,
     **changes: Any,
 ) -> Job:
     """The job of a stored run, whose recipe is read and never worked out again.
@@ -130,7 +132,9 @@ def reopen(
     files = Files.find(Finder(fields, recipe.data.encoding, insist=False), paths)
 
     model = recipe.model.architecture(as_code(code), run.folder)
-    spec = recipe.spec(model, backend.card, record.identity)
+    spec = recipe.spec(
+        model, backend.card, record.identity, recipe.objective.objective(objective, run.folder)
+    )
     may_rise = changes.get("recompute") is None
     placement = placed(
         spec,
@@ -189,6 +193,10 @@ def budget_of(settings: Settings, spec: JobSpec) -> Budget:
 def over_ranks(spec: JobSpec, settings: Settings, ranks: int) -> JobSpec:
     blocks = cut_blocks(settings.cut)
     if blocks and ranks == 2:
+        if spec.objective is not NEXT_TOKEN:
+            raise InputError(
+                "--cut trains by next-token loss alone; leave it out, and the ranks share the batches"
+            )
         return replace(spec, ranks=ranks, cut=Cut(blocks))
     return replace(spec, ranks=ranks)
 

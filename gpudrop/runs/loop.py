@@ -9,8 +9,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from statistics import fmean
 
 import numpy as np
-from msgspec import UNSET, UnsetType
-from msgspec.structs import replace
 
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.watch import region
@@ -25,6 +23,7 @@ from gpudrop.model.batch import Batch
 from gpudrop.runs.analysis.report import report
 from gpudrop.runs.callbacks import Callback
 from gpudrop.runs.stepper import Stepper
+from gpudrop.training.passes import Evaluation
 
 _UPDATES = 10
 _MARGIN = 1.0  # of loss: a perplexity e times as high
@@ -50,6 +49,7 @@ class Loop:
 
     def run(self, stop_after: int | None) -> None:
         last = min(stop_after or self._steps, self._steps)
+        self._stepper.feed.keep_in(self._run.folder, self._tell_preparing)
         with ExitStack() as ending, stopping_gently() as stop:
             for callback in self._callbacks:
                 callback.on_start(self._run, self._trainer.updates)
@@ -63,14 +63,18 @@ class Loop:
                 raise self._diverged(error) from error
             leave_report(self._run)
 
+    def _tell_preparing(self, done: int, total: int) -> None:
+        for callback in self._callbacks:
+            callback.on_prepare(done, total)
+
     def _train_through(self, last: int, stop: StopRequest) -> None:
         for step in range(self._trainer.updates + 1, last + 1):
             before = self._validation_before(step)
-            metrics = replace(self._stepper.update(self._group(step, stop)), val_loss_before=before)
+            metrics = self._stepper.update(self._group(step, stop)).validated(before, "_before")
             stop.acknowledge()  # several ranks take the whole group before they begin
             try:
                 if self._validates_after(step):
-                    metrics = replace(metrics, val_loss=self._stepper.validate())
+                    metrics = metrics.validated(self._stepper.feed.validate())
             except NonFiniteError:
                 self._enter(metrics)
                 raise _SpoiledError from None
@@ -106,7 +110,7 @@ class Loop:
                 self._save()
             raise
 
-    def _validation_before(self, step: int) -> float | UnsetType:
+    def _validation_before(self, step: int) -> Evaluation | None:
         """Of weights that were trained elsewhere, and that this split has not yet judged."""
         recipe = self._run.record.recipe
         if step == 1:
@@ -115,12 +119,11 @@ class Loop:
             is_new = recipe.parent is not None and not recipe.parent.same_validation
         if is_new and step == recipe.start.updates + 1 and self._settings.eval_every:
             with suppress(NonFiniteError):  # the update will meet that too, and can be replayed
-                loss = self._stepper.validate()
-                if loss is not None:
-                    if step > 1:  # a branch's first snapshot has been trained
-                        self._best = loss
-                    return loss
-        return UNSET
+                found = self._stepper.feed.validate()
+                if found is not None and step > 1:  # a branch's first snapshot has been trained
+                    self._best = found.loss
+                return found
+        return None
 
     def _validates_after(self, step: int) -> bool:
         every = self._settings.eval_every
@@ -152,7 +155,9 @@ class Loop:
         step = self._trainer.updates
         if not isinstance(error, _SpoiledError):  # so it was the next that failed
             step += 1
-        replay = command_line("replay", self._run.folder, "--step", step, *self._model.flags)
+        replay = command_line(
+            "replay", self._run.folder, "--step", step, *self._model.flags, *self._run.objective_flags
+        )
         return NonFiniteError(
             f"update {step:,} gave values that are NaN or infinite, and no snapshot holds them; "
             f"`{replay}` shows where they began, "

@@ -14,6 +14,7 @@ from gpudrop.model.batch import Batch
 from gpudrop.model.lora import NEW_ROWS, A, B
 from gpudrop.parallel.leader import Leader
 from gpudrop.runs.stepper import Stepper
+from gpudrop.training.objective import NEXT_TOKEN
 
 _NEAR = 3  # the targets beside the tokens that change, in which a leak shows most
 _ROUNDING = 4e-6  # of a loss
@@ -67,8 +68,10 @@ def _matters(stepper: Stepper, changing: HostArray, scored: slice, documents: Ho
     def losses(answer: HostArray) -> tuple[float, float]:
         targets, labels = np.full(shape, IGNORE), np.broadcast_to(documents, shape)
         targets[:, scored] = answer[:, scored]
-        before = stepper.trainer.evaluate([Batch(inputs, targets, labels)])
-        after = stepper.trainer.evaluate([Batch(np.where(changing, others, inputs), targets, labels)])
+        before = stepper.trainer.evaluate_by(NEXT_TOKEN, [Batch(inputs, targets, labels)])
+        after = stepper.trainer.evaluate_by(
+            NEXT_TOKEN, [Batch(np.where(changing, others, inputs), targets, labels)]
+        )
         return before.loss, after.loss
 
     before, after = losses(answers[0])

@@ -10,6 +10,7 @@ from gpudrop.backend.base import Backend
 from gpudrop.backend.select import select
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import digest
+from gpudrop.checkpoints.journal import check_figures
 from gpudrop.checkpoints.models import Bases
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Shuffled
@@ -60,6 +61,7 @@ from gpudrop.runs.config_file import NOT_SETTINGS
 from gpudrop.runs.job import Job, budget_of, over_ranks, placed
 from gpudrop.runs.origin import FineTune, Inherited, Origin, Preset
 from gpudrop.training.lanes import DEFAULT_LANES
+from gpudrop.training.objective import GivenObjective, Objective, own_objective
 from gpudrop.training.recipe import Batching, ObjectiveRecipe, Parent, Recipe, job_spec
 from gpudrop.training.spec import JobSpec
 
@@ -78,6 +80,9 @@ class Resolution:
         self, given: dict[str, Any], progress: Progress = unwatched, *, foreseeing: bool = False
     ) -> None:
         flags = {name: value for name, value in given.items() if name not in NOT_SETTINGS}
+        self._own: GivenObjective | None = None  # only what is given is ever run
+        if isinstance(flags.get("objective"), Objective) or str(flags.get("objective")).endswith(".py"):
+            self._own, flags["objective"] = flags["objective"], "own"
         self.branch: Branch | None = None
         if given.get("from_run") is None:
             self.asked = Settings.of(**flags)
@@ -94,7 +99,7 @@ class Resolution:
             asked.prompt_field,
             asked.completion_field,
             tuple(asked.ignore or ()),
-            asked.objective,
+            ObjectiveRecipe(kind=asked.objective).reading,
         )
         finder = Finder(fields, asked.encoding, insist=self.branch is None)
         named = [*asked.data, *filter(None, [asked.val])]
@@ -141,7 +146,7 @@ class Resolution:
         self._warn(recipe, batches)
 
         identity = digest(recipe.facts())
-        spec = recipe.spec(model, backend.card, identity)
+        spec = recipe.spec(model, backend.card, identity, self._objective)
         # The recipe has the batching and the length now, so what only chose those is not stored.
         settings = asked.replaced(
             tokenizer=origin.tokenizer_name, tokens_per_update=None, epochs=None, lanes=None
@@ -193,7 +198,9 @@ class Resolution:
         dtype, dropout = backend.dtype(asked.dtype).name, DropoutRecipe(**asked.within("dropout"))
         if self.origin.stored is not None:
             dtype = self.origin.stored.dtype_on(backend, asked.dtype)
-        return job_spec(model, backend.card, dtype, self._optimizer, dropout.policy(asked.seed), batching)
+        return job_spec(
+            model, backend.card, dtype, self._optimizer, dropout.policy(asked.seed), batching, self._objective
+        )
 
     def placement(self, model: Architecture, backend: Backend, ranks: int) -> Placement:
         """The batch and the lanes define the bits, so they are chosen for one card, and by its total memory alone."""
@@ -328,7 +335,7 @@ class Resolution:
                 adaptation=origin.adaptation(model),
             ),
             data=self._data(),
-            objective=ObjectiveRecipe(**asked.within("objective")),
+            objective=self._objective_recipe,
             batching=Batching(**batching),
             optimizer=self._optimizer,
             schedule=self._schedule(model, steps),
@@ -359,6 +366,23 @@ class Resolution:
             training=Split.of(splits.training),
             validation=validation,
         )
+
+    @cached_property
+    def _objective_recipe(self) -> ObjectiveRecipe:
+        fields = self.asked.within("objective")
+        if self._own is not None:
+            fields["name"], fields["hash"], _ = own_objective(self._own)
+        elif self.asked.objective == "own":
+            if self.branch is None or self.branch.run.record.recipe.objective.kind != "own":
+                raise InputError("--objective takes the name of the file that has your own objective")
+            return self.branch.run.record.recipe.objective
+        return ObjectiveRecipe(**fields)
+
+    @cached_property
+    def _objective(self) -> Objective:
+        objective = self._objective_recipe.objective(self._own, self.branch and self.branch.run.folder)
+        check_figures(objective.figures)
+        return objective
 
     @cached_property
     def _optimizer(self) -> OptimizerRecipe:

@@ -39,6 +39,7 @@ from gpudrop.runs.loop import Loop, leave_report
 from gpudrop.runs.probe import check_for_leaks
 from gpudrop.runs.resolve import Resolution
 from gpudrop.runs.stepper import Stepper
+from gpudrop.training.objective import GivenObjective
 
 _log = logging.getLogger(__name__)
 
@@ -77,14 +78,16 @@ def resume(
     allow_drift: bool = False,
     callbacks: Sequence[Callback] = (),
     code: GivenCode | None = None,
+    objective: GivenObjective | None = None,
     **changes: Any,
 ) -> Run:
     """Go on from a run's newest whole snapshot, with the bits that it would have had unbroken.
 
     `data` says where the training files are now. `changes` are the settings that may differ from here on,
     such as `save_every`. Another device or library gives other bits, so it needs `allow_drift`.
+    A run's own `code` and `objective` must be given again.
     """
-    work = partial(_resume, run, data, stop_after, allow_drift, callbacks, code, changes)
+    work = partial(_resume, run, data, stop_after, allow_drift, callbacks, code, objective, changes)
     return lead(work, arguments=(run, data, stop_after, changes))
 
 
@@ -159,6 +162,7 @@ def _resume(
     allow_drift: bool,
     callbacks: Sequence[Callback],
     code: GivenCode | None,
+    objective: GivenObjective | None,
     changes: dict[str, Any],
 ) -> Run:
     check_cut(changes.get("cut"), launched().size)
@@ -166,6 +170,8 @@ def _resume(
     with locked(open_run(name).folder):
         run = open_run(name)  # as the last writer left it
         run.record.settings.resumed(**changes)  # a finished run refuses the same ones as any other
+        if objective is not None:
+            run.record.recipe.objective.objective(objective, run.folder)
         snapshot, start = Snapshots(run).newest(), run.record.start.updates
         journal = read_journal(run.folder / JOURNAL, through=snapshot or start)
         if snapshot is not None:
@@ -175,7 +181,14 @@ def _resume(
                 return run
 
         job = reopen(
-            run, snapshot or 0, data, code, partial(_tell_reading, callbacks), launched().size, **changes
+            run,
+            snapshot or 0,
+            data,
+            code,
+            partial(_tell_reading, callbacks),
+            launched().size,
+            objective,
+            **changes,
         )
         drifted = job.drift_from(run, snapshot or 0)
         if drifted and not allow_drift:

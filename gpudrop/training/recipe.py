@@ -8,6 +8,7 @@ from dataclasses import replace
 import msgspec
 
 from gpudrop.backend.card import Card
+from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json, Strict
 from gpudrop.data.order import Place
 from gpudrop.data.read.records import Fields
@@ -15,11 +16,13 @@ from gpudrop.data.splits import DataRecipe
 from gpudrop.dropout.policy import DropoutRecipe, Policy
 from gpudrop.model.architecture import Architecture, ModelRecipe
 from gpudrop.optim.recipe import OptimizerMaker, OptimizerRecipe, ScheduleRecipe
+from gpudrop.training.objective import NEXT_TOKEN, GivenObjective, Objective, own_objective
 from gpudrop.training.spec import JobSpec
 
 # Where a thing lay, what it was called and how it was read. Its hash says what it is.
 _NO_FACTS = {
     "model.code.name",
+    "objective.name",
     "model.base.address",
     "model.adaptation.base.address",
     "data.reading",
@@ -40,9 +43,43 @@ class Batching(Strict, frozen=True, kw_only=True):
 
 
 class ObjectiveRecipe(Strict, frozen=True, kw_only=True):
-    """What is made of the data. With no `kind`, its targets are learned, and it has no pairs to choose from."""
+    """With no `kind`, the data's targets are learned, and it has no pairs to choose from.
+
+    One of the user's is of the kind "own", and has a `hash`. Its `name` is for people, and nothing runs it by that.
+    """
 
     kind: str | None = None
+    name: str | None = None
+    hash: str | None = None
+
+    @property
+    def reading(self) -> str | None:
+        """What the reader of records has to know of it."""
+        if self.kind == "sft":
+            return self.kind
+        return None
+
+    def objective(self, given: GivenObjective | None, holder: object) -> Objective:
+        """What is `given` must be what the `holder`, a run, was made with."""
+        if self.kind == "own":
+            return self._own(given, holder)
+        if given is not None:
+            raise InputError(
+                "--objective is fixed when a run starts; "
+                "to change it from here on, use `train --from` in place of `resume`"
+            )
+        return NEXT_TOKEN
+
+    def _own(self, given: GivenObjective | None, holder: object) -> Objective:
+        if given is None:
+            raise InputError(
+                f"{holder} was trained with the objective in {self.name}, and gpudrop runs no code unless it is "
+                "given; if you trust it, give that with --objective"
+            )
+        name, hashed, make = own_objective(given)
+        if hashed != self.hash:
+            raise InputError(f"{name} is not the objective that {holder} was trained with, or it has changed")
+        return make()
 
 
 class Parent(Strict, frozen=True, kw_only=True):
@@ -78,7 +115,9 @@ class Recipe(Strict, frozen=True, kw_only=True):
         """How its records are read."""
         data = self.data
         ignore = tuple(data.ignore or ())
-        return Fields(data.text_field, data.prompt_field, data.completion_field, ignore, self.objective.kind)
+        return Fields(
+            data.text_field, data.prompt_field, data.completion_field, ignore, self.objective.reading
+        )
 
     def at(self, place: str) -> object:
         """The value at a place such as "schedule.lr". None if a part on the way is."""
@@ -92,9 +131,15 @@ class Recipe(Strict, frozen=True, kw_only=True):
         """Each value by its place. Two recipes with the same facts give the same bits."""
         return _by_place(msgspec.to_builtins(self), "")
 
-    def spec(self, model: Architecture, card: Card | None, identity: str) -> JobSpec:
+    def spec(self, model: Architecture, card: Card | None, identity: str, objective: Objective) -> JobSpec:
         spec = job_spec(
-            model, card, self.model.dtype, self.optimizer, self.dropout.policy(self.seed), self.batching
+            model,
+            card,
+            self.model.dtype,
+            self.optimizer,
+            self.dropout.policy(self.seed),
+            self.batching,
+            objective,
         )
         return replace(
             spec, schedule=self.schedule.schedule(), run=identity, data=self.data.training.identity
@@ -108,6 +153,7 @@ def job_spec(
     optimizer: OptimizerRecipe,
     dropout: Policy,
     batching: Batching,
+    objective: Objective,
 ) -> JobSpec:
     """From the parts of a recipe that decide its memory, none of which needs the data to be read."""
     vectors = frozenset(name for name, weight in model.weights.items() if weight.role == "vector")
@@ -119,6 +165,7 @@ def job_spec(
         uses_muon=optimizer.kind == "muon",
         clip=optimizer.clip,
         dropout=dropout,
+        objective=objective,
         batch=batching.batch,
         every=batching.every,
         lanes=batching.lanes,

@@ -22,6 +22,7 @@ from gpudrop.model.weight import Values, Weight
 from gpudrop.optim.optimizers import Optimizer
 from gpudrop.optim.schedule import Schedule
 from gpudrop.training.lanes import lane_count
+from gpudrop.training.objective import NEXT_TOKEN, Objective
 from gpudrop.training.trainer import Trainer
 from gpudrop.training.updater import Part
 
@@ -89,6 +90,7 @@ class JobSpec:
     dtype: str
     optimizer: MakeOptimizer
     dropout: Policy
+    objective: Objective = field(default=NEXT_TOKEN, hash=False)
     uses_muon: bool = False  # whether the optimizer is one, and so needs its kernels and whole matrices
     schedule: Schedule | None = field(default=None, compare=False)  # which takes no memory
     clip: float | None = None
@@ -147,6 +149,7 @@ class JobSpec:
             recompute=self.recompute,
             run=self.run,
             data=self.data,
+            objective=self.objective,
         )
 
     def groups(self) -> dict[int, dict[str, int]]:

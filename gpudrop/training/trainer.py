@@ -6,8 +6,9 @@ import itertools
 from abc import ABCMeta
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
+from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.watch import marked, region
 from gpudrop.base import checks
 from gpudrop.base.checks import Recompute, as_level
@@ -22,7 +23,8 @@ from gpudrop.model.output import DecoderOutput
 from gpudrop.model.tensors import Tensors, tensors_of
 from gpudrop.optim.optimizers import Optimizer
 from gpudrop.optim.schedule import Schedule
-from gpudrop.training.passes import Evaluation, Model, Passes, StepResult, passes_for
+from gpudrop.training.objective import Objective
+from gpudrop.training.passes import DecoderPasses, Evaluation, Model, Passes, StepResult, passes_for
 from gpudrop.training.snapshot import COMMITTED, Snapshot, describe
 from gpudrop.training.updater import Group, Part, Team, Update, Updater, scheduled
 
@@ -44,6 +46,7 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
     `clip` is a ceiling on the gradient norm; 0 is none. `lanes` fixes the order in which gradients are added.
     `recompute` is the tape's; `capture` runs a decoder's steps as graphs. Neither changes a bit.
     `run` and `data` name the run and its data in tickets and snapshots; `run` defaults to a hash of the settings.
+    A decoder may be given an `objective` in place of its own loss.
     """
 
     def __init__(
@@ -60,17 +63,20 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
         capture: bool = True,
         run: str | None = None,
         data: str | None = None,
+        objective: Objective | None = None,
     ) -> None:
         if dropout is not None:
             checks.instance("dropout", dropout, Dropout)
         recompute = as_level("recompute", recompute)
-        passes = passes_for(model, dropout or Dropout(0.0, seed=0), capture=capture)
+        passes = passes_for(model, dropout or Dropout(0.0, seed=0), capture=capture, objective=objective)
         parts, every = _parts(passes, optimizer, schedule), checks.whole("every", every)
         if lanes is not None:
             lanes = checks.whole("lanes", lanes)
         if clip is not None:
             clip = checks.real("clip", clip, least=0)
-        updater = Updater(passes.parameters, parts, every, lanes, clip or None, Team())
+        updater = Updater(
+            passes.parameters, parts, every, lanes, clip or None, Team(), passes.objective.figures
+        )
         self._assemble(passes, updater, recompute, run, data)
 
     def _assemble(
@@ -146,7 +152,7 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
 
     def evaluate(self, batches: Iterable[Any]) -> Evaluation:
         """The mean loss in eval mode, in the memory that training uses. It changes no bit of the run."""
-        return Evaluation.of(*self.passes.summed_loss(batches))
+        return Evaluation.of(*self.passes.summed_loss(batches), self.passes.objective.figures)
 
     def fingerprint(self) -> str:
         """`gpudrop.fingerprint` of the model's parameters. An update brings it along, so it seldom waits."""
@@ -179,6 +185,13 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
         trainer = cls.__new__(cls)
         trainer._assemble(passes, updater, recompute, run, data)
         return trainer
+
+    def evaluate_by(self, objective: Objective, batches: Iterable[Batch]) -> Evaluation:
+        """By an objective that has no figures, in place of its own."""
+        return Evaluation.of(*self.passes.summed_loss(batches, objective=objective))
+
+    def log_probabilities(self, batches: Iterable[Batch]) -> Iterator[HostArray]:
+        return map(cast(DecoderPasses, self.passes).log_probabilities, batches)
 
     def state(self) -> Snapshot:
         """`snapshot`, but each tensor is read from the device when it is asked for, which is before the next step."""

@@ -9,7 +9,7 @@ import logging
 import math
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -27,8 +27,9 @@ from gpudrop.optim.schedule import ScalingSchedule, Schedule, rate_at
 from gpudrop.optim.spans import ChunkResults, Span, chunk_count, spans_of, squares_of
 from gpudrop.training.fingerprint import Checksums
 from gpudrop.training.lanes import Lanes, lane_count, lane_starts
+from gpudrop.training.objective import Outcome
 
-STATS = 4  # a group's float64 stats on the device: its summed loss, then the verdict of `ops.clip_factor`
+VERDICT = 3  # a group's float64 stats on the device are its summed loss and figures, then those of `ops.clip_factor`
 GROWTH_INTERVAL = 2000  # updates with no overflow, after which the loss scale doubles
 _LARGEST_SCALE = 2.0**24
 
@@ -67,7 +68,7 @@ class Update:
     """One closed group. `loss` is the mean over its `count` of targets; `grad_norm` is taken before clipping.
 
     A `skipped` update changed no weight: it had no targets, or it overflowed in float16, and then its norm or
-    its loss is not finite. `every` tells the parts of a trainer apart.
+    its loss is not finite. `every` tells the parts of a trainer apart. `figures` are the objective's.
     """
 
     step: int
@@ -77,6 +78,13 @@ class Update:
     count: int
     skipped: bool
     every: int
+    figures: Mapping[str, float] = field(default_factory=dict, hash=False)
+
+
+def tally(values: Sequence[Array], count: Array, totals: Array, flag: Array) -> None:
+    """Add a microbatch's loss and figures to their totals. Only the loss can raise the flag."""
+    for index, value in enumerate(values):
+        ops.tally(value, count, totals[index : index + 1], flag.copy() if index else flag)
 
 
 class Updater:
@@ -90,6 +98,7 @@ class Updater:
         lanes: int | None,
         clip: float | None,
         team: Team,
+        figures: Sequence[str] = (),
     ) -> None:
         """Those of the `parameters` that no part has stay as they are."""
         self.parameters, self.lanes, self.team = parameters, lanes, team
@@ -105,19 +114,20 @@ class Updater:
             by_every.setdefault(part.every or every, []).append(part)
         # One download holds all that the host needs: the non-finite flag, each group's stats, then the checksums.
         spans = [*(span for part in parts for span in part.optimizer.spans), *self._idle]
-        self._sums_start, chunks = 1 + STATS * len(by_every), chunk_count(spans)
+        stats = 1 + len(figures) + VERDICT
+        self._sums_start, chunks = 1 + stats * len(by_every), chunk_count(spans)
         self._stats = trained[0].backend.reserve((self._sums_start + chunks,), FLOAT64)
         sums = self._stats.view(self._sums_start, (chunks,), UINT64)
         self.checksums = Checksums(parameters, ChunkResults.within(sums, spans))
         self.flag = self._stats[:1]
-        self._group_stats = [slice(1 + STATS * i, 1 + STATS * (i + 1)) for i in range(len(by_every))]
+        self._group_stats = [slice(1 + stats * i, 1 + stats * (i + 1)) for i in range(len(by_every))]
         order = {parameter: index for index, parameter in enumerate(parameters.values())}
         self.groups: list[Group] = []
         for (length, members), place in zip(by_every.items(), self._group_stats, strict=True):
             theirs = [span for part in members for span in part.optimizer.spans]
             theirs.sort(key=lambda span: order[next(iter(span.members.values()))])
             summing = team.lanes(theirs, lane_starts(length, lane_count(length, lanes)))
-            self.groups.append(Group(members, theirs, length, summing, self._stats[place]))
+            self.groups.append(Group(members, theirs, length, summing, self._stats[place], figures))
         self.clip = clip
         self.summed = max(by_every) > 1  # whether microbatches add up their targets' losses, not their means
         # By the store, since a float32 gain of a float16 model gets its gradient through float16 activations.
@@ -158,11 +168,12 @@ class Updater:
         """What `accumulate` needs on the device, for a loss of `dtype` over `count` targets."""
         return [np.array(self.loss_weight(count), dtype), np.array([count], FLOAT64)]
 
-    def accumulate(self, tape: Tape, loss: Tensor, weight: Array, count: Array) -> None:
-        """Run a microbatch's backward into the gradients, and add its loss to each group's."""
-        tape.backward(loss, Tensor(weight.reshape(*loss.shape)))
+    def accumulate(self, tape: Tape, outcome: Outcome, weight: Array, count: Array) -> None:
+        """Run a microbatch's backward into the gradients, and add its loss and figures to each group's."""
+        tape.backward(outcome.loss, Tensor(weight.reshape(*outcome.loss.shape)))
+        values = [outcome.loss.data, *outcome.figures()]
         for group in self.groups:
-            ops.tally(loss.data, count, group.loss_total, self.flag)
+            tally(values, count, group.totals, self.flag)
 
     @property
     def microbatch_is_ours(self) -> bool:
@@ -265,10 +276,16 @@ class Group:
     """
 
     def __init__(
-        self, parts: Sequence[Part], spans: Sequence[Span], every: int, lanes: Lanes, stats: Array
+        self,
+        parts: Sequence[Part],
+        spans: Sequence[Span],
+        every: int,
+        lanes: Lanes,
+        stats: Array,
+        figures: Sequence[str],
     ) -> None:
         self.parts, self.spans, self.every, self.lanes = parts, spans, every, lanes
-        self.loss_total, self.verdict = stats[:1], stats[1:]
+        self.totals, self.verdict, self._figures = stats[:-VERDICT], stats[-VERDICT:], figures
         self.updates = 0
         self.microbatches = self.count = 0  # of the open group
 
@@ -293,23 +310,24 @@ class Group:
             part.optimizer.zero_grad()
 
     def close(self, stats: Sequence[float], rate: float, *, overflowed: bool) -> Update:
-        loss_total, norm, _, _ = stats
+        *totals, norm, _, _ = stats
         skipped = overflowed or not self.count
         if not skipped:
             for part in self.parts:
                 part.optimizer.advance()
         self.updates += 1
-        loss = loss_total / max(self.count, 1)
-        update = Update(self.updates, loss, norm, rate, self.count, skipped, self.every)
+        loss, *means = (total / max(self.count, 1) for total in totals)
+        figures = dict(zip(self._figures, means, strict=True))
+        update = Update(self.updates, loss, norm, rate, self.count, skipped, self.every, figures)
         self.microbatches = self.count = 0
-        self.loss_total.clear()
+        self.totals.clear()
         return update
 
     def abandon(self) -> None:
         for part in self.parts:
             part.optimizer.zero_grad()
         self.lanes.abandon()
-        self.loss_total.clear()
+        self.totals.clear()
         self.microbatches = self.count = 0
 
 

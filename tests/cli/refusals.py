@@ -36,6 +36,7 @@ def furnish():
     write(Path("half.jsonl"), jsonl([{"prompt": f"{n}?", "tell": f"it is number {n}"} for n in range(20)]))
     np.save("ids.npy", np.arange(400) % 90)
     write(Path("mine/block.py"), (EXAMPLES / "own_block.py").read_text())
+    write(Path("mine/focal.py"), (EXAMPLES / "own_objective.py").read_text())
     write_base(Path("base"), context=32)
 
 
@@ -86,6 +87,7 @@ def build(config):
 TOY = "--model bridge --device cpu --steps 2"
 TUNE = "--model base --device cpu --steps 2"
 CODE = "--code mine/block.py"
+FOCAL = "--objective mine/focal.py"
 RUN = f"train book.txt {TOY} --out run"
 STOPPED = f"{RUN} --stop-after 1"
 OWN = f"train book.txt {TOY} {CODE} --out run"
@@ -148,6 +150,16 @@ OF_RUNS = [
     ),
     Refusal(
         "is already in use; give --out a new or empty folder\n", f"{RUN} --out mine", ["{line} --out other"]
+    ),
+    Refusal(", or go on with `…`", f"{RUN} {FOCAL}", ["{0}"], (f"{STOPPED} {FOCAL}",)),
+    *(
+        Refusal(
+            "; if you trust it, give that with --objective",
+            line,
+            [f"{{line}} {FOCAL}"],
+            (f"{STOPPED} {FOCAL}",),
+        )
+        for line in ("resume run", "replay run --step 1", "train --from run")
     ),
     Refusal(", or go on with `…`", OWN, ["{0}"], (f"{OWN} --stop-after 1",)),
     Refusal(

@@ -125,7 +125,7 @@ def test_all_ranks_act_alike_on_a_gradient_that_is_not_finite_on_one(ranks, dtyp
 
 
 def break_evaluation(member):
-    member.trainer.passes.summed_loss = lambda batches: 1 / 0
+    member.trainer.passes.summed_loss = lambda batches, objective: 1 / 0
 
 
 @on_ranks

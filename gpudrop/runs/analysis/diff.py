@@ -22,6 +22,7 @@ from gpudrop.model.code import GivenCode
 from gpudrop.model.tensors import Tensors, tensors_of
 from gpudrop.runs.analysis.replay import Rerun
 from gpudrop.runs.branch import maker
+from gpudrop.training.objective import GivenObjective
 
 _log = logging.getLogger(__name__)
 
@@ -63,10 +64,11 @@ def diff(
     *,
     max_seconds: float = DEFAULT_DIFF_SECONDS,
     code: GivenCode | Sequence[GivenCode] = (),
+    objective: GivenObjective | None = None,
 ) -> Comparison:
     """Compare two runs. Weights that no snapshot holds are computed again, if that takes at most `max_seconds`.
 
-    That needs the `code` of a run that has any: one for both, or one for each.
+    That needs the `code` of a run that has any: one for both, or one for each. So it does their own `objective`.
     """
     checks.real("--max-seconds", max_seconds, least=0)
     runs = open_run(first), open_run(second)
@@ -83,8 +85,8 @@ def diff(
     if step is not None and any(figure.name == "fingerprint" for figure in figures):
         try:
             tensor = _first_tensor(
-                _weights(runs[0], a, step, max_seconds, codes[:1]),
-                _weights(runs[1], b, step, max_seconds, codes[-1:]),
+                _weights(runs[0], a, step, max_seconds, codes[:1], objective),
+                _weights(runs[1], b, step, max_seconds, codes[-1:], objective),
             )
         except GpudropError as error:
             _log.warning("the first tensor that differs cannot be had: %s", error)
@@ -137,7 +139,14 @@ def _circumstances(run: Run, step: int) -> dict[str, object]:
     return changeable | environment
 
 
-def _weights(run: Run, journal: Journal, step: int, max_seconds: float, code: Sequence[GivenCode]) -> Tensors:
+def _weights(
+    run: Run,
+    journal: Journal,
+    step: int,
+    max_seconds: float,
+    code: Sequence[GivenCode],
+    objective: GivenObjective | None,
+) -> Tensors:
     run = maker(run, step + 1)  # a branch has the state at its fork
     snapshots = Snapshots(run)
     snapshot = snapshots.newest(step)
@@ -154,7 +163,9 @@ def _weights(run: Run, journal: Journal, step: int, max_seconds: float, code: Se
     own_code = None
     if code and run.record.code:
         own_code = code[0]
-    again = Rerun(run, journal, snapshot, step, code=own_code)
+    if run.record.recipe.objective.kind != "own":
+        objective = None
+    again = Rerun(run, journal, snapshot, step, code=own_code, objective=objective)
     again.advance_through(step)
     if again.trainer.fingerprint() != journal[step].fingerprint:
         raise InputError(f"update {step:,} of {run.folder} has other bits here than in its journal")

@@ -112,11 +112,10 @@ class TokenLoss(NamedTuple):
 
 
 class Reader:
-    def __init__(self, job: Job, step: int) -> None:
+    def __init__(self, job: Job, step: int, batches: list[Batch]) -> None:
         self._job, self._tokens = job, job.splits.training.tokens
-        indices = job.batches.group(step)
-        self.batches = [job.batches.microbatch(index) for index in indices]
-        self._positions = [job.batches.positions(index) for index in indices]
+        self.batches = batches
+        self._positions = [job.batches.positions(index) for index in job.batches.group(step)]
 
     def passages(self) -> Iterator[Passage]:
         for microbatch, (batch, positions) in enumerate(zip(self.batches, self._positions, strict=True), 1):

@@ -4,6 +4,7 @@ import io
 import itertools
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Literal
@@ -29,6 +30,7 @@ _TITLES = {
 }
 _DASHES: tuple[Literal["-", "--", "-."], ...] = ("-", "--", "-.")  # for when the ten colours run out
 _SMOOTHED_POINTS = 100  # a noisy curve is drawn faint, under about this many means
+_MOST_FIGURES = 12
 _LABEL_LENGTH = 48
 _LARGEST = 1e100  # an axis that reaches much further overflows
 
@@ -38,8 +40,9 @@ Points = list[tuple[int, float]]
 
 
 def draw(runs: Sequence[tuple[Run, Journal]]) -> Figure:
-    figure = Figure(figsize=(12, 7.5), dpi=110, layout="constrained")
-    panels = figure.subplot_mosaic(_LAYOUT, sharex=True)  # type: ignore[arg-type]
+    layout = [*_LAYOUT, *_rows_of_figures(runs)]
+    figure = Figure(figsize=(12, 3.75 * len(layout)), dpi=110, layout="constrained")
+    panels = figure.subplot_mosaic(layout, sharex=True)  # type: ignore[arg-type]
     keys, drawn = [], {run.record.identity for run, _ in runs}
     for number, ((run, journal), label) in enumerate(zip(runs, _labels(runs), strict=True)):
         colour, dashes = f"C{number % 10}", _DASHES[number // 10 % len(_DASHES)]
@@ -69,6 +72,15 @@ def draw(runs: Sequence[tuple[Run, Journal]]) -> Figure:
     return figure
 
 
+def _rows_of_figures(runs: Sequence[tuple[Run, Journal]]) -> list[list[str]]:
+    """A panel for each of the objectives' own, three or two to a row."""
+    found = (name for _, journal in runs for line in journal.values() for name in line.figures)
+    names = list(dict.fromkeys(name.removesuffix("_before") for name in found))[:_MOST_FIGURES]
+    names.sort(key=lambda name: name.startswith("val_"))
+    rows = np.array_split(names, -(-len(names) // 3)) if names else []
+    return [np.repeat(row, 6 // len(row)).tolist() for row in rows]
+
+
 def rendered(figure: Figure, kind: str) -> bytes:
     picture = io.BytesIO()
     figure.savefig(picture, format=kind)
@@ -82,8 +94,12 @@ def _points(journal: Journal, name: str) -> Points:
         ]
     elif name == "val_loss":
         values = list(validations(journal).items())
-    else:
+    elif name in _TITLES:
         values = [(step, getattr(line, name)) for step, line in journal.items()]
+    else:
+        values = [(step - 1, line.figures.get(f"{name}_before")) for step, line in journal.items()]
+        values += [(step, line.figures.get(name)) for step, line in journal.items()]
+        values.sort(key=lambda point: point[0])
     return [(step, value) for step, value in values if value is not None and abs(value) < _LARGEST]
 
 
@@ -91,15 +107,16 @@ def _plot(axes: Axes, name: str, points: Points, colour: str, dashes: str) -> No
     if not points:
         return
     curve = np.array(points, float)
-    if name not in ("lr", "val_loss") and len(curve) > 2 * _SMOOTHED_POINTS:
+    if name != "lr" and not name.startswith("val_") and len(curve) > 2 * _SMOOTHED_POINTS:
         axes.plot(*curve.T, color=colour, alpha=0.25, linewidth=0.6)
         curve = np.array([piece.mean(axis=0) for piece in np.array_split(curve, _SMOOTHED_POINTS)])
-    sparse = len(curve) == 1 or (name == "val_loss" and len(curve) <= 50)
+    sparse = len(curve) == 1 or (name.startswith("val_") and len(curve) <= 50)
     axes.plot(*curve.T, color=colour, linestyle=dashes, marker="o" if sparse else "", markersize=4, gid=name)
 
 
 def _dress(axes: Axes, name: str) -> None:
-    axes.set_title(_TITLES[name], loc="left", fontsize=11, fontweight="bold")
+    title = _TITLES.get(name) or _label(re.sub("^val_", "validation ", name).replace("_", " ").capitalize())
+    axes.set_title(title, loc="left", fontsize=11, fontweight="bold", parse_math=False)
     axes.set_xlabel("update")
     axes.tick_params(labelbottom=True)
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))

@@ -25,6 +25,7 @@ from gpudrop.runs.analysis.inside import Observer, Overflow, Passage, Reader, To
 from gpudrop.runs.branch import maker
 from gpudrop.runs.job import reopen
 from gpudrop.runs.stepper import Stepper
+from gpudrop.training.objective import GivenObjective
 from gpudrop.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -66,6 +67,7 @@ def replay(
     progress: Progress | None = None,
     code: GivenCode | None = None,
     base: AnyPath | None = None,
+    objective: GivenObjective | None = None,
 ) -> Replay:
     """Compute update `step` again, from the nearest earlier snapshot or from the start. The run is not changed.
 
@@ -80,7 +82,7 @@ def replay(
     # An update that failed has no line, so the one after the last can be replayed too.
     if step > min(last + 1, run.record.steps):
         raise InputError(f"{run.folder} has not reached update {step:,}: its journal ends at update {last:,}")
-    again = Rerun(run, journal, Snapshots(run).newest(step - 1), step, data, code, device, base)
+    again = Rerun(run, journal, Snapshots(run).newest(step - 1), step, data, code, device, base, objective)
     start = again.trainer.updates
     drifted = again.job.drift_from(run, step)
     if drifted:
@@ -88,7 +90,7 @@ def replay(
     again.advance_through(step - 1, lambda done: tell(done - start, step - start))
     tell(step - 1 - start, step - start)
 
-    reader, observer = Reader(again.job, step), Observer(again.model)
+    reader, observer = Reader(again.job, step, list(again.stepper.group(step))), Observer(again.model)
     tickets = _tickets(again.model, again.trainer, reader.batches)
     with observer.looking():
         metrics = again.update(observer.counting(reader.batches))
@@ -119,13 +121,14 @@ class Rerun:
         code: GivenCode | None = None,
         device: str | None = None,
         base: AnyPath | None = None,
+        objective: GivenObjective | None = None,
     ) -> None:
         witness = Snapshots(run).newest() if snapshot is None else snapshot
         if witness is not None:
             check_record(run, witness)
-        self.job = reopen(run, goal, data, code, device=device, base=base)
-        self._stepper = Stepper.restored(self.job, run, snapshot)
-        self.trainer = cast(Trainer, self._stepper.trainer)
+        self.job = reopen(run, goal, data, code, objective=objective, device=device, base=base)
+        self.stepper = Stepper.restored(self.job, run, snapshot)
+        self.trainer = cast(Trainer, self.stepper.trainer)
         self.model = cast(Decoder, self.trainer.model)
         self.mismatch: Mismatch | None = None
         self._journal, self._last = journal, max(journal, default=0)
@@ -136,7 +139,7 @@ class Rerun:
     def advance_through(self, last: int, progress: Callable[[int], None] = lambda done: None) -> None:
         for step in range(self.trainer.updates + 1, last + 1):
             progress(step - 1)
-            if self.check(step, self.update(self._stepper.group(step))) is None:
+            if self.check(step, self.update(self.stepper.group(step))) is None:
                 raise NonFiniteError(
                     f"update {step:,} gives values that are NaN or infinite, though the run went past it; "
                     "replay that one"
@@ -144,7 +147,7 @@ class Rerun:
 
     def update(self, batches: Iterable[Batch]) -> Metrics | None:
         try:
-            return self._stepper.update(batches)
+            return self.stepper.update(batches)
         except NonFiniteError:
             return None
 
@@ -158,7 +161,7 @@ class Rerun:
             self._note(step, [Difference("outcome", "an update", "NaN or infinite")])
         else:
             if line.val_loss is not None:
-                metrics = replace(metrics, val_loss=self._stepper.validate())
+                metrics = metrics.validated(self.stepper.feed.validate())
             self._note(step, disagreements(line, metrics))
         return metrics
 
