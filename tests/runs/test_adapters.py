@@ -356,13 +356,17 @@ def test_settings_that_make_no_adapter_are_refused(adapt, changes, message):
 
 
 @pytest.mark.parametrize(
-    ("memory", "advised"),
-    [("13MB", "--lora 16"), ("8MB", "--lora 16 --quantize int8"), ("7MB", "--lora 16 --quantize nf4")],
+    ("layers", "memory", "advised"),
+    [
+        (2, "13MB", "--lora 16"),
+        (2, "8MB", "--lora 16 --quantize int8"),
+        (8, "20.0MB", "--lora 16 --quantize nf4"),
+    ],
 )
 def test_a_model_that_does_not_fit_is_told_the_nearest_command_and_that_works(
-    chats, tmp_path, memory, advised
+    chats, tmp_path, layers, memory, advised
 ):
-    write_base(tmp_path / "large", width=192, ffn_width=1536)
+    write_base(tmp_path / "large", width=192, ffn_width=1536, layers=layers)
     settings = {"model": tmp_path / "large", "context": 24, "steps": 1, "device": "cpu", "memory": memory}
     with pytest.raises(gd.InputError, match=f"fits with (.*, or with )?{advised}( --r.*)?$") as refusal:
         gd.train(chats, out=tmp_path / "run", **settings)
