@@ -64,7 +64,7 @@ def sample_cases(samples, sizes):
         samples.qkv(rows, heads),
         samples.dropped_matmul(rows, width, 16, 3),
         samples.low_rank(rows, 16, (width, width, width)),
-        samples.dequantize(rows, width),
+        samples.dequantize(rows, width, tokens=8),
         samples.int8(rows, width, 3 * width),
         samples.rmsnorm(rows, width, varied=True),
         samples.convolution(runs(*[[length]] * 8), width, 4),

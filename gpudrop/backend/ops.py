@@ -179,6 +179,21 @@ def dequantize(
     """
 
 
+@op("dequantize", updates="out")
+def nf4_matmul(
+    x: Array,
+    codes: Array,
+    maxima: Array,
+    nested: Array | None,
+    tables: Array,
+    out: Array,
+    columns: range,
+    halves: Halves,
+    add: bool = False,
+) -> None:
+    """`out[:, columns] = x @ matrix.T`, or with `add`, `+=`, for the matrix of `dequantize`. It suits a few tokens."""
+
+
 @op("int8", writes="out")
 def int8_matmul(
     x: Array,

@@ -33,7 +33,7 @@ from gpudrop.model.decoding import Sampling
 from gpudrop.model.generation import Answer, Prompt, TextGenerator
 from gpudrop.training.rewards import GivenReward, Rewards, Scores, total
 
-_MOST_ROWS = 32
+_MOST_ROWS, _OFFLOADED_ROWS = 64, 8
 _CPU_ROOM = 2 * GB  # for the rows beyond the first
 
 
@@ -173,7 +173,7 @@ def _rows_for(
     if (
         least > room
     ):  # the weights must cross for each step, so it is best shared, and the cache may follow them
-        return _MOST_ROWS // 4
+        return _OFFLOADED_ROWS
     rows = _MOST_ROWS
     while rows > 1 and peak(rows) > room:
         rows //= 2

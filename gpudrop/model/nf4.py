@@ -1,4 +1,4 @@
-"""A frozen linear weight that is kept in 4 bits, with bitsandbytes' bytes, and made whole for each product."""
+"""A frozen linear weight that is kept in 4 bits, with bitsandbytes' bytes, and made whole for each large product."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpudrop.autograd.frozen import Dense, Frozen
+from gpudrop.autograd.frozen import Dense, Frozen, Up
 from gpudrop.autograd.parameter import Store
+from gpudrop.autograd.recompute import in_forward
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
@@ -24,6 +25,7 @@ from gpudrop.model.weight import Quantized, Weight, round_up
 
 _BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 128  # bytes
+_FEW_TOKENS = 128  # up to here, reading the codes for each 32 moves less than making the matrix whole
 # Quantiles of the normal distribution, from QLoRA (Dettmers and others, 2023).
 LEVELS = np.array(
     [
@@ -61,8 +63,17 @@ class Nf4Weight(Quantized):
     def matrix(self, stretch: Sequence[Weight]) -> Tensor:
         return Tensor(_Dequantized.of(stretch).output())
 
+    @property
+    def stored(self) -> tuple[Array, Array, Array | None, Array]:
+        """The `arrays`, as ops take them."""
+        codes, maxima, nested, tables = self.arrays
+        return codes, maxima, nested if nested.size else None, tables
+
     def frozen_form(self, stretch: Sequence[Weight]) -> Frozen:
-        return Dense(_Dequantized.of(stretch), sum(weight.shape[1] for weight in stretch))
+        tokens, outputs = in_forward.get(), sum(weight.shape[1] for weight in stretch)
+        if tokens is not None and tokens.states is not None:
+            return _Decoding(_Dequantized.of(stretch), outputs)
+        return Dense(_Dequantized.of(stretch), outputs)
 
     def numpy(self) -> HostArray:
         stored = Nf4(*map(self.backend.show, self.arrays))
@@ -102,11 +113,26 @@ class _Dequantized:
         out = first.backend.empty((outputs, first.shape[0]), first.element)
         row = 0
         for weight in self.weights:
-            codes, maxima, nested, tables = weight.arrays
-            rows = out[row : row + weight.shape[1]]
-            ops.dequantize(codes, maxima, nested if nested.size else None, tables, rows, weight.halves)
+            ops.dequantize(*weight.stored, out[row : row + weight.shape[1]], weight.halves)
             row += weight.shape[1]
         return out
+
+
+class _Decoding(Dense):
+    """In decoding, a few tokens are multiplied by the codes as they are stored."""
+
+    matrix: _Dequantized
+
+    def forward(self, x: Array, y: Array, up: Up | None = None) -> None:
+        if x.shape[0] > _FEW_TOKENS:
+            super().forward(x, y, up)
+            return
+        if up is not None:
+            ops.low_rank(*up, y)
+        columns = range(0)
+        for weight in self.matrix.weights:
+            columns = range(columns.stop, columns.stop + weight.shape[1])
+            ops.nf4_matmul(x, *weight.stored, y, columns, weight.halves, add=up is not None)
 
 
 class Nf4(NamedTuple):

@@ -100,15 +100,24 @@ class Samples:
             "embedding_backward", dout=out, ids=ids, order=order, bucket_ends=ends, dtable=table, **draw
         )
 
-    def dequantize(self, rows: int, width: int, halves: Halves = _AS_STORED) -> Iterator[Case]:
-        """With double quantization, and without."""
+    def dequantize(
+        self, rows: int, width: int, halves: Halves = _AS_STORED, tokens: int = 0
+    ) -> Iterator[Case]:
+        """With double quantization, and without. Given `tokens`, also their products with each."""
         size, out = rows * width, self._noise((rows, width))
         codes, maxima = (self._below(256, -(-size // each)).astype(np.uint8) for each in (2, NF4_BLOCK))
         nested = self._noise((-(-len(maxima) // NF4_NESTED),), FLOAT32)
         tables = self._noise((NF4_TABLES,), FLOAT32)
-        given = {"codes": codes, "tables": tables, "out": out, "halves": halves, "exact": True}
-        yield self._case("dequantize", **given, maxima=maxima, nested=nested)
-        yield self._case("dequantize", **given, maxima=self._noise(maxima.shape, FLOAT32), nested=None)
+        forms: list[dict[str, Any]] = [
+            {"maxima": maxima, "nested": nested},
+            {"maxima": self._noise(maxima.shape, FLOAT32), "nested": None},
+        ]
+        for form in forms:
+            given: dict[str, Any] = {"codes": codes, "tables": tables, "halves": halves, **form}
+            yield self._case("dequantize", exact=True, **given, out=out)
+            if tokens:
+                given |= {"x": self._noise((tokens, width)), "out": self._noise((tokens, rows + 5))}
+                yield self._case("nf4_matmul", **given, columns=range(3, rows + 3), add=form is forms[0])
 
     def int8(self, rows: int, inputs: int, outputs: int, rank: int = 3) -> Iterator[Case]:
         """Without adapters, the products are exact. The last has an infinity in its last row."""

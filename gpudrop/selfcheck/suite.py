@@ -111,6 +111,8 @@ def all_cases(dtype: DType, head_sizes: tuple[int, ...]) -> Iterator[Case]:
         yield from dropped_adapter_cases(dtype, rank)
     yield from samples.decode(2, 1, 190, 200, Heads(4, 2, first))
     yield from samples.decode(1, 2, 190, 200, Heads(4, 2, first), _WINDOWED)
+    for tokens in (7, 41):
+        yield from samples.dequantize(70, 1216, Halves(10, 6), tokens)
     yield from samples.choose(3, 301)
     yield from samples.matmul(33, 72, 40, stack=(6,))
     yield from samples.softmax(7, 4501)

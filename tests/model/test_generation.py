@@ -10,6 +10,7 @@ from gpudrop.backend import ops, watch
 from gpudrop.model.decoding import Sampling
 from gpudrop.model.generation import STEPS_A_WAIT, Prompt, TextGenerator
 from tests import emulator
+from tests.formats.tools import write_base
 from tests.model.test_state import CONFIG, Averaging, Sharing, model_of
 
 PROMPTS = [
@@ -74,6 +75,21 @@ def test_a_prompt_goes_once_through_the_training_attention_for_all_its_samples()
     with watch.setting(watch.observer, note):
         by_number(generator_of(model_of(gd.Block), samples=4))
     assert lengths == [len(one.ids) - 1 for one in PROMPTS if len(one.ids) > 1 for _ in range(CONFIG.layers)]
+
+
+@pytest.mark.parametrize(("device", "dtype", "atol"), [("cpu", "float32", 1e-4), ("cuda", "float16", 0.05)])
+def test_a_4_bit_base_is_multiplied_as_it_is_stored(device, dtype, atol, tmp_path):
+    write_base(tmp_path, width=64, ffn_width=64, heads=2, head_size=32, layers=1, context=20)
+    model, ran = gd.load(tmp_path, device=device, dtype=dtype, quantize="nf4", lora=gd.LoRA(2)), set()
+    for weight in model.parameters().values():
+        weight.assign(np.random.default_rng(0).normal(0, 0.1, weight.shape))
+    with watch.setting(watch.observer, lambda op, *_: ran.add(op.name)):
+        (answer,) = generator_of(model, ends=lambda ids: False).answers(PROMPTS[:1], 0)
+    assert ran & {"dequantize", "nf4_matmul"} == {"nf4_matmul"}
+    logits = model.logits([[*PROMPTS[0].ids, *answer.ids[:-1]]])[0, -len(answer.ids) :]
+    np.testing.assert_allclose(
+        answer.log_probabilities, gd.log_probabilities(logits, answer.ids).numpy(), atol=atol
+    )
 
 
 def test_offload_changes_no_bit_of_an_answer():

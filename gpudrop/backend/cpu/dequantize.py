@@ -1,9 +1,11 @@
 """NF4 codes back to a matrix, a piece of the rows at a time."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
+from gpudrop.backend.cpu.precision import widen
 from gpudrop.backend.cpu.threads import cut, piece_size, spread
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.ops import NF4_BLOCK, NF4_NESTED, Halves
@@ -17,7 +19,40 @@ def dequantize(
     out: HostArray,
     halves: Halves,
 ) -> None:
-    (rows, width), levels = out.shape, tables[NF4_NESTED:-1]
+    _each_piece(out.__setitem__, codes, maxima, nested, tables, out.shape, halves)
+
+
+def nf4_matmul(
+    x: HostArray,
+    codes: HostArray,
+    maxima: HostArray,
+    nested: HostArray | None,
+    tables: HostArray,
+    out: HostArray,
+    columns: range,
+    halves: Halves,
+    add: bool,
+) -> None:
+    inputs, part = widen(x), out[:, columns.start : columns.stop]
+
+    def multiply(rows: HostArray | slice, values: HostArray) -> None:
+        product = (widen(values.astype(x.dtype, copy=False)) @ inputs.T).T
+        part[:, rows] = product + part[:, rows] if add else product
+
+    _each_piece(multiply, codes, maxima, nested, tables, (len(columns), x.shape[1]), halves)
+
+
+def _each_piece(
+    use: Callable[[HostArray | slice, HostArray], None],
+    codes: HostArray,
+    maxima: HostArray,
+    nested: HostArray | None,
+    tables: HostArray,
+    shape: tuple[int, ...],
+    halves: Halves,
+) -> None:
+    """`use` is told which of our rows a piece is, and its values in float32."""
+    (rows, width), levels = shape, tables[NF4_NESTED:-1]
     scales = maxima if nested is None else plain_maxima(maxima, nested, tables)
     pairs = (
         np.stack(np.meshgrid(levels, levels, indexing="ij"), axis=-1).view(np.uint64).ravel()
@@ -32,11 +67,10 @@ def dequantize(
         values = np.zeros((len(its_scales), NF4_BLOCK), np.float32)
         pairs.take(its_codes, out=values.reshape(-1).view(np.uint64)[: len(its_codes)], mode="wrap")
         values *= its_scales[:, None]
-        out[places[first:end] if halves.turned else slice(first, end)] = values.ravel()[
-            : (end - first) * width
-        ].reshape(-1, width)
+        piece = values.ravel()[: (end - first) * width].reshape(-1, width)
+        use(places[first:end] if halves.turned else slice(first, end), piece)
 
-    spread(work, cut(-(-rows // run), piece_size(out.size) // (run * width)))
+    spread(work, cut(-(-rows // run), piece_size(rows * width) // (run * width)))
 
 
 def plain_maxima(maxima: HostArray, nested: HostArray, tables: HostArray) -> HostArray:

@@ -21,7 +21,14 @@ NO_WIDE_LOADS |= {"softmax_merge", "softmax_read"}
 NO_WIDE_LOADS |= {"dequantize"}  # which reads a quarter of what it writes
 NO_WIDE_STORES = NO_WIDE_LOADS - {"dropout_mask", "dequantize"} | {
     *("sum_squares", "matrix_squares", "sum_rows", "fingerprint", "flag_nonfinite", "log_probabilities"),
-    *("attention", "attention_backward_queries", "attention_backward_keys", "decode_parts", "choose"),
+    *(
+        "attention",
+        "attention_backward_queries",
+        "attention_backward_keys",
+        "decode_parts",
+        "choose",
+        "nf4_matmul",
+    ),
     "dropped_matmul",
     "int8_round",  # which writes half of what it reads
 }
