@@ -28,7 +28,8 @@
 //   delta_step        16 values of a head, 4 a warp      one token of decoding, with no chunk
 //
 // What the kernels hand on is in T, with zeros up to KEYS keys and whole chunks. S and dS are W, in a scan's registers.
-// A trace has a row for each value: that of S and then that of U', or of dS and X'.
+// A trace has a row for each value: that of S and then that of U', or of dS and X'. So that long rows need no more
+// of those than short ones, backward takes a `span` of chunks at a time, from chunk `from`, and hands S and dS on in W.
 #include "common/strips.cuh"
 
 constexpr int C = 32, KEYS = 128, WARPS = STRIP_WARPS, THREADS = WARPS * WARP;
@@ -37,7 +38,7 @@ constexpr int LEAST_LOG_DECAY = -40;
 constexpr double EPS = 1e-6;
 
 struct Layout {
-  int length, chunks, key_heads, heads, key_size, value_size, slices;
+  int length, chunks, key_heads, heads, key_size, value_size, slices, from, span;
 
   DEVICE int group() const { return heads / key_heads; }
   DEVICE int width() const { return 2 * key_heads * key_size + out_width(); }
@@ -46,17 +47,18 @@ struct Layout {
   DEVICE int value_column(int head) const { return 2 * key_heads * key_size + head * value_size; }
 };
 
-#define LAYOUT_PARAMETERS int length, int chunks, int key_heads, int heads, int key_size, int value_size, int slices
-#define LAYOUT {length, chunks, key_heads, heads, key_size, value_size, slices}
+#define LAYOUT_PARAMETERS \
+  int length, int chunks, int key_heads, int heads, int key_size, int value_size, int slices, int from, int span
+#define LAYOUT {length, chunks, key_heads, heads, key_size, value_size, slices, from, span}
 
-// One chunk of one row, and where its arrays lie.
+// One chunk of the span in one row, and where its arrays lie.
 struct Chunk : Layout {
-  i64 index, token;
+  i64 index, in_span, token;
   int first, left;  // its first token's place in the row, and the tokens from there on
 
   DEVICE Chunk(Layout layout, u32 row, int chunk)
-      : Layout(layout), index(row * chunks + chunk), token(row * length + chunk * C), first(chunk * C),
-        left(length - first) {}
+      : Layout(layout), index(row * chunks + from + chunk), in_span(row * span + chunk),
+        token(row * length + (from + chunk) * C), first((from + chunk) * C), left(length - first) {}
 
   template <class T> DEVICE T* unit(T* units, int key_head, bool is_key) const {
     return units + ((index * key_heads + key_head) * 2 + is_key) * C * KEYS;
@@ -65,7 +67,7 @@ struct Chunk : Layout {
     return squares + ((index * heads + head) * 2 + is_p) * C * C;
   }
   template <class T> DEVICE T* trace(T* traces, int head, int value) const {
-    return traces + ((index * heads + head) * slices * SCAN_VALUES + value) * TRACE;
+    return traces + ((in_span * heads + head) * slices * SCAN_VALUES + value) * TRACE;
   }
 };
 
@@ -120,13 +122,13 @@ DEVICE void move_values(Tile<T> tile, T* array, int stride, int tokens, int valu
 }
 
 template <class T, class W = Wide<T>>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 2)
 delta_prepare(const T* qkv, const W* beta_logit, const W* log_decay, const int* positions, const int* starts, T* units,
               T* squares, Gates<W>* all_gates, LAYOUT_PARAMETERS) {
   __shared__ Fetched<T, C, KEYS> rooms[2];
   __shared__ W factors[2][C], products[2][C][C + 1];
   const int key_head = blockIdx.x % key_heads, lane = lane_index();
-  const Chunk at(LAYOUT, blockIdx.x / key_heads / chunks, blockIdx.x / key_heads % chunks);
+  const Chunk at(LAYOUT, blockIdx.x / key_heads / span, blockIdx.x / key_heads % span);
   const auto is_present = [&](int t) { return t < at.left && starts[at.token + t] <= at.first + t; };
 
   // Sixteen lanes have a query or a key.
@@ -183,10 +185,11 @@ delta_prepare(const T* qkv, const W* beta_logit, const W* log_decay, const int* 
 
 // All is transposed here, so that a warp's values are the rows of every product, and it needs no other warp's.
 // Forward, `in` is `qkv` and `out` the output. BACKWARD, `in` is the output's gradient and `out` that of `qkv`.
-// Any of `out`, `traces` and `state` may be null.
+// The state comes from `entering`, or is zero, and goes to `leaving`. Any of those, `out` and `traces` may be null.
 template <class T, bool BACKWARD, class W = Wide<T>>
-__global__ void __launch_bounds__(THREADS)
-delta_scan(T* in, T* units, T* squares, const Gates<W>* all_gates, T* out, T* traces, W* state, LAYOUT_PARAMETERS) {
+__global__ void __launch_bounds__(THREADS, 2)
+delta_scan(T* in, T* units, T* squares, const Gates<W>* all_gates, T* out, T* traces, W* entering, W* leaving,
+           LAYOUT_PARAMETERS) {
   __shared__ Fetched<T, C, KEYS> unit_rooms[2];
   __shared__ Fetched<T, C, C> square_rooms[2];
   __shared__ SharedTile<T, C, SCAN_VALUES> value_room;
@@ -200,16 +203,17 @@ delta_scan(T* in, T* units, T* squares, const Gates<W>* all_gates, T* out, T* tr
   const Tile<T> values = value_room.tile(), own_values = values.from(0, value - slice);
 
   Strip<T, KEYS> s;
-  if (!BACKWARD && state) {
-    state += (i64(blockIdx.x / slices) * value_size + value) * key_size;
+  const i64 in_state = (i64(blockIdx.x / slices) * value_size + value) * key_size;
+  if (entering) {
+    entering += in_state;
     FOR_EACH_CELL(half, i, s) {
       const bool inside = value + strip_row(half) < value_size && strip_column(i) < key_size;
-      if (inside) s.cells[half][i] = state[strip_row(half) * key_size + strip_column(i)];
+      if (inside) s.cells[half][i] = entering[strip_row(half) * key_size + strip_column(i)];
     }
   }
 
-  for (int turn = 0; turn < chunks; ++turn) {
-    const Chunk at(layout, row, BACKWARD ? chunks - 1 - turn : turn);
+  for (int turn = 0; turn < span; ++turn) {
+    const Chunk at(layout, row, BACKWARD ? span - 1 - turn : turn);
     const Tile<T> k = unit_rooms[1].fetch(at.unit(units, key_head, true));
     const Tile<T> t = square_rooms[0].fetch(at.square(squares, head, false));
     Tile<T> q = k, p = t;
@@ -254,13 +258,13 @@ delta_scan(T* in, T* units, T* squares, const Gates<W>* all_gates, T* out, T* tr
     if (!out) continue;
     move_values<SCAN_VALUES, true>(values, out + at.token * out_width + out_column, out_width, at.left, value_size - slice);
   }
-  if (!BACKWARD && state) s.write(state, key_size, value_size - value, key_size);
+  if (leaving) s.write(leaving + in_state, key_size, value_size - value, key_size);
 }
 
 // A warp has half of the tokens, and half of the columns of dQ, dK, N and M. The values come 32 at a time.
 // dQ and dK sum over the value heads, so what one term adds to a dot product with q or k is found as a difference.
 template <class T, class W = Wide<T>>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 2)
 delta_gradients(T* dout, T* units, const Gates<W>* all_gates, T* traces, T* dtraces, T* dqkv, W* dbeta_logit, W* dlog_decay,
                 LAYOUT_PARAMETERS) {
   constexpr int VALUES = 32;
@@ -270,7 +274,7 @@ delta_gradients(T* dout, T* units, const Gates<W>* all_gates, T* traces, T* dtra
   __shared__ Gates<W> gates;
   __shared__ W shares[2][2][C];  // two sums for each token, from each half of the columns
   const int key_head = blockIdx.x % key_heads, lane = lane_index();
-  const Chunk at(LAYOUT, blockIdx.x / key_heads / chunks, blockIdx.x / key_heads % chunks);
+  const Chunk at(LAYOUT, blockIdx.x / key_heads / span, blockIdx.x / key_heads % span);
   const int top = warp_index() % 2 * STRIP_ROWS, side = warp_index() / 2, key = side * KEYS / 2, other = side * C / 2;
   const Tile<T> q = unit_rooms[0].fetch(at.unit(units, key_head, false)).from(0, key);
   const Tile<T> k = unit_rooms[1].fetch(at.unit(units, key_head, true)).from(0, key);

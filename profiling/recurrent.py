@@ -28,23 +28,25 @@ def cost(function: str, blocks: int, threads: int, arguments: tuple[Any, ...]) -
     instructions = blocks * threads * INSTRUCTIONS[function]
     if function.startswith("convolution"):
         return _convolution(function == "convolution_backward", instructions, arguments)
-    *arrays, length, chunks, key_heads, heads, key_size, value_size, slices = arguments
-    rows, size, group = arrays[0].shape[0], arrays[0].dtype.itemsize, heads // key_heads
-    keys, values = rows * length * 2 * key_heads * key_size * size, rows * length * heads * value_size * size
+    *arrays, _, _, key_heads, heads, key_size, value_size, slices, _, span = arguments
+    chunks, size, group = arrays[0].shape[0] * span, arrays[0].dtype.itemsize, heads // key_heads
+    # The bytes of the launch's part of each array.
+    keys, values = chunks * C * 2 * key_heads * key_size * size, chunks * C * heads * value_size * size
+    units, squares = chunks * key_heads * 2 * C * KEYS * size, chunks * heads * 2 * C * C * size
+    gate, trace = chunks * heads * C * max(size, 4), chunks * heads * slices * 64 * (KEYS + C) * size
     if function == "delta_prepare":
         flops = blocks * 4 * C * C * KEYS
-        nbytes = keys + _bytes(*arrays[1:]) + arrays[5].nbytes  # Q and K are read back
+        nbytes = keys + 2 * units + squares + 10 * gate
     elif function == "delta_scan":
-        _, units, squares, gates, out, traces, state = arrays
+        *_, out, traces, entering, leaving = arrays
         sides = 1 if out is None else 2  # K and T, or Q and P too
-        flops = rows * chunks * heads * slices * 64 * 2 * C * ((1 + sides) * KEYS + sides * C)
-        nbytes = sides * (values + slices * (group * units.nbytes + squares.nbytes) // 2)
-        nbytes += slices * gates.nbytes + _bytes(traces, state, state)
-        instructions *= chunks
+        flops = blocks * span * 64 * 2 * C * ((1 + sides) * KEYS + sides * C)
+        nbytes = sides * (values + slices * (group * units + squares) // 2) + slices * 8 * gate
+        nbytes += (traces is not None) * trace + _bytes(entering, leaving)
+        instructions *= span
     else:
-        _, units, gates, traces, dtraces, _, *dgates = arrays
         flops = blocks * group * 2 * C * (value_size * (3 * KEYS + 2 * C) + 4 * C * KEYS)
-        nbytes = values + keys + _bytes(units, gates, traces, dtraces, *dgates)
+        nbytes = values + keys + units + 2 * trace + 10 * gate
         instructions *= group * -(-value_size // 128)
     if size > 2:
         return 0, nbytes, instructions + flops  # a load for each FMA, at most

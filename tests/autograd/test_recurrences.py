@@ -8,10 +8,11 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.backend import ops
-from gpudrop.backend.dtypes import INT32
+from gpudrop.backend.cuda import delta
+from gpudrop.backend.dtypes import FLOAT16, INT32
 from gpudrop.backend.ops import DeltaHeads
 from gpudrop.backend.select import select
-from gpudrop.selfcheck.samples import runs
+from gpudrop.selfcheck.samples import Samples, runs
 from tests.autograd.tools import differentiate, parameter, x
 
 HEADS = DeltaHeads(2, 4, 6, 5)
@@ -128,6 +129,13 @@ def test_repeated_keys_huge_inputs_and_total_forgetting_stay_right_in_float16(de
     assert np.linalg.norm(found[0] - expected) < 3e-3 * np.linalg.norm(expected)
     assert all(np.isfinite(gradient).all() for gradient in gradients)
     assert not gradients[2][0, [50, 60]].any()
+
+
+def test_backward_in_spans_has_the_same_bits(monkeypatch):
+    _, case, *_ = Samples(FLOAT16).delta(runs([140], [70, 66, -4]), DeltaHeads(1, 1, 6, 5))
+    whole = case.run(select("cuda"))
+    monkeypatch.setattr(delta, "SPAN", 2)
+    assert case.mismatch(case.run(select("cuda")), whole, exact=True) is None
 
 
 def in_parts(call, state_shape, width, values, device):

@@ -9,6 +9,7 @@ from gpudrop.backend.ops import DELTA_CHUNK, WIDEST_DELTA_HEAD, DeltaHeads
 
 _THREADS = 128
 _SCAN_VALUES, _STEP_VALUES = 64, 16  # of a block
+SPAN = 64  # the chunks that backward has traces of at once. It changes no bit.
 _GATES = 8  # the numbers for each token in `Gates`
 
 
@@ -20,10 +21,13 @@ class _Layout(NamedTuple):
     key_size: int
     value_size: int
     slices: int  # the blocks that share a head's values
+    first: int  # of the chunks that a launch takes
+    span: int
 
     @classmethod
     def of(cls, length: int, heads: DeltaHeads, values: int = _SCAN_VALUES) -> "_Layout":
-        return cls(length, blocks(length, DELTA_CHUNK), *heads, blocks(heads.value_size, values))
+        chunks = blocks(length, DELTA_CHUNK)
+        return cls(length, chunks, *heads, blocks(heads.value_size, values), 0, chunks)
 
 
 class _Prepared(NamedTuple):
@@ -49,7 +53,7 @@ def delta_rule(
         _launch(gpu, "delta_step", rows * heads.value * layout.slices, layout, *given, out, state)
         return
     layout = _Layout.of(length, heads)
-    _scan(gpu, layout, qkv, _prepare(gpu, layout, *given), out, None, state, backward=False)
+    _scan(gpu, layout, qkv, _prepare(gpu, layout, *given), out, None, state, state, backward=False)
 
 
 def delta_rule_backward(
@@ -68,12 +72,23 @@ def delta_rule_backward(
     rows, length, _ = qkv.shape
     layout = _Layout.of(length, heads)
     prepared = _prepare(gpu, layout, qkv, beta_logit, log_decay, positions, starts)
-    shape = rows, layout.chunks, heads.value, layout.slices * _SCAN_VALUES, WIDEST_DELTA_HEAD + DELTA_CHUNK
-    traces, dtraces = qkv.like(shape), qkv.like(shape)
-    _scan(gpu, layout, qkv, prepared, None, traces, None, backward=False)
-    _scan(gpu, layout, dout, prepared, dqkv, dtraces, None, backward=True)
-    arrays = prepared.units, prepared.gates, traces, dtraces, dqkv, dbeta_logit, dlog_decay
-    _launch(gpu, "delta_gradients", rows * layout.chunks * heads.key, layout, dout, *arrays)
+    spans = [
+        layout._replace(first=first, span=min(SPAN, layout.chunks - first))
+        for first in range(0, layout.chunks, SPAN)
+    ]
+    states: list[Array | None] = [None]  # as each span begins
+    for span in spans[:-1]:
+        states.append(log_decay.like((rows, heads.value, heads.value_size, heads.key_size)))
+        _scan(gpu, span, qkv, prepared, None, None, *states[-2:], backward=False)
+
+    shape = rows, spans[0].span, heads.value, layout.slices * _SCAN_VALUES, WIDEST_DELTA_HEAD + DELTA_CHUNK
+    traces, dtraces, dstate = qkv.like(shape), qkv.like(shape), None
+    for span, state in zip(reversed(spans), reversed(states), strict=True):
+        _scan(gpu, span, qkv, prepared, None, traces, state, None, backward=False)
+        _scan(gpu, span, dout, prepared, dqkv, dtraces, dstate, state, backward=True)
+        dstate = state  # which its gradient has overwritten
+        arrays = prepared.units, prepared.gates, traces, dtraces, dqkv, dbeta_logit, dlog_decay
+        _launch(gpu, "delta_gradients", rows * span.span * heads.key, span, dout, *arrays)
 
 
 def _prepare(gpu: Launcher, layout: _Layout, qkv: Array, beta_logit: Array, *others: Array) -> _Prepared:
