@@ -173,7 +173,8 @@ def without_sums(case, monkeypatch):
         monkeypatch.setattr(module, name, lambda rows: (-(-rows // 16), 16))
     if case.op == "bias_backward":
         return dataclasses.replace(case, arguments={})
-    return dataclasses.replace(case, arguments=case.arguments | dict.fromkeys(TABLE[case.op].updates))
+    sums = dict.fromkeys(name for name in TABLE[case.op].updates if name != "state")
+    return dataclasses.replace(case, arguments=case.arguments | sums)
 
 
 def test_every_family_with_kernels_of_ours_is_stretched():
