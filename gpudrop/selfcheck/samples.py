@@ -284,6 +284,8 @@ class Samples:
         yield self._case("gated_norm", **given, y=x)
         yield self._case("gated_norm_backward", dy=dy, **given, dx=x, dgate=x, dgain=gain, add=True)
         yield self._case("gated_norm_backward", dy=dy, **given, dx=x, dgate=x)
+        if size > 1:  # with no eps, a kernel's spare rows have no finite norm
+            yield self._case("gated_norm_backward", dy=dy, **given | {"eps": 0.0}, dx=x, dgate=x, dgain=gain)
 
     def swiglu(self, rows: int, width: int, varied: bool = False) -> Iterator[Case]:
         gate_up, out = self._noise((rows, 2 * width), spread=4), self._noise((rows, width))
