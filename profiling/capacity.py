@@ -20,7 +20,8 @@ HOSTS = {"none": 0, "28 GB": 28 * GB, "60 GB": 60 * GB}
 # Each with its context and the host's budget in GB.
 JOBS = [
     ("Llama-3.1-8B", QLORA, 2048, 16),
-    ("Llama-3.1-8B", QLORA, 16_384, 28),
+    ("Llama-3.1-8B", QLORA, 32_768, 28),
+    ("Llama-3.1-8B", QLORA, 65_536, 60),
     ("SmolLM2-1.7B", {"tokens_per_update": 32_768}, 2048, 30),
     ("Llama-3.2-3B", {"tokens_per_update": 32_768}, 2048, 60),
 ]

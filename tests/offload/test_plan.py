@@ -200,8 +200,9 @@ def test_bad_flags_are_refused(flags, cause):
     [
         (capacity.JOBS[0], 0.1),
         pytest.param(capacity.JOBS[1], 0.1, marks=pytest.mark.thorough),
-        (capacity.JOBS[2], 0.25),
-        pytest.param(capacity.JOBS[3], 0.25, marks=pytest.mark.thorough),
+        pytest.param(capacity.JOBS[2], 0.1, marks=pytest.mark.thorough),
+        (capacity.JOBS[3], 0.25),
+        pytest.param(capacity.JOBS[4], 0.25, marks=pytest.mark.thorough),
     ],
 )
 def test_billions_of_parameters_fit_8_gb_and_hide_their_transfers(job, waiting):
