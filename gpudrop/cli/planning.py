@@ -81,7 +81,7 @@ def _plan_rows(plan: "Plan") -> Iterator[tuple[str, str, str]]:
     if plan.allowance_bytes:
         yield row("allowance", plan.allowance_bytes, "besides, for the CUDA context and libraries")
     yield "", "", ""
-    if plan.offload:
+    if plan.offload or plan.host_bytes:
         parts = ", ".join(f"{part} {size(nbytes)}" for part, nbytes in plan.host_parts.items() if nbytes)
         yield row("host", plan.host_bytes, f"of {size(plan.host_budget_bytes)}: {parts or 'nothing'}")
         if plan.modelled is not None:

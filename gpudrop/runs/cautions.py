@@ -50,8 +50,14 @@ def warn_of_fine_tuning(asked: Settings, tuned: StoredModel, recipe: Recipe, spl
         flags = " ".join(f"{flag(name)} {p}" for name, p in tuned.base.dropouts.items())
         _log.warning("the config of %s names dropout, which is off here; %s turns it on", asked.model, flags)
     run, context = tuned.run, recipe.model.config.context
+    takes_long_factors = recipe.model.config.rope_scaling != tuned.config.rope_scaling
+    if takes_long_factors:
+        _log.warning(
+            "with --context %s the model takes LongRoPE's long factors, and keeps them for short texts too",
+            f"{context:,}",
+        )
     if run is None:
-        if context > tuned.full_context:
+        if context > tuned.full_context and not takes_long_factors:
             _log.warning(
                 "--context %s is beyond the %s that %s was made for",
                 f"{context:,}",

@@ -153,7 +153,7 @@ def plan(
         trainable=sum(weight.size for weight in model.trained.values()),
         offload=listed(work.offload),
         host_bytes=used.host_bytes,
-        host_parts={part: used.host[part] for part in listed(work.offload)},
+        host_parts={part: used.host[part] for part in listed(work.offload.union(+used.host))},
         host_budget_bytes=int(placement.budget.host),
         transfer_bytes=cost.moved.total(),
         modelled=modelled,

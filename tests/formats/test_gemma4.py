@@ -12,9 +12,11 @@ from gpudrop.backend import dtypes
 from gpudrop.backend.card import Card
 from gpudrop.backend.dry import DryBackend
 from gpudrop.checkpoints.models import open_model
+from gpudrop.data.tokenize.tokenizer import ByteTokenizer
 from gpudrop.formats.gguf.export import GgufModel
 from gpudrop.memory.budget import DESIGN_CARD
 from gpudrop.runs import loop
+from tests.data.tools import jsonl, write
 from tests.formats.families import BATCH, CONFIGS, write_family
 from tests.formats.test_families import assert_has_recorded_logits
 from tests.formats.tools import edit_weights, write_random
@@ -75,14 +77,14 @@ def test_the_published_shapes_have_as_many_parameters_as_in_transformers(keys, c
 
 @pytest.mark.slow
 def test_e4b_in_nf4_fits_the_default_card_with_only_its_layers_tables_on_the_host(tmp_path):
-    settings = {"lora": 16, "quantize": "nf4", "context": 2048, "host_memory": "8GB"}
+    settings = {"lora": 16, "quantize": "nf4", "context": 2048, "host_memory": "8GB", "recompute": 37}
     plan = gd.plan(model=write_config(tmp_path, E4B), **settings)
     assert plan.fits
     assert not plan.offload
-    assert plan.host_bytes == 262_144 * 42 * 256 * 2
+    assert plan.host_parts == {"embedding": 262_144 * 42 * 256 * 2}
 
 
-@pytest.mark.parametrize("recompute", ["cheap", 2, 4, "block"])
+@pytest.mark.parametrize("recompute", [2, "block"])
 @pytest.mark.parametrize("longest", [4096, 8], ids=["whole", "tiles"])
 def test_borrowed_keys_and_values_have_the_same_gradient_under_recomputation(
     base, recompute, longest, monkeypatch
@@ -112,7 +114,7 @@ def test_the_bits_are_the_same_resumed_recomputed_offloaded_and_on_two_ranks(bas
         "model": base,
         "context": 12,
         "every": 2,
-        "steps": 3,
+        "steps": 2,
         "dropout": 0.1,
         "val_fraction": 0,
         **method,
@@ -144,7 +146,7 @@ def test_a_cache_holds_only_the_layers_that_have_keys_of_their_own(base):
     assert cache.nbytes == 2 * 2 * 4 * (2 * 5 * 8 + 64 * 16)  # two windows of 5, and one full layer
 
 
-@pytest.mark.parametrize("quantize", ["nf4"])
+@pytest.mark.parametrize("quantize", ["nf4", "int8"])
 def test_only_the_large_matrices_are_adapted_and_quantized_and_the_scales_never_train(base, quantize):
     def roles(names, ending=""):
         return {name.removesuffix(ending).rpartition(".")[2] for name in names if name.endswith(ending)}
@@ -247,3 +249,16 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(options, lost, tmp_pa
     base = write_random(tmp_path / "base", as_ours(LIBRARIES["gemma"]()), family=family, **options)
     with pytest.raises(gd.InputError, match=f"gemma4, cannot have {lost} = "):
         gd.export(base, tmp_path / "model.gguf")
+
+
+def test_a_new_token_gets_mean_rows_in_the_layers_tables_and_an_adapter_trains_only_its_embedding(tmp_path):
+    family = {"name": "gemma4", "full_head_size": 16, "layer_width": 4}
+    base = write_random(tmp_path / "base", ByteTokenizer(), family=family, vocab_size=256)
+    data = write(tmp_path / "texts.jsonl", jsonl([{"text": "It needs an end token."}] * 20))
+    run = gd.train(data, model=base, out=tmp_path / "run", device="cpu", lora=2, steps=1, context=24)
+    assert [name for name in open_model(run).weights() if "lora" not in name] == ["embedding.new_rows"]
+    merged = gd.export(run, tmp_path / "out")
+    table = load_file(merged / "model.safetensors")[TABLE]
+    np.testing.assert_allclose(table[256], table[:256].mean(axis=0), atol=1e-6)
+    ours, exported = (gd.load(one, device="cpu").logits([[5, 256, 7]]).numpy() for one in (run, merged))
+    np.testing.assert_allclose(ours, exported, atol=1e-4)

@@ -72,6 +72,11 @@ def furnish(folder):
         Path("dialogues.jsonl.gz").write_bytes(gzip.compress(Path("chats.jsonl").read_bytes()))
         write_base(Path("HuggingFaceTB/SmolLM2-135M-Instruct"), context=128)  # a folder wins over the Hub
         write_base(Path("Qwen/Qwen3-4B"), context=128, width=64, ffn_width=64, heads=4, head_size=16)
+        write_base(
+            Path("google/gemma-4-E4B-it"),
+            context=2048,
+            family={"name": "gemma4", "full_head_size": 8, "layer_width": 4},
+        )
         for name, dropout in {"book": 0, "book-again": 0, "book-dropout": 0.1}.items():
             gd.train(
                 "book.txt", out=f"runs/{name}", model="bridge", steps=STEPS, dropout=dropout, device="cpu"

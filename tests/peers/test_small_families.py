@@ -17,11 +17,12 @@ GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 @pytest.mark.parametrize("context", [16, 48])
-def test_a_run_keeps_its_longrope_factors_in_decoding_and_in_its_export(context, tmp_path):
+def test_a_run_keeps_its_longrope_factors_in_decoding_and_in_its_export(context, tmp_path, caplog):
     """The original context is 32. transformers chooses anew at each call, by the call's length."""
     base, ids = write_family(tmp_path / "base", "phi3 longrope"), np.arange(48)[None] * 7 % 37
     np.save(data := tmp_path / "ids.npy", np.arange(400, dtype=np.uint16) % 37)
     run = gd.train(data, model=base, out=tmp_path / "run", device="cpu", steps=1, context=context, lr=1e-12)
+    assert ("LongRoPE's long factors" in caplog.text) == (context == 48)
     ours, expected = gd.load(run, device="cpu"), their_logits(load(base), ids[:, :context])
     np.testing.assert_allclose(ours.logits(ids[:, :context]).numpy(), expected, atol=1e-4)
     np.testing.assert_allclose(ours.decode(ids[:, :9], ours.cache()).numpy(), expected[:, 8], atol=1e-4)
