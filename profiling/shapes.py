@@ -30,6 +30,21 @@ MODELS = {
 }
 
 
+def _qwen35(layers, width, heads, kv_heads, ffn_width, value_heads, **options):
+    options |= {"family": {"name": "qwen3_5", "value_heads": value_heads}, "head_size": 256, "rope_size": 64}
+    return _shape(layers, width, heads, kv_heads, ffn_width, 248_320, rope_base=1e7, **options)
+
+
+_LFM2_MIXERS = ["attention" if layer in (2, 5, 8, 10, 12, 14) else "convolution" for layer in range(16)]
+HYBRIDS = {
+    "Qwen3.5-0.8B": _qwen35(24, 1024, 8, 2, 3584, 16),
+    "Qwen3.5-2B": _qwen35(24, 2048, 8, 2, 6144, 16),
+    "Qwen3.5-4B": _qwen35(32, 2560, 16, 4, 9216, 32),
+    "Qwen3.5-9B": _qwen35(32, 4096, 16, 4, 12_288, 32, tied=False),
+    "LFM2-1.2B": _shape(16, 2048, 32, 8, 8192, 65_536, family="lfm2", mixers=_LFM2_MIXERS),
+}
+
+
 def spec_of(**flags: object) -> JobSpec:
     """The job that these keywords of a plan ask for on an 8 GB card, before any fitting."""
     resolution = Resolution(flags, foreseeing=True)

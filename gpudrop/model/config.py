@@ -8,7 +8,9 @@ from typing import Any
 from gpudrop.base import checks
 from gpudrop.model.families.gemma4 import Gemma4Settings
 from gpudrop.model.families.granite import GraniteSettings
+from gpudrop.model.families.lfm import Lfm2Settings, Lfm3Settings
 from gpudrop.model.families.ministral3 import Ministral3Settings
+from gpudrop.model.families.qwen35 import Qwen35Settings
 from gpudrop.model.outline import Layer, Outline
 from gpudrop.model.sizes import FIELDS, REQUIRED, Sizes, checked
 from gpudrop.model.transformer import Transformer
@@ -34,7 +36,15 @@ class DecoderConfig(Sizes):
     """A decoder, by default Llama's. `head_size` defaults to `width / heads`; `tied` makes the embedding the head."""
 
     # Each family is listed here, so that a stored one can be read.
-    family: Gemma4Settings | GraniteSettings | Ministral3Settings | None = None
+    family: (
+        Gemma4Settings
+        | GraniteSettings
+        | Lfm2Settings
+        | Lfm3Settings
+        | Ministral3Settings
+        | Qwen35Settings
+        | None
+    ) = None
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> DecoderConfig:

@@ -283,8 +283,8 @@ class FineTune(Origin):
         for field, size in shape.items():
             own = getattr(self.stored.config, field)
             was_asked = field == "vocab_size" and settings and size == (settings.shape or {}).get(field)
-            if field == "mixers":  # which may be a pattern
-                size = replace(self.stored.config, mixers=shape[field]).mixers
+            if field in ("mixers", "full_layers"):  # which a config fills out
+                size = getattr(replace(self.stored.config, **{field: size}), field)
             if sizes.checked(field, size) != own and not was_asked:
                 raise InputError(
                     f"{self._asked.model} has a shape of its own, whose {field} is {own} and not {size}; "

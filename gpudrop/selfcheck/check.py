@@ -17,6 +17,7 @@ from gpudrop.base import disk
 from gpudrop.base.errors import DeviceError, InputError, OutOfMemoryError
 from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.model.architecture import Architecture
+from gpudrop.model.state import State
 from gpudrop.model.transformer import Attention
 from gpudrop.selfcheck import suite
 from gpudrop.selfcheck.case import Case
@@ -71,6 +72,8 @@ def require_sound_kernels(
             cases += suite.dropped_attention_cases(dtype, head_size)
     if model.quantization is not None and model.quantization.kind == "int8":
         cases += suite.int8_cases(dtype)
+    if model.code or any(isinstance(layer, State) for _, layer in model.outline.layers):
+        cases += suite.recurrent_cases(dtype)
     if muon:
         cases += suite.muon_cases(dtype)
     if model.adapter is not None and model.adapter.dropout:

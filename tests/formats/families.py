@@ -124,6 +124,25 @@ _KEYS = {
             },
         },
     },
+    "qwen3_5_text": {
+        "num_hidden_layers": 3,
+        "full_attention_interval": 2,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 40.0, "partial_rotary_factor": 0.75},
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 12,
+    },
+    "lfm2": {"full_attn_idxs": [1], "block_ff_dim": 29, "block_multiple_of": 4, "rope_theta": 40.0},
+    "lfm3": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "conv", "full_attention"],
+        "sliding_window": 5,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "proportional", "rope_theta": 30.0, "partial_rotary_factor": 0.5},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 8.0},
+        },
+    },
 }
 CONFIGS = {name: {"model_type": name.split()[0], **_SIZES, **keys} for name, keys in _KEYS.items()}
 CONFIGS["gpt2"] = {
@@ -147,6 +166,8 @@ def recorded(family):
 def tensors(shapes):
     def values(name, shape):
         noise = gd.Generator(zlib.crc32(name.encode())).uniform(math.prod(shape)).reshape(shape) - 0.5
+        if name.endswith("A_log"):  # slow decays, or a state would be forgotten before it showed a fault
+            noise = 3 * noise - 3
         return (noise + (len(shape) == 1 and name.endswith(("weight", "scalar")))).astype(np.float32)
 
     return {name: values(name, shape) for name, shape in shapes.items()}
@@ -155,5 +176,10 @@ def tensors(shapes):
 def write_family(folder, family, shapes=None, **keys):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIGS[family] | keys))
-    save_file(tensors(shapes or recorded(family)["shapes"]), folder / "model.safetensors", {"format": "pt"})
+    values = tensors(shapes or recorded(family)["shapes"])
+    if (
+        family == "qwen3_5_text"
+    ):  # which adds 1 to these. With gains of 2, transformers' own rounding is 1e-4.
+        values |= {name: values[name] - 1 for name in values if "norm" in name and "linear_attn" not in name}
+    save_file(values, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -55,13 +55,19 @@ def load_with_dropout(folder):
         return model
     drop_after(model.model.embed_tokens, EMBEDDING)
     for block in model.model.layers:
-        block.self_attn.attention_dropout = ATTENTION
-        if hasattr(block, "post_feedforward_layernorm"):  # Gemma's branches end in a norm
-            drop_after(block.post_attention_layernorm, RESIDUAL)
-            drop_after(block.post_feedforward_layernorm, RESIDUAL)
+        parts = dict(block.named_children())
+        if "self_attn" in parts:
+            block.self_attn.attention_dropout = ATTENTION
+        if "post_feedforward_layernorm" in parts:  # Gemma's branches end in a norm
+            ends = "post_attention_layernorm", "post_feedforward_layernorm"
+        elif "post_ffn_norm" in parts:  # and LFM3's
+            ends = "post_operator_norm", "post_ffn_norm"
         else:
-            block.self_attn.register_forward_hook(drop_attended)
-            drop_after(block.mlp, RESIDUAL)
+            ends = "linear_attn", "conv", "mlp", "shared_mlp", "feed_forward"
+            if "self_attn" in parts:
+                block.self_attn.register_forward_hook(drop_attended)
+        for name in parts.keys() & ends:
+            drop_after(parts[name], RESIDUAL)
     return model
 
 
@@ -143,7 +149,10 @@ def adapted_twins(folder, device, dtype):
 def test_each_family_has_the_loss_and_the_gradients_of_transformers(family, device, tmp_path):
     theirs = load_with_dropout(write_family(tmp_path, family))
     ours = gd.load(tmp_path, device=device, dtype="float32")
-    out = backward(ours, BATCH, everywhere())
+    dropout = everywhere()
+    if family == "lfm2":  # whose attention has none in transformers
+        dropout = gd.Dropout(RESIDUAL, embedding=EMBEDDING, seed=3)
+    out = backward(ours, BATCH, dropout)
     assert float(out.loss) == pytest.approx(their_backward(theirs, BATCH, masks_of(out.tickets)), rel=1e-5)
     assert worst_error(full_gradients(ours, theirs)) < TOLERANCES["float32"]
 

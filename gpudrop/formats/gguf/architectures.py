@@ -10,6 +10,8 @@ from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json
 from gpudrop.formats.gguf.architecture import Architecture
 from gpudrop.formats.gguf.gemma4 import Gemma4
+from gpudrop.formats.gguf.lfm import Lfm2
+from gpudrop.formats.gguf.qwen35 import Qwen35
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.families.granite import GraniteSettings
 from gpudrop.model.families.ministral3 import Ministral3Settings
@@ -144,7 +146,8 @@ class Gpt2(Architecture):
 
 
 ARCHITECTURES = [
-    kind() for kind in (Llama, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2, Granite, Mistral3, Gemma4)
+    kind()
+    for kind in (Llama, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2, Qwen35, Lfm2, Granite, Mistral3, Gemma4)
 ]
 
 

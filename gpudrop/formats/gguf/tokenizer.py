@@ -67,9 +67,10 @@ _CONVERTED = {
     "gemma4": ("gemma4_text",),
     "gpt-2": ("gpt2",),
     "smollm": ("llama",),
-    "llama-bpe": ("llama", "smollm3"),
+    "llama-bpe": ("llama", "smollm3", "lfm2"),
     "dbrx": ("phi3",),
     "qwen2": ("qwen2", "qwen3"),
+    "qwen35": ("qwen3_5_text",),
     "tekken": ("llama", "mistral", "ministral3"),
     "gpt-4o": ("phi3",),
 }

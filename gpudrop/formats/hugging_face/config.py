@@ -10,7 +10,9 @@ from gpudrop.formats.hugging_face.family import TEXT_PART, Family, typed, unimpl
 from gpudrop.formats.hugging_face.folder import CONFIG, Folder
 from gpudrop.formats.hugging_face.gemma4 import Gemma4
 from gpudrop.formats.hugging_face.granite import Granite, Granite4
+from gpudrop.formats.hugging_face.lfm import Lfm2, Lfm3
 from gpudrop.formats.hugging_face.ministral3 import Ministral3
+from gpudrop.formats.hugging_face.qwen35 import Qwen35
 from gpudrop.formats.hugging_face.weights import FourBits, read_four_bits
 from gpudrop.model.config import DecoderConfig
 
@@ -29,7 +31,7 @@ _OF_THE_WHOLE = {"tie_word_embeddings", "quantization_config"}  # all else is th
 FAMILIES: dict[str, Family] = {
     family.model_type: family()
     for family in (
-        *(Llama, Mistral, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2),
+        *(Llama, Mistral, Qwen2, Qwen3, SmolLm3, Phi3, Gemma3, Gpt2, Qwen35, Lfm2, Lfm3),
         *(Granite, Granite4, Ministral3, Gemma4),
     )
 }
