@@ -19,7 +19,7 @@ from gpudrop.runs import loop
 from tests.data.tools import jsonl, write
 from tests.formats.families import BATCH, CONFIGS, write_family
 from tests.formats.test_families import assert_has_recorded_logits
-from tests.formats.tools import edit_weights, write_random
+from tests.formats.tools import edit_weights, write_base, write_random
 from tests.formats.vocabularies import LIBRARIES, as_ours
 from tests.parallel.team import team
 from tests.runs.tools import BOOK, column, outcome
@@ -262,3 +262,21 @@ def test_a_new_token_gets_mean_rows_in_the_layers_tables_and_an_adapter_trains_o
     np.testing.assert_allclose(table[256], table[:256].mean(axis=0), atol=1e-6)
     ours, exported = (gd.load(one, device="cpu").logits([[5, 256, 7]]).numpy() for one in (run, merged))
     np.testing.assert_allclose(ours, exported, atol=1e-4)
+
+
+def test_a_chat_whose_template_rewrites_its_history_answers_as_a_new_one_would(tmp_path):
+    """By then the windows that two layers share have moved on."""
+    template = (
+        "{% for m in messages %}<s>{{ m.role[0] }} {{ m.content[-9:] }}</s>{% endfor %}"
+        "{{ '<s>a the end of ' if add_generation_prompt }}"
+    )
+    family = {"name": "gemma4", "full_head_size": 8, "shared_layers": 2, "layer_width": 4}
+    write_base(tmp_path, template, family=family, layers=4, window=3, full_layers=[1, 3], width=48)
+    options = {"device": "cpu", "dtype": "float64", "temperature": 0, "max_tokens": 6}
+    talk, answers = gd.chat(tmp_path, **options), []
+    for question in ("the end", "of the", "the end"):
+        fresh = gd.chat(tmp_path, **options)
+        fresh.messages[:] = [dict(message) for message in talk.messages]
+        answers.append("".join(talk.say(question)))
+        assert answers[-1] == "".join(fresh.say(question))
+    assert answers[0] != answers[2], "the history must matter, or nothing was shown"
