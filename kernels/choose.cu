@@ -67,12 +67,14 @@ template <class W> struct Logits {
   }
 };
 
+DEVICE u64 larger(u64 a, u64 b) { return a > b ? a : b; }
+
 DEVICE u64 block_max(u64 x) {
   __shared__ u64 of_warp[WARP];
-  for (int distance = 1; distance < WARP; distance *= 2) x = max(x, __shfl_xor_sync(ALL_LANES, x, distance));
+  for (int distance = 1; distance < WARP; distance *= 2) x = larger(x, __shfl_xor_sync(ALL_LANES, x, distance));
   if (lane_index() == 0) of_warp[warp_index()] = x;
   __syncthreads();
-  for (int warp = 0; warp < blockDim.x / WARP; ++warp) x = max(x, of_warp[warp]);
+  for (int warp = 0; warp < blockDim.x / WARP; ++warp) x = larger(x, of_warp[warp]);
   return x;
 }
 
@@ -92,7 +94,7 @@ choose(W* all_logits, const u64* words, int* tokens, float* log_probabilities, u
       logit = logit < 0 ? fmaxf(logit * penalty, masked<float>()) : fminf(logit / penalty, -masked<float>());
       row[token] = logit;
     }
-    best = max(best, logits.rank(token, logit));
+    best = larger(best, logits.rank(token, logit));
   });
   best = block_max(best);
   int chosen = vocab - 1 - int(best % (u64(1) << id_bits));

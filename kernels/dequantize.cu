@@ -49,9 +49,10 @@ dequantize(const unsigned char* codes, const void* maxima, const float* nested, 
 constexpr int NF4_WARPS = NF4_THREADS / WARP, BLOCK_ROWS = 32, CHUNK = 128;
 
 // out[token, first + row] (+)= x[token] . matrix[row], for a few tokens, with the matrix never in memory.
-// `width` is a multiple of 64. A block takes 32 rows and 8 * TILES tokens, and its warps take chunks of 128 columns in
-// turn, whose sums are added in order. The matrix is the tensor cores' A, and x their B. A sum may take its terms in
-// any order, so each of a row's four lanes takes 32 neighbouring columns: 16 bytes of codes, under one maximum.
+// `width` is a multiple of 64, and no array has 2^31 elements.
+// A block takes 32 rows and 8 * TILES tokens. Its warps take chunks of 128 columns in turn, and their sums are added in
+// order. The matrix is the tensor cores' A, and x their B. A sum may take its terms in any order, so each of a row's
+// four lanes takes 32 neighbouring columns: 16 bytes of codes, under one maximum.
 template <class T, int TILES>
 __global__ void __launch_bounds__(NF4_THREADS, 2)
 nf4_matmul(const T* x, const unsigned char* codes, const void* maxima, const float* nested, const float* tables, T* out,
@@ -81,7 +82,7 @@ nf4_matmul(const T* x, const unsigned char* codes, const void* maxima, const flo
       uint4 inputs[TILES] = {};
       FOR_EACH(tile, TILES) {
         if (column >= width || token + 8 * tile >= tokens) continue;
-        inputs[tile] = *reinterpret_cast<const uint4*>(x + i64(token + 8 * tile) * width + column + 8 * w);
+        inputs[tile] = *reinterpret_cast<const uint4*>(x + (token + 8 * tile) * width + column + 8 * w);
       }
       FOR_EACH(half, 2) FOR_EACH(step, 2) {
         const int r = 2 * half, byte = 2 * step;
@@ -100,7 +101,7 @@ nf4_matmul(const T* x, const unsigned char* codes, const void* maxima, const flo
     const int its_row = row + 16 * half + cell / 2 * 8;
     const int its_token = (blockIdx.y * TILES + tile) * 8 + lane_index() % 4 * 2 + cell % 2;
     if (its_row >= rows || its_token >= tokens) continue;
-    T* place = out + i64(its_token) * stride + first + our_row(its_row, head_size, turned);
+    T* place = out + its_token * stride + first + our_row(its_row, head_size, turned);
     *place = narrow<T>(sums[(half * TILES + tile) * 4 + cell] + (add ? widen(*place) : 0));
   }
 }

@@ -178,7 +178,7 @@ def generate(
     max_tokens: Annotated[int, typer.Option(help="The most tokens of one answer.")] = DEFAULT_ANSWER_TOKENS,
     rows: Annotated[
         int | None,
-        typer.Option(help="The answers that are made at once. By default as many as fit, up to 32."),
+        typer.Option(help="The answers that are made at once. By default as many as fit, up to 64."),
     ] = None,
     json: Json = False,
     **flags: Any,

@@ -1,5 +1,6 @@
 """Many prompts at once: each gets the answer that it would get alone."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -7,11 +8,20 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.backend import ops, watch
+from gpudrop.backend.offload.parts import as_offload
+from gpudrop.inference.loading import generating
+from gpudrop.memory.footprint import of_inference
+from gpudrop.model.architecture import Architecture
+from gpudrop.model.cache import Cache
 from gpudrop.model.decoding import Sampling
 from gpudrop.model.generation import STEPS_A_WAIT, Prompt, TextGenerator
+from gpudrop.model.network import Network
 from tests import emulator
+from tests.formats.families import DISTINCT, write_family
 from tests.formats.tools import write_base
 from tests.model.test_state import CONFIG, Averaging, Sharing, model_of
+from tests.strictness import card
+from tests.support import TENSOR_CORE
 
 PROMPTS = [
     Prompt(np.random.default_rng(length).integers(1, 11, size=length), most, number)
@@ -32,6 +42,12 @@ def contents(answers):
     return {key: (one.ids, one.log_probabilities) for key, one in answers.items()}
 
 
+def assert_drawn_from(model, answer, temperature=1, atol=1e-5):
+    logits = model.logits([[*answer.prompt.ids, *answer.ids[:-1]]])[0, -len(answer.ids) :]
+    expected = gd.log_probabilities(logits / temperature, answer.ids).numpy()
+    np.testing.assert_allclose(answer.log_probabilities, expected, atol=atol)
+
+
 @pytest.mark.parametrize(
     ("block", "device"), [(gd.Block, "cpu"), (Averaging, "cpu"), (Sharing, "cuda"), (Uncached, "cpu")]
 )
@@ -46,9 +62,50 @@ def test_each_sample_has_the_model_s_probabilities_and_the_tokens_that_it_has_al
         prompt = one.prompt.ids.tolist()
         assert one.ids == alone[key].ids
         assert one.ids[-1] < 2 if one.ended else len(one.ids) == min(one.prompt.max_tokens, 21 - len(prompt))
-        logits = reference.logits([prompt + one.ids[:-1]])[0, len(prompt) - 1 :]
-        expected = gd.log_probabilities(logits / 0.7, one.ids).numpy()
-        np.testing.assert_allclose(one.log_probabilities, expected, atol=1e-5)
+        assert_drawn_from(reference, one, 0.7)
+
+
+@pytest.mark.parametrize("family", DISTINCT)
+def test_every_family_has_the_probabilities_of_its_whole_forward(family, tmp_path):
+    model = gd.load(write_family(tmp_path, family), device="cpu", dtype="float64")
+    for one in generator_of(model, ends=lambda ids: False, samples=2).answers(PROMPTS[:2], 0):
+        assert_drawn_from(model, one)
+
+
+def test_a_text_that_is_rewritten_goes_on_from_its_mark(monkeypatch):
+    model, text = model_of(Averaging), np.arange(1, 11)
+    generator, fed, note = generator_of(model, rows=1, recalls=True), [], Cache.note
+    monkeypatch.setattr(Cache, "note", lambda self, row, ids: (fed.extend(ids), note(self, row, ids)))
+    for ids, stable, again in [
+        (text, 6, 10),
+        ([*text[:7], 3, 3], 8, 3),
+        ([*text[:7], 3, 4], 0, 1),
+        ([1, 2, 9], 0, 3),
+    ]:
+        fed.clear()
+        (answer,) = generator.answers([Prompt(np.array(ids), 3, stable=stable)], 0)
+        assert_drawn_from(model, answer)
+        assert len(fed) == again + len(answer.ids) - 1
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("offload", ["none", "all"])
+def test_a_rehearsal_on_a_dry_card_shows_all_the_memory(offload):
+    import cupy
+
+    model, sampling, parts = Architecture(TENSOR_CORE), Sampling(repetition_penalty=2), as_offload(offload)
+    sizes = {"rows": 3, "samples": 2, "capacity": 20}
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
+    before = emulator.stats.live_bytes
+    emulator.stats.reset()
+    with card("sm_86") as backend, emulator.skipping_kernels():
+        by_number(
+            TextGenerator(Network.on(model, backend, "float16", parts), sampling, lambda ids: False, **sizes)
+        )
+        taken = emulator.stats.peak_bytes - before
+        planned = of_inference(model, backend.card, "float16", generating(sampling, 14, **sizes), parts)
+    assert taken <= planned.peak < taken + 2**14
 
 
 def test_in_float32_greedy_answers_are_those_of_one_prompt_at_a_time():
@@ -86,10 +143,7 @@ def test_a_4_bit_base_is_multiplied_as_it_is_stored(device, dtype, atol, tmp_pat
     with watch.setting(watch.observer, lambda op, *_: ran.add(op.name)):
         (answer,) = generator_of(model, ends=lambda ids: False).answers(PROMPTS[:1], 0)
     assert ran & {"dequantize", "nf4_matmul"} == {"nf4_matmul"}
-    logits = model.logits([[*PROMPTS[0].ids, *answer.ids[:-1]]])[0, -len(answer.ids) :]
-    np.testing.assert_allclose(
-        answer.log_probabilities, gd.log_probabilities(logits, answer.ids).numpy(), atol=atol
-    )
+    assert_drawn_from(model, answer, atol=atol)
 
 
 def test_offload_changes_no_bit_of_an_answer():
@@ -111,13 +165,13 @@ def test_a_step_is_one_graph_and_the_host_waits_only_now_and_then():
 
 
 def test_it_serves_a_trainer_between_updates_in_its_arena_and_changes_no_bit_of_it():
-    def trained(generating):
+    def trained(generates):
         model = model_of(gd.Block)
         trainer = gd.Trainer(model, gd.AdamW(model.parameters(), lr=0.1))
         generator, seen = generator_of(model), []
         for _ in range(3):
             trainer.step(gd.Batch([[1, 2, 3]], [[2, 3, 4]]))
-            if generating:
+            if generates:
                 seen.append(contents(by_number(generator)))
                 assert seen[-1] == contents(by_number(generator_of(model)))
         assert not seen or seen[0] != seen[-1]

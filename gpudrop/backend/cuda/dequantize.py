@@ -43,7 +43,8 @@ def nf4_matmul(
         x = x.copy()
     if codes.offset % 16:
         codes = codes.copy()
-    if x.dtype.itemsize > 2 or width % NF4_BLOCK or gpu.card.arch < _FIRST_TENSOR_CORES:
+    suits = x.dtype.itemsize == 2 and width % NF4_BLOCK == 0 and max(x.size, out.size) < 2**31
+    if not suits or gpu.card.arch < _FIRST_TENSOR_CORES:
         whole, part = x.like((rows, width)), x.like((tokens, rows))
         place = slice(None), slice(columns.start, columns.stop)
         dequantize(gpu, codes, maxima, nested, tables, whole, halves)
