@@ -174,7 +174,7 @@ def adapters(runner):
         if step["status"] == PASSED
         else None
     )
-    lacking = [method for method in ("LoRA", "QLoRA") if rivals and f"{method}: PEFT" not in rivals]
+    lacking = [method for method in ("LoRA", "QLoRA", "int8") if rivals and f"{method}: PEFT" not in rivals]
     return step | {
         "not_run": [
             f"the comparison of {method}, which needs PEFT and for QLoRA bitsandbytes" for method in lacking

@@ -1,6 +1,7 @@
 """python -m profiling.lora --device cpu: LoRA and QLoRA against PEFT, side by side as in `profiling.updates`.
 
 The rank is 16, on all seven matrices. Both sides load one random base and adapter, so nothing is downloaded.
+Int8 takes its turns with our NF4 and with both unquantized sides.
 """
 
 import argparse
@@ -17,7 +18,8 @@ from profiling.updates import OURS, Ours, side_by_side
 from profiling.workload import CLIP, LR, WORKLOADS
 
 USUAL = {"cpu": "smollm2-135m-short", "cuda": "qwen2.5-0.5b"}
-METHODS = {"LoRA": None, "QLoRA": "nf4"}
+METHODS = {"LoRA": None, "QLoRA": "nf4", "int8": "int8"}
+INT8_TOLERANCES = {"unquantized": 0.05, "PEFT": 0.05, "NF4": 0.5}  # of the others' first losses and norms
 
 
 class Peft:
@@ -72,18 +74,21 @@ def compare(name, backend, methods, rounds):
     with tempfile.TemporaryDirectory() as scratch:
         write_files(workload, folder := Path(scratch))
         for method in methods:
-            given = workload, folder, backend, (quantize := METHODS[method])
-            sides = {OURS: partial(ours, *given)}
+            given, quantize, tolerances = (workload, folder, backend), METHODS[method], {}
+            sides = {OURS: partial(ours, *given, quantize)}
+            if quantize == "int8":
+                sides |= {"unquantized": partial(ours, *given, None), "NF4": partial(ours, *given, "nf4")}
+                quantize, tolerances = None, INT8_TOLERANCES
             if torch_for(backend) and find_spec("peft") and (not quantize or find_spec("bitsandbytes")):
-                sides["PEFT"] = partial(Peft, *given)
-            yield from side_by_side(f"{name}, {method}", workload, sides, backend, rounds)
+                sides["PEFT"] = partial(Peft, *given, quantize)
+            yield from side_by_side(f"{name}, {method}", workload, sides, backend, rounds, tolerances)
 
 
 def main():
     parser = argparse.ArgumentParser("python -m profiling.lora", description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=USUAL, default="cuda")
     parser.add_argument("--shape", choices=WORKLOADS, help="default: the device's usual one")
-    parser.add_argument("--method", choices=METHODS, action="append", help="default: both")
+    parser.add_argument("--method", choices=METHODS, action="append", help="default: all")
     parser.add_argument("--rounds", type=int, default=8, help="default: %(default)s")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

@@ -4,7 +4,9 @@ The real trainer runs on a dry card. Each op takes the longer of its products an
 ops usually reach, plus a fixed time for each launch. An op is taken to read each of its inputs once and to write each
 of its outputs once. `dropped_matmul` is taken a launch at a time, with its partial sums and all that its blocks
 read again, as if there were no cache, and with the integer instructions that make its masks. So are the convolution
-and the delta rule, by `profiling.recurrent`. The host's time, transfers and other ops' arithmetic are left out.
+and the delta rule, by `profiling.recurrent`. So is an int8 product, with its codes, its int32 sums and its passes'
+instructions. An offload adds the planner's wait for transfers, which only products are taken to hide. The host's time
+and other ops' arithmetic are left out.
 """
 
 import argparse
@@ -22,19 +24,34 @@ from gpudrop.backend.array import Array
 from gpudrop.backend.base import implementation
 from gpudrop.backend.cuda.device import Argument, DryLauncher, Grid, Kernel
 from gpudrop.backend.cuda.dropped_matmul import form_for
+from gpudrop.backend.cuda.int8 import KEPT_COLUMNS
 from gpudrop.backend.dry import DryBackend
+from gpudrop.backend.dtypes import INT8
+from gpudrop.backend.offload.parts import NO_PART, as_offload, spelled
 from gpudrop.backend.table import Op
 from gpudrop.memory.budget import Budget
-from gpudrop.memory.fitting import fit_recomputation
+from gpudrop.memory.fitting import fit_same_bits
+from gpudrop.memory.footprint import update_cost
+from gpudrop.model.weight import round_up
 from gpudrop.training.peak import peak_flops
 from gpudrop.training.spec import JobSpec
 from profiling import recurrent
 from profiling.memory import BUDGET, markdown
 from profiling.shapes import MODELS, spec_of, spelled_flags
 
-KINDS = ("Blocks' products", "Attention", "Recurrence", "Head", "Adapters", "Dequantizing", "The rest")
+KINDS = (
+    "Blocks' products",
+    "Attention",
+    "Recurrence",
+    "Head",
+    "Adapters",
+    "Converting",
+    "Transfers",
+    "The rest",
+)
 # The shares of a card's peaks that ops reach.
 PRODUCTS_REACH, ATTENTION_REACHES, BYTES_REACH = 0.92, 0.75, 0.85
+INT8_REACHES = 0.70
 LAUNCH_SECONDS = 2e-6
 # The families that are taken a launch at a time, with their kind and what their products reach.
 _ITEMIZED = {
@@ -44,9 +61,13 @@ _ITEMIZED = {
 }
 # The most instructions in these kernels' loops for each element of a mask, up to rank 16 and beyond it.
 MASK_INSTRUCTIONS = {"dropped_matmul": (34, 41), "dropped_matmul_backward": (40, 50)}
+# The same for each element of int8's passes, which are all given the integer lanes' rate, and for each rank they add.
+INT8_INSTRUCTIONS, RANK_INSTRUCTIONS = {"int8_round": 64, "int8_finish": 64, "int8_transpose": 8}, 1.5
+_INT8_PEAKS = {"GeForce": 4, "T4": 2, "L4": 2, "A100": 2, "H100": 2, "H200": 2}  # as multiples of 16 bits'
 # A multiprocessor has 64 integer lanes. These are its tensor cores' FLOPs a clock, by a word of the card's name.
 _INTEGER_LANES = 64
 _FLOPS_A_CLOCK = {"GeForce": 512, "T4": 1024, "L4": 1024, "A100": 2048, "H100": 4096, "H200": 4096}
+HOST_BUDGET = 8 * 2**30
 USUAL_CARD = "NVIDIA GeForce RTX 4060"
 # GB/s of a card's memory, by the driver's name for it.
 _BANDWIDTHS = {
@@ -76,6 +97,8 @@ WORK = [
     ("Qwen3-4B", 2048, _QLORA | {"lora_dropout": 0.05}),
     ("Qwen3-4B", 2048, {"lora": 16, "quantize": "nf4"}),
     ("Qwen3-4B", 512, _QLORA),
+    ("Qwen3-4B", 2048, {"lora": 16, "quantize": "int8"}),
+    ("Qwen3-4B", 2048, {"lora": 16, "quantize": "int8", "offload": "inputs,kv_cache"}),
 ]
 
 
@@ -85,6 +108,7 @@ class Rates(NamedTuple):
     flops: float
     nbytes: float
     integers: float = math.inf
+    int8: float = math.inf
 
 
 def rates_of(card: str) -> Rates | None:
@@ -93,18 +117,21 @@ def rates_of(card: str) -> Rates | None:
     if flops is None or card not in _BANDWIDTHS:
         return None
     (a_clock,) = (count for word, count in _FLOPS_A_CLOCK.items() if word in card)
-    return Rates(flops, _BANDWIDTHS[card] * 1e9, flops / a_clock * _INTEGER_LANES)
+    (int8,) = (times * flops for word, times in _INT8_PEAKS.items() if word in card)
+    return Rates(flops, _BANDWIDTHS[card] * 1e9, flops / a_clock * _INTEGER_LANES, int8)
 
 
 def update_seconds(spec: JobSpec, rates: Rates) -> dict[str, float]:
     """For each of the `KINDS`, in one process, with every token a target and each row one document."""
     card = _Clocked(spec, rates)
-    trainer = replace(spec, ranks=1, cut=None).trainer(card)
+    trainer = replace(spec, ranks=1, cut=None, offload=NO_PART).trainer(card)
     trainer.passes.programs.capture = False
     ids = np.zeros((spec.batch, spec.config.context), np.int32)
     for _ in range(2):  # the first update also sets things up
         card.seconds.clear()
         trainer.epoch([gd.Batch(ids, ids)] * spec.every)
+    cost = update_cost(spec)
+    card.seconds["Transfers"] = cost.seconds - cost.computing
     return {kind: card.seconds[kind] for kind in KINDS}
 
 
@@ -157,6 +184,36 @@ class _Itemized(DryLauncher):
         self.costs.append((flops, a.nbytes + b.nbytes + (1 + add) * out.nbytes, 0))
 
 
+@dataclass
+class _Int8(DryLauncher):
+    """The kind, seconds of computing and bytes of each launch."""
+
+    rates: Rates = field(kw_only=True)
+    costs: list[tuple[str, float, int]] = field(default_factory=list)
+
+    def launch(self, kernel: Kernel, grid: Grid, threads: int, *arguments: Argument, shared: int = 0) -> None:
+        function = kernel.name.partition("<")[0]
+        nbytes = sum(array.nbytes for array in arguments if isinstance(array, Array))
+        if function not in INT8_INSTRUCTIONS:
+            self.costs.append(("Adapters", 0, nbytes))
+            return
+        first, each = arguments[0], INT8_INSTRUCTIONS[function]
+        if function == "int8_finish":
+            *_, out, _, _, ranks, _, _, _, add = arguments
+            each += RANK_INSTRUCTIONS * round_up(ranks, 16)
+            nbytes += add * out.nbytes
+        elif function == "int8_round":  # which reads again what it cannot keep
+            nbytes += first.nbytes * max(1 - threads * KEPT_COLUMNS / first.shape[1], 0)
+        self.costs.append(("Converting", each * first.size / self.rates.integers, nbytes))
+
+    def gemm(self, a: Array, b: Array, out: Array, transpose_a: bool, transpose_b: bool, add: bool) -> None:
+        kind, rate = "Adapters", PRODUCTS_REACH * self.rates.flops
+        if a.dtype == INT8:
+            kind, rate = "Blocks' products", INT8_REACHES * self.rates.int8
+        operations = 2 * out.size * a.shape[-2 if transpose_a else -1]
+        self.costs.append((kind, operations / rate, a.nbytes + b.nbytes + (1 + add) * out.nbytes))
+
+
 class _Clocked(DryBackend):
     def __init__(self, spec: JobSpec, rates: Rates) -> None:
         super().__init__(spec.card)
@@ -167,6 +224,12 @@ class _Clocked(DryBackend):
     def run(self, op: Op, arguments: dict[str, Any]) -> None:
         if op.family in _ITEMIZED and not self.in_dry_run:
             self._run_itemized(op, arguments)
+            return
+        if op.family == "int8" and not self.in_dry_run:
+            int8 = _Int8(self.card, rates=self._rates)
+            implementation(self.name, op)(int8, **arguments)
+            for cost in int8.costs:
+                self._spend(*cost, 1)
             return
         launcher = _Launcher(self.card)
         implementation(self.name, op)(launcher, **arguments)
@@ -205,7 +268,7 @@ class _Clocked(DryBackend):
             # The adapters of query, key and value share a product, which is still thin.
             is_thin = min(*arguments["a"].shape[-2:], *arguments["out"].shape[-2:]) <= 3 * self._rank
             return "Adapters" if is_thin else "Blocks' products"
-        by_family = {"attention": "Attention", "low_rank": "Adapters", "dequantize": "Dequantizing"}
+        by_family = {"attention": "Attention", "low_rank": "Adapters", "dequantize": "Converting"}
         return by_family.get(op.family, "The rest")
 
 
@@ -240,8 +303,11 @@ def table(rates: Rates) -> Iterator[list[str]]:
     for name, context, flags in WORK:
         spec, shown = spec_of(**MODELS[name], context=context, **flags), f"`{spelled_flags(flags)}`"
         if "recompute" not in flags:
-            spec = fit_recomputation(spec, Budget(BUDGET))
-            shown += f", where the planner takes `--recompute {spec.recompute}`"
+            chooses = "offload" not in flags
+            spec = replace(spec, offload=as_offload(flags.get("offload", "none")))
+            spec = fit_same_bits(spec, Budget(BUDGET, host=HOST_BUDGET), recompute=True, offload=chooses)
+            offload = f" --offload {spelled(spec.offload)}" if chooses and spec.offload else ""
+            shown += f", where the planner takes `--recompute {spec.recompute}{offload}`"
         seconds = update_seconds(spec, rates)
         yield [
             f"{name}, {context:,} tokens, {shown}",

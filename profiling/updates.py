@@ -112,10 +112,10 @@ def makers(workload, backend, mode):
     return sides
 
 
-def disagreement(side, ours, dtype):
+def disagreement(side, ours, tolerance):
     """The largest relative difference in the first losses and norms. One beyond rounding ends the benchmark."""
     difference = float(np.abs(np.divide(side.first_figures, ours.first_figures) - 1).max())
-    if not difference <= TOLERANCE[dtype]:
+    if not difference <= tolerance:
         raise SystemExit(f"{side.name} computes {side.first_figures}, but {OURS} {ours.first_figures}")
     return difference
 
@@ -138,14 +138,17 @@ def compare(name, backend, *, mode, rounds):
     return side_by_side(name, WORKLOADS[name], makers(WORKLOADS[name], backend, mode), backend, rounds)
 
 
-def side_by_side(name, workload, makers, backend, rounds):
+def side_by_side(name, workload, makers, backend, rounds, tolerances=None):
     """A row for each side. Its `time_ratio` to the first one's is taken round by round: p10, median and p90.
 
-    On a card, the first also has its `modelled` time.
+    On a card, the first also has its `modelled` time. Sides that compute otherwise have `tolerances`.
     """
     sides = [Side.warmed(*maker, backend) for maker in makers.items()]
     ours, dtype = sides[0], backend.default_dtype.name
-    differences = {s.name: disagreement(s, ours, dtype) for s in sides[1:] if "dropout" not in s.name}
+    allowed = dict.fromkeys(makers, TOLERANCE[dtype]) | (tolerances or {})
+    differences = {
+        s.name: disagreement(s, ours, allowed[s.name]) for s in sides[1:] if "dropout" not in s.name
+    }
     for first in range(rounds):
         for side in sides[first % len(sides) :] + sides[: first % len(sides)]:
             side.take_turn(0 if name.startswith("toy") else _TURN_SECONDS)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -28,6 +29,7 @@ from gpudrop.model.decoding import Sampling
 from gpudrop.model.generation import TextGenerator
 from gpudrop.model.lora import LoRA
 from gpudrop.model.outline import Globs, as_globs
+from gpudrop.model.quantized import Quantization
 from gpudrop.training.passes import evaluate
 
 Use = Callable[[Decoder], object]  # the most that will be asked of a model, to try on a dry one
@@ -99,7 +101,10 @@ def decoder_for(
         work = model, backend.card, stored.dtype_on(backend, dtype), use
         measure = cache(partial(of_inference, *work))
         if parts is None:
-            parts = _needed(measure, cache(partial(inference_cost, *work)), Budget(backend.room(), host=host))
+            in_int8 = partial(of_inference, replace(model, quantization=Quantization.of("int8")), *work[1:])
+            parts = _needed(
+                measure, cache(partial(inference_cost, *work)), Budget(backend.room(), host=host), in_int8
+            )
         else:
             excess = Budget(measure(parts).peak, host=host).excess(measure(parts))
             if excess:
@@ -108,17 +113,24 @@ def decoder_for(
 
 
 def _needed(
-    measure: Callable[[Offload], Footprint], cost: Callable[[Offload], Cost], room: Budget
+    measure: Callable[[Offload], Footprint],
+    cost: Callable[[Offload], Cost],
+    room: Budget,
+    in_int8: Callable[[Offload], Footprint],
 ) -> Offload:
     """No bit depends on it, so it may follow from the memory that is free."""
     parts = cheapest(measure, cost, replace(room, total=room.total - LATE_ALLOWANCE))
     if parts is None:  # the allowance is only an estimate
         parts = cheapest(measure, cost, room)
     if parts is None:
+        kind = "nf4"
+        with suppress(InputError):  # a side is too long for int8
+            if any(room.excess(in_int8(some)) is None for some in (NO_PART, EVERY_PART)):
+                kind = "int8"
         raise OutOfMemoryError(
             f"the model takes {size(measure(NO_PART).peak)} and the card has {size(room.total)} free, and even with "
             f"--offload all {room.excess(measure(EVERY_PART))}; "
-            "close other programs that use the card, or use --quantize nf4, a shorter text or a smaller model"
+            f"close other programs that use the card, or use --quantize {kind}, a shorter text or a smaller model"
         )
     if parts:
         _log.warning(

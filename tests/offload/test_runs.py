@@ -134,7 +134,8 @@ def test_eval_and_sample_run_a_model_that_is_larger_than_the_card(wide, tmp_path
     with emulator.memory_limit(backend.card.memory - backend.room() + 4 * 2**20 + weights * 2 // 3):
         assert results() == expected
         with pytest.raises(
-            gd.OutOfMemoryError, match=r"even with --offload all .* --host-memory is 1\.00 KB"
+            gd.OutOfMemoryError,
+            match=r"even with --offload all .* --host-memory is 1\.00 KB.* --quantize int8",
         ):
             results(host_memory="1KB")
         with pytest.raises(gd.InputError, match=r"--host-memory is 1\.00 KB"):

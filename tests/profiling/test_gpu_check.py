@@ -59,7 +59,7 @@ def test_the_whole_check_passes_on_one_emulated_card_with_no_optional_package_an
         line for line in done.stdout.splitlines() if "modelled for the NVIDIA GeForce RTX 4060" in line
     ]
     assert [line.partition(":")[0] for line in modelled] == [
-        *("toy, LoRA", "toy, QLoRA"),
+        *("toy, LoRA", "toy, QLoRA", "toy, int8"),
         "toy",
         *("toy, full", "toy, QLoRA"),
     ]

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from gpudrop.backend import ops
-from gpudrop.backend.dtypes import BFLOAT16, FLOAT32
+from gpudrop.backend.dtypes import BFLOAT16, FLOAT32, INT8
 from gpudrop.backend.select import select
 from gpudrop.base import rng
 from gpudrop.selfcheck.samples import Samples, runs
@@ -32,14 +32,29 @@ def test_with_bytes_for_free_each_kind_takes_the_time_of_its_products(monkeypatc
     assert found["Blocks' products"] == pytest.approx(3 * 6 * TOKENS * LAYERS * BLOCK / 0.92)
     assert found["Head"] == pytest.approx(3 * 6 * TOKENS * VOCAB * WIDTH / 0.92)
     assert found["Attention"] == pytest.approx(3 * 18 * LAYERS * scores * WIDTH / 0.75)
-    assert found["Recurrence"] == found["Adapters"] == found["Dequantizing"] == found["The rest"] == 0
+    assert found["Recurrence"] == found["Adapters"] == found["Converting"] == found["The rest"] == 0
 
 
 def test_with_products_for_free_dequantizing_takes_the_time_of_its_bytes(monkeypatch):
     found = seconds(modelled.Rates(math.inf, 1), monkeypatch, lora=8, quantize="nf4")
     made = 2 * LAYERS * BLOCK - 3 * WIDTH * WIDTH  # backward stops short of the first query, key and value
-    assert found["Dequantizing"] == pytest.approx(made * (2 + 4.13 / 8) / 0.85, rel=0.01)
+    assert found["Converting"] == pytest.approx(made * (2 + 4.13 / 8) / 0.85, rel=0.01)
     assert found["Adapters"] > 0
+
+
+def test_int8_takes_the_time_of_its_products_and_of_every_byte_of_its_passes(monkeypatch):
+    found = seconds(modelled.Rates(math.inf, math.inf, int8=1), monkeypatch, lora=8, quantize="int8")
+    made = 2 * LAYERS * BLOCK - 3 * WIDTH * WIDTH
+    assert found["Blocks' products"] == pytest.approx(2 * TOKENS * made / 0.70)
+    card = modelled._Clocked(spec_of(model="laptop", shape=SHAPE), modelled.Rates(math.inf, 1 / 0.85))
+    dy, dx = card.empty((256, 512), BFLOAT16), card.empty((256, 128), BFLOAT16)
+    codes, factors = card.empty((512, 128), INT8), card.empty((512,), FLOAT32)
+    ops.int8_matmul_backward(dy, codes, factors, dx, add=True)
+    steps = 2 * 4 * 256
+    passes = 2 * codes.size + (2 + 1) * dy.size + (4 + 2 + 2) * dx.size + factors.nbytes + steps
+    assert card.seconds == pytest.approx(
+        {"Converting": passes, "Blocks' products": dy.size + codes.size + 4 * dx.size}
+    )
 
 
 def test_dropped_adapters_count_their_partial_sums_and_what_they_read_again():
@@ -112,9 +127,19 @@ def test_the_recurrence_s_loops_have_no_more_instructions_than_are_modelled():
         assert most / 2 < turn <= most, kernel.name
 
 
+def test_int8_s_passes_take_no_more_instructions_than_are_modelled():
+    """A thread has 32 elements, or 16 to transpose. Every branch is counted, and one turn of 16 ranks."""
+    kernels = [kernel for kernel in launches(86) if kernel.file == "int8" and "double" not in kernel.name]
+    assert kernels
+    for kernel, code in machine_code(kernels, 86).items():
+        function = kernel.name.partition("<")[0]
+        each = len(code.instructions) / (16 if function == "int8_transpose" else 32)
+        assert each <= modelled.INT8_INSTRUCTIONS[function], kernel.name
+
+
 def test_a_card_is_known_by_the_driver_s_name():
     assert modelled.rates_of("NVIDIA GeForce RTX 4060") == pytest.approx(
-        (30.2e12, 272e9, 24 * 64 * 2.46e9), rel=0.01
+        (30.2e12, 272e9, 24 * 64 * 2.46e9, 121e12), rel=0.01
     )
     assert all(3e12 < modelled.rates_of(card).integers < 30e12 for card in modelled._BANDWIDTHS)
     assert modelled.rates_of("Emulated sm_86") is None
