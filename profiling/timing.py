@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from gpudrop.backend.dtypes import FLOAT32
+from gpudrop.runs.environment import environment
 
 
 def summary(milliseconds):
@@ -35,6 +36,10 @@ def show(backend, rows, line, *, as_json):
         "emulated": is_emulated(backend),
         "torch": torch and torch.__version__,
     }
+    if backend.name == "cpu":  # the instruction sets decide much of a ratio
+        ours = environment(backend)
+        heading |= {"BLAS": ours["BLAS"], "SIMD": ours["SIMD"]}
+        heading["ATen"] = torch and torch.backends.cpu.get_cpu_capability()
     if as_json:
         print(json.dumps(heading | {"rows": list(rows)}))
         return
