@@ -72,6 +72,11 @@ def recurrent_cases(dtype: DType) -> Iterator[Case]:
     yield from samples.convolution(runs([5, 70, -3]), 72, 7, gated=True)
     yield from samples.delta(runs([40, 27, -3]), DeltaHeads(1, 2, 128, 72))
     yield from samples.gated_norm(70, 128)
+    for each in dict.fromkeys((dtype, wide(dtype))):  # for their gates and decays
+        yield from _elementwise(each, "unary", "softplus")
+        yield from _elementwise(each, "unary_backward", "softplus")
+        yield from Samples(each).reduce(1, 100, 8)
+        yield from Samples(each).reduce(9, 128, 1)
 
 
 def muon_cases(dtype: DType) -> Iterator[Case]:

@@ -11,7 +11,9 @@ from gpudrop import cli
 from gpudrop.autograd import tiles
 from gpudrop.backend.card import Card
 from gpudrop.backend.dry import DryBackend
+from gpudrop.backend.dtypes import FLOAT32
 from gpudrop.checkpoints.models import open_model
+from gpudrop.formats.gguf.export import GgufModel
 from gpudrop.memory.budget import DESIGN_CARD, Budget
 from gpudrop.runs import loop
 from profiling.shapes import HYBRIDS as SHAPES
@@ -281,6 +283,20 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(options, message, tmp
     base = write_random(tmp_path / "base", as_ours(LIBRARIES["qwen"]()), **options)
     with pytest.raises(gd.InputError, match=message):
         gd.export(base, tmp_path / "model.gguf")
+
+
+def test_a_quantized_file_keeps_all_that_sets_the_decays_whole(tmp_path):
+    stored = open_model(write_random(tmp_path / "base", as_ours(LIBRARIES["qwen"]()), family=SMALL_QWEN))
+    file = gd.export(stored.address, tmp_path / "model.gguf", quantize="q4_0")
+    written = GgufModel(stored.config, stored.tokenizer(), FLOAT32, "q4_0", None).read(file)
+    rounded = {
+        name for name, values in stored.weights().items() if np.abs(written[name] - values).max() > 1e-6
+    }
+    assert {name.rpartition(".")[2] for name in rounded if "delta" in name} == {
+        "delta_qkv",
+        "delta_gate",
+        "delta_output",
+    }
 
 
 @pytest.mark.parametrize(

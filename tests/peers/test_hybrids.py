@@ -16,7 +16,7 @@ from tests.formats.families import CONFIGS, write_family
 from tests.formats.test_hybrids import HYBRIDS, IDS, QWEN, SMALL_QWEN, write_long
 from tests.formats.tools import edit_weights, write_random
 from tests.formats.vocabularies import LIBRARIES, TEXT, as_ours, byte_level, split_by
-from tests.peers.test_dropout import full_gradients
+from tests.peers.test_dropout import full_gradients, worst_error
 from tests.peers.test_families import load, their_shapes
 from tests.peers.test_llama_cpp import assert_chats_alike, gap
 from tests.peers.test_peft import in_four_bits, their_loss
@@ -98,6 +98,20 @@ def test_long_rows_have_the_logits_and_the_gradients_of_transformers(family, dev
     backward(ours, LONG)
     for found, expected in full_gradients(ours, theirs):
         assert np.linalg.norm(found - expected.numpy()) <= 1e-3 * np.linalg.norm(expected.numpy())
+
+
+@pytest.mark.parametrize("family", [QWEN, "lfm3"])
+@pytest.mark.parametrize("dtype", ["bfloat16"], indirect=True)
+def test_in_16_bits_they_are_as_near_as_transformers_own(family, device, dtype, tmp_path):
+    base = write_long(tmp_path, family)
+    edit_weights(base, lambda all: all.update({name: v / 3 for name, v in all.items() if v.ndim == 2}))
+    exact, narrow, ours = load(base), load(base).bfloat16(), gd.load(base, device=device, dtype=dtype)
+    for theirs in (exact, narrow):
+        their_loss(theirs, LONG).backward()
+    backward(ours, LONG)
+    pairs = zip(narrow.parameters(), exact.parameters(), strict=True)
+    their_error = worst_error((rounded.grad.float().numpy(), weight.grad) for rounded, weight in pairs)
+    assert worst_error(full_gradients(ours, exact)) < 1.5 * their_error < 0.3
 
 
 def test_the_delta_rule_s_state_outlasts_a_chunk_in_that_model(tmp_path):

@@ -21,6 +21,7 @@ INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # By the names of trl's files: the families that are imported, and the models of other makers that have their shapes.
 FAMILIES = re.compile(
     r"llama3|tinyllama|smollm|mistral|phi[34]|gemma3?(_training)?$|deepseek_r1_distill|qwen2(?!_5_vl)|qwen3(?!_\d|_vl)"
+    r"|qwen3_5|lfm(?!.*_vl)"
 )
 WORD = re.compile(r"(?:system|user|tool|answer|thought|argument)\d+x")
 
@@ -127,6 +128,9 @@ def test_under_trls_templates_a_target_follows_its_prompt_and_has_only_its_own_w
     if template.stem.startswith("deepseek"):  # which writes only the calls of a turn that says nothing
         for message in (one for record in records for one in record["messages"] if "tool_calls" in one):
             message["content"] = None
+    if "nothink" in template.stem:  # whose prompt leaves no room for reasoning unless it is asked to
+        for record in (one for one in records if "thought" in json.dumps(one)):
+            record["chat_template_kwargs"]["enable_thinking"] = True
     check(tmp_path, folder, AutoTokenizer.from_pretrained(folder), records)
 
 

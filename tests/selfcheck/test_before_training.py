@@ -69,6 +69,23 @@ def test_only_kernels_that_have_yet_to_pass_are_checked(new_card, checked, train
     assert set(checked) == {"attention", "attention_backward"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family", [{"name": "qwen3_5", "key_heads": 1, "value_heads": 2, "value_size": 8}, "lfm3"]
+)
+def test_every_kernel_that_layers_with_state_train_with_was_checked(family, new_card, train, monkeypatch):
+    launched, launch = set(), Gpu.launch
+
+    def watched(gpu, kernel, *rest, **options):
+        launched.add(kernel.name)
+        return launch(gpu, kernel, *rest, **options)
+
+    monkeypatch.setattr(Gpu, "launch", watched)
+    train(shape={"family": family, "layers": 4}, val_fraction=0)
+    assert any(name.startswith("convolution_backward") for name in launched)
+    assert [name for name in launched if not Checker(new_card)._mark(name).exists()] == []
+
+
 def test_a_pass_is_withdrawn_when_the_kernel_fails_later(new_card, monkeypatch):
     checker, cases = Checker(new_card), list(Samples(dtypes.FLOAT32).transpose(3, 5))
     checker.check(cases)

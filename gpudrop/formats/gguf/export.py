@@ -109,7 +109,7 @@ class GgufModel:
     def _chosen_kinds(self, asked: Kind, floats: Kind, head: str) -> dict[str, Kind]:
         """llama.cpp adds and multiplies by the small tensors only in float32. The head suffers most from 4 bits."""
         large = (*self._layout.matrices, *self._layout.tables)
-        matrices = {name: self._shapes[name] for name in large}
+        matrices = {name: self._shapes[name] for name in large if name not in self._layout.small}
         block, _ = gguf.GGML_QUANT_SIZES[asked]
         kinds = dict.fromkeys(self._shapes, Kind.F32) | dict.fromkeys(matrices, asked)
         if asked == Kind.Q4_0:

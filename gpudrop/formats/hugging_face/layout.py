@@ -79,6 +79,7 @@ class Layout:
             theirs: names for theirs, names in self.parts.items() if self._weights[names[0]].role == "linear"
         }
         self.spared = [theirs for theirs, names in self.matrices.items() if self._weights[names[0]].spared]
+        self.small = [theirs for theirs, names in self.matrices.items() if self._weights[names[0]].is_small]
         self.tables = [
             theirs for theirs, names in self.parts.items() if self._weights[names[0]].role == "table"
         ]
