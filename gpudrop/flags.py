@@ -25,6 +25,9 @@ DEFAULT_MUON_LR = 6e-3  # at a width of 128
 DEFAULT_MOMENTUM = 0.9
 DEFAULT_TUNING_LR = 5e-5
 DEFAULT_LORA_LR = 2e-4
+DEFAULT_PREFERENCE_LR = 1e-6
+DEFAULT_PREFERENCE_LORA_LR = 5e-6
+DEFAULT_DPO_BETA = 0.1
 DEFAULT_TUNING_CONTEXT = 1024
 DEFAULT_TUNING_EPOCHS = 3
 DEFAULT_EPOCHS = 12  # by which a new model has learned what a small text can teach it
@@ -43,7 +46,7 @@ DEFAULT_ANSWER_TOKENS = 1024
 DEFAULT_PREVIEWS = 5
 
 LORA = ("lora", "lora_alpha", "lora_dropout", "lora_targets", "quantize")
-OBJECTIVES = ("sft",)
+OBJECTIVES = ("sft", "dpo")
 TEMPLATE = ("chat_template", "template_option")
 DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout")
 # These say what the weights are, so a branch keeps its parent's. It may change any other setting.
@@ -63,7 +66,7 @@ RIVALS = (("steps", "epochs"), ("val", "val_fraction"), ("tokens_per_update", "e
 
 # The headings of `--help`.
 MODEL, ADAPTERS, DATA, UPDATES, OPTIMIZER = "Model", "Adapters", "Data", "Updates", "Optimizer"
-RECORDS, DROPOUT = "Records and chats", "Dropout and seed"
+RECORDS, OBJECTIVE, DROPOUT = "Records and chats", "Objective", "Dropout and seed"
 SAVING, DEVICE = "Validation and snapshots", "Device and memory"
 
 QUANTIZE_HELP = (
@@ -263,10 +266,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         RECORDS, "A field of the records, or a part of a chat, that is not wanted: such as system, tools, calls, "
         "reasoning, images, or dropped for all that the template drops. It may be repeated.",
         _ignored, "data.ignore")] = None
-    objective: Annotated[str | None, Flag(
-        RECORDS, "sft learns the answers, and of a pair of a chosen and a rejected one the chosen. FILE.py has a "
-        "gpudrop.Objective of your own, and is never run unless it is given. By default pairs are refused.",
-        _objective, "objective.kind")] = None
     encoding: Annotated[str | None, Flag(
         DATA, "Of files with no byte-order mark, such as cp1252 for Excel's. By default UTF-8.",
         _name, "data.encoding")] = None
@@ -279,6 +278,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         DATA, f"Tokens in a row. By default the model's, up to {DEFAULT_TUNING_CONTEXT:,} of an imported one, and more "
         "if the examples need it.",
         _count, "model.config.context")] = None
+
+    objective: Annotated[str | None, Flag(
+        OBJECTIVE, "sft learns the answers, and of a pair the chosen one. dpo prefers that to the rejected one. "
+        "FILE.py has a gpudrop.Objective of your own, and is never run unless it is given. "
+        "By default dpo for pairs, and else sft.", _objective, "objective.kind")] = None
+    dpo_beta: Annotated[float | None, Flag(
+        OBJECTIVE, f"The higher, the closer DPO keeps to the model that it began from. By default {DEFAULT_DPO_BETA}.",
+        _positive, "objective.beta")] = None
+    sft_weight: Annotated[float | None, Flag(
+        OBJECTIVE, "Adds so much of the chosen answers' cross-entropy to DPO's loss. By default 0.",
+        _size, "objective.sft_weight")] = None
 
     batch: Annotated[int | None, Flag(
         UPDATES, "Rows in a microbatch. By default the preset's.", _count, "batching.batch")] = None
@@ -299,7 +309,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _one_of("adamw", "muon"), "optimizer.kind")] = "adamw"
     lr: Annotated[float | None, Flag(
         OPTIMIZER, f"The peak learning rate. By default {DEFAULT_LR}, {DEFAULT_TUNING_LR} in a fine-tune, and "
-        f"{DEFAULT_LORA_LR} with adapters. A new model with Muon takes {DEFAULT_MUON_LR} * sqrt(128 / width).",
+        f"{DEFAULT_LORA_LR} with adapters; under DPO, {DEFAULT_PREFERENCE_LR} and {DEFAULT_PREFERENCE_LORA_LR}. "
+        f"A new model with Muon takes {DEFAULT_MUON_LR} * sqrt(128 / width).",
         _positive, "schedule.lr")] = None
     schedule: Annotated[str | None, Flag(
         OPTIMIZER, "How the rate falls after the warm-up: cosine, linear, constant, or wsd (constant, then linear "

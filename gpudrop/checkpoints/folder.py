@@ -21,6 +21,7 @@ from gpudrop.data.splits import Split
 from gpudrop.data.tokenize.tokenizer import ByteTokenizer, Conventions, NoTokenizer, Tokenizer
 from gpudrop.data.tokenize.vocabulary import JsonTokenizer, identity
 from gpudrop.model import files
+from gpudrop.training.dpo import REFERENCE
 
 RECORD = "run.json"
 JOURNAL = "metrics.jsonl"
@@ -128,7 +129,7 @@ def discard_run(folder: Path) -> None:
     with suppress(OSError):
         # In this order, what is left at any moment is a run that can be resumed, or a free folder.
         kept = filter(_KEPT.fullmatch, os.listdir(folder))
-        for name in (SNAPSHOTS, RECORD, JOURNAL, VALIDATION, TOKENIZER, *kept):
+        for name in (SNAPSHOTS, REFERENCE, RECORD, JOURNAL, VALIDATION, TOKENIZER, *kept):
             disk.remove(folder / name)
 
 

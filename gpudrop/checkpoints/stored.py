@@ -119,9 +119,11 @@ class StoredModel(ABC):
         return dtype
 
     def validation(self) -> Corpus | None:
+        """To take the cross-entropy of."""
         if self.run is None:
             return None
-        return read_validation(self.run)
+        corpus = read_validation(self.run)
+        return corpus and corpus.without_rejected()
 
     @cached_property
     def reference(self) -> Base:

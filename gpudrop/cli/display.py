@@ -30,6 +30,7 @@ _SPEED_UPDATES = 20  # the speed is taken over this many
 class Display(Callback):
     def __init__(self, device: str | None, code: object = None) -> None:
         self._reading, self._meter = ReadingMeter(), Meter("Update")
+        self._reference = Meter("Reference for pair")
         self._recent: deque[Metrics] = deque(maxlen=_SPEED_UPDATES + 1)
         self._device, self._code = device, code
         self._run: Run | None = None
@@ -40,7 +41,7 @@ class Display(Callback):
     def follow(self, training: Callable[[], Run]) -> Run:
         """Run `training`, which has this among its callbacks, and say how it ended."""
         try:
-            with self._reading, self._meter:
+            with self._reading, self._reference, self._meter:
                 run = training()
         except (KeyboardInterrupt, SystemExit):
             terminal.note(f"Interrupted. {self._summary() if self._run else 'Nothing was changed.'}")
@@ -71,8 +72,13 @@ class Display(Callback):
         if summary.layouts.keys() - {Form.TEXT, Form.TOKENS}:
             self._data = "".join(f"      {line}\n" for line in summary_lines(summary))
 
+    def on_prepare(self, done: int, total: int) -> None:
+        self._reading.stop()
+        self._reference.follow(done, total)
+
     def on_start(self, run: Run, step: int) -> None:
         self._reading.stop()
+        self._reference.stop()
         self._run, self._saved = run, step
         record, settings = run.record, run.record.settings
         terminal.note_device(self._device or settings.device)
@@ -190,6 +196,8 @@ def _updates(run: Run, step: int) -> str:
         f"{run.folder}, {terminal.counted(settings.steps or 0, 'update')} of "
         f"{settings.every} x {settings.batch} x {settings.context} tokens, recompute {settings.recompute}"
     )
+    if settings.objective == "dpo":
+        text += f", by DPO with beta {settings.dpo_beta:g}"
     if settings.eval_every and run.record.validation:
         text += f", validating every {settings.eval_every:,}"
     if step:

@@ -75,7 +75,13 @@ FIELD_FLAGS = (
 )
 READING_FLAGS = (
     *FIELD_FLAGS,
-    _flag("objective", str | None, None, FLAGS["objective"].help),
+    _flag(
+        "objective",
+        str | None,
+        None,
+        "sft, which is the default: of a pair, the chosen answer is scored.",
+        hidden=True,
+    ),
     _flag("context", int | None, None, FLAGS["context"].help),
 )
 SAMPLING_FLAGS = (

@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import mmap
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -38,12 +38,13 @@ class Corpus:
     """`tokens` holds the documents end to end, and `starts` says where each begins.
 
     A corpus with examples, such as chats, says which tokens are `learned`. An example's first token is not,
-    and all of a plain text's are.
+    and all of a plain text's are. In a corpus of pairs a document has two examples, and the second is `rejected`.
     """
 
     tokens: HostArray
     starts: HostArray
     learned: HostArray | None = None
+    rejected: HostArray | None = None
 
     @classmethod
     def load(cls, path: Path) -> Corpus:
@@ -54,14 +55,23 @@ class Corpus:
             raise InputError(f"cannot read {path}: {error}") from error
         if (tokens.ndim, tokens.dtype.kind, starts.ndim, starts.dtype) != (1, "u", 1, INT64):
             raise InputError(f"cannot read {path}: it does not hold token ids and the starts of documents")
-        return cls(tokens, starts, stored.get("learned"))
+        return cls(tokens, starts, stored.get("learned"), stored.get("rejected"))
 
     def serialized(self) -> bytes:
         """What `load` reads."""
-        columns = {"tokens": self.tokens[:], "starts": self.starts}
-        if self.learned is not None:
-            columns["learned"] = self.learned[:]
-        return save(columns)
+        return save({name: column[:] for name, column in self.columns.items()} | {"starts": self.starts})
+
+    @property
+    def columns(self) -> dict[str, HostArray]:
+        """Those that it has with a value for each token."""
+        columns = {"tokens": self.tokens, "learned": self.learned, "rejected": self.rejected}
+        return {name: column for name, column in columns.items() if column is not None}
+
+    def without_rejected(self) -> Corpus:
+        """With no rejected answer's targets."""
+        if self.learned is None or self.rejected is None:
+            return self
+        return replace(self, learned=self.learned[:] & ~self.rejected[:])
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -87,10 +97,9 @@ class Corpus:
         within = self.starts[slice(*np.searchsorted(self.starts, [first, end]))]
         for starts in itertools.chain(pieces(within), [np.array([end])]):
             hashed.update((starts - first).astype("<i8").data)
-        for column in (self.tokens, self.learned):
-            if column is not None:
-                for piece in pieces(column, first, end):
-                    hashed.update(piece.data)
+        for column in self.columns.values():
+            for piece in pieces(column, first, end):
+                hashed.update(piece.data)
         return hashed.hexdigest()[:32]
 
     def document(self, position: int) -> int:
@@ -117,8 +126,8 @@ class Corpus:
         predicted = real & (documents == of_following)
         if self.learned is not None:
             predicted &= self.learned[(places + 1) % len(self)]
-            release(self.learned)
-        release(self.tokens)
+        for column in self.columns.values():
+            release(column)
         return Batch(
             np.where(real, inputs, 0),
             np.where(predicted, following, IGNORE),
@@ -126,9 +135,11 @@ class Corpus:
         )
 
     def _at(self, places: HostArray) -> tuple[HostArray, HostArray]:
-        """The tokens, and a label for the document of each."""
+        """The tokens, and a label for the document of each. The answers of pair `n` have `2n` and `2n + 1`."""
         laps, positions = np.divmod(places, len(self))
         documents = np.searchsorted(self.starts, positions, side="right") + laps * len(self.starts)
+        if self.rejected is not None:
+            documents = 2 * (documents - 1) + self.rejected[positions]
         return self.tokens[positions].astype(INT32), documents
 
 
@@ -155,10 +166,8 @@ class Stretches:
         index = np.searchsorted(self.ends, starts, side="right")
         is_inside = starts >= np.append(self.firsts, len(whole))[index]
         starts, index = starts[is_inside], index[is_inside]
-        corpus = Corpus(self._column(whole.tokens), starts - self.firsts[index] + self._offsets[index])
-        if whole.learned is None:
-            return corpus
-        return Corpus(corpus.tokens, corpus.starts, self._column(whole.learned))
+        columns = {name: self._column(column) for name, column in whole.columns.items()}
+        return Corpus(starts=starts - self.firsts[index] + self._offsets[index], **columns)
 
     def _column(self, column: HostArray) -> HostArray:
         if len(self.firsts) == 1:

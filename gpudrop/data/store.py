@@ -113,6 +113,8 @@ def prepare(
     columns["keys"] = np.dtype(np.uint64)
     if examples:
         columns["learned"] = np.dtype(bool)
+    if any(file.layout.has_pairs for file in files):
+        columns["rejected"] = np.dtype(bool)
     layout = _Layout(disk.writable_cache(home()) / digest([sources, made_by]), columns)
     prepared = _open(layout, files)
     if prepared is None:
@@ -208,13 +210,15 @@ def _write_columns(
 
         for file, seen in through(files, progress):
             encoder, first = Encoder(file, tokenizer, template, context), count
-            for ids, line, learned, keys in encoder.chunks(seen):
+            for ids, line, learned, keys, is_rejected in encoder.chunks(seen):
                 if line is not None:
                     append("starts", count)
                     append("lines", line)
                     outputs["keys"].write(keys)
                 if "learned" in outputs:
                     append("learned", np.ones(len(ids), bool) if learned is None else learned)
+                if "rejected" in outputs:
+                    append("rejected", np.full(len(ids), is_rejected))
                 append("tokens", ids)
                 count += len(ids)
             extents.append(Extent(first, count, encoder.tally))

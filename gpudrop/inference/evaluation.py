@@ -74,10 +74,10 @@ def score(
         stored.usual_context,
     )
     if objective is not None:
-        objective = check_setting("objective", objective)
+        checks.one_of("--objective", objective, ["sft"])
     if context is not None:
         length = checks.whole("--context", context, most=2**20)
-    finder = finder_for(stored, text_field, prompt_field, completion_field, ignore, encoding, objective)
+    finder = finder_for(stored, text_field, prompt_field, completion_field, ignore, encoding, "sft")
     files = finder.find(as_paths(data), VALIDATION)
     finder.check_used(files)
     corpus: Corpus | None

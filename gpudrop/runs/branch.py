@@ -121,6 +121,15 @@ class Branch:
             same_validation=(validation, context) == (record.validation, record.config.context),
         )
 
+    def check_objective(self, kind: str | None) -> None:
+        """The rate and the moments that suit one of these would spoil another."""
+        theirs = self.run.record.recipe.objective.kind
+        if kind != theirs and not {kind, theirs} <= {None, "sft", "own"}:
+            raise InputError(
+                f"a branch cannot go from {theirs or 'sft'} to {kind or 'sft'}; "
+                "fine-tune it with --model in place of --from"
+            )
+
     def check_length(self, asked: Settings, steps: int, pace: Pace) -> None:
         if steps <= self.step:
             more = f"--epochs {pace.start.epoch + 1}" if asked.epochs else f"--steps {2 * self.step}"

@@ -8,13 +8,14 @@ from typing import Any
 
 from gpudrop.backend.base import Backend
 from gpudrop.backend.select import select
+from gpudrop.base.checks import flag
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import digest
 from gpudrop.checkpoints.journal import check_figures
 from gpudrop.checkpoints.models import Bases
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Shuffled
-from gpudrop.data.read.files import DataFile, Progress, unwatched
+from gpudrop.data.read.files import SOME_PAIRS, DataFile, Progress, unwatched
 from gpudrop.data.read.finding import Finder
 from gpudrop.data.read.records import Fields
 from gpudrop.data.splits import (
@@ -33,12 +34,15 @@ from gpudrop.data.splits import (
 from gpudrop.data.store import READING, Prepared, prepare
 from gpudrop.dropout.policy import DropoutRecipe
 from gpudrop.flags import (
+    DEFAULT_DPO_BETA,
     DEFAULT_EPOCHS,
     DEFAULT_LORA_LR,
     DEFAULT_LR,
     DEFAULT_MOMENTUM,
     DEFAULT_MUON_LR,
     DEFAULT_MUON_WARMUP,
+    DEFAULT_PREFERENCE_LORA_LR,
+    DEFAULT_PREFERENCE_LR,
     DEFAULT_STEPS,
     DEFAULT_TUNING_EPOCHS,
     DEFAULT_TUNING_LR,
@@ -66,6 +70,7 @@ from gpudrop.training.recipe import Batching, ObjectiveRecipe, Parent, Recipe, j
 from gpudrop.training.spec import JobSpec
 
 _PRESET_ROWS = {"reference": 16, "bridge": 8, "tiny": 12}  # larger presets take one row at a time
+_OF_OBJECTIVES: dict[str, dict[str, float]] = {"dpo": {"dpo_beta": DEFAULT_DPO_BETA, "sft_weight": 0.0}}
 
 _log = logging.getLogger(__name__)
 
@@ -111,6 +116,7 @@ class Resolution:
                 asked = self.asked = asked.replaced(val=asked.data[0])
             self.files = Files.find(finder, asked.data, asked.val)
 
+        asked = self.asked = self._with_objective(asked)
         code = as_code(given.get("code"))
         self.origin: Origin
         if self.branch is not None:
@@ -367,6 +373,29 @@ class Resolution:
             validation=validation,
         )
 
+    def _with_objective(self, asked: Settings) -> Settings:
+        """Pairs choose DPO. The settings of an objective get their defaults, and are refused for any other."""
+        has_pairs, kind = {file.layout.has_pairs for file in self.files.all}, asked.objective
+        if len(has_pairs) > 1:
+            raise InputError(SOME_PAIRS)
+        if kind is None and True in has_pairs:
+            kind = "dpo"
+        if self.branch is not None:
+            self.branch.check_objective(kind)
+        if kind == "dpo" and False in has_pairs:
+            raise InputError(
+                f"DPO takes records with `chosen` and `rejected`, and {self.files.all[0]} has none"
+            )
+        chosen: dict[str, Any] = {"objective": kind}
+        for owner, defaults in _OF_OBJECTIVES.items():
+            for name, default in defaults.items():
+                is_given = getattr(asked, name) is not None
+                if is_given and kind != owner:
+                    raise InputError(f"{flag(name)} is a setting of {owner.upper()}, which this run is not")
+                if not is_given and kind == owner:
+                    chosen[name] = default
+        return asked.replaced(**chosen)
+
     @cached_property
     def _objective_recipe(self) -> ObjectiveRecipe:
         fields = self.asked.within("objective")
@@ -397,7 +426,9 @@ class Resolution:
         if asked.optimizer == "muon":  # whose step has a spectral norm that grows with the root of the width
             kind, longest_warmup = "linear", DEFAULT_MUON_WARMUP
             lr = DEFAULT_MUON_LR * math.sqrt(128 / model.config.width)
-        if self.origin.is_trained:
+        if self.origin.is_trained and asked.objective in _OF_OBJECTIVES:
+            lr = DEFAULT_PREFERENCE_LR if model.adapter is None else DEFAULT_PREFERENCE_LORA_LR
+        elif self.origin.is_trained:
             lr = DEFAULT_TUNING_LR if model.adapter is None else DEFAULT_LORA_LR
         kind, lr, warmup, min_lr = asked.schedule or kind, asked.lr or lr, asked.warmup, asked.min_lr
         if warmup is None:

@@ -22,6 +22,7 @@ from gpudrop.parallel.leader import Leader
 from gpudrop.runs.branch import state_at_fork
 from gpudrop.runs.environment import survey
 from gpudrop.runs.job import Job
+from gpudrop.training.dpo import DPO, Pairs
 from gpudrop.training.feed import Feed
 from gpudrop.training.trainer import Trainer
 
@@ -50,6 +51,8 @@ class Stepper:
         else:
             self.trainer = Leader(ranks, spec, backend, weights)
         self.feed = Feed(job.batches, job.splits, self.trainer)
+        if isinstance(spec.objective, DPO):
+            self.feed = Pairs(job.batches, job.splits, self.trainer)
 
     @classmethod
     def started(cls, job: Job, ranks: "World | None" = None) -> "Stepper":

@@ -4,6 +4,7 @@ A field that is added later needs a default, which says what earlier runs did.
 """
 
 from dataclasses import replace
+from typing import TypeVar
 
 import msgspec
 
@@ -16,8 +17,11 @@ from gpudrop.data.splits import DataRecipe
 from gpudrop.dropout.policy import DropoutRecipe, Policy
 from gpudrop.model.architecture import Architecture, ModelRecipe
 from gpudrop.optim.recipe import OptimizerMaker, OptimizerRecipe, ScheduleRecipe
+from gpudrop.training.dpo import DPO
 from gpudrop.training.objective import NEXT_TOKEN, GivenObjective, Objective, own_objective
 from gpudrop.training.spec import JobSpec
+
+Value = TypeVar("Value")
 
 # Where a thing lay, what it was called and how it was read. Its hash says what it is.
 _NO_FACTS = {
@@ -51,6 +55,8 @@ class ObjectiveRecipe(Strict, frozen=True, kw_only=True):
     kind: str | None = None
     name: str | None = None
     hash: str | None = None
+    beta: float | None = None
+    sft_weight: float | None = None
 
     @property
     def reading(self) -> str | None:
@@ -68,7 +74,14 @@ class ObjectiveRecipe(Strict, frozen=True, kw_only=True):
                 "--objective is fixed when a run starts; "
                 "to change it from here on, use `train --from` in place of `resume`"
             )
+        if self.kind == "dpo":
+            return DPO(self._needed(self.beta), self._needed(self.sft_weight))
         return NEXT_TOKEN
+
+    def _needed(self, value: Value | None) -> Value:
+        if value is None:
+            raise InputError(f"the record of the run is damaged: it lacks a setting of {self.kind}")
+        return value
 
     def _own(self, given: GivenObjective | None, holder: object) -> Objective:
         if given is None:

@@ -101,9 +101,11 @@ ASKED = {"question": "Why?", "answer": "The tide."}
 PAIR = {"question": "Why?", "chosen": "The tide.", "rejected": "No."}
 # A command, what it says of a file of one such record, and the ways on.
 OF_RECORDS = [
-    *(
-        (command, "; to learn the chosen one, give --objective sft", PAIR, ["{line} --objective sft"])
-        for command in (f"train {TOY}", "eval base --device cpu")
+    (
+        f"train {TOY} chats.jsonl",
+        "; to learn the chosen ones, give --objective sft",
+        PAIR,
+        ["{line} --objective sft"],
     ),
     *(
         (command, "; to learn the rest, give --ignore …", ASKED | {"image": "a.png"}, ["{line} --ignore {0}"])

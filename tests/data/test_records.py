@@ -138,10 +138,13 @@ def test_a_record_comes_to_its_one_form(name):
         ({"chosen": "It is six.", "rejected": "It is seven."}, Completion("It is", " six.")),
     ],
 )
-def test_a_pair_is_refused_until_the_objective_takes_its_chosen_answer(pair, expected):
-    with pytest.raises(gd.InputError, match="--objective sft"):
-        read(pair)
-    assert read(pair, objective="sft") == (expected or Chat([*HELLO, ASK, SAY], answers=(3,)))
+def test_both_answers_of_a_pair_follow_one_prompt_and_sft_takes_the_chosen(pair, expected):
+    chosen, rejected = Record(pair, Fields()).pair()
+    assert chosen == read(pair, objective="sft") == (expected or Chat([*HELLO, ASK, SAY], answers=(3,)))
+    if isinstance(chosen, Chat):
+        assert rejected == chosen._replace(messages=[*chosen.messages[:-1], WRONG])
+    else:
+        assert rejected == Completion("It is", " seven.")
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,8 @@ def test_the_stored_settings_make_the_same_run_and_another_seed_does_not(train):
         "chat_template",
         "template_option",
         "objective",
+        "dpo_beta",
+        "sft_weight",
         "encoding",
         "val",
         "epochs",

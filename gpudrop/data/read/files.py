@@ -11,11 +11,13 @@ from pathlib import Path
 
 from gpudrop.base.errors import InputError
 from gpudrop.data.read import formats
-from gpudrop.data.read.records import ANSWERING, Content, Fields, Form, Layout, Record
+from gpudrop.data.read.records import ANSWERING, Content, Fields, Form, Layout, Pair, Record
 from gpudrop.data.read.text import Seen, python_manual, read_text, reading, unseen
 from gpudrop.data.read.turns import as_object
 
 Progress = Callable[[int, int], None]  # is told the work done and its total, and 0 at the start of each pass
+
+SOME_PAIRS = "only some records have a chosen and a rejected answer; to learn the chosen ones, give --objective sft"
 
 
 @dataclass(frozen=True)
@@ -64,16 +66,27 @@ class DataFile:
     def text(self, seen: Seen = unseen) -> Iterator[str]:
         return read_text(self.path, seen, self.encoding)
 
-    def records(self, seen: Seen = unseen) -> Iterator[tuple[int, Content]]:
+    def records(self, seen: Seen = unseen) -> Iterator[tuple[int, Content | Pair]]:
         """Each with its line, or in Parquet and Arrow its row."""
         for line, stored in self.values(self.fields.may_use, seen):
             try:
-                found = Record(stored, self.fields).content()
-                if not (self.has_answers or isinstance(found, str)):
-                    raise InputError("the record has an answer, and those before it are texts; put it first")
+                found = self._read(Record(stored, self.fields))
             except InputError as error:
                 raise self.refusal(line, error) from None
             yield line, found
+
+    def _read(self, record: Record) -> Content | Pair:
+        """A pair that lacks an answer is left out and counted, as an empty text is."""
+        if self.layout.has_pairs and record.layout.has_pairs:
+            return record.pair() or ""
+        found = record.content()
+        if record.layout.has_pairs or (self.layout.has_pairs and found and not record.lacks_chosen):
+            raise InputError(SOME_PAIRS)
+        if self.layout.has_pairs:
+            return ""
+        if not (self.has_answers or isinstance(found, str)):
+            raise InputError("the record has an answer, and those before it are texts; put it first")
+        return found
 
     def find_layout(self) -> Layout:
         """A file that begins with a text is read on only if the name of an answer occurs in it."""

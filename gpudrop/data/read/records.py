@@ -1,4 +1,4 @@
-"""What a record holds: a text, a prompt and its completion, or a chat.
+"""What a record holds: a text, a prompt and its completion, a chat, or a pair of a chosen and a rejected one.
 
 Each record is read by itself, by the names of its fields. A field whose role is known reaches the model, or the record
 is refused with the flag that settles it. Any other field is passed over.
@@ -78,10 +78,11 @@ class Fields(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A form, and the `fields` that hold it."""
+    """A form, and the `fields` that hold it. If it `has_pairs`, each record is read as two of that form."""
 
     form: Form
     fields: tuple[str, ...] = ()
+    has_pairs: bool = False
 
     def __str__(self) -> str:
         if not self.fields:
@@ -101,6 +102,11 @@ class Completion(NamedTuple):
 
 
 Content = str | Completion | Chat
+
+
+class Pair(NamedTuple):
+    chosen: Completion | Chat
+    rejected: Completion | Chat
 
 
 def has_layout(names: Collection[str], asked: Fields) -> bool:
@@ -148,16 +154,34 @@ class Record:
 
     @property
     def layout(self) -> Layout:
-        return Layout(self._form, tuple(self._names[name] for name in (self._prompt, self._answer) if name))
+        is_compared = self._is_pair and self._asked.objective is None and not self._asked.settled
+        names = [self._prompt, self._answer]
+        if is_compared and self._answer == "chosen":
+            names.append("rejected")
+        return Layout(self._form, tuple(self._names[name] for name in names if name), len(names) > 2)
+
+    @property
+    def lacks_chosen(self) -> bool:
+        return "rejected" in self._values and "chosen" not in self._filled
+
+    def pair(self) -> Pair | None:
+        """The rejected answer is read as the chosen one would be in its place. None if either is not there to learn."""
+        if "rejected" not in self._filled:
+            return None
+        chosen, rejected = self._names["chosen"], self._names["rejected"]
+        swapped = {**self._stored, chosen: self._stored[rejected], rejected: self._stored[chosen]}
+        first, second = self.content(), Record(swapped, self._asked).content()
+        if isinstance(first, str) or isinstance(second, str):
+            return None
+        if type(first) is not type(second):
+            raise InputError(f"{chosen!r} and {rejected!r} must both be texts, or both be messages")
+        return Pair(first, second)
 
     def content(self) -> Content:
+        """Of a pair, the chosen one."""
         if self._form == Form.DOCUMENTS:
             return self._document()
         self._check_media()
-        if self._is_pair and self._asked.objective is None:
-            self._ask(
-                "the record is a pair of a chosen and a rejected answer; to learn the chosen one, give --objective sft"
-            )
         if self._form == Form.CHATS:
             found: Content = self._conversation()
         else:

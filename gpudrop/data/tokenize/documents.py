@@ -20,7 +20,7 @@ from gpudrop.base.errors import InputError
 from gpudrop.data.chat.messages import Chat, Part, Rendered, Written
 from gpudrop.data.read.files import DataFile
 from gpudrop.data.read.formats import read_ids
-from gpudrop.data.read.records import EMPTY_ANSWER, Completion, Content, Form
+from gpudrop.data.read.records import EMPTY_ANSWER, Completion, Content, Form, Pair
 from gpudrop.data.read.text import Seen, unseen
 from gpudrop.data.tokenize.template import ChatError, ChatTemplate, batched
 from gpudrop.data.tokenize.tokenizer import Piece, Tokenizer, split_text
@@ -48,6 +48,7 @@ class Chunk(NamedTuple):
     line: int | None = None
     learned: HostArray | None = None
     keys: bytes = _NO_KEYS
+    is_rejected: bool = False
 
 
 class _Part(NamedTuple):
@@ -146,21 +147,37 @@ class Encoder:
                 notes.append(EMPTY_ANSWER)
             for note in dict.fromkeys(notes):
                 tally.note(note, found[0].line)
-            kept = [(one, end) for one in examples if (end := one.kept(self._context))]
-            beyond = sum(int(one.learned[self._context :].sum()) for one in examples)
             tally.records += 1
-            tally.empty += not kept
-            tally.cut += bool(kept and beyond)
-            tally.added += len(kept[1:])
-            tally.targets_cut += beyond
-            for length in filter(None, (len(one.ids) for one in examples)):
-                tally.lengths[length] = tally.lengths.get(length, 0) + 1
-            for example, end in kept:
-                yield Chunk(example.ids[:end], example.line, example.learned[:end], example.keys)
+            if self._file.layout.has_pairs:
+                yield from self._pair(examples)
+            else:
+                yield from self._each(examples)
         if records.met_text:
             for chunk in self._texts(self._parts(unseen)):
                 tally.texts += chunk.line is not None
                 yield chunk
+
+    def _each(self, examples: "list[Example]") -> Iterator[Chunk]:
+        kept = [(one, end) for one in examples if (end := one.kept(self._context))]
+        beyond = sum(int(one.learned[self._context :].sum()) for one in examples)
+        self.tally.count([len(one.ids) for one in examples], len(kept), beyond)
+        for example, end in kept:
+            yield Chunk(example.ids[:end], example.line, example.learned[:end], example.keys)
+
+    def _pair(self, examples: "list[Example]") -> Iterator[Chunk]:
+        """One document, so that a row holds both. If it must be cut, each has half a row and what the other leaves."""
+        if len(examples) < 2:
+            self.tally.count([], 0, 0)
+            return
+        chosen, rejected = examples
+        room = max(self._context // 2, self._context - len(rejected.ids))
+        first = chosen.kept(room)
+        second = rejected.kept(self._context - first)
+        beyond = int(chosen.learned[first:].sum() + rejected.learned[second:].sum())
+        self.tally.count([len(chosen.ids) + len(rejected.ids)], int(bool(first and second)), beyond)
+        if first and second:
+            yield Chunk(chosen.ids[:first], chosen.line, chosen.learned[:first], chosen.keys)
+            yield Chunk(rejected.ids[:second], None, rejected.learned[:second], is_rejected=True)
 
     def _says_nothing(self, example: "Example") -> bool:
         targets = example.ids[example.learned]
@@ -190,7 +207,7 @@ class Examples:
         self.met_text = False  # a record that is no example
 
     def of(self, file: DataFile, seen: Seen = unseen) -> Iterator[list[Example]]:
-        """Those of each record."""
+        """Those of each record. A pair has two."""
         waiting: deque[bytes] = deque()
 
         def records() -> Iterator[tuple[int, Content]]:
@@ -198,10 +215,18 @@ class Examples:
                 if isinstance(record, str):
                     self.met_text = True
                     continue
-                waiting.append(keys_of(record))
-                yield line, record
+                contents = list(record) if isinstance(record, Pair) else [record]
+                waiting.append(keys_of(contents[0]))
+                yield from ((line, content) for content in contents)
 
-        for examples in self._of(file, records()):
+        found = self._of(file, records())
+        for examples in found:
+            if file.layout.has_pairs:
+                examples += next(found)
+                if len(examples) > 2:
+                    raise file.refusal(
+                        examples[0].line, "the template makes several examples of an answer of this pair"
+                    )
             keys = waiting.popleft()
             yield [example._replace(keys=keys) for example in examples]
 
@@ -335,6 +360,15 @@ class Tally(msgspec.Struct):
     texts: int = 0  # the documents that follow its examples
     lengths: dict[int, int] = {}  # how many examples have each, before any cut
     notes: dict[str, tuple[int, int]] = {}  # how many records each is about, and the line of the first
+
+    def count(self, lengths: Sequence[int], kept: int, beyond: int) -> None:
+        """Of a record's documents so many are `kept`, and so many of their targets lie `beyond` the context."""
+        self.empty += not kept
+        self.cut += bool(kept and beyond)
+        self.added += max(kept - 1, 0)
+        self.targets_cut += beyond
+        for length in filter(None, lengths):
+            self.lengths[length] = self.lengths.get(length, 0) + 1
 
     def note(self, note: str, line: int) -> None:
         count, first = self.notes.get(note, (0, line))

@@ -17,8 +17,8 @@ from gpudrop.base.errors import InputError
 from gpudrop.data.chat.messages import DEFAULT, Chat
 from gpudrop.data.read.files import DataFile, Progress, through
 from gpudrop.data.read.formats import read_ids
-from gpudrop.data.read.records import Completion, Form
-from gpudrop.data.read.text import read_whole
+from gpudrop.data.read.records import Completion, Content, Form, Pair
+from gpudrop.data.read.text import Seen, read_whole, unseen
 from gpudrop.data.tokenize.template import PLAIN
 from gpudrop.data.tokenize.tokenizer import (
     BYTES,
@@ -217,7 +217,15 @@ def for_ids(files: Sequence[DataFile], least: int, progress: Progress) -> Tokeni
 
 
 def _has_chats(file: DataFile) -> bool:
-    return file.has_answers and any(isinstance(record, Chat) for _, record in file.records())
+    return file.has_answers and any(isinstance(record, Chat) for record in _contents(file))
+
+
+def _contents(file: DataFile, seen: Seen = unseen) -> Iterator[Content]:
+    for _, record in file.records(seen):
+        if isinstance(record, Pair):
+            yield from record
+        else:
+            yield record
 
 
 def _texts(files: Sequence[DataFile], progress: Progress) -> Iterator[Iterable[str]]:
@@ -227,7 +235,7 @@ def _texts(files: Sequence[DataFile], progress: Progress) -> Iterator[Iterable[s
         if not file.has_records:
             yield file.text(seen)
             continue
-        for _, record in file.records(seen):
+        for record in _contents(file, seen):
             if isinstance(record, str):
                 yield [record]
             elif isinstance(record, Completion):
