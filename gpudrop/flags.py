@@ -28,6 +28,9 @@ DEFAULT_LORA_LR = 2e-4
 DEFAULT_PREFERENCE_LR = 1e-6
 DEFAULT_PREFERENCE_LORA_LR = 5e-6
 DEFAULT_DPO_BETA = 0.1
+DEFAULT_GENERATIONS = 8
+DEFAULT_SAMPLED_TOKENS = 512
+MOST_VALIDATION_PROMPTS = 128
 DEFAULT_TUNING_CONTEXT = 1024
 DEFAULT_TUNING_EPOCHS = 3
 DEFAULT_EPOCHS = 12  # by which a new model has learned what a small text can teach it
@@ -46,7 +49,7 @@ DEFAULT_ANSWER_TOKENS = 1024
 DEFAULT_PREVIEWS = 5
 
 LORA = ("lora", "lora_alpha", "lora_dropout", "lora_targets", "quantize")
-OBJECTIVES = ("sft", "dpo")
+OBJECTIVES = ("sft", "dpo", "grpo")
 TEMPLATE = ("chat_template", "template_option")
 DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout")
 # These say what the weights are, so a branch keeps its parent's. It may change any other setting.
@@ -281,14 +284,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     objective: Annotated[str | None, Flag(
         OBJECTIVE, "sft learns the answers, and of a pair the chosen one. dpo prefers that to the rejected one. "
-        "FILE.py has a gpudrop.Objective of your own, and is never run unless it is given. "
-        "By default dpo for pairs, and else sft.", _objective, "objective.kind")] = None
+        "grpo learns from rewards. FILE.py has a gpudrop.Objective of your own, and is never run unless it is given. "
+        "By default dpo for pairs, grpo with --reward, and else sft.", _objective, "objective.kind")] = None
     dpo_beta: Annotated[float | None, Flag(
         OBJECTIVE, f"The higher, the closer DPO keeps to the model that it began from. By default {DEFAULT_DPO_BETA}.",
         _positive, "objective.beta")] = None
     sft_weight: Annotated[float | None, Flag(
         OBJECTIVE, "Adds so much of the chosen answers' cross-entropy to DPO's loss. By default 0.",
         _size, "objective.sft_weight")] = None
+    reward: Annotated[str | None, Flag(
+        OBJECTIVE, "Train by GRPO. exact compares with each record's own answer, and FILE.py has functions named "
+        "reward*. It is never run unless it is given.", _name, "objective.reward")] = None
+    generations: Annotated[int | None, Flag(
+        OBJECTIVE, f"The answers that GRPO samples for each prompt. By default {DEFAULT_GENERATIONS}.",
+        partial(checks.whole, least=2, most=2**12), "objective.generations")] = None
+    max_tokens: Annotated[int | None, Flag(
+        OBJECTIVE, f"The most tokens of one of those. By default {DEFAULT_SAMPLED_TOKENS}.",
+        _count, "objective.max_tokens")] = None
+    temperature: Annotated[float | None, Flag(
+        OBJECTIVE, "Divides the logits that they are drawn from. By default 1, whatever the model's own.",
+        partial(checks.real, least=0.01, most=100), "objective.temperature")] = None
 
     batch: Annotated[int | None, Flag(
         UPDATES, "Rows in a microbatch. By default the preset's.", _count, "batching.batch")] = None
@@ -309,8 +324,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _one_of("adamw", "muon"), "optimizer.kind")] = "adamw"
     lr: Annotated[float | None, Flag(
         OPTIMIZER, f"The peak learning rate. By default {DEFAULT_LR}, {DEFAULT_TUNING_LR} in a fine-tune, and "
-        f"{DEFAULT_LORA_LR} with adapters; under DPO, {DEFAULT_PREFERENCE_LR} and {DEFAULT_PREFERENCE_LORA_LR}. "
-        f"A new model with Muon takes {DEFAULT_MUON_LR} * sqrt(128 / width).",
+        f"{DEFAULT_LORA_LR} with adapters; under DPO and GRPO, {DEFAULT_PREFERENCE_LR} and "
+        f"{DEFAULT_PREFERENCE_LORA_LR}. A new model with Muon takes {DEFAULT_MUON_LR} * sqrt(128 / width).",
         _positive, "schedule.lr")] = None
     schedule: Annotated[str | None, Flag(
         OPTIMIZER, "How the rate falls after the warm-up: cosine, linear, constant, or wsd (constant, then linear "

@@ -29,6 +29,7 @@ VALIDATION = "validation.safetensors"
 TOKENIZER = "tokenizer.json"
 BEST = "@best"
 SNAPSHOTS = "snapshots"
+SAMPLES = "samples"
 REPORT = "report.png"
 _BEFORE_THE_RECORD = {disk.LOCK, JOURNAL, VALIDATION, TOKENIZER}
 _KEPT = re.compile(files.KEPT + "[0-9a-f]{16}")
@@ -49,14 +50,16 @@ class Run:
         stamp = self.record.code
         if stamp is not None and stamp.name.endswith(".py"):
             flags = (*(code_flags(code) or code_flags(stamp.name)), *flags)
-        return command_line(name, self.folder, *self.objective_flags, *flags)
+        return command_line(name, self.folder, *self.objective_flags(), *flags)
 
-    @property
-    def objective_flags(self) -> list[str]:
-        name = self.record.recipe.objective.name
-        if name is None or not name.endswith(".py"):
-            return []
-        return ["--objective", name]
+    def objective_flags(self, *, rewarded: bool = True) -> list[str]:
+        """Those that give its objective's code again. A replay is not `rewarded`."""
+        objective = self.record.recipe.objective
+        if objective.name is not None and objective.name.endswith(".py"):
+            return ["--objective", objective.name]
+        if rewarded and objective.reward is not None and objective.reward.endswith(".py"):
+            return ["--reward", objective.reward]
+        return []
 
 
 def check_unused(folder: Path, code: object = None) -> None:
@@ -129,7 +132,7 @@ def discard_run(folder: Path) -> None:
     with suppress(OSError):
         # In this order, what is left at any moment is a run that can be resumed, or a free folder.
         kept = filter(_KEPT.fullmatch, os.listdir(folder))
-        for name in (SNAPSHOTS, REFERENCE, RECORD, JOURNAL, VALIDATION, TOKENIZER, *kept):
+        for name in (SNAPSHOTS, SAMPLES, REFERENCE, RECORD, JOURNAL, VALIDATION, TOKENIZER, *kept):
             disk.remove(folder / name)
 
 

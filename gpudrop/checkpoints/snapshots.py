@@ -70,15 +70,19 @@ class Snapshots:
         if best is None:
             return None
         last = max(losses)
+        what, worsened, sign = "loss", "raised", 1
+        if self._run.record.recipe.objective.kind == "grpo":
+            what, worsened, sign = "reward", "lowered", -1
+        shown = {step: f"{sign * loss:.4f}" for step, loss in losses.items()}
         if losses[best] >= losses.get(0, math.inf) + _CLEARLY:
             return (
-                f"training has only raised the validation loss, from {losses[0]:.4f} to {losses[best]:.4f} at best; "
+                f"training has only {worsened} the validation {what}, from {shown[0]} to {shown[best]} at best; "
                 "try a lower --lr"
             )
         if losses[last] < losses[best] + _CLEARLY:
             return None
         return (
-            f"the validation loss was {losses[best]:.4f} after update {best:,}, and {losses[last]:.4f} after "
+            f"the validation {what} was {shown[best]} after update {best:,}, and {shown[last]} after "
             f"update {last:,}; {self._run.folder}{BEST} names the better model"
         )
 

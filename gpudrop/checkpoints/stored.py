@@ -119,11 +119,10 @@ class StoredModel(ABC):
         return dtype
 
     def validation(self) -> Corpus | None:
-        """To take the cross-entropy of."""
-        if self.run is None:
+        """To take the cross-entropy of, which prompts with no answers do not have."""
+        if self.run is None or self.run.record.recipe.objective.kind == "grpo":
             return None
-        corpus = read_validation(self.run)
-        return corpus and corpus.without_rejected()
+        return read_validation(self.run)
 
     @cached_property
     def reference(self) -> Base:

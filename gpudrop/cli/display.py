@@ -99,11 +99,15 @@ class Display(Callback):
 
     def on_update(self, metrics: Metrics) -> None:
         if metrics.val_loss_before is not UNSET:
-            terminal.note(_validation(metrics, "_before"))
+            terminal.note(self._validation(metrics, "_before"))
         self._recent.append(metrics)
         pairs = list(itertools.pairwise(self._recent))
         seconds = sum(after.seconds for _, after in pairs)
-        own = [f"{name} {_short(value)}  " for name, value in metrics.unvalidated().figures.items()]
+        own = [
+            f"{name} {_short(value)}  "
+            for name, value in metrics.unvalidated().figures.items()
+            if "/" not in name
+        ]
         figures = (
             f"{''.join(own)}loss {terminal.figure(metrics.loss)}  rate {metrics.lr:.2e}  "
             f"gradient norm {terminal.figure(metrics.grad_norm)}"
@@ -115,10 +119,25 @@ class Display(Callback):
                 figures += f"  {speed / self._peak:.0%} of peak"
         self._meter.show(metrics.step, figures)
         if metrics.val_loss is not None:
-            terminal.note(_validation(metrics))
+            terminal.note(self._validation(metrics))
 
     def on_save(self, step: int) -> None:
         self._saved = step
+
+    def _judged(self, loss: float) -> tuple[str, str]:
+        """What a validation measures, and its figure."""
+        if self._run is not None and self._run.record.recipe.objective.kind == "grpo":
+            return "reward", f"{-loss:.4f}"
+        return "loss", f"{loss:.4f}"
+
+    def _validation(self, metrics: Metrics, when: str = "") -> str:
+        """`when` is "_before" for the one before the update."""
+        what, *parts = self._judged(metrics.line()[f"val_loss{when}"])
+        for key, value in metrics.figures.items():
+            name = key.removeprefix("val_").removesuffix("_before")
+            if key == f"val_{name}{when}" and name != what:
+                parts.append(f"{name} {_short(value)}")
+        return f"Validation {what} {when[1:] or 'after'} update {metrics.step:,}: {', '.join(parts)}"
 
     def _summary(self) -> str:
         """What is on the disk, and how to go on if the run is not finished."""
@@ -130,27 +149,18 @@ class Display(Callback):
             last = self._recent[-1]
             text = f"Saved {folder} after update {last.step:,}: loss {terminal.figure(last.loss)}"
             if last.val_loss is not None:
-                text += f", validation loss {last.val_loss:.4f}"
+                text += ", validation {} {}".format(*self._judged(last.val_loss))
                 # There is one for the start if the run began from weights that had been trained.
                 start = self._run.record.start.updates
                 before = validations(read_journal(folder / JOURNAL, through=start + 1)).get(start)
                 if before is not None:
-                    text += f", from {before:.4f} at the start"
+                    text += f", from {self._judged(before)[1]} at the start"
         worse = Snapshots(self._run).worse_than_best(self._saved)
         if worse:
             text += f"\n{worse[0].upper()}{worse[1:]}"
         if self.finished:
             return text
         return f"{text}\nTo go on: {self._run.command('resume', code=self._code)}"
-
-
-def _validation(metrics: Metrics, when: str = "") -> str:
-    """`when` is "_before" for the one before the update."""
-    parts = [f"{metrics.line()[f'val_loss{when}']:.4f}"]
-    for name, value in metrics.figures.items():
-        if name.startswith("val_") and name.endswith("_before") == bool(when):
-            parts.append(f"{name.removeprefix('val_').removesuffix(when)} {_short(value)}")
-    return f"Validation loss {when[1:] or 'after'} update {metrics.step:,}: {', '.join(parts)}"
 
 
 def _short(value: float | None) -> str:
@@ -196,6 +206,9 @@ def _updates(run: Run, step: int) -> str:
         f"{run.folder}, {terminal.counted(settings.steps or 0, 'update')} of "
         f"{settings.every} x {settings.batch} x {settings.context} tokens, recompute {settings.recompute}"
     )
+    if settings.generations:
+        prompts = terminal.counted(settings.every * (settings.batch or 1), "prompt")
+        text += f", by GRPO with {settings.generations} answers of up to {settings.max_tokens:,} tokens to {prompts}"
     if settings.objective == "dpo":
         text += f", by DPO with beta {settings.dpo_beta:g}"
     if settings.eval_every and run.record.validation:

@@ -1,5 +1,6 @@
 """The commands that look into runs: `replay`, `diff` and `report`."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -37,7 +38,8 @@ def replay(
             progress=meter.follow,
         )
     sections = (
-        "\n".join(lines(replay)) for lines in (_batch, _worst_tokens, _gradient_norms, _tickets, _verdict)
+        "\n".join(lines(replay))
+        for lines in (_batch, _samples, _worst_tokens, _gradient_norms, _tickets, _verdict)
     )
     terminal.result("\n\n".join(filter(None, sections)))
     if replay.mismatch:
@@ -45,11 +47,23 @@ def replay(
 
 
 def _batch(replay: "gd.Replay") -> Iterator[str]:
-    yield "Batch (microbatch.row, file:line, text)"
+    if replay.passages:
+        yield "Batch (microbatch.row, file:line, text)"
     yield from terminal.columns(
         (f"{piece.microbatch}.{piece.row}", f"{piece.source}:{piece.line}", repr(piece.text))
         for piece in replay.passages
     )
+
+
+def _samples(replay: "gd.Replay") -> Iterator[str]:
+    if replay.samples:
+        yield "Prompts (file:line, text) and their answers (reward, advantage, text)"
+    groups = itertools.groupby(replay.samples, lambda pair: (pair[1].source, pair[1].line, pair[0]))
+    for (source, line, prompt), group in groups:
+        yield f"{source}:{line}  {prompt!r}"
+        for _, one in group:
+            cut = "" if one.ended else "  (cut short)"
+            yield f"  {terminal.figure(one.reward):>8}  {one.advantage:+.3f}  {one.text!r}{cut}"
 
 
 def _worst_tokens(replay: "gd.Replay") -> Iterator[str]:

@@ -80,7 +80,9 @@ def train(
 
 # The settings that it cannot change are hidden, and are there to be refused with advice.
 @options.with_flags(
-    *options.settings_flags(lambda name: FLAGS[name].changeable or name == "objective", defaults=False)
+    *options.settings_flags(
+        lambda name: FLAGS[name].changeable or name in ("objective", "reward"), defaults=False
+    )
 )
 def resume(
     run: options.Run,

@@ -15,7 +15,7 @@ from gpudrop.backend.dtypes import HostArray
 from gpudrop.base.records import Strict
 from gpudrop.base.rng import Generator, Purpose
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.packing import windows_of
+from gpudrop.data.packing import Alone, windows_of
 from gpudrop.model.batch import Batch
 
 PILE = 2**18  # the most windows that are sorted at once
@@ -26,11 +26,14 @@ class Shuffled:
 
     An epoch holds every target once. It cuts the windows at its own shift, and takes them in its own order.
     The windows of a large corpus are first dealt into piles, like cards, and the piles are shuffled one by one.
+    Prompts are `alone` in their rows, to leave room for their answers.
     """
 
-    def __init__(self, corpus: Corpus, *, rows: int, context: int, every: int, seed: int) -> None:
+    def __init__(
+        self, corpus: Corpus, *, rows: int, context: int, every: int, seed: int, alone: bool = False
+    ) -> None:
         self._corpus, self._seed = corpus, seed
-        self.windows = windows_of(corpus, context)
+        self.windows = Alone(corpus, context) if alone else windows_of(corpus, context)
         self._count = self.windows.count
         self.shape = (min(rows, self._count), context)
         self.pace = Pace(self._count, self.shape[0], every)
@@ -61,12 +64,17 @@ class Shuffled:
         """The epoch of an update. Both count from 1."""
         return self.pace.after(step - 1).epoch + 1
 
-    def _places(self, index: int) -> HostArray:
+    def windows_of(self, index: int) -> list[int]:
+        """Those of a microbatch."""
         epoch, turns = self.pace.rows_of(index)
+        return [self._window(epoch, turn) for turn in turns]
+
+    def _places(self, index: int) -> HostArray:
+        epoch, _ = self.pace.rows_of(index)
         rows, context = self.shape
         shifts = Generator.for_purpose(self._seed, Purpose.PACKING, cursor=epoch)
         shift = int(shifts.words(1)[0]) % context
-        return self.windows.places([self._window(epoch, turn) for turn in turns], rows, shift)
+        return self.windows.places(self.windows_of(index), rows, shift)
 
     def _window(self, epoch: int, turn: int) -> int:
         pile = bisect_right(self._pile_starts, turn) - 1

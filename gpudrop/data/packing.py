@@ -62,6 +62,19 @@ class _Tiled(Windows):
         return shift + np.arange(first, min(first + self.context, len(self._corpus)))
 
 
+class Alone(Windows):
+    """A window for each document, in their order."""
+
+    packing = "one to a row"
+
+    def __init__(self, corpus: Corpus, context: int) -> None:
+        super().__init__(corpus, context)
+        self.count = len(corpus.starts)
+
+    def _held(self, window: int, shift: int) -> HostArray:
+        return np.arange(*self._corpus.bounds(window, 1))
+
+
 class _BestFit(Windows):
     """A table on the disk has the window, the first token and the end of each part, sorted by window."""
 

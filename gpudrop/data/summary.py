@@ -85,7 +85,9 @@ def previews(whole: Prepared, tokenizer: Tokenizer, context: int | None, count: 
         with ChatTemplate(tokenizer) as template:
             found: Iterator[list[Preview]]
             found = ([_of_document(whole, one, tokenizer, context)] for one in _texts(whole, index))
-            if file.has_answers:
+            if file.is_asked:
+                found = ([_of_prompt(whole, one, tokenizer)] for one in whole.documents(index))
+            elif file.has_answers:
                 records = Examples(tokenizer, template, context).of(file)
                 examples = ([_of_example(str(file), one, context) for one in some] for some in records)
                 found = itertools.chain(examples, found)
@@ -126,6 +128,13 @@ def _of_example(source: str, example: Example, context: int) -> Preview:
     spans = list(zip(places[::2], places[1::2], strict=True))
     is_cut = bool(example.learned[context:].any())
     return Preview(source=source, line=example.line, text=example.text, spans=spans, is_cut=is_cut)
+
+
+def _of_prompt(whole: Prepared, document: int, tokenizer: Tokenizer) -> Preview:
+    first, end = whole.corpus.bounds(document, 1).tolist()
+    source, line = whole.source(first, tokenizer)
+    text = "".join(tokenizer.decode(whole.corpus.tokens[first : end - 1].tolist()))
+    return Preview(source=source, line=line, text=text, spans=[], is_cut=False)
 
 
 def _of_document(whole: Prepared, document: int, tokenizer: Tokenizer, context: int) -> Preview:

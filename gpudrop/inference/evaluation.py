@@ -75,9 +75,11 @@ def score(
     )
     if objective is not None:
         checks.one_of("--objective", objective, ["sft"])
+    elif stored.run is None or stored.run.record.recipe.objective.kind != "dpo":
+        objective = "sft"
     if context is not None:
         length = checks.whole("--context", context, most=2**20)
-    finder = finder_for(stored, text_field, prompt_field, completion_field, ignore, encoding, "sft")
+    finder = finder_for(stored, text_field, prompt_field, completion_field, ignore, encoding, objective)
     files = finder.find(as_paths(data), VALIDATION)
     finder.check_used(files)
     corpus: Corpus | None
@@ -95,6 +97,7 @@ def score(
         corpus = stored.validation()
     if corpus is None:
         raise InputError(f"{Path(model)} has no validation split; name the text files to evaluate")
+    corpus = corpus.without_rejected()
     if not corpus.targets:
         raise InputError("the data is too short to hold a target, which takes two tokens")
     # The run's own microbatch is known to fit, and gives the bits of its journal.

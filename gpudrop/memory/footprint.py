@@ -145,7 +145,7 @@ def update_cost(spec: JobSpec) -> Cost:
     more_lanes = spec.lane_count - lanes if length > 1 else 0
     for cost in steps[2:4]:
         update = update.plus(cost, more_lanes)
-    return update.plus(steps[-1], spec.every - (lanes + more_lanes) * length)
+    return update.plus(steps[-1], spec.microbatches - (lanes + more_lanes) * length)
 
 
 def of_inference(
@@ -205,7 +205,7 @@ def _most_laden(dealt: list[Share], matrices: frozenset[str]) -> set[int]:
 
 def _alone(spec: JobSpec, backend: DryBackend, batch: Batch) -> Footprint:
     lanes, length = 1, 1
-    if spec.every > 1:
+    if spec.microbatches > 1:
         lanes, length = _telling_steps(spec)
     trainer = _trainer(spec, backend, lanes, length)
     trainer.epoch([batch] * (lanes * length))
@@ -214,10 +214,12 @@ def _alone(spec: JobSpec, backend: DryBackend, batch: Batch) -> Footprint:
     kept = model.network.arena().largest.kept
     trainer.epoch(_with_fewer_targets(spec, batch))
     trainer.evaluate([batch])
-    cache = model.cache()
-    for prompt in heaviest_lengths(spec.config.context):
-        cache.clear()
-        model.decode(batch.inputs[:1, :prompt], cache)
+    sampler = spec.objective._rehearse(model.network)
+    if sampler is None:
+        cache = model.cache()
+        for prompt in heaviest_lengths(spec.config.context):
+            cache.clear()
+            model.decode(batch.inputs[:1, :prompt], cache)
     return _held(backend, model.network.arena().largest, kept)
 
 
@@ -235,20 +237,23 @@ def _telling_steps(spec: JobSpec) -> tuple[int, int]:
 def _trainer(spec: JobSpec, backend: DryBackend, lanes: int, length: int) -> Trainer:
     """Its group is still open after so many lanes of this length."""
     buffers = lanes if length > 1 else min(spec.lane_count, 2)
-    return replace(spec, every=lanes * length + 1, lanes=buffers).trainer(backend)
+    return replace(spec, every=lanes * length + 1, samples=1, lanes=buffers).trainer(backend)
 
 
 def _of_rank(ranks: DryRanks, spec: JobSpec, backend: DryBackend, batch: Batch) -> Footprint:
     """It goes as far as its own first step, and its own first batch of an evaluation."""
     member = Member(ranks, spec, backend, spec.new_dropout())
-    starts = lane_starts(spec.every, spec.lane_count)
+    starts = lane_starts(spec.microbatches, spec.lane_count)
     steps = 1 if spec.cut else starts[: ranks.rank + 1][-1] + 1
     member.epoch([batch] * steps)
     member.fingerprint()
     kept = member.model.network.arena().largest.kept
     member.epoch(_with_fewer_targets(spec, batch) * steps)
     member.summed_losses([batch] * (ranks.rank + 1))
-    return _held(backend, member.model.network.arena().largest, kept)
+    sampler = ranks.rank == 0 and spec.objective._rehearse(member.model.network)
+    used = _held(backend, member.model.network.arena().largest, kept)
+    del sampler  # only now, as its memory goes with it
+    return used
 
 
 def _with_fewer_targets(spec: JobSpec, batch: Batch) -> list[Batch]:

@@ -1,5 +1,6 @@
 """The one loop over tokens: rows of text that grow side by side, each of which gives its place to the next."""
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -96,6 +97,13 @@ class TextGenerator:
         self._seen = None
         if self._choice.penalty != 1:
             self._seen = backend.reserve((rows, vocab), np.dtype(np.uint8), "kv_cache")
+
+    def choosing(self, sampling: Sampling) -> "TextGenerator":
+        """Another in the same memory, which gives one sample for each prompt. It has no penalty if this has none."""
+        other = copy.copy(self)
+        other._choice, other.samples = sampling.choice(self.network.config.vocab_size), 1
+        other._programs = Programs(self.network.arena())
+        return other
 
     def answers(self, prompts: Iterable[Prompt], seed: int) -> Iterator[Answer]:
         """Each prompt's samples, in the order in which they end. A prompt is asked for only when a row is free."""

@@ -94,7 +94,7 @@ class Leader:
     def epoch(self, batches: Iterable[Any]) -> list[Update]:
         updates: list[Update] = []
         if self.spec.cut is None:
-            for group in self._checked(batches, self.spec.every):  # whole, so that all start at once
+            for group in self._checked(batches, self.spec.microbatches):  # whole, so that all start at once
                 updates += self.everywhere(Member.epoch, group)
         else:  # its sides may close their groups after different microbatches
             for batch in batches:

@@ -50,12 +50,12 @@ class Member:
         exchange = None
         if cut is None:
             regions = [share.region(network.weights) for share in self.shares]
-            starts = lane_starts(spec.every, spec.lane_count)
+            starts = lane_starts(spec.microbatches, spec.lane_count)
             exchange = Exchange(ranks, self.link, part.optimizer.spans[0], regions, starts)
         team = Pool(ranks, spec, backend, exchange)
         parts = scheduled([part], spec.schedule)
         updater = Updater(
-            self._pieces, parts, spec.every, spec.lanes, spec.clip, team, spec.objective.figures
+            self._pieces, parts, spec.microbatches, spec.lanes, spec.clip, team, spec.objective.figures
         )
         # With a cut, a microbatch meets the other side on its way, which a graph cannot do.
         self._passes = DecoderPasses(self.model, dropout, capture=cut is None, objective=spec.objective)

@@ -136,7 +136,7 @@ def _placed(name: str, value: Any, folder: Path) -> Any:
         return [_beside(folder, path) for path in value]
     if name in ("val", "chat_template") or name in _PATHS:
         return _beside(folder, value)
-    if name == "objective" and value.endswith(".py"):
+    if (name == "objective" and value.endswith(".py")) or (name == "reward" and value != "exact"):
         return _beside(folder, value)
     if name in _NOT_PATHS and value not in _NOT_PATHS[name]:
         beside = _beside(folder, value)

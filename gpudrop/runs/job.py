@@ -19,6 +19,7 @@ from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.order import Shuffled
 from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.data.read.finding import Finder
+from gpudrop.data.read.sets import VALIDATION
 from gpudrop.data.splits import Files, Split, Splits, changes_since, is_there, located
 from gpudrop.data.store import READING, Prepared, prepare
 from gpudrop.data.tokenize.tokenizer import Tokenizer
@@ -30,8 +31,10 @@ from gpudrop.model.code import GivenCode, as_code
 from gpudrop.model.files import Source
 from gpudrop.model.weight import Values, first_values
 from gpudrop.runs.environment import environment
+from gpudrop.runs.rollouts import Exam
 from gpudrop.training.objective import NEXT_TOKEN, GivenObjective
 from gpudrop.training.recipe import Recipe
+from gpudrop.training.rewards import GivenReward
 from gpudrop.training.spec import Cut, JobSpec
 
 _READ_OTHERWISE = (
@@ -41,7 +44,10 @@ _READ_OTHERWISE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """Of its `settings` only those count that the recipe does not hold. `base` is there if it has been opened."""
+    """Of its `settings` only those count that the recipe does not hold. `base` is there if it has been opened.
+
+    Under GRPO it has an `exam`, unless it is only to repeat the updates whose samples the run has kept.
+    """
 
     recipe: Recipe
     identity: str
@@ -53,6 +59,7 @@ class Job:
     placement: Placement
     noted: Bases
     base: StoredModel | None = None
+    exam: Exam | None = None
 
     @property
     def model(self) -> Architecture:
@@ -75,12 +82,16 @@ class Job:
 
     @property
     def environment(self) -> Environment:
-        return environment(self.backend) | self.rows
+        found = environment(self.backend) | self.rows
+        if self.exam is not None:
+            found |= self.exam.hashes
+        return found
 
     def drift_from(self, run: Run, step: int) -> list[Difference]:
         """How this job differs from the one that made an update of a run."""
-        found = []
-        for one in drift_between(run.record.environment_of(step), self.environment):
+        found, then = [], run.record.environment_of(step)
+        unused = {name: then[name] for name in then.keys() & {"reward", "records"}}
+        for one in drift_between(then, unused | self.environment):
             found.append(one._replace(name=_READ_OTHERWISE) if one.name == "data" else one)
         return found
 
@@ -114,6 +125,7 @@ def reopen(
     progress: Progress = unwatched,
     ranks: int = 1,
     objective: GivenObjective | None = None,
+    reward: GivenReward | None = None,
     **changes: Any,
 ) -> Job:
     """The job of a stored run, whose recipe is read and never worked out again.
@@ -129,7 +141,8 @@ def reopen(
         if not is_there(path):
             raise InputError(f"the run's data is not at {path}; say where it is with --data")
     fields = recipe.fields._replace(settled=recipe.data.reading < READING)
-    files = Files.find(Finder(fields, recipe.data.encoding, insist=False), paths)
+    finder = Finder(fields, recipe.data.encoding, insist=False)
+    files = Files.find(finder, paths)
 
     model = recipe.model.architecture(as_code(code), run.folder)
     spec = recipe.spec(
@@ -155,8 +168,14 @@ def reopen(
         context=model.config.context,
         every=batching.every,
         seed=recipe.seed,
+        alone=spec.samples > 1,
     )
+    exam = None
+    if reward is not None:
+        val = finder.find(filter(None, [settings.val]), VALIDATION)
+        exam = Exam.of(reward, splits, val, tokenizer, model.config.context)
     return Job(
+        exam=exam,
         recipe=recipe,
         identity=record.identity,
         settings=settings,

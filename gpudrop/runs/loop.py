@@ -23,6 +23,7 @@ from gpudrop.model.batch import Batch
 from gpudrop.runs.analysis.report import report
 from gpudrop.runs.callbacks import Callback
 from gpudrop.runs.stepper import Stepper
+from gpudrop.training.feed import FeedError
 from gpudrop.training.passes import Evaluation
 
 _UPDATES = 10
@@ -61,6 +62,11 @@ class Loop:
             except NonFiniteError as error:
                 leave_report(self._run)
                 raise self._diverged(error) from error
+            except FeedError:
+                if self._trainer.updates not in self._snapshots.steps():
+                    self._save()
+                leave_report(self._run)
+                raise
             leave_report(self._run)
 
     def _tell_preparing(self, done: int, total: int) -> None:
@@ -78,10 +84,13 @@ class Loop:
             except NonFiniteError:
                 self._enter(metrics)
                 raise _SpoiledError from None
+            except FeedError:
+                self._enter(metrics)
+                raise
             with self._saving_if_output_fails(step):
                 self._enter(metrics)
             warning = self._divergence.warning(step, metrics.loss)
-            if warning:
+            if warning and self._settings.objective != "grpo":  # whose loss says nothing of its progress
                 _log.warning("%s", warning)
             if self._is_best(metrics) or self._save_is_due(step) or step == last or stop.signal:
                 self._save()
@@ -156,7 +165,12 @@ class Loop:
         if not isinstance(error, _SpoiledError):  # so it was the next that failed
             step += 1
         replay = command_line(
-            "replay", self._run.folder, "--step", step, *self._model.flags, *self._run.objective_flags
+            "replay",
+            self._run.folder,
+            "--step",
+            step,
+            *self._model.flags,
+            *self._run.objective_flags(rewarded=False),
         )
         return NonFiniteError(
             f"update {step:,} gave values that are NaN or infinite, and no snapshot holds them; "

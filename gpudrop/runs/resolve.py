@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -36,6 +37,7 @@ from gpudrop.dropout.policy import DropoutRecipe
 from gpudrop.flags import (
     DEFAULT_DPO_BETA,
     DEFAULT_EPOCHS,
+    DEFAULT_GENERATIONS,
     DEFAULT_LORA_LR,
     DEFAULT_LR,
     DEFAULT_MOMENTUM,
@@ -43,6 +45,7 @@ from gpudrop.flags import (
     DEFAULT_MUON_WARMUP,
     DEFAULT_PREFERENCE_LORA_LR,
     DEFAULT_PREFERENCE_LR,
+    DEFAULT_SAMPLED_TOKENS,
     DEFAULT_STEPS,
     DEFAULT_TUNING_EPOCHS,
     DEFAULT_TUNING_LR,
@@ -50,6 +53,7 @@ from gpudrop.flags import (
     DEFAULT_VAL_TOKENS,
     DEFAULT_WARMUP,
     MOST_TOKENS_UNASKED,
+    MOST_VALIDATION_PROMPTS,
     Settings,
     usual_eval_every,
 )
@@ -64,13 +68,25 @@ from gpudrop.runs.cautions import warn_if_little_is_seen, warn_of_fine_tuning, w
 from gpudrop.runs.config_file import NOT_SETTINGS
 from gpudrop.runs.job import Job, budget_of, over_ranks, placed
 from gpudrop.runs.origin import FineTune, Inherited, Origin, Preset
+from gpudrop.runs.rollouts import Exam, needed_reward
+from gpudrop.training.grpo import decoding_rows
 from gpudrop.training.lanes import DEFAULT_LANES
 from gpudrop.training.objective import GivenObjective, Objective, own_objective
 from gpudrop.training.recipe import Batching, ObjectiveRecipe, Parent, Recipe, job_spec
+from gpudrop.training.rewards import GivenReward
 from gpudrop.training.spec import JobSpec
 
 _PRESET_ROWS = {"reference": 16, "bridge": 8, "tiny": 12}  # larger presets take one row at a time
-_OF_OBJECTIVES: dict[str, dict[str, float]] = {"dpo": {"dpo_beta": DEFAULT_DPO_BETA, "sft_weight": 0.0}}
+_OF_OBJECTIVES: dict[str, dict[str, float | None]] = {
+    "dpo": {"dpo_beta": DEFAULT_DPO_BETA, "sft_weight": 0.0},
+    "grpo": {
+        "reward": None,
+        "generations": DEFAULT_GENERATIONS,
+        "max_tokens": DEFAULT_SAMPLED_TOKENS,
+        "temperature": 1.0,
+    },
+}
+_USUAL_PROMPT = 256  # tokens, for a plan with no data
 
 _log = logging.getLogger(__name__)
 
@@ -88,6 +104,11 @@ class Resolution:
         self._own: GivenObjective | None = None  # only what is given is ever run
         if isinstance(flags.get("objective"), Objective) or str(flags.get("objective")).endswith(".py"):
             self._own, flags["objective"] = flags["objective"], "own"
+        self._reward: GivenReward | None = flags.get("reward")
+        if self._reward is not None:
+            flags = {"objective": "grpo"} | {name: one for name, one in flags.items() if one is not None}
+            if not isinstance(self._reward, str | os.PathLike):
+                flags["reward"] = "functions"
         self.branch: Branch | None = None
         if given.get("from_run") is None:
             self.asked = Settings.of(**flags)
@@ -137,6 +158,7 @@ class Resolution:
             raise InputError(
                 f"name the DATA to fine-tune {asked.model} on, as in `gpudrop train chats.jsonl --model ...`"
             )
+        reward = self._reward_to_run()
         self.placement(origin.foreseen(), backend, ranks).check()  # before any time goes into the data
         model = origin.learning(self.model, self.splits.training)
         placement = self.placement(model, backend, ranks)
@@ -152,7 +174,7 @@ class Resolution:
         self._warn(recipe, batches)
 
         identity = digest(recipe.facts())
-        spec = recipe.spec(model, backend.card, identity, self._objective)
+        spec = recipe.spec(model, backend.card, identity, placement.spec.objective)
         # The recipe has the batching and the length now, so what only chose those is not stored.
         settings = asked.replaced(
             tokenizer=origin.tokenizer_name, tokens_per_update=None, epochs=None, lanes=None
@@ -161,7 +183,11 @@ class Resolution:
             settings = settings.replaced(eval_every=usual_eval_every(recipe.schedule.steps))
         if asked.val is not None:
             settings = settings.replaced(val=self.files.val_location(asked.val))
+        exam = None
+        if reward is not None:
+            exam = Exam.of(reward, self.splits, self.files.val, origin.tokenizer, model.config.context)
         return Job(
+            exam=exam,
             recipe=recipe,
             identity=identity,
             settings=settings,
@@ -181,6 +207,9 @@ class Resolution:
         model = self.origin.architecture
         if not self._context_follows_data:
             return model
+        if self.asked.max_tokens is not None:
+            most = max(self.origin.most_context, model.config.context)
+            return model.with_context(min(context_for(self._corpora, 1, most) + self.asked.max_tokens, most))
         power_of_two = self.asked.tokens_per_update is not None  # which a row must divide
         context = context_for(
             self._corpora, model.config.context, self.origin.most_context, power_of_two=power_of_two
@@ -192,6 +221,8 @@ class Resolution:
     def foreseen(self) -> Architecture:
         """The model, with no pass over the data unless its context or its adapter's rows depend on that."""
         model = self.model if self._context_follows_data else self.origin.foreseen()
+        if self.asked.max_tokens is not None and not (self._cuts or self.files.data):
+            model = model.with_context(_USUAL_PROMPT + self.asked.max_tokens)
         return self.origin.learning_at_most(model, lambda: self._whole.corpus)
 
     def spec(self, model: Architecture, backend: Backend) -> JobSpec:
@@ -204,8 +235,11 @@ class Resolution:
         dtype, dropout = backend.dtype(asked.dtype).name, DropoutRecipe(**asked.within("dropout"))
         if self.origin.stored is not None:
             dtype = self.origin.stored.dtype_on(backend, asked.dtype)
+        objective = self._own_objective
+        if objective is None:
+            objective = self._objective_recipe(batch * every, model.config.context).objective(None, None)
         return job_spec(
-            model, backend.card, dtype, self._optimizer, dropout.policy(asked.seed), batching, self._objective
+            model, backend.card, dtype, self._optimizer, dropout.policy(asked.seed), batching, objective
         )
 
     def placement(self, model: Architecture, backend: Backend, ranks: int) -> Placement:
@@ -237,6 +271,8 @@ class Resolution:
         fraction = self.asked.val_fraction
         if fraction is None and held_out != "files":
             fraction = min(DEFAULT_VAL_FRACTION, DEFAULT_VAL_TOKENS / len(whole.corpus))
+            if self.asked.objective == "grpo":
+                fraction = min(DEFAULT_VAL_FRACTION, MOST_VALIDATION_PROMPTS / len(whole.corpus.starts))
         splits = Splits.of(whole, context, held_out, fraction, counts)
         warn_of_outliers(splits.left_out, context)
         if held_out == "files":
@@ -262,7 +298,12 @@ class Resolution:
 
     def batches(self, corpus: Corpus, spec: JobSpec) -> Shuffled:
         return Shuffled(
-            corpus, rows=spec.batch, context=spec.config.context, every=spec.every, seed=self.asked.seed
+            corpus,
+            rows=spec.batch,
+            context=spec.config.context,
+            every=spec.every,
+            seed=self.asked.seed,
+            alone=spec.samples > 1,
         )
 
     def steps(self, batches: Shuffled) -> int:
@@ -341,7 +382,7 @@ class Resolution:
                 adaptation=origin.adaptation(model),
             ),
             data=self._data(),
-            objective=self._objective_recipe,
+            objective=self._objective_recipe(spec.batch * spec.every, model.config.context),
             batching=Batching(**batching),
             optimizer=self._optimizer,
             schedule=self._schedule(model, steps),
@@ -386,6 +427,8 @@ class Resolution:
             raise InputError(
                 f"DPO takes records with `chosen` and `rejected`, and {self.files.all[0]} has none"
             )
+        if kind == "grpo":
+            _check_for_grpo(asked, self.files)
         chosen: dict[str, Any] = {"objective": kind}
         for owner, defaults in _OF_OBJECTIVES.items():
             for name, default in defaults.items():
@@ -396,9 +439,11 @@ class Resolution:
                     chosen[name] = default
         return asked.replaced(**chosen)
 
-    @cached_property
-    def _objective_recipe(self) -> ObjectiveRecipe:
+    def _objective_recipe(self, rows: int, context: int) -> ObjectiveRecipe:
+        """For an update of so many rows of the data."""
         fields = self.asked.within("objective")
+        if self.asked.generations is not None:
+            fields["decoding_rows"] = decoding_rows(rows * self.asked.generations, context)
         if self._own is not None:
             fields["name"], fields["hash"], _ = own_objective(self._own)
         elif self.asked.objective == "own":
@@ -408,10 +453,20 @@ class Resolution:
         return ObjectiveRecipe(**fields)
 
     @cached_property
-    def _objective(self) -> Objective:
-        objective = self._objective_recipe.objective(self._own, self.branch and self.branch.run.folder)
+    def _own_objective(self) -> Objective | None:
+        """The user's own, whose file is run once."""
+        if self.asked.objective != "own":
+            return None
+        objective = self._objective_recipe(1, 1).objective(self._own, self.branch and self.branch.run.folder)
         check_figures(objective.figures)
         return objective
+
+    def _reward_to_run(self) -> GivenReward | None:
+        if self.asked.objective != "grpo":
+            return None
+        if not self.asked.data:
+            raise InputError("GRPO needs DATA: a file of the prompts to answer")
+        return needed_reward(self._reward, self.asked.reward)
 
     @cached_property
     def _optimizer(self) -> OptimizerRecipe:
@@ -457,6 +512,14 @@ class Resolution:
         warn_if_little_is_seen(self.asked, self.files, recipe.schedule.steps, batches)
         if self.asked.schedule == "constant" and self.asked.min_lr:
             _log.warning("--min-lr has no effect, as --schedule constant stays at --lr")
+
+
+def _check_for_grpo(asked: Settings, files: Files) -> None:
+    if asked.tokens_per_update is not None:
+        raise InputError("an update of GRPO has --batch times --every prompts, and no set count of tokens")
+    for file in files.all:
+        if not file.has_answers:
+            raise InputError(f"GRPO takes records with a `prompt`, and {file} has plain text")
 
 
 def _last_rate(schedule: str, lr: float, updates: int) -> float:

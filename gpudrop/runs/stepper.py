@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from msgspec import UNSET
 
@@ -17,13 +17,16 @@ from gpudrop.checkpoints.snapshots import Snapshots
 from gpudrop.checkpoints.stored import warn_of_float16
 from gpudrop.memory.traffic import idleness
 from gpudrop.model.batch import Batch
+from gpudrop.model.decoder import Decoder
 from gpudrop.model.weight import Values
 from gpudrop.parallel.leader import Leader
 from gpudrop.runs.branch import state_at_fork
 from gpudrop.runs.environment import survey
 from gpudrop.runs.job import Job
+from gpudrop.runs.rollouts import Rollouts
 from gpudrop.training.dpo import DPO, Pairs
 from gpudrop.training.feed import Feed
+from gpudrop.training.grpo import GRPO
 from gpudrop.training.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -50,9 +53,25 @@ class Stepper:
             self.trainer = spec.trainer(backend, weights)
         else:
             self.trainer = Leader(ranks, spec, backend, weights)
-        self.feed = Feed(job.batches, job.splits, self.trainer)
-        if isinstance(spec.objective, DPO):
-            self.feed = Pairs(job.batches, job.splits, self.trainer)
+        self.feed = self._feed()
+
+    def _feed(self) -> Feed:
+        job, trainer, objective = self.job, self.trainer, self.job.placement.spec.objective
+        if isinstance(objective, DPO):
+            return Pairs(job.batches, job.splits, trainer)
+        if not isinstance(objective, GRPO):
+            return Feed(job.batches, job.splits, trainer)
+        model = trainer.member.model if isinstance(trainer, Leader) else cast(Decoder, trainer.model)
+        return Rollouts(
+            job.batches,
+            job.splits,
+            trainer,
+            objective=objective,
+            network=model.network,
+            tokenizer=job.tokenizer,
+            seed=job.recipe.seed,
+            exam=job.exam,
+        )
 
     @classmethod
     def started(cls, job: Job, ranks: "World | None" = None) -> "Stepper":

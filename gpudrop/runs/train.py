@@ -38,8 +38,10 @@ from gpudrop.runs.job import Job, reopen
 from gpudrop.runs.loop import Loop, leave_report
 from gpudrop.runs.probe import check_for_leaks
 from gpudrop.runs.resolve import Resolution
+from gpudrop.runs.rollouts import needed_reward
 from gpudrop.runs.stepper import Stepper
 from gpudrop.training.objective import GivenObjective
+from gpudrop.training.rewards import GivenReward
 
 _log = logging.getLogger(__name__)
 
@@ -67,7 +69,7 @@ def train(
     """
     settings |= {"data": data, "out": out, "stop_after": stop_after, "from_run": from_run}
     work = partial(_train, config, callbacks, settings | {"code": code, "profile": profile})
-    return lead(work, arguments=(config, settings))
+    return lead(work, arguments=(config, settings | {"reward": None}))  # a function's repr has its address
 
 
 def resume(
@@ -79,15 +81,16 @@ def resume(
     callbacks: Sequence[Callback] = (),
     code: GivenCode | None = None,
     objective: GivenObjective | None = None,
+    reward: GivenReward | None = None,
     **changes: Any,
 ) -> Run:
     """Go on from a run's newest whole snapshot, with the bits that it would have had unbroken.
 
     `data` says where the training files are now. `changes` are the settings that may differ from here on,
     such as `save_every`. Another device or library gives other bits, so it needs `allow_drift`.
-    A run's own `code` and `objective` must be given again.
+    A run's own `code`, `objective` and `reward` must be given again.
     """
-    work = partial(_resume, run, data, stop_after, allow_drift, callbacks, code, objective, changes)
+    work = partial(_resume, run, data, stop_after, allow_drift, callbacks, code, objective, reward, changes)
     return lead(work, arguments=(run, data, stop_after, changes))
 
 
@@ -163,6 +166,7 @@ def _resume(
     callbacks: Sequence[Callback],
     code: GivenCode | None,
     objective: GivenObjective | None,
+    reward: GivenReward | None,
     changes: dict[str, Any],
 ) -> Run:
     check_cut(changes.get("cut"), launched().size)
@@ -180,6 +184,10 @@ def _resume(
                 _tidy(run, journal)
                 return run
 
+        if run.record.recipe.objective.kind == "grpo":
+            reward = needed_reward(reward, run.record.recipe.objective.reward)
+        elif reward is not None:
+            raise InputError("--reward is a setting of GRPO, which this run is not")
         job = reopen(
             run,
             snapshot or 0,
@@ -188,6 +196,7 @@ def _resume(
             partial(_tell_reading, callbacks),
             launched().size,
             objective,
+            reward,
             **changes,
         )
         drifted = job.drift_from(run, snapshot or 0)

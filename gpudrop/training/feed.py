@@ -7,11 +7,16 @@ from typing import Protocol
 
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.watch import region
+from gpudrop.base.errors import InputError
 from gpudrop.data.order import Shuffled, in_order
 from gpudrop.data.read.files import Progress
 from gpudrop.data.splits import Splits
 from gpudrop.model.batch import Batch, prepacked
 from gpudrop.training.passes import Evaluation
+
+
+class FeedError(InputError):
+    """The user's code failed between two updates, so the trainer is whole and can be saved."""
 
 
 class Judge(Protocol):

@@ -4,7 +4,7 @@ A field that is added later needs a default, which says what earlier runs did.
 """
 
 from dataclasses import replace
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -18,6 +18,7 @@ from gpudrop.dropout.policy import DropoutRecipe, Policy
 from gpudrop.model.architecture import Architecture, ModelRecipe
 from gpudrop.optim.recipe import OptimizerMaker, OptimizerRecipe, ScheduleRecipe
 from gpudrop.training.dpo import DPO
+from gpudrop.training.grpo import GRPO
 from gpudrop.training.objective import NEXT_TOKEN, GivenObjective, Objective, own_objective
 from gpudrop.training.spec import JobSpec
 
@@ -27,6 +28,7 @@ Value = TypeVar("Value")
 _NO_FACTS = {
     "model.code.name",
     "objective.name",
+    "objective.reward",
     "model.base.address",
     "model.adaptation.base.address",
     "data.reading",
@@ -57,11 +59,18 @@ class ObjectiveRecipe(Strict, frozen=True, kw_only=True):
     hash: str | None = None
     beta: float | None = None
     sft_weight: float | None = None
+    reward: str | None = (
+        None  # a name too. Its hash is in the environment, as a reward may have to be mended.
+    )
+    generations: int | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    decoding_rows: Annotated[int, msgspec.Meta(ge=1, le=2**12)] | None = None
 
     @property
     def reading(self) -> str | None:
         """What the reader of records has to know of it."""
-        if self.kind == "sft":
+        if self.kind in ("sft", "grpo"):
             return self.kind
         return None
 
@@ -76,6 +85,11 @@ class ObjectiveRecipe(Strict, frozen=True, kw_only=True):
             )
         if self.kind == "dpo":
             return DPO(self._needed(self.beta), self._needed(self.sft_weight))
+        if self.kind == "grpo":
+            generations, most, rows = map(
+                self._needed, (self.generations, self.max_tokens, self.decoding_rows)
+            )
+            return GRPO(generations, most, rows, self._needed(self.temperature))
         return NEXT_TOKEN
 
     def _needed(self, value: Value | None) -> Value:
@@ -179,6 +193,7 @@ def job_spec(
         clip=optimizer.clip,
         dropout=dropout,
         objective=objective,
+        samples=objective.generations if isinstance(objective, GRPO) else 1,
         batch=batching.batch,
         every=batching.every,
         lanes=batching.lanes,

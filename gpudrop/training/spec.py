@@ -97,6 +97,7 @@ class JobSpec:
     batch: int = 1  # rows of a microbatch, each as long as the context
     every: int = 1
     lanes: int | None = None
+    samples: int = 1  # each row of the data may become so many, each in a microbatch of its own
     # The placement. It changes only speed and memory, unless a cut has its own optimizer, `every` or schedule.
     recompute: Recompute = "none"
     offload: Offload = NO_PART
@@ -113,6 +114,11 @@ class JobSpec:
     @property
     def lane_count(self) -> int:
         return lane_count(self.every, self.lanes)
+
+    @property
+    def microbatches(self) -> int:
+        """The most that an update has."""
+        return self.every * self.samples
 
     @property
     def tokens(self) -> int:
@@ -144,8 +150,8 @@ class JobSpec:
             dropout=self.new_dropout(),
             schedule=self.schedule,
             clip=self.clip,
-            every=self.every,
-            lanes=self.lanes,
+            every=self.microbatches,
+            lanes=self.lanes if cut else self.lane_count,
             recompute=self.recompute,
             run=self.run,
             data=self.data,
@@ -159,7 +165,7 @@ class JobSpec:
             far = dict.fromkeys(self.cut.names(self.model), self.cut.every)
         groups: dict[int, dict[str, int]] = {}
         for name, weight in self.model.trained.items():
-            groups.setdefault(far.get(name, self.every), {})[name] = weight.size
+            groups.setdefault(far.get(name, self.microbatches), {})[name] = weight.size
         return groups
 
     def part(self, parameters: Mapping[str, Parameter], beyond: Cut | None = None) -> Part:

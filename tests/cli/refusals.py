@@ -98,6 +98,7 @@ TEXT = "--device cpu --max-tokens 2"
 OWN_TEMPLATE = text("own.jinja", "{% for m in messages %}{{ m.content }}|{% endfor %}")
 
 ASKED = {"question": "Why?", "answer": "The tide."}
+REWARD = text("rewards.py", "def reward(completions):\n    return list(map(len, completions))")
 PAIR = {"question": "Why?", "chosen": "The tide.", "rejected": "No."}
 # A command, what it says of a file of one such record, and the ways on.
 OF_RECORDS = [
@@ -162,6 +163,18 @@ OF_RUNS = [
             (f"{STOPPED} {FOCAL}",),
         )
         for line in ("resume run", "replay run --step 1", "train --from run")
+    ),
+    Refusal(
+        "; give that with --reward",
+        "resume run",
+        ["{line} --reward rewards.py"],
+        (REWARD, f"train chats.jsonl {TUNE} --reward rewards.py --max-tokens 2 --out run --stop-after 1"),
+    ),
+    Refusal(
+        "to dpo; fine-tune it with --model in place of --from",
+        "train pairs.jsonl --from run --steps 4",
+        ["train pairs.jsonl --model run --steps 1 --val-fraction 0 --context 32"],
+        (f"train chats.jsonl {TUNE} --out run", text("pairs.jsonl", jsonl([PAIR]))),
     ),
     Refusal(", or go on with `…`", OWN, ["{0}"], (f"{OWN} --stop-after 1",)),
     Refusal(

@@ -35,12 +35,11 @@ OUT_OF_REACH = [
     # These in runs/test_defaults.py and data/test_templates.py.
     *(
         "say how long the run is to be",
-        "the longest example has",
         "no answer begins within",
         "drops this record's",
     ),
     # These are warnings.
-    *("the loss is diverging", "training has only raised"),
+    *("the loss is diverging", "training has only"),
 ]
 _ADVICE = re.compile(
     r"(; |, so |, or ).*(--[a-z]|`(gpudrop|train|pip|mpiexec|git|hf) )|(with|by|run|use|in) `\{\}`( and|$)"

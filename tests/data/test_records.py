@@ -130,7 +130,7 @@ def test_a_record_comes_to_its_one_form(name):
 @pytest.mark.parametrize(
     ("pair", "expected"),
     [
-        ({"prompt": "Depth?", "chosen": "Six.", "rejected": "Ten."}, turn("Depth?")),
+        ({"question": "Depth?", "chosen": "Six.", "rejected": "Ten."}, turn("Depth?")),
         ({"prompt": [*HELLO, ASK], "chosen": [SAY], "rejected": [WRONG]}, None),
         ({"messages": [*HELLO, ASK], "chosen": SAY, "rejected": WRONG}, None),
         ({"prompt": "Ahoy", "chosen": [*HELLO, ASK, SAY], "rejected": [*HELLO, ASK, WRONG]}, None),
@@ -145,6 +145,12 @@ def test_both_answers_of_a_pair_follow_one_prompt_and_sft_takes_the_chosen(pair,
         assert rejected == chosen._replace(messages=[*chosen.messages[:-1], WRONG])
     else:
         assert rejected == Completion("It is", " seven.")
+
+
+def test_texts_beside_a_prompt_go_on_from_it_for_dpo_and_answer_it_for_sft():
+    pair = {"prompt": "Depth?", "chosen": "Six.", "rejected": "Ten."}
+    assert Record(pair, Fields()).pair() == (Completion("Depth?", "Six."), Completion("Depth?", "Ten."))
+    assert read(pair, objective="sft") == turn("Depth?")
 
 
 @pytest.mark.parametrize(

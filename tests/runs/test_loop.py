@@ -74,6 +74,7 @@ def test_the_stored_settings_make_the_same_run_and_another_seed_does_not(train):
         "objective",
         "dpo_beta",
         "sft_weight",
+        *("reward", "generations", "max_tokens", "temperature"),
         "encoding",
         "val",
         "epochs",

@@ -11,13 +11,15 @@ from pathlib import Path
 
 from gpudrop.base.errors import InputError
 from gpudrop.data.read import formats
-from gpudrop.data.read.records import ANSWERING, Content, Fields, Form, Layout, Pair, Record
+from gpudrop.data.read.records import ANSWERING, ASKING, Content, Fields, Form, Layout, Pair, Record
 from gpudrop.data.read.text import Seen, python_manual, read_text, reading, unseen
 from gpudrop.data.read.turns import as_object
 
 Progress = Callable[[int, int], None]  # is told the work done and its total, and 0 at the start of each pass
 
-SOME_PAIRS = "only some records have a chosen and a rejected answer; to learn the chosen ones, give --objective sft"
+SOME_PAIRS = (
+    "only some records have a chosen and a rejected answer; to learn the chosen ones, give --objective sft"
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class DataFile:
     @property
     def has_answers(self) -> bool:
         return self.has_records and self.form != Form.DOCUMENTS
+
+    @property
+    def is_asked(self) -> bool:
+        """Whether a model is to give the answers."""
+        return self.fields.objective == ASKING
 
     @property
     def location(self) -> str:

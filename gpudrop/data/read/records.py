@@ -154,9 +154,8 @@ class Record:
 
     @property
     def layout(self) -> Layout:
-        is_compared = self._is_pair and self._asked.objective is None and not self._asked.settled
         names = [self._prompt, self._answer]
-        if is_compared and self._answer == "chosen":
+        if self._is_compared and self._answer == "chosen":
             names.append("rejected")
         return Layout(self._form, tuple(self._names[name] for name in names if name), len(names) > 2)
 
@@ -243,9 +242,8 @@ class Record:
 
     def _form_of(self, prompt: str, answer: str) -> Form:
         is_usual = prompt in (*_PROMPTS, "text") and answer in _ANSWERS
-        if not prompt or (
-            (prompt, answer) == ("prompt", "completion") and self._values.keys().isdisjoint(_BESIDE)
-        ):
+        goes_on = prompt == "prompt" and (answer == "completion" or self._is_compared)  # as trl has them
+        if not prompt or (goes_on and self._values.keys().isdisjoint(_BESIDE)):
             return Form.COMPLETIONS
         if is_usual or prompt in (*_QUESTIONS[1:], "instruction"):
             return Form.INSTRUCTIONS
@@ -254,6 +252,10 @@ class Record:
     @property
     def _is_pair(self) -> bool:
         return "rejected" in self._values and "chosen" in self._filled and not self._asked.completion
+
+    @property
+    def _is_compared(self) -> bool:
+        return self._is_pair and self._asked.objective is None and not self._asked.settled
 
     def _first(self, names: Iterable[str]) -> str:
         for name in names:

@@ -24,7 +24,9 @@ from gpudrop.model.output import ForwardRecord
 from gpudrop.runs.analysis.inside import Observer, Overflow, Passage, Reader, TokenLoss
 from gpudrop.runs.branch import maker
 from gpudrop.runs.job import reopen
+from gpudrop.runs.rollouts import Rollouts
 from gpudrop.runs.stepper import Stepper
+from gpudrop.training.grpo import Sample
 from gpudrop.training.objective import GivenObjective
 from gpudrop.training.trainer import Trainer
 
@@ -44,6 +46,7 @@ class Replay:
 
     `mismatch` is the first update that disagrees with the journal. `metrics` is None if the update failed on
     values that were not finite, and `journalled` says whether the journal has a line for it.
+    Under GRPO the `samples`, each with its prompt, stand in place of the passages and the worst tokens.
     """
 
     step: int
@@ -56,6 +59,7 @@ class Replay:
     worst_tokens: tuple[TokenLoss, ...]
     gradient_norms: dict[str, float]
     tickets: tuple[tuple[Ticket, ...], ...]  # for each microbatch
+    samples: tuple[tuple[str, Sample], ...] = ()
 
 
 def replay(
@@ -90,10 +94,17 @@ def replay(
     again.advance_through(step - 1, lambda done: tell(done - start, step - start))
     tell(step - 1 - start, step - start)
 
-    reader, observer = Reader(again.job, step, list(again.stepper.group(step))), Observer(again.model)
-    tickets = _tickets(again.model, again.trainer, reader.batches)
+    feed, observer = again.stepper.feed, Observer(again.model)
+    batches = list(feed.group(step))
+    tickets = _tickets(again.model, again.trainer, batches)
     with observer.looking():
-        metrics = again.update(observer.counting(reader.batches))
+        metrics = again.update(observer.counting(batches))
+    passages, worst, samples = [], [], []
+    if isinstance(feed, Rollouts):
+        samples = [("".join(again.job.tokenizer.decode(ids.tolist())), one) for ids, one in feed.answered]
+    else:
+        reader = Reader(again.job, step, batches)
+        passages, worst = list(reader.passages()), list(reader.worst(observer.losses))
     return Replay(
         step=step,
         start=start,
@@ -101,10 +112,11 @@ def replay(
         mismatch=again.mismatch,
         journalled=step in journal,
         overflow=observer.overflow,
-        passages=tuple(reader.passages()),
-        worst_tokens=tuple(reader.worst(observer.losses)),
+        passages=tuple(passages),
+        worst_tokens=tuple(worst),
         gradient_norms=observer.gradient_norms,
         tickets=tickets,
+        samples=tuple(samples),
     )
 
 
