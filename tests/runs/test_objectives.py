@@ -1,0 +1,83 @@
+"""DPO and GRPO keep the promise of the same bits, with every kind of model."""
+
+import itertools
+
+import pytest
+
+import gpudrop as gd
+from tests.parallel.team import team
+from tests.runs.objectives import resumed, settings_of
+from tests.runs.processes import AtChange, gpudrop
+from tests.runs.tools import column, flags, outcome
+
+pytestmark = pytest.mark.parametrize("kind", ["dpo", "grpo"])
+DROPPING = {"dropout": 0.1, "lora": 2}
+
+
+@pytest.fixture
+def settings(kind, tmp_path):
+    return settings_of(kind, tmp_path)
+
+
+@pytest.fixture
+def train(settings, tmp_path):
+    folders = (tmp_path / f"run-{number}" for number in itertools.count())
+    return lambda **changes: gd.train(**settings | changes, out=next(folders))
+
+
+def learns(run):
+    return len(set(column(run, "fingerprint"))) > 1
+
+
+def test_the_bits_are_the_same_resumed_recomputed_branched_and_replayed(train, settings, tmp_path):
+    whole, broken = train(dropout=0.1), train(dropout=0.1, stop_after=1)
+    branch = gd.train(from_run=broken, reward=settings.get("reward"), out=tmp_path / "branch", eval_every=0)
+    assert learns(whole)
+    assert outcome(resumed(broken, settings, recompute="block")) == outcome(whole)
+    assert column(branch, "fingerprint") == column(whole, "fingerprint")
+    for step in (1, 4):
+        assert gd.replay(whole, step).mismatch is None
+
+
+@pytest.mark.slow
+def test_the_bits_are_the_same_after_a_kill(train, settings, tmp_path):
+    whole, run = train(**DROPPING), tmp_path / "killed"
+    given = [settings.pop("data"), *flags(settings | DROPPING), "--save-every", 2, "--out", run]
+    changes = gpudrop("train", *given[:-1], tmp_path / "counted", home=tmp_path).changes
+    assert gpudrop("train", *given, home=tmp_path, dying=AtChange(changes * 3 // 4, 0)).killed
+    assert outcome(resumed(run, settings)) == outcome(whole)
+
+
+def on_these_ranks(**settings):
+    return gd.train(**settings).folder
+
+
+@pytest.mark.slow
+def test_two_ranks_have_the_bits_of_one(train, settings, tmp_path):
+    shared = team(2).run(on_these_ranks, **settings | DROPPING, out=tmp_path / "shared")
+    assert outcome(shared) == outcome(train(**DROPPING))
+
+
+@pytest.mark.slow
+def test_offload_changes_no_bit_on_a_card(train):
+    small = {"device": "cuda", "dtype": "float16", "steps": 3, "eval_every": 0}
+    whole = train(**small)
+    assert learns(whole)
+    assert outcome(train(**small, offload="all", recompute="block")) == outcome(whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", ["nf4", "int8"])
+def test_a_quantized_base_trains_and_replays(train, quantize):
+    run = train(lora=2, quantize=quantize, steps=2)
+    assert learns(run)
+    assert gd.replay(run, 2).mismatch is None
+
+
+@pytest.mark.slow
+def test_tiles_change_only_the_rounding(train, monkeypatch):
+    whole = train(steps=2)
+    monkeypatch.setattr("gpudrop.autograd.tiles.LONGEST", 8)
+    tiled = train(steps=2, recompute="block")
+    assert column(tiled, "fingerprint") != column(whole, "fingerprint")
+    assert column(tiled, "grad_norm") == pytest.approx(column(whole, "grad_norm"), rel=1e-3)
