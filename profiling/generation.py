@@ -144,7 +144,7 @@ def compared(folder: str, prompts: list, stops: tuple, options: argparse.Namespa
     sizes = {"rows": min(options.rows, len(prompts)), "capacity": max(map(len, prompts)) + most}
 
     def ours() -> list:
-        generator = TextGenerator(model.network, GREEDY, lambda ids: ids[-1] in stops, **sizes)
+        generator = TextGenerator(model.network, GREEDY, lambda ids: ids[-1] in stops, narrows=True, **sizes)
         made = generator.answers((Prompt(ids, most, number) for number, ids in enumerate(prompts)), 0)
         return [one.ids for one in sorted(made, key=lambda one: one.prompt.number)]
 

@@ -108,7 +108,9 @@ def generate(
     rows = min(rows or _rows_for(use, stored, architecture, device, dtype), len(questions))
     decoder = decoder_for(use(rows=rows), stored, architecture, device, dtype, offload, host_memory)
     turns = Turns(tokenizer)
-    generator = TextGenerator(decoder.network, sampling, turns.is_over, rows=rows, capacity=capacity)
+    generator = TextGenerator(
+        decoder.network, sampling, turns.is_over, rows=rows, capacity=capacity, narrows=True
+    )
     prompts = (Prompt(one.ids, most, number) for number, one in enumerate(questions))
     answers = _in_order(generator.answers(prompts, seed), len(questions), progress or unwatched)
     records, scores, tokens, cut_short = [], list[Scores](), 0, 0

@@ -20,6 +20,7 @@ from gpudrop.model.batch import Batch, prepacked
 from gpudrop.model.cache import Cache
 from gpudrop.model.decoding import Sampling
 from gpudrop.model.network import Network
+from gpudrop.model.weight import round_up
 
 Ends = Callable[[list[int]], bool]  # whether an answer is over with the last of these ids
 Whole = Callable[[HostArray], Tensor]  # the logits `[1, vocab]` that follow a text, with no cache
@@ -60,7 +61,8 @@ class TextGenerator:
     the answers before it, and that changes a bit only where a library's product rounds two rows differently.
 
     A prompt's first `at_once` tokens go through the training attention, once for all its `samples`. With `recalls`,
-    one row goes on from whatever it holds of the next prompt.
+    one row goes on from whatever it holds of the next prompt. With `narrows`, a CPU takes fewer rows for the last
+    answers, which is much quicker there, but makes their rounding depend on the others.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class TextGenerator:
         samples: int = 1,
         at_once: int | None = None,
         recalls: bool = False,
+        narrows: bool = False,
         whole: Whole | None = None,
     ) -> None:
         backend, vocab = network.backend, network.config.vocab_size
@@ -82,12 +85,12 @@ class TextGenerator:
         self._at_once, self._whole = at_once or capacity, whole
         if whole is None and network.kept is None:
             self._whole = _running_all(Cache(network, 1, capacity))
+        self._narrows = narrows and backend.card is None and self._whole is None
         self._steps, self._live = 1, dict[int, Answer]()
         if self._whole is None:
             # A last row holds a prompt until each of its samples has a place.
             self._cache = Cache(network, rows + (samples > 1), capacity, marks=recalls)
             self._programs = Programs(network.arena())
-            self._batch = prepacked(Batch(np.zeros((rows, 1), INT32)))
             if backend.card is not None:
                 self._steps = STEPS_A_WAIT
         # For each of the last steps, the rows' tokens and the bits of their log-probabilities.
@@ -128,7 +131,7 @@ class TextGenerator:
             if not live:
                 return
             with uninterrupted():
-                self._advance(live)
+                self._advance(live, self._narrow(live) if self._narrows else self.rows)
             for row, answer in list(live.items()):
                 if not answer.room:
                     del live[row]
@@ -180,10 +183,21 @@ class TextGenerator:
             cache.mark()
         cache.fill(row, ids, self._at_once)
 
-    def _advance(self, live: dict[int, Answer]) -> None:
-        """Some steps, and then one wait."""
+    def _narrow(self, live: dict[int, Answer]) -> int:
+        """Move the answers into one of a few counts of first rows, each of which has a graph, and return that count."""
+        count = min(round_up(len(live), 8), 1 << (len(live) - 1).bit_length(), self.rows)
+        free = [row for row in range(count) if row not in live]
+        for source, target in zip([row for row in live if row >= count], free, strict=False):
+            self._cache.copy_row(source, target)
+            for array in filter(None, (self._tokens, self._seen)):
+                self.network.backend.copy(array[source : source + 1], array[target : target + 1])
+            live[target] = live.pop(source)
+        return count
+
+    def _advance(self, live: dict[int, Answer], rows: int) -> None:
+        """Some steps of the first `rows`, and then one wait."""
         steps = min(self._steps, *(answer.room for answer in live.values()))
-        words = np.zeros((steps, self.rows), UINT64)
+        words = np.zeros((steps, rows), UINT64)
         for row, answer in live.items():
             words[:, row] = rng.words(answer.key, answer.prompt.first_word + len(answer.ids), steps)
         if self._whole is None:
@@ -198,15 +212,16 @@ class TextGenerator:
 
     def _cached_steps(self, live: Collection[int], words: HostArray) -> None:
         """A row that has no answer begins a text at each step, which costs it no attention."""
-        cache, is_live = self._cache, np.isin(np.arange(self.rows), list(live))
-        cache.lengths[: self.rows] *= is_live
+        cache, rows = self._cache, words.shape[1]
+        batch, is_live = prepacked(Batch(np.zeros((rows, 1), INT32))), np.isin(np.arange(rows), list(live))
+        cache.lengths[:rows] *= is_live
 
         def work(words: Array, *inputs: Array) -> None:
-            hidden = cache.hidden(slice(self.rows), *inputs, ids=self._tokens.reshape(self.rows, 1))
-            self._choose(self.network.logits(hidden.reshape(self.rows, -1)), words)
+            hidden = cache.hidden(slice(rows), *inputs, ids=self._tokens.view(0, (rows, 1)))
+            self._choose(self.network.logits(hidden.reshape(rows, -1)), words)
 
         for step, of_step in enumerate(words):
-            inputs = cache.inputs(self._batch, cache.lengths[: self.rows] + step * is_live)
+            inputs = cache.inputs(batch, cache.lengths[:rows] + step * is_live)
             with cache.changing():
                 self._programs.prepare("step", work, [of_step, *inputs])()
 
@@ -221,7 +236,9 @@ class TextGenerator:
     def _choose(self, logits: Tensor, words: Array) -> None:
         if self._steps > 1:
             self.network.backend.copy(self._recent[1:].copy(), self._recent[:-1])
-        ops.choose(logits.wide_data, words, self._tokens, self._log_probabilities, self._choice, self._seen)
+        rows = slice(words.size)
+        tokens, seen = self._tokens[rows], self._seen and self._seen[rows]
+        ops.choose(logits.wide_data, words, tokens, self._log_probabilities[rows], self._choice, seen)
 
     def _extend(self, answer: Answer, tokens: list[int], log_probabilities: list[float]) -> None:
         for token, log_probability in zip(tokens, log_probabilities, strict=True):

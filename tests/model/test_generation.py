@@ -111,7 +111,14 @@ def test_a_rehearsal_on_a_dry_card_shows_all_the_memory(offload):
 def test_in_float32_greedy_answers_are_those_of_one_prompt_at_a_time():
     model = gd.Decoder(replace(CONFIG, width=32, tied=False), device="cpu")
     answers = by_number(
-        generator_of(model, Sampling(temperature=0, repetition_penalty=3), lambda ids: False, capacity=30)
+        generator_of(
+            model,
+            Sampling(temperature=0, repetition_penalty=3),
+            lambda ids: False,
+            capacity=30,
+            rows=4,
+            narrows=True,
+        )
     )
     for prompt in PROMPTS:
         text = prompt.ids.tolist()
