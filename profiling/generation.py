@@ -29,7 +29,7 @@ from gpudrop.model.decoding import Sampling
 from gpudrop.model.generation import STEPS_A_WAIT, Prompt, TextGenerator
 from gpudrop.model.network import Network
 from profiling.memory import markdown
-from profiling.modelled import _bytes as bytes_moved
+from profiling.modelled import bytes_moved
 from profiling.shapes import MODELS, spec_of, spelled_flags
 from profiling.timing import is_emulated
 from profiling.workload import WORKLOADS

@@ -182,6 +182,22 @@ def adapters(runner):
     }
 
 
+def generation(runner):
+    options = ["--shape", "smollm2-135m"]
+    if runner.emulated:
+        options = ["--shape", "toy", "--prompts=3", "--rows=2", "--max-tokens=2", "--rounds=1"]
+    step = runner.run(
+        runner.python("profiling.generation", "--json", "--device=cuda", *options), prints_json=True
+    )
+    if step["status"] == PASSED:
+        step["note"] = step["result"]["summary"]
+        if "speed" not in step["result"]:
+            step["not_run"] = [
+                "the comparison, which needs transformers and a PyTorch that runs on this card"
+            ]
+    return step
+
+
 def offload(runner):
     options = ["--shape", "toy"] if runner.emulated else []
     step = runner.run(runner.python("profiling.offload", "--json", *options), prints_json=True)
@@ -271,6 +287,7 @@ LIMITS = {
     updates: 150,
     fingerprints: 120,
     offload: 120,
+    generation: 120,
     graphs: 90,
     benchmarks: 150,
     cuda_tests: 570,

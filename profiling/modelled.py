@@ -240,7 +240,7 @@ class _Clocked(DryBackend):
         else:
             computing = launcher.flops / (PRODUCTS_REACH * self._rates.flops)
         launches = len(launcher.launches) + launcher.products
-        self._spend(self._kind(op, arguments), computing, _bytes(op, arguments), launches)
+        self._spend(self._kind(op, arguments), computing, bytes_moved(op, arguments), launches)
 
     def _run_itemized(self, op: Op, arguments: dict[str, Any]) -> None:
         launcher = _Itemized(self.card, rank=self._rank)
@@ -282,7 +282,7 @@ def _attention_flops(op: Op, arguments: Mapping[str, Any]) -> int:
     return 2 * products * rows * scores * arguments["heads"].query * arguments["heads"].size
 
 
-def _bytes(op: Op, arguments: Mapping[str, Any]) -> int:
+def bytes_moved(op: Op, arguments: Mapping[str, Any]) -> int:
     total = 0
     for name, array in arguments.items():
         if not isinstance(array, Array):
