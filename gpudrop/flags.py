@@ -240,7 +240,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         ADAPTERS, "The dropout probability of the adapters' inputs.",
         _share, "model.adaptation.adapter.dropout")] = None
     lora_targets: Annotated[str | None, Flag(
-        ADAPTERS, "The matrices to adapt, such as query,value. By default those of every linear layer.",
+        ADAPTERS, "The matrices to adapt, such as query,value. By default those of every large linear layer.",
         _targets)] = None
     quantize: Annotated[str | None, Flag(ADAPTERS, f"With adapters, {QUANTIZE_HELP}",
         _one_of("int8", "nf4"))] = None

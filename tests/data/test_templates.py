@@ -235,6 +235,20 @@ DROPPED = {
 }
 
 
+def test_a_template_that_thinks_only_when_asked_is_told_of_by_its_option(inspect):
+    template = (
+        "{% for m in messages %}{{ m.role }}:{{ '<think>' + m.reasoning_content + '</think>' if m.reasoning_content }}"
+        "{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:<think>{{ '</think>' if not enable_thinking }}{% endif %}"
+    )
+    record = answered()
+    record["messages"][-1]["reasoning_content"] = "Wait."
+    with pytest.raises(gd.InputError, match="`--template-option enable_thinking=true`"):
+        inspect([record], template)
+    asked = inspect([record], template, template_option="enable_thinking=true")
+    assert learned(asked) == ["Wait.</think>Quite.</s>"]
+
+
 @pytest.mark.parametrize("case", DROPPED)
 def test_what_a_template_drops_is_refused_and_either_advice_settles_it(inspect, tmp_path, case):
     record, template, ignore = DROPPED[case]

@@ -151,6 +151,14 @@ def test_qwen_s_text_part_is_read_from_a_model_that_also_sees(tmp_path):
     assert_has_recorded_logits(tmp_path, QWEN)
 
 
+def test_with_no_generation_config_the_text_part_names_the_end_tokens(tmp_path):
+    write_base(tmp_path, family=SMALL_QWEN, width=48)
+    (tmp_path / "generation_config.json").unlink()
+    text = json.loads((tmp_path / "config.json").read_text()) | {"eos_token_id": 7}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": text}))
+    assert 7 in open_model(tmp_path).tokenizer().stops
+
+
 @pytest.mark.parametrize(
     ("family", "large", "small"),
     [

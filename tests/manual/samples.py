@@ -77,6 +77,8 @@ def furnish(folder):
             context=2048,
             family={"name": "gemma4", "full_head_size": 8, "layer_width": 4},
         )
+        qwen = {"name": "qwen3_5", "key_heads": 1, "value_heads": 1, "key_size": 8, "value_size": 8}
+        write_base(Path("Qwen/Qwen3.5-4B"), context=2048, family=qwen)
         for name, dropout in {"book": 0, "book-again": 0, "book-dropout": 0.1}.items():
             gd.train(
                 "book.txt", out=f"runs/{name}", model="bridge", steps=STEPS, dropout=dropout, device="cpu"

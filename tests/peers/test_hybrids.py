@@ -114,6 +114,12 @@ def test_in_16_bits_they_are_as_near_as_transformers_own(family, device, dtype, 
     assert worst_error(full_gradients(ours, exact)) < 1.5 * their_error < 0.3
 
 
+def test_qwen_goes_out_with_a_width_that_is_no_multiple_of_its_heads_as_the_27b_has(tmp_path):
+    config = gd.DecoderConfig.preset("tiny", family=SMALL_QWEN, width=26, head_size=8, context=150)
+    gd.Decoder(config, device="cpu").save(tmp_path / "saved")
+    assert_alike(tmp_path / "saved", load(gd.export(tmp_path / "saved", tmp_path / "out")))
+
+
 def test_the_delta_rule_s_state_outlasts_a_chunk_in_that_model(tmp_path):
     """Or a state that was dropped between chunks would pass."""
     base = write_long(tmp_path, QWEN)

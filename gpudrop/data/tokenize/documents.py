@@ -269,8 +269,11 @@ class Examples:
         if not _PARTS.keys() >= set(kinds):
             kinds = [_WHATEVER_IS_DROPPED]
         flags = " ".join(f"--ignore {kind}" for kind in kinds)
+        asking = ""
+        if "reasoning" in kinds and "enable_thinking" in (self._tokenizer.conventions.template or ""):
+            asking = "ask it for reasoning with `--template-option enable_thinking=true`, "
         return InputError(
-            f"{self._tokenizer.template_name} drops this record's {what}; "
+            f"{self._tokenizer.template_name} drops this record's {what}; {asking}"
             f"give a template that does not with --chat-template FILE, or do without by `{flags}`"
         )
 

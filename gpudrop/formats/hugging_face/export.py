@@ -40,12 +40,12 @@ def write_model(
     dtype: DType,
     base_family: str | None = None,
 ) -> None:
-    if config.width % config.heads:
+    family = family_for(config, base_family)
+    if config.width % config.heads and not family.takes_any_width:
         raise InputError(
             f"transformers takes only a width that is a multiple of the heads, and this model has {config.width} "
             f"and {config.heads}"
         )
-    family = family_for(config, base_family)
     texts = tokenizer_files(tokenizer, config.context)
     tensors = Layout(family, config).theirs(weights)
     shards = _shards(tensors, dtype)

@@ -54,6 +54,7 @@ class Family(Naming):
     # For each key that we cannot follow, what it would ask of us, and the values that ask nothing.
     refused: ClassVar[Mapping[str, tuple[str, tuple[object, ...]]]] = {}
     overflows_float16: ClassVar[bool] = False
+    takes_any_width: ClassVar[bool] = False  # even one that is no multiple of the heads
 
     block = "model.layers.{}"
     names: ClassVar[Mapping[str, str]] = {

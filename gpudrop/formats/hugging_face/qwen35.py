@@ -43,7 +43,7 @@ class Qwen35(Family):
         "attn_output_gate": ("attention with no gate", (True,)),
         "hidden_act": ("an activation other than SiLU", ("silu", "swish")),
     }
-    overflows_float16 = True
+    overflows_float16 = takes_any_width = True
     gain_offset = 1.0  # but for that of the delta rule's norm
     by_head, unsuffixed = ("query", "attention_gate"), ("delta_step_bias", "delta_log_rate")
     names: ClassVar = {

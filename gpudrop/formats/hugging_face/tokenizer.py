@@ -63,6 +63,7 @@ class _TokenizerConfig(_Specials):
 
 class _Stops(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
+    text_config: "_Stops | None" = None  # of a model that also sees
 
 
 def read_tokenizer(folder: Folder, name: str = TOKENIZER, usual: Conventions | None = None) -> Tokenizer:
@@ -92,7 +93,10 @@ def read_tokenizer(folder: Folder, name: str = TOKENIZER, usual: Conventions | N
 def _conventions(folder: Folder, usual: Conventions) -> Conventions:
     config = folder.read(TOKENIZER_CONFIG, _TokenizerConfig)
     templates = _templates(folder, config)
-    stops = folder.read(GENERATION if folder.has(GENERATION) else CONFIG, _Stops).eos_token_id
+    listed = folder.read(GENERATION if folder.has(GENERATION) else CONFIG, _Stops)
+    stops = listed.eos_token_id
+    if stops is None and listed.text_config is not None:
+        stops = listed.text_config.eos_token_id
     if isinstance(stops, int):
         stops = [stops]
     specials = config.texts()
