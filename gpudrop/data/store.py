@@ -19,6 +19,7 @@ from gpudrop.base import disk
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import digest
 from gpudrop.data.corpus import PIECE, Corpus, pieces
+from gpudrop.data.questions import read_questions
 from gpudrop.data.read.files import DataFile, Progress, through, unwatched
 from gpudrop.data.read.records import Form
 from gpudrop.data.tokenize.documents import UNCUT, Encoder, Tally, no_targets, warn
@@ -210,7 +211,13 @@ def _write_columns(
 
         for file, seen in through(files, progress):
             encoder, first = Encoder(file, tokenizer, template, context), count
-            for ids, line, learned, keys, is_rejected in encoder.chunks(seen):
+            if file.is_asked:
+                chunks = iter(
+                    [encoder.prompt(one.ids, one.line) for one in read_questions([file], tokenizer)]
+                )
+            else:
+                chunks = encoder.chunks(seen)
+            for ids, line, learned, keys, is_rejected in chunks:
                 if line is not None:
                     append("starts", count)
                     append("lines", line)

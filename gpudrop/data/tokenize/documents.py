@@ -18,7 +18,6 @@ import numpy as np
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.base.errors import InputError
 from gpudrop.data.chat.messages import Chat, Part, Rendered, Written
-from gpudrop.data.questions import read_questions
 from gpudrop.data.read.files import DataFile
 from gpudrop.data.read.formats import read_ids
 from gpudrop.data.read.records import EMPTY_ANSWER, Completion, Content, Form, Pair
@@ -84,20 +83,17 @@ class Encoder:
     def chunks(self, seen: Seen) -> Iterator[Chunk]:
         if self._file.form == Form.TOKENS:
             return self._token_file(seen)
-        if self._file.is_asked:
-            return self._prompts()
         if self._file.has_answers:
             return self._examples(seen)
         return self._texts(self._parts(seen))
 
-    def _prompts(self) -> Iterator[Chunk]:
-        """A document for each record. One target holds the place of its answer, which makes it an example."""
-        for question in read_questions([self._file], self._tokenizer):
-            ids = np.append(question.ids, self._tokenizer.end or 0)
-            self.tally.records += 1
-            self.tally.count([len(ids)], 1, 0)
-            keys = hashlib.sha256(ids.astype("<u4").data).digest()[:8] * 2
-            yield Chunk(ids, question.line, np.arange(len(ids)) == len(question.ids), keys)
+    def prompt(self, prompt: HostArray, line: int) -> Chunk:
+        """A document in which one target holds the place of the answer, which makes it an example."""
+        ids = np.append(prompt, self._tokenizer.end or 0)
+        self.tally.records += 1
+        self.tally.count([len(ids)], 1, 0)
+        keys = hashlib.sha256(ids.astype("<u4").data).digest()[:8] * 2
+        return Chunk(ids, line, np.arange(len(ids)) == len(prompt), keys)
 
     def _token_file(self, seen: Seen) -> Iterator[Chunk]:
         """A document begins after each end token."""
