@@ -70,6 +70,7 @@ def test_own_recurrence(device):
     assert cache.nbytes == 2 * 16 * 8
 
 
+@pytest.mark.slow
 def test_a_run_of_the_recurrent_example_resumes_with_the_same_bits(tmp_path, monkeypatch):
     code = EXAMPLES / "own_recurrence.py"
     monkeypatch.setattr("gpudrop.runs.loop.report", lambda run: None)

@@ -95,6 +95,7 @@ def test_a_turn_computes_only_what_is_new(monkeypatch, fed):
     assert len(whole) - 3 <= len(fed) <= len(whole) + 3  # but for where an answer meets its header
 
 
+@pytest.mark.slow
 def test_a_state_that_cannot_go_back_goes_on_from_where_the_template_rewrites(fed):
     talk = gd.chat(base(MOVING, window=9), system="Be", **GREEDY | {"max_tokens": 2})
     for question in ("the " * 60, "he", "of"):

@@ -88,6 +88,7 @@ def test_the_command_writes_each_record_in_order_with_the_answer_that_it_gets_al
     ]
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_answers_with_any_rows_and_equal_prompts_get_others():
     data = write(Path("a.jsonl"), jsonl([{"text": "the"}] * 4))
     first, again, other = (
@@ -98,6 +99,7 @@ def test_a_seed_gives_the_same_answers_with_any_rows_and_equal_prompts_get_other
     assert len({*first, *other}) == 8
 
 
+@pytest.mark.slow
 def test_what_is_written_survives_ctrl_c():
     def progress(done, total):
         if done == 2:

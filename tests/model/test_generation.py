@@ -49,7 +49,13 @@ def assert_drawn_from(model, answer, temperature=1, atol=1e-5):
 
 
 @pytest.mark.parametrize(
-    ("block", "device"), [(gd.Block, "cpu"), (Averaging, "cpu"), (Sharing, "cuda"), (Uncached, "cpu")]
+    ("block", "device"),
+    [
+        (gd.Block, "cpu"),
+        (Averaging, "cpu"),
+        (Sharing, "cuda"),
+        pytest.param(Uncached, "cpu", marks=pytest.mark.slow),
+    ],
 )
 def test_each_sample_has_the_model_s_probabilities_and_the_tokens_that_it_has_alone(block, device):
     model, sampling = model_of(block, device), Sampling(temperature=0.7)
@@ -66,6 +72,7 @@ def test_each_sample_has_the_model_s_probabilities_and_the_tokens_that_it_has_al
 
 
 @pytest.mark.parametrize("family", DISTINCT)
+@pytest.mark.slow
 def test_every_family_has_the_probabilities_of_its_whole_forward(family, tmp_path):
     model = gd.load(write_family(tmp_path, family), device="cpu", dtype="float64")
     for one in generator_of(model, ends=lambda ids: False, samples=2).answers(PROMPTS[:2], 0):
@@ -90,6 +97,7 @@ def test_a_text_that_is_rewritten_goes_on_from_its_mark(monkeypatch):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("offload", ["none", "all"])
+@pytest.mark.slow
 def test_a_rehearsal_on_a_dry_card_shows_all_the_memory(offload):
     import cupy
 
@@ -153,6 +161,7 @@ def test_a_4_bit_base_is_multiplied_as_it_is_stored(device, dtype, atol, tmp_pat
     assert_drawn_from(model, answer, atol=atol)
 
 
+@pytest.mark.slow
 def test_offload_changes_no_bit_of_an_answer():
     def answers(offload):
         model = model_of(Averaging, "cuda", offload=offload)
@@ -171,6 +180,7 @@ def test_a_step_is_one_graph_and_the_host_waits_only_now_and_then():
     assert emulator.stats.allocations == emulator.stats.graphs_made == 0
 
 
+@pytest.mark.slow
 def test_it_serves_a_trainer_between_updates_in_its_arena_and_changes_no_bit_of_it():
     def trained(generates):
         model = model_of(gd.Block)
