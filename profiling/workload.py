@@ -73,6 +73,19 @@ _SMOLLM2 = gd.DecoderConfig(
 _QWEN = gd.DecoderConfig(
     vocab_size=151_936, width=896, layers=24, heads=14, kv_heads=2, ffn_width=4_864, context=1_024
 )
+# A sixth of Qwen3.5-0.8B's layers and of its vocabulary, so that the head keeps its share.
+_QWEN35 = gd.DecoderConfig(
+    family="qwen3_5",
+    vocab_size=41_384,
+    width=1_024,
+    layers=4,
+    heads=8,
+    kv_heads=2,
+    head_size=256,
+    rope_size=64,
+    ffn_width=3_584,
+    context=1_024,
+)
 WORKLOADS = {
     "toy": Workload(_TOY, rows=2, every=2),
     "tiny": Workload(_TINY, rows=12),
@@ -85,4 +98,5 @@ WORKLOADS = {
     "smollm2-135m": Workload(_SMOLLM2, rows=2, every=4),
     "smollm2-135m-short": Workload(dataclasses.replace(_SMOLLM2, context=256), rows=2),
     "qwen2.5-0.5b": Workload(_QWEN, rows=2, every=4),
+    "qwen3.5-0.8b-sixth": Workload(_QWEN35, rows=1),
 }

@@ -16,7 +16,7 @@ from gpudrop.backend.cpu.threads import cut, spread
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.ops import DELTA_CHUNK, DELTA_EPS, LEAST_LOG_DECAY, DeltaHeads
 
-_STATE_ELEMENTS = 2**15  # of a piece: its states stay in cache
+_STATE_ELEMENTS = 2**16  # of a piece: its states stay in cache
 
 
 class _Piece(NamedTuple):
