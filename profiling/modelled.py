@@ -37,7 +37,7 @@ from gpudrop.training.peak import peak_flops
 from gpudrop.training.spec import JobSpec
 from profiling import recurrent
 from profiling.memory import BUDGET, markdown
-from profiling.shapes import MODELS, spec_of, spelled_flags
+from profiling.shapes import HYBRIDS, MODELS, spec_of, spelled_flags
 
 KINDS = (
     "Blocks' products",
@@ -99,6 +99,8 @@ WORK = [
     ("Qwen3-4B", 512, _QLORA),
     ("Qwen3-4B", 2048, {"lora": 16, "quantize": "int8"}),
     ("Qwen3-4B", 2048, {"lora": 16, "quantize": "int8", "offload": "inputs,kv_cache"}),
+    ("Qwen3.5-4B", 2048, {"lora": 16, "recompute": "block"}),
+    ("Qwen3.5-4B", 2048, {"lora": 16, "quantize": "int8"}),
 ]
 
 
@@ -301,7 +303,8 @@ def bytes_moved(op: Op, arguments: Mapping[str, Any]) -> int:
 def table(rates: Rates) -> Iterator[list[str]]:
     yield ["Work", "Tokens/s", *KINDS]
     for name, context, flags in WORK:
-        spec, shown = spec_of(**MODELS[name], context=context, **flags), f"`{spelled_flags(flags)}`"
+        spec = spec_of(**(MODELS | HYBRIDS)[name], context=context, **flags)
+        shown = f"`{spelled_flags(flags)}`"
         if "recompute" not in flags:
             chooses = "offload" not in flags
             spec = replace(spec, offload=as_offload(flags.get("offload", "none")))
