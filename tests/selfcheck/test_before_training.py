@@ -54,6 +54,14 @@ def test_a_broken_kernel_of_muon_stops_a_run_with_muon(break_kernel, train):
         train(optimizer="muon")
 
 
+@pytest.mark.slow
+def test_one_wrong_bit_of_an_int8_product_stops_a_run_in_int8(break_kernel, train, tmp_path):
+    gd.Decoder(gd.DecoderConfig.preset("bridge", vocab_size=256), device="cpu").save(tmp_path / "base")
+    break_kernel("int8.cu", "v[j][i] *= step;", "v[j][i] *= step * W(1.0000001);")
+    with pytest.raises(gd.DeviceError, match=r"nothing was trained: .*int8_finish<"):
+        train(model=tmp_path / "base", lora=2, quantize="int8", dtype="float32")
+
+
 def test_a_broken_kernel_that_the_run_does_not_use_stops_nothing(break_kernel, train):
     break_kernel("transpose.cu", "tile[lane][i]", "tile[i][lane]")
     assert len((train().folder / "metrics.jsonl").read_text().splitlines()) == 1
