@@ -163,7 +163,7 @@ def test_with_no_generation_config_the_text_part_names_the_end_tokens(tmp_path):
     ("family", "large", "small"),
     [
         (QWEN, "attention_gate delta_qkv delta_gate delta_output", "delta_beta delta_step"),
-        ("lfm3", "convolution_input convolution_output", "head_gate"),
+        pytest.param("lfm3", "convolution_input convolution_output", "head_gate", marks=pytest.mark.slow),
     ],
 )
 def test_only_the_large_matrices_are_adapted_quantized_and_given_to_muon(family, large, small, tmp_path):
@@ -195,8 +195,18 @@ def test_only_the_large_matrices_are_adapted_quantized_and_given_to_muon(family,
             QWEN,
             "ddda",
         ),
-        ("family = 'lfm2'\nmixers = ['convolution', 'attention', 'attention']", "lfm2", "caac"),
-        ("family = 'lfm3'\nwindow = 4\nfull_layers = [3]\npost_norms = true", "lfm3", "caca"),
+        pytest.param(
+            "family = 'lfm2'\nmixers = ['convolution', 'attention', 'attention']",
+            "lfm2",
+            "caac",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "family = 'lfm3'\nwindow = 4\nfull_layers = [3]\npost_norms = true",
+            "lfm3",
+            "caca",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=HYBRIDS,
 )
