@@ -17,7 +17,7 @@ from gpudrop.checkpoints.models import open_model
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 FORMS = {"exact": None, "nf4": "nf4", "int8": "int8"}
-CONTEXT, KL_ROWS = 128, 8
+CONTEXTS, KL_ROWS = {"text": 256, "chats": 128}, 4
 TRAINED, HELD_OUT = 1600, 60  # paragraphs
 _LONGEST = 160  # characters of a turn, so that a chat fits a row
 
@@ -41,7 +41,7 @@ def log_probabilities(ids, quantize, device):
 
 def divergences(folder, forms, device):
     ids = open_model(BASE).tokenizer().encode((folder / "val.txt").read_text("utf-8"))
-    ids = np.reshape(ids[: KL_ROWS * CONTEXT], (KL_ROWS, CONTEXT))
+    ids = np.reshape(ids[: KL_ROWS * CONTEXTS["text"]], (KL_ROWS, -1))
     exact = log_probabilities(ids, None, device)
     for form in forms:
         if FORMS[form]:
@@ -51,8 +51,13 @@ def divergences(folder, forms, device):
 
 def tuned_loss(folder, kind, form, steps, device):
     model, suffix = {"text": (BASE, "txt"), "chats": (f"{BASE}-Instruct", "jsonl")}[kind]
-    settings = {"lora": 16, "quantize": FORMS[form], "context": CONTEXT, "batch": 1, "every": 1, "lr": 2e-4}
-    settings |= {
+    settings = {
+        "lora": 16,
+        "quantize": FORMS[form],
+        "context": CONTEXTS[kind],
+        "batch": 1,
+        "every": 1,
+        "lr": 2e-4,
         "steps": steps,
         "eval_every": steps,
         "dtype": "float32",
