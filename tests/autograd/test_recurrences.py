@@ -20,6 +20,12 @@ DOCUMENTS = runs([75], [31, 1, 33, -2, 8], [-33, 30, 9, -3])
 delta_rule = partial(gd.gated_delta_rule, key_heads=HEADS.key, key_size=HEADS.key_size)
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+def device(request):
+    """The quick tests hold these kernels to NumPy's forms, in `tests/backend`."""
+    return request.param
+
+
 def sigmoid(z):
     return 1 / (1 + np.exp(-z))
 
