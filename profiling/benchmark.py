@@ -22,7 +22,7 @@ from profiling.timing import Clock, show, summary, torch_for
 
 # These touch only a sliver of their arrays, or have next to none.
 UNTIMED = {"cache_store", "mean_loss", "tally", "clip_factor", "softmax_merge", "softmax_read"}
-UNTIMED |= {"document_marks"}
+UNTIMED |= {"document_marks", "document_sums"}
 TOLERANCE = {
     "float32": 1e-4,
     "bfloat16": 1e-2,

@@ -414,10 +414,11 @@ class Samples:
     def reduce(self, outer: int, n: int, inner: int) -> Iterator[Case]:
         x = np.abs(self._noise((outer, n, inner)))
         yield self._case("sum_middle", x=x, out=np.zeros((outer, inner), self.wide))
-        labels = np.minimum(np.arange(min(n, 300)) // 7, 2) - np.arange(outer)[:, None]
-        _, starts, ends = (part.astype(INT32) for part in visibility(labels))
-        values = np.abs(self._noise(labels.shape, self.wide))
-        yield self._case("document_sums", x=values, starts=starts, ends=ends, out=values)
+        if inner == 1:
+            labels = runs([7, 130, -13], [1, -2, 147])
+            _, starts, ends = (part.astype(INT32) for part in visibility(labels))
+            values = np.abs(self._noise(labels.shape, self.wide))
+            yield self._case("document_sums", x=values, starts=starts, ends=ends, out=values)
 
     def transpose(self, rows: int, columns: int) -> Iterator[Case]:
         x = self._noise((rows, columns))

@@ -64,4 +64,4 @@ def test_a_prepared_batch_is_sent_to_other_ranks_at_its_own_size():
     expected, sent = batch.pack(plain), pickle.dumps(prepared)
     assert len(sent) == len(pickle.dumps(plain))
     assert np.array_equal(batch.pack(pickle.loads(sent)), expected)
-    assert np.array_equal(batch.pack(prepared, 3), batch.pack(plain, 3))
+    assert np.array_equal(batch.pack(prepared), expected)

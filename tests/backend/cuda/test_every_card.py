@@ -35,8 +35,8 @@ NO_WIDE_STORES = NO_WIDE_LOADS - {"dropout_mask", "dequantize"} | {
 # These read floats beside their 16-bit output, and so store four values at a time.
 HALF_STORES = {"rope", "qkv", "qkv_backward", "flash_add_shares", "normalize", "add_parts", "int8_finish"}
 HALF_LOADS = {"embedding", "sum_runs"}  # and these write floats from 16-bit values
-NO_WIDE_LOADS |= {"document_marks"}
-NO_WIDE_STORES |= {"document_marks"}
+NO_WIDE_LOADS |= {"document_marks", "document_sums"}
+NO_WIDE_STORES |= {"document_marks", "document_sums"}
 # These have four channels or keys a thread, or store from a tensor core's result.
 HALF_LOADS |= {"convolution", "convolution_backward", "convolution_keep", "delta_step"}
 HALF_STORES |= {"convolution", "convolution_backward", "delta_gradients"}
