@@ -1,10 +1,13 @@
 """DPO and GRPO keep the promise of the same bits, with every kind of model."""
 
 import itertools
+import math
 
 import pytest
 
 import gpudrop as gd
+from tests.formats.test_hybrids import SMALL_QWEN
+from tests.formats.tools import write_base
 from tests.parallel.team import team
 from tests.runs.objectives import resumed, settings_of
 from tests.runs.processes import AtChange, gpudrop
@@ -81,3 +84,27 @@ def test_tiles_change_only_the_rounding(train, monkeypatch):
     tiled = train(steps=2, recompute="block")
     assert column(tiled, "fingerprint") != column(whole, "fingerprint")
     assert column(tiled, "grad_norm") == pytest.approx(column(whole, "grad_norm"), rel=1e-3)
+
+
+GEMMA = {"name": "gemma4", "full_head_size": 8, "shared_layers": 2, "layer_width": 4}
+FAMILIES = {
+    "qwen3_5": {"family": SMALL_QWEN},
+    "lfm2": {"family": "lfm2"},
+    "lfm3": {"family": "lfm3"},
+    "gemma4": {"family": GEMMA, "window": 3, "full_layers": [1, 3], "logit_cap": 3.0},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_layers_with_state_train_on_what_they_gave_in_other_rows(kind, family, tmp_path):
+    """DPO's reference is packed otherwise than its first update, and GRPO's sampler has a row for each answer."""
+    write_base(tmp_path / "base", context=64, layers=4, width=48, **FAMILIES[family])
+    given = settings_of(kind, tmp_path) | {"lora": 2, "steps": 2, "eval_every": 0, "out": tmp_path / "run"}
+    if kind == "dpo":
+        run = gd.train(**given)
+        assert column(run, "loss")[0] == pytest.approx(math.log(2), abs=1e-4)
+    else:
+        run = gd.train(**given, temperature=0.8)
+        assert max(column(run, "gap")) < 1e-4
+    assert learns(run)
