@@ -183,6 +183,26 @@ def _ignored(name: str, value: object) -> list[str] | None:
     return sorted({one.strip().lower() for one in names}) or None
 
 
+def _mix(name: str, value: object) -> str | None:
+    if value == "none":  # for a branch whose parent has one
+        return None
+    with suppress(ValueError, TypeError):
+        given: Any = value.split(",") if isinstance(value, str) else value
+        shares = [checks.real(name, float(share), least=1e-6, most=1e6) for share in given]
+        if len(shares) > 1:
+            return ",".join(map(str, shares))
+    raise InputError(f"{name} takes a share above 0 for each of several DATA, such as 0.7,0.3, not {value!r}")
+
+
+def _warmup(name: str, value: object) -> float:
+    number = _size(name, value)
+    if 0 < number < 1:
+        return number
+    if not number.is_integer():
+        raise InputError(f"{name} must be a whole number of updates, or a share below 1, not {value!r}")
+    return _count_or_0(name, int(number))
+
+
 def _options(name: str, value: object) -> list[str] | None:
     return [f"{option}={json.dumps(one)}" for option, one in checks.template_options(value).items()] or None
 
@@ -272,6 +292,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     encoding: Annotated[str | None, Flag(
         DATA, "Of files with no byte-order mark, such as cp1252 for Excel's. By default UTF-8.",
         _name, "data.encoding")] = None
+    mix: Annotated[str | None, Flag(
+        DATA, "Each DATA's share of the tokens, such as 0.7,0.3. A small one is repeated as needed.",
+        _mix, "data.mix")] = None
     val: Annotated[str | None, Flag(DATA, "Data to validate on, in place of a held-out share.", checks.path)] = None
     val_fraction: Annotated[float | None, Flag(
         DATA, "The share of the data that is held out: records by their hashes, and a text's end; 0 for none. "
@@ -317,7 +340,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         UPDATES, f"Updates to make. By default {DEFAULT_STEPS}, but at most {DEFAULT_EPOCHS} epochs, or "
         f"{DEFAULT_TUNING_EPOCHS} of a fine-tune; and at least one epoch of a fine-tune or of records.",
         _count, "schedule.steps")] = None
-    epochs: Annotated[int | None, Flag(UPDATES, "Passes over the data, in place of --steps.", _count)] = None
+    epochs: Annotated[float | None, Flag(
+        UPDATES, "Passes over the data, such as 3 or 0.5, in place of --steps.",
+        partial(_positive, below=2**31))] = None
 
     optimizer: Annotated[str, Flag(
         OPTIMIZER, "adamw, or muon: the blocks' matrices take Muon, which has one moment where AdamW has two.",
@@ -334,9 +359,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     min_lr: Annotated[float | None, Flag(
         OPTIMIZER, "The rate at the last update. By default a tenth of --lr after a cosine, else just above 0.",
         _size, "schedule.min_lr")] = None
-    warmup: Annotated[int | None, Flag(
-        OPTIMIZER, f"Updates in which the rate rises. By default a tenth of all, up to {DEFAULT_WARMUP}, or "
-        f"{DEFAULT_MUON_WARMUP} with Muon.", _count_or_0, "schedule.warmup")] = None
+    warmup: Annotated[float | None, Flag(
+        OPTIMIZER, "Updates in which the rate rises, or their share of all, such as 0.05. By default a tenth, up to "
+        f"{DEFAULT_WARMUP}, or {DEFAULT_MUON_WARMUP} with Muon.", _warmup, "schedule.warmup")] = None
     beta1: Annotated[float, Flag(OPTIMIZER, "AdamW's decay of the mean gradient.", _share, "optimizer.beta1")] = 0.9
     beta2: Annotated[float, Flag(
         OPTIMIZER, "AdamW's decay of the mean squared gradient.", _share, "optimizer.beta2")] = 0.99

@@ -36,6 +36,7 @@ class Display(Callback):
         self._run: Run | None = None
         self._saved = 0
         self._data = ""
+        self._sources: list[str] = []  # the names of those of a mix
         self._peak = 0.0  # tokens a second, if that is known
 
     def follow(self, training: Callable[[], Run]) -> Run:
@@ -81,6 +82,11 @@ class Display(Callback):
         self._reference.stop()
         self._run, self._saved = run, step
         record, settings = run.record, run.record.settings
+        if settings.mix:
+            self._sources = _sources(record)
+            shares = [float(share) for share in settings.mix.split(",")]
+            for name, share in zip(self._sources, shares, strict=True):
+                self._data += f"        {share / sum(shares):.1%} from {name}\n"
         terminal.note_device(self._device or settings.device)
         ranks = launched().size
         if ranks == 2 and cut_blocks(settings.cut):
@@ -136,7 +142,10 @@ class Display(Callback):
         for key, value in metrics.figures.items():
             name = key.removeprefix("val_").removesuffix("_before")
             if key == f"val_{name}{when}" and name != what:
-                parts.append(f"{name} {_short(value)}")
+                if name.startswith(f"{what}/"):
+                    parts.append(f"{self._sources[int(name.partition('/')[2]) - 1]} {terminal.figure(value)}")
+                else:
+                    parts.append(f"{name} {_short(value)}")
         return f"Validation {what} {when[1:] or 'after'} update {metrics.step:,}: {', '.join(parts)}"
 
     def _summary(self) -> str:
@@ -198,6 +207,16 @@ def _data(record: Record) -> str:
     source = terminal.counted(len(files), "file") if files else Manual.path
     held_out = record.validation.tokens if record.validation else 0
     return f"{source}, {record.training.tokens:,} tokens to train on and {held_out:,} to validate"
+
+
+def _sources(record: Record) -> list[str]:
+    names, first = [], 0
+    for count in record.recipe.data.counts:
+        names.append(record.sources[first].name)
+        if count > 1:
+            names[-1] += f" and {count - 1:,} more"
+        first += count
+    return names
 
 
 def _updates(run: Run, step: int) -> str:

@@ -155,6 +155,9 @@ class Stretches:
     def __len__(self) -> int:
         return int(self._offsets[-1])
 
+    def between(self, first: int, end: int) -> Stretches:
+        return Stretches(np.clip(self.firsts, first, end), np.clip(self.ends, first, end))
+
     def in_whole(self, positions: HostArray) -> HostArray:
         """Where in the whole corpus each of some of their own positions lies."""
         index = np.searchsorted(self._offsets, positions, side="right") - 1

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import lru_cache
 
 import numpy as np
@@ -50,11 +52,11 @@ class Shuffled:
 
     def microbatch(self, index: int) -> Batch:
         """Microbatches count from 0, through all the epochs."""
-        return self._corpus.batch(self._places(index))
+        return self._corpus.batch(self.places(index))
 
     def positions(self, index: int) -> HostArray:
         """Where in the corpus each input of a microbatch lies."""
-        return self._places(index) % len(self._corpus)
+        return self.places(index) % len(self._corpus)
 
     def group(self, step: int) -> range:
         """The indices of the microbatches of an update, which counts from 1. An epoch's last may have fewer."""
@@ -69,7 +71,8 @@ class Shuffled:
         epoch, turns = self.pace.rows_of(index)
         return [self._window(epoch, turn) for turn in turns]
 
-    def _places(self, index: int) -> HostArray:
+    def places(self, index: int) -> HostArray:
+        """As `Corpus.batch` takes them."""
         epoch, _ = self.pace.rows_of(index)
         rows, context = self.shape
         shifts = Generator.for_purpose(self._seed, Purpose.PACKING, cursor=epoch)
@@ -132,9 +135,11 @@ class Pace:
             epoch, window = epoch + 1 + epochs, 0
         return Place(step, first + done * self.every, epoch, window + done * self.every * self.rows)
 
-    def last_update_of(self, epochs: int) -> int:
+    def last_update_of(self, epochs: float) -> int:
+        """A part of an epoch is rounded up to whole updates."""
         start = self.start
-        return start.updates + self.updates(start.window) + (epochs - start.epoch - 1) * self.updates()
+        later = math.ceil((Fraction(str(epochs)) - start.epoch - 1) * self.updates())
+        return start.updates + self.updates(start.window) + later
 
     def rows_of(self, microbatch: int) -> tuple[int, range]:
         """Its epoch, and its turns in that epoch's order."""

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -14,6 +15,8 @@ from gpudrop.backend.dtypes import HostArray
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import Strict
 from gpudrop.data.corpus import Corpus, Stretches
+from gpudrop.data.mixing import Mix, Mixed
+from gpudrop.data.order import Shuffled
 from gpudrop.data.read import hub
 from gpudrop.data.read.files import DataFile, Manual
 from gpudrop.data.read.finding import Finder, may_exist
@@ -21,11 +24,12 @@ from gpudrop.data.read.sets import VALIDATION
 from gpudrop.data.store import READING, Prepared
 from gpudrop.data.tokenize.tokenizer import Description, Tokenizer
 
-HeldOut = Literal["shares", "tail", "files", "nothing"]
+HeldOut = Literal["shares", "each", "tail", "files", "nothing"]
 
 _CHANGES_SHOWN = 5
 _OUTLIER = 4  # times the length that 99% of the examples are within
 _MOST_LEFT_OUT = 0.01
+_ENOUGH = 4096  # tokens to validate a source on, if that is at most a tenth of it
 
 _log = logging.getLogger(__name__)
 
@@ -51,9 +55,10 @@ class Source(Strict, frozen=True):
 
 
 class DataRecipe(Strict, frozen=True, kw_only=True):
-    """What is `held_out` is the `val_fraction` in shares of each kind of data or at the tail of all, files, or nothing.
+    """What is `held_out` is files, nothing, or the `val_fraction`: in shares of each kind, of each source, or the tail.
 
     `counts` are the files of each argument. An example that no row holds is cut if it `cuts`, and else left out.
+    A `mix` has its tokens `by_source`, in training and in validation.
     """
 
     tokenizer: Description
@@ -69,6 +74,8 @@ class DataRecipe(Strict, frozen=True, kw_only=True):
     validation: Split | None
     counts: tuple[int, ...] = ()
     cuts: bool = True
+    mix: str | None = None
+    by_source: tuple[tuple[int, int], ...] | None = None
 
 
 class Files(NamedTuple):
@@ -126,10 +133,17 @@ class Splits(NamedTuple):
     validation: Corpus | None
     fraction: float | None
     left_out: int
+    mix: Mix | None = None
 
     @classmethod
     def of(
-        cls, whole: Prepared, context: int, held_out: HeldOut, fraction: float | None, counts: Sequence[int]
+        cls,
+        whole: Prepared,
+        context: int,
+        held_out: HeldOut,
+        fraction: float | None,
+        counts: Sequence[int],
+        mix: str | None = None,
     ) -> "Splits":
         corpus = whole.corpus
         ends = np.append(corpus.starts[1:], len(corpus))
@@ -140,10 +154,29 @@ class Splits(NamedTuple):
             cuts = _at_the_tail(corpus, ends, fraction)
         elif fraction and held_out == "shares":
             cuts = _in_shares(whole, ends, fits, fraction, counts)
-        kept, validation = Stretches(corpus.starts[fits], cuts[fits]), None
-        if fraction and held_out in ("tail", "shares"):
-            validation = Stretches(cuts[fits], ends[fits]).of(corpus)
-        return cls(whole, kept, kept.of(corpus), validation, fraction, int((~fits).sum()))
+        elif fraction and held_out == "each":
+            cuts = _of_each(whole, ends, fits, fraction, counts)
+        kept, held = Stretches(corpus.starts[fits], cuts[fits]), Stretches(cuts[fits], ends[fits])
+        splits = cls(whole, kept, kept.of(corpus), None, fraction, int((~fits).sum()))
+        if fraction and held_out not in ("files", "nothing"):
+            splits = splits._replace(validation=held.of(corpus))
+        if mix is not None:
+            splits = splits._replace(mix=_mix_of(whole, kept, held, counts, mix))
+        return splits
+
+    def shuffled(self, *, rows: int, context: int, every: int, seed: int, alone: bool) -> Shuffled:
+        if self.mix is None:
+            return Shuffled(self.training, rows=rows, context=context, every=every, seed=seed, alone=alone)
+        return Mixed(self.training, self.mix, rows=rows, context=context, every=every, seed=seed, alone=alone)
+
+    def validations(self) -> list[Corpus]:
+        """One for each source of a mix, if they gave it, and else the split as it is."""
+        if self.validation is None:
+            return []
+        if self.mix is None or not any(self.mix.held_out):
+            return [self.validation]
+        bounds = itertools.pairwise([0, *itertools.accumulate(self.mix.held_out)])
+        return [Stretches(np.array([first]), np.array([end])).of(self.validation) for first, end in bounds]
 
     def source(self, position: int, tokenizer: Tokenizer) -> tuple[str, int]:
         """The file and the line that a training token came from."""
@@ -162,7 +195,11 @@ class Splits(NamedTuple):
                 f"the data is too short: it has {has}, and one row takes {context + 1:,}; "
                 "give more text, or a smaller --context"
             )
-        if self.validation is not None and self.validation.targets < 1:
+        if self.mix is not None:
+            for number, source in enumerate(self.mix.training, 1):
+                if not source.targets:
+                    return f"DATA {number} of the mix has nothing left to train on"
+        if self.validation is not None and not any(one.targets for one in self.validations()):
             fix = "a larger --val-fraction, or 0 for none" if self.fraction else "a longer --val file"
             return f"the validation split is too short to hold a target; give {fix}"
         return None
@@ -236,7 +273,7 @@ def _at_the_tail(corpus: Corpus, ends: HostArray, fraction: float) -> HostArray:
 
 
 def _in_shares(
-    whole: Prepared, ends: HostArray, fits: HostArray, fraction: float, counts: Sequence[int]
+    whole: Prepared, ends: HostArray, among: HostArray, fraction: float, counts: Sequence[int]
 ) -> HostArray:
     """Each argument's plain text gives its tail. All records give their share together, however they lie in files."""
     starts, cuts = whole.corpus.starts, ends.copy()
@@ -244,17 +281,17 @@ def _in_shares(
     for index, file in enumerate(whole.files):
         own = whole.documents(index)
         is_record[own.start : own.stop] = file.has_records
+    is_record &= among
 
     def take_tail(documents: HostArray, trained: int) -> None:
         lengths = ends[documents] - starts[documents]
         cuts[documents] = starts[documents] + np.clip(trained - (np.cumsum(lengths) - lengths), 0, lengths)
 
-    for first, end in itertools.pairwise([0, *itertools.accumulate(filter(None, counts))]):
-        documents = np.arange(whole.documents(first).start, whole.documents(end - 1).stop)
-        texts = documents[~is_record[documents]]
+    for documents in _by_argument(whole, counts):
+        texts = documents[among[documents] & ~is_record[documents]]
         take_tail(texts, int((ends[texts] - starts[texts]).sum() * (1 - fraction)))
 
-    records = np.flatnonzero(is_record & fits)
+    records = np.flatnonzero(is_record)
     if records.size:
         lengths = ends[records] - starts[records]
         share = int(fraction * lengths.sum())
@@ -264,6 +301,46 @@ def _in_shares(
         if size > share and not whole.corpus.example_lengths()[held].any():  # a long text gives only its tail
             take_tail(held, size - share)
     return cuts
+
+
+def _of_each(
+    whole: Prepared, ends: HostArray, fits: HostArray, fraction: float, counts: Sequence[int]
+) -> HostArray:
+    """Each argument gives its own share. A record or a prompt that one holds out is held out of the others too."""
+    starts, cuts, shared = whole.corpus.starts, ends.copy(), np.zeros(len(ends), bool)
+    for documents in _by_argument(whole, counts):
+        among = np.zeros_like(fits)
+        among[documents] = fits[documents]
+        tokens = max(int((ends - starts)[among].sum()), 1)
+        own = _in_shares(whole, ends, among, max(fraction, min(_ENOUGH / tokens, 0.1)), counts)
+        cuts[documents] = own[documents]
+        for keys in whole.keys.T:
+            held = np.setdiff1d(keys[among & (own < ends)], keys[among & (own == ends)])
+            shared |= ~among & np.isin(keys, held[held != 0])
+    return np.where(shared & (cuts == ends), starts, cuts)
+
+
+def _by_argument(whole: Prepared, counts: Sequence[int]) -> list[HostArray]:
+    """The documents of each that has files."""
+    files = itertools.pairwise([0, *itertools.accumulate(filter(None, counts))])
+    return [np.arange(whole.documents(first).start, whole.documents(end - 1).stop) for first, end in files]
+
+
+def _mix_of(whole: Prepared, kept: Stretches, held: Stretches, counts: Sequence[int], mix: str) -> Mix:
+    shares = list(map(Fraction, mix.split(",")))
+    if len(shares) != len(counts):
+        raise InputError(
+            f"the mix has {len(shares)} shares for {len(counts)} DATA; give --mix one for each, or --mix none"
+        )
+    ends = [0, *(extent.end for extent in whole.extents)]
+    ends = [ends[files] for files in itertools.accumulate(counts)]
+    bounds = list(itertools.pairwise([0, *ends]))
+    return Mix(
+        [share / sum(shares) for share in shares],
+        ends,
+        [kept.between(*own).of(whole.corpus) for own in bounds],
+        [len(held.between(*own)) for own in bounds],
+    )
 
 
 def _by_hash(keys: HostArray, lengths: HostArray, share: int) -> HostArray:

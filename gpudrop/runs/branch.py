@@ -94,7 +94,7 @@ class Branch:
             )
         return settings
 
-    def parent(self, seed: int, splits: Splits, batches: Shuffled) -> Parent:
+    def parent(self, asked: Settings, splits: Splits, batches: Shuffled) -> Parent:
         record, recipe, context = self.run.record, self.run.record.recipe, batches.windows.context
         changes = changes_since(record.sources, record.reading, splits.whole)
         if changes and not self.names_data:
@@ -102,23 +102,27 @@ class Branch:
         # The parent's files, parted as it did, may read otherwise now. The branch then goes on as a resume would.
         is_parted_alike = not changes and (splits.fraction or 0) == (recipe.data.val_fraction or 0)
         has_its_rows = is_parted_alike or splits.training.identity == record.environment_of(self.step)["data"]
-        if has_its_rows and (context, seed) == (record.config.context, recipe.seed):
-            pace = Pace(batches.windows.count, recipe.batching.batch, recipe.batching.every, recipe.start)
+        has_its_mix = asked.mix == recipe.data.mix
+        if has_its_rows and has_its_mix and (context, asked.seed) == (record.config.context, recipe.seed):
+            pace = Pace(batches.pace.windows, recipe.batching.batch, recipe.batching.every, recipe.start)
             start = pace.after(self.step)
         else:
             _log.warning(
-                "the data, its held-out share, --context or --seed is not the parent's, so the branch begins at epoch 1"
+                "the data, its mix, its held-out share, --context or --seed is not the parent's, "
+                "so the branch begins at epoch 1"
             )
             start = Place(self.step, read_state(self.snapshot, recipe).batches)
         validation = None
         if splits.validation is not None:
             validation = Split.of(splits.validation)
+        is_weighed_alike = has_its_mix or recipe.data.held_out == "files"
         return Parent(
             address=str(self.run.folder.absolute()),
             identity=record.identity,
             snapshot=seal(self.snapshot),
             start=start,
-            same_validation=(validation, context) == (record.validation, record.config.context),
+            same_validation=is_weighed_alike
+            and (validation, context) == (record.validation, record.config.context),
         )
 
     def check_objective(self, kind: str | None) -> None:

@@ -7,12 +7,14 @@ from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.folder import Run, read_validation
 from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.corpus import overlaps, repeated
+from gpudrop.data.mixing import Mixed
 from gpudrop.data.order import Shuffled
 from gpudrop.data.splits import Files, Splits, changes_since
 from gpudrop.flags import DROPOUTS, Settings
 from gpudrop.training.recipe import Recipe
 
 _LITTLE = 0.5  # of an epoch
+_MANY = 5  # passes over one source of a mix
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +24,7 @@ def warn_if_little_is_seen(asked: Settings, files: Files, steps: int, batches: S
     start, epoch = batches.pace.start, batches.pace.updates()
     by_choice = start.epoch or start.window or (asked.steps and not any(f.has_records for f in files.data))
     share = (steps - start.updates) / epoch
-    if asked.data and not by_choice and share < _LITTLE:
+    if asked.data and not (by_choice or asked.epochs) and share < _LITTLE:
         _log.warning(
             "the run will see %s of the data, as it makes %s of the %s updates of an epoch; "
             "--epochs 1 trains on all of it",
@@ -30,6 +32,20 @@ def warn_if_little_is_seen(asked: Settings, files: Files, steps: int, batches: S
             f"{steps - start.updates:,}",
             f"{epoch:,}",
         )
+
+
+def warn_of_many_passes(steps: int, batches: Shuffled) -> None:
+    if not isinstance(batches, Mixed):
+        return
+    passes = batches.passes(steps)
+    for number, count in enumerate(passes, 1):
+        if count >= _MANY * max(min(passes), 1):
+            _log.warning(
+                "to keep its share, DATA %d is seen %.0f times, and may be learned by heart; "
+                "a shorter run or a smaller share repeats it less",
+                number,
+                count,
+            )
 
 
 def warn_of_repeats(splits: Splits) -> None:

@@ -162,8 +162,7 @@ def reopen(
     cut_to = model.config.context if recipe.data.cuts else None
     splits = _splits_again(run, prepare(files.data, tokenizer, cut_to, progress))
     batching = recipe.batching
-    batches = Shuffled(
-        splits.training,
+    batches = splits.shuffled(
         rows=batching.batch,
         context=model.config.context,
         every=batching.every,
@@ -246,12 +245,15 @@ def _splits_again(run: Run, whole: Prepared) -> Splits:
             f"the data has changed: {changes}; give --data the run's own files, in their first order"
         )
 
-    if recipe.held_out == "shares" and sum(recipe.counts) != len(whole.files):
+    if (recipe.held_out in ("shares", "each") or recipe.mix) and sum(recipe.counts) != len(whole.files):
         raise InputError(f"{run.folder / RECORD} is damaged: its counts of files do not add up")
-    splits = Splits.of(whole, run.record.config.context, recipe.held_out, recipe.val_fraction, recipe.counts)
+    context = run.record.config.context
+    splits = Splits.of(whole, context, recipe.held_out, recipe.val_fraction, recipe.counts, recipe.mix)
     if splits.validation is None or Split.of(splits.validation) != recipe.validation:
         splits = splits._replace(validation=read_validation(run))
-    problem = splits.problem(run.record.config.context)
+    if splits.mix is not None and recipe.by_source is not None:
+        splits = splits._replace(mix=splits.mix._replace(held_out=[held for _, held in recipe.by_source]))
+    problem = splits.problem(context)
     if problem:
         raise InputError(problem)
     return splits

@@ -35,7 +35,7 @@ from gpudrop.memory.placement import Placement
 from gpudrop.memory.traffic import idleness, traffic_bytes
 from gpudrop.model.code import GivenCode
 from gpudrop.parallel.launch import launched
-from gpudrop.runs.cautions import warn_if_little_is_seen
+from gpudrop.runs.cautions import warn_if_little_is_seen, warn_of_many_passes
 from gpudrop.runs.config_file import with_config
 from gpudrop.runs.resolve import Resolution
 
@@ -206,9 +206,11 @@ def inspect_data(
         resolution = Resolution(given, progress)
         spec = resolution.spec(resolution.model, DryBackend(None))
         splits, context = resolution.splits, spec.config.context
-        batches = resolution.batches(
-            splits.whole.corpus if splits.problem(context) else splits.training, spec
-        )
+        shown = splits
+        if splits.problem(context):
+            shown = splits._replace(training=splits.whole.corpus, mix=None)
+        batches = resolution.batches(shown, spec)
+        warn_of_many_passes(resolution.steps(batches), batches)
         warn_if_little_is_seen(resolution.asked, resolution.files, resolution.steps(batches), batches)
     return Inspection(
         **asdict(summarize(splits, batches.windows)),

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -64,7 +65,13 @@ from gpudrop.model.code import as_code
 from gpudrop.model.config import PRESETS
 from gpudrop.optim.recipe import OptimizerRecipe, ScheduleRecipe
 from gpudrop.runs.branch import Branch
-from gpudrop.runs.cautions import warn_if_little_is_seen, warn_of_fine_tuning, warn_of_leaks, warn_of_repeats
+from gpudrop.runs.cautions import (
+    warn_if_little_is_seen,
+    warn_of_fine_tuning,
+    warn_of_leaks,
+    warn_of_many_passes,
+    warn_of_repeats,
+)
 from gpudrop.runs.config_file import NOT_SETTINGS
 from gpudrop.runs.job import Job, budget_of, over_ranks, placed
 from gpudrop.runs.origin import FineTune, Inherited, Origin, Preset
@@ -166,9 +173,9 @@ class Resolution:
         if self.problem:
             raise InputError(self.problem)
 
-        batches, parent = self.batches(self.splits.training, placement.spec), None
+        batches, parent = self.batches(self.splits, placement.spec), None
         if self.branch is not None:
-            parent = self.branch.parent(asked.seed, self.splits, batches)
+            parent = self.branch.parent(asked, self.splits, batches)
             batches = batches.starting(parent.start)
         recipe = self._recipe(placement.spec, batches, parent)
         self._warn(recipe, batches)
@@ -273,7 +280,7 @@ class Resolution:
             fraction = min(DEFAULT_VAL_FRACTION, DEFAULT_VAL_TOKENS / len(whole.corpus))
             if self.asked.objective == "grpo":
                 fraction = min(DEFAULT_VAL_FRACTION, MOST_VALIDATION_PROMPTS / len(whole.corpus.starts))
-        splits = Splits.of(whole, context, held_out, fraction, counts)
+        splits = Splits.of(whole, context, held_out, fraction, counts, self.asked.mix)
         warn_of_outliers(splits.left_out, context)
         if held_out == "files":
             splits = splits._replace(validation=within(self._corpora[1], context))
@@ -285,6 +292,8 @@ class Resolution:
     def problem(self) -> str | None:
         """Why the data cannot be trained on as it is asked, if it cannot."""
         tokens = len(self.splits.training)
+        if self.splits.mix is not None:
+            tokens = self.splits.mix.epoch_tokens
         if (
             self._makes_an_epoch
             and tokens > MOST_TOKENS_UNASKED
@@ -296,9 +305,8 @@ class Resolution:
             )
         return self.splits.problem(self.model.config.context)
 
-    def batches(self, corpus: Corpus, spec: JobSpec) -> Shuffled:
-        return Shuffled(
-            corpus,
+    def batches(self, splits: Splits, spec: JobSpec) -> Shuffled:
+        return splits.shuffled(
             rows=spec.batch,
             context=spec.config.context,
             every=spec.every,
@@ -351,14 +359,14 @@ class Resolution:
     @cached_property
     def _held_out(self) -> tuple[HeldOut, tuple[int, ...]]:
         """With the files of each argument. A branch parts its parent's data as that did."""
-        held_out: HeldOut = "shares"
+        held_out: HeldOut = "each" if self.asked.mix else "shares"
         counts = self.files.counts
         if self.branch is not None:
             theirs = self.branch.run.record
             if not changes_since(theirs.sources, theirs.reading, self._whole):
                 counts = theirs.recipe.data.counts or (len(theirs.sources),)
-                if theirs.recipe.data.held_out == "tail":
-                    held_out = "tail"
+                if theirs.recipe.data.held_out not in ("files", "nothing"):
+                    held_out = theirs.recipe.data.held_out
         if self.files.val:
             held_out = "files"
         elif self.asked.val_fraction == 0:
@@ -399,10 +407,12 @@ class Resolution:
         return Bases(None, self._base_given)
 
     def _data(self) -> DataRecipe:
-        splits, validation = self.splits, None
+        splits, validation, by_source = self.splits, None, None
         held_out, counts = self._held_out
         if splits.validation is not None:
             validation = Split.of(splits.validation)
+        if splits.mix is not None:
+            by_source = tuple(zip(map(len, splits.mix.training), splits.mix.held_out, strict=True))
         return DataRecipe(
             **self.asked.within("data", val_fraction=splits.fraction),
             tokenizer=self.origin.tokenizer.description,
@@ -412,6 +422,7 @@ class Resolution:
             cuts=self._cuts,
             training=Split.of(splits.training),
             validation=validation,
+            by_source=by_source,
         )
 
     def _with_objective(self, asked: Settings) -> Settings:
@@ -488,6 +499,8 @@ class Resolution:
         kind, lr, warmup, min_lr = asked.schedule or kind, asked.lr or lr, asked.warmup, asked.min_lr
         if warmup is None:
             warmup = min(longest_warmup, steps // 10)
+        elif warmup < 1:
+            warmup = math.ceil(Fraction(str(warmup)) * steps)
         if min_lr is None:
             min_lr = _last_rate(kind, lr, steps - warmup)
         # As settings they are checked against each other, and are refused by their flags' names.
@@ -510,6 +523,7 @@ class Resolution:
         elif self.origin.stored is not None:
             warn_of_fine_tuning(self.asked, self.origin.stored, recipe, self.splits)
         warn_if_little_is_seen(self.asked, self.files, recipe.schedule.steps, batches)
+        warn_of_many_passes(recipe.schedule.steps, batches)
         if self.asked.schedule == "constant" and self.asked.min_lr:
             _log.warning("--min-lr has no effect, as --schedule constant stays at --lr")
 
@@ -522,7 +536,7 @@ def _check_for_grpo(asked: Settings, files: Files) -> None:
             raise InputError(f"GRPO takes records with a `prompt`, and {file} has plain text")
 
 
-def _last_rate(schedule: str, lr: float, updates: int) -> float:
+def _last_rate(schedule: str, lr: float, updates: float) -> float:
     """So many follow the warm-up. A line would reach 0 one update past the end, so that every update learns."""
     if schedule == "cosine":
         return lr / 10

@@ -1,5 +1,6 @@
 """GRPO's feed: the model answers an update's prompts, and rewards score the answers. The run keeps both."""
 
+import itertools
 import os
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,13 +37,13 @@ from gpudrop.training.rewards import EXACT, GivenReward, Rewards, Scores, total
 
 @dataclass(frozen=True)
 class Exam:
-    """The record of each document that is trained on, those that validate, and their rewards.
+    """The record of each document that is trained on, those that validate (by source, in a mix), and their rewards.
 
     `hashes` are of what can change a reward while the tokens stay the same.
     """
 
     training: list[Question]
-    held_out: list[Question]
+    held_out: list[list[Question]]
     rewards: Rewards
     hashes: dict[str, str]
 
@@ -53,12 +54,15 @@ class Exam:
         whole, questions = splits.whole, read_questions(splits.whole.files, tokenizer)
         kept = np.searchsorted(whole.corpus.starts, splits.kept.in_whole(splits.training.starts))
         training = [questions[index] for index in kept]
-        others = [questions[index] for index in np.setdiff1d(np.arange(len(questions)), kept)]
+        rest = np.setdiff1d(np.arange(len(questions)), kept)
+        bounds = np.searchsorted(whole.corpus.starts[rest], splits.mix.ends[:-1] if splits.mix else [])
+        others = [[questions[index] for index in some] for some in np.split(rest, bounds)]
         if val:
-            others = read_questions(val, tokenizer)
-        held_out = [one for one in others if len(one.ids) < context][:MOST_VALIDATION_PROMPTS]
+            others = [read_questions(val, tokenizer)]
+        most = -(-MOST_VALIDATION_PROMPTS // len(others))
+        held_out = [[one for one in some if len(one.ids) < context][:most] for some in others]
         files = digest([file.digest for file in (*whole.files, *val)])
-        rewards = Rewards(given, [*training, *held_out])
+        rewards = Rewards(given, [*training, *itertools.chain(*held_out)])
         return cls(training, held_out, rewards, {"reward": _hash_of(given), "records": files})
 
     def scores(self, question: Question, texts: Sequence[str], answers: Sequence[Answer]) -> list[Scores]:
@@ -90,6 +94,8 @@ def _hash_of(given: GivenReward) -> str:
 
 class Rollouts(Feed):
     """With no `exam` it samples nothing, and gives what the run has kept. On several ranks, the first one samples."""
+
+    judged_by = "reward"
 
     def __init__(
         self,
@@ -142,13 +148,16 @@ class Rollouts(Feed):
                 figures[f"reward/{name}"] = _mean(one.rewards.get(name) for one in samples)
         return figures
 
-    def validate(self) -> Evaluation | None:
+    def _evaluations(self) -> Iterator[Evaluation | None]:
+        if self._exam is not None:
+            for questions in self._exam.held_out:
+                yield self._evaluation(self._exam, questions)
+
+    def _evaluation(self, exam: Exam, questions: Sequence[Question]) -> Evaluation | None:
         """The mean reward of the likeliest answers. Its negative stands as the loss, so that `@best` follows it."""
-        exam, rewards = self._exam, list[float | None]()
-        if exam is None:
-            return None
+        rewards = list[float | None]()
         greedy = self._generator.choosing(Sampling(temperature=0.0))
-        for question, answers in self._answers(greedy, exam.held_out, 0):
+        for question, answers in self._answers(greedy, questions, 0):
             rewards += map(total, exam.scores(question, [self._turns.text(answers[0].ids)], answers))
         if all(reward is None for reward in rewards):
             return None

@@ -24,7 +24,6 @@ from gpudrop.backend.ops import IGNORE
 from gpudrop.base.disk import write_whole
 from gpudrop.base.errors import InputError
 from gpudrop.data.corpus import Corpus
-from gpudrop.data.order import in_order
 from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.model.batch import Batch, with_columns
 from gpudrop.training.feed import Feed
@@ -77,11 +76,16 @@ class Pairs(Feed):
     def group(self, step: int) -> Iterator[Batch]:
         return _with_reference(super().group(step), self._reference())
 
-    def validate(self) -> Evaluation | None:
-        if self.splits.validation is None:
-            return None
-        sums = self._reference()[len(self.splits.training.starts) :]
-        return self.trainer.evaluate(_with_reference(self._in_order(self.splits.validation), sums))
+    def _evaluations(self) -> Iterator[Evaluation | None]:
+        first = len(self.splits.training.starts)
+        for corpus in self.splits.validations():
+            if corpus.targets:
+                yield self.trainer.evaluate(
+                    _with_reference(self._in_order(corpus), self._reference()[first:])
+                )
+            else:
+                yield None
+            first += len(corpus.starts)
 
     def recall(self, folder: Path, *, must: bool) -> None:
         with suppress(OSError, SafetensorError, KeyError):
@@ -100,10 +104,7 @@ class Pairs(Feed):
 
     @property
     def _corpora(self) -> list[Corpus]:
-        return [corpus for corpus in (self.splits.training, self.splits.validation) if corpus is not None]
-
-    def _in_order(self, corpus: Corpus) -> Iterator[Batch]:
-        return in_order(corpus, rows=self.batches.shape[0], context=self.batches.shape[1])
+        return [corpus for corpus in (self.splits.training, *self.splits.validations()) if len(corpus)]
 
     def _reference(self, progress: Progress = unwatched) -> HostArray:
         """Unless it was recalled, it is first asked for before any update."""

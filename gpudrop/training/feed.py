@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 from typing import Protocol
 
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.watch import region
 from gpudrop.base.errors import InputError
+from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Shuffled, in_order
 from gpudrop.data.read.files import Progress
 from gpudrop.data.splits import Splits
@@ -29,6 +31,8 @@ class Judge(Protocol):
 
 class Feed:
     """The rows of the data, as they are."""
+
+    judged_by = "loss"  # the figure that a mix gives for each source
 
     def __init__(self, batches: Shuffled, splits: Splits, trainer: Judge) -> None:
         self.batches, self.splits, self.trainer = batches, splits, trainer
@@ -57,13 +61,30 @@ class Feed:
         return {}
 
     def validate(self) -> Evaluation | None:
-        if self.splits.validation is None:
+        """The sources of a mix count by their shares, as they do in training."""
+        found, mix = list(self._evaluations()), self.splits.mix
+        if mix is None or len(found) < 2:
+            return next(iter(found), None)
+        by_source = {source: one for source, one in enumerate(found) if one is not None}
+        if not by_source:
             return None
-        rows, context = self.batches.shape
-        return self.trainer.evaluate(in_order(self.splits.validation, rows=rows, context=context))
+        shares = [float(mix.shares[source]) for source in by_source]
+        lines = [{"loss": one.loss, **one.figures} for one in by_source.values()]
+        figures = {name: fmean([line[name] for line in lines], shares) for name in lines[0]}
+        for source, line in zip(by_source, lines, strict=True):
+            figures[f"{self.judged_by}/{source + 1}"] = line[self.judged_by]
+        return Evaluation(figures.pop("loss"), sum(one.targets for one in by_source.values()), figures)
 
     def recall(self, folder: Path, *, must: bool) -> None:
         """Take up what a run has kept in its folder. It `must` be there if the weights are no longer the first."""
 
     def keep_in(self, folder: Path, progress: Progress) -> None:
         """From now on this is a run that trains, and holds the folder's lock."""
+
+    def _evaluations(self) -> Iterator[Evaluation | None]:
+        """For each part of the validation split. One with no target has none."""
+        for corpus in self.splits.validations():
+            yield self.trainer.evaluate(self._in_order(corpus)) if corpus.targets else None
+
+    def _in_order(self, corpus: Corpus) -> Iterator[Batch]:
+        return in_order(corpus, rows=self.batches.shape[0], context=self.batches.shape[1])

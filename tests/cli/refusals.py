@@ -430,6 +430,11 @@ OF_MEMORY = [
 
 _READERS = (f"train {TUNE}", "data --model base", "eval base")
 OF_DATA = [
+    Refusal(
+        "; give --mix one for each, or --mix none",
+        f"train book.txt chats.jsonl {TOY} --mix 1,2,3",
+        ["{line} --mix 1,2", "{line} --mix none"],
+    ),
     *(
         refusal
         for command in _READERS
