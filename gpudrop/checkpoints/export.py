@@ -2,7 +2,7 @@
 
 import logging
 import os
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from gpudrop.checkpoints.models import open_model
 from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.tokenize.template import end_of_turn
 from gpudrop.data.tokenize.tokenizer import Tokenizer
+from gpudrop.formats.gguf import quantizer
 from gpudrop.formats.hugging_face.export import adapter_card, write_adapter, write_model
 from gpudrop.formats.hugging_face.folder import ADAPTER_CONFIG, BASE, CONFIG
 from gpudrop.formats.hugging_face.peft import to_peft
@@ -38,8 +39,13 @@ class Export:
         quantize: str | None,
         base: AnyPath | None = None,
     ) -> None:
+        if quantize is not None:
+            quantize = quantizer.kind_named(quantize)
         self.target, self._dtype, self._quantize = target, dtypes.parse(dtype), quantize
         self._format = _format(target, format, quantize)
+        self._quantizer = None
+        if quantize is not None and quantize not in quantizer.OURS:
+            self._quantizer = quantizer.Quantizer(quantize)
         self.stored = open_model(model, base)
         _check_exportable(self.stored, Path(model), self._format)
         self._config = replace(self.stored.config, context=self.stored.full_context)
@@ -81,7 +87,7 @@ class Export:
     def read_back(self) -> tuple[Tensors, Adapter | None]:
         """The weights that were written, and the adapter that they are, if they are one."""
         if self._format == "gguf":
-            return self._gguf.read(self.target), None
+            return self._gguf.read(self.target, is_ours=self._quantizer is None), None
         base = None
         if self._format == "peft" and not (self.target / BASE).is_dir():
             base = self.stored.base.address
@@ -91,14 +97,24 @@ class Export:
     def _write(self, folder: Path) -> None:
         stored = self.stored
         if self._format == "gguf":
-            from gpudrop.formats.gguf.export import GgufModel  # the library is slow to import
-
-            self._gguf = GgufModel(self._config, self._tokenizer, self._dtype, self._quantize, stored.family)
-            self._gguf.write(folder / self.target.name, stored.merged())
+            self._write_gguf(folder / self.target.name)
         elif self._format == "peft":
             self._write_adapter(folder)
         else:
             write_model(folder, self._config, stored.merged(), self._tokenizer, self._dtype, stored.family)
+
+    def _write_gguf(self, file: Path) -> None:
+        from gpudrop.formats.gguf.export import GgufModel  # the library is slow to import
+
+        dtype, quantize = self._dtype, self._quantize
+        writing: AbstractContextManager[Path] = nullcontext(file)
+        if self._quantizer is not None:
+            writing, quantize = self._quantizer.making(file), None
+            if dtype == dtypes.FLOAT32:  # which would take twice the disk, for digits that are then lost
+                dtype = dtypes.FLOAT16
+        self._gguf = GgufModel(self._config, self._tokenizer, dtype, quantize, self.stored.family)
+        with writing as path:
+            self._gguf.write(path, self.stored.merged())
 
     def _write_adapter(self, folder: Path) -> None:
         stored, base, config = self.stored, self.stored.base, self._config
@@ -184,10 +200,6 @@ def _format(target: Path, asked: str | None, quantize: str | None) -> str:
         raise InputError(
             f"{target} is named as a GGUF file, and --format {format} writes a folder; "
             "give that another name, or leave --format out"
-        )
-    if quantize not in (None, "q8_0", "q4_0"):
-        raise InputError(
-            f"--quantize must be q8_0 or q4_0, not {quantize!r}; llama-quantize makes the others from an export"
         )
     if quantize is not None and format != "gguf":
         raise InputError(

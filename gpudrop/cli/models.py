@@ -225,7 +225,10 @@ def export(
         ),
     ] = None,
     quantize: Annotated[
-        str | None, typer.Option(help="q8_0 or q4_0: a GGUF file's matrices in 8.5 or 4.5 bits a weight.")
+        str | None,
+        typer.Option(
+            help="For a GGUF file: q8_0 or q4_0. With llama-quantize installed, also its kinds, such as q4_k_m."
+        ),
     ] = None,
     validate: Annotated[
         bool,

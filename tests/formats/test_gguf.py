@@ -1,6 +1,7 @@
 """What a GGUF file holds, by the library's own reader, and what is refused. `tests/peers` has llama.cpp itself."""
 
 import json
+import os
 
 import gguf
 import numpy as np
@@ -11,6 +12,7 @@ import gpudrop as gd
 from gpudrop.checkpoints.models import open_model
 from gpudrop.data.tokenize.tokenizer import ByteTokenizer, NoTokenizer
 from gpudrop.formats.gguf import export
+from tests.data.tools import write
 from tests.formats import vocabularies
 from tests.formats.families import write_family
 from tests.formats.tools import SCALING, edit_weights, write_random
@@ -217,7 +219,8 @@ def test_tokens_beyond_the_embedding_are_left_out(exported):
     ("name", "flags", "message"),
     [
         ("a.gguf", {"dtype": "float64"}, "does not take float64"),
-        ("a.gguf", {"quantize": "q4_k_m"}, "--quantize must be q8_0 or q4_0, not 'q4_k_m'"),
+        ("a.gguf", {"quantize": "q4_km"}, "--quantize must be one of q8_0, .*q4_k_m.*, not 'q4_km'"),
+        ("a.gguf", {"quantize": "IQ2_XS"}, "iq2_xs needs an importance matrix"),
         ("a", {"quantize": "q8_0"}, "--quantize is for GGUF"),
         ("a.gguf", {"format": "onnx"}, "--format must be one of"),
         ("a.gguf", {"dtype": "float16"}, "ffn_up.weight has values that are not finite in F16"),
@@ -230,6 +233,26 @@ def test_a_bad_export_leaves_nothing(tmp_path, name, flags, message):
     with pytest.raises(gd.InputError, match=message):
         gd.export(model, tmp_path / name, **flags)
     assert [path.name for path in tmp_path.iterdir()] == ["base"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="its stand-ins are shell scripts")
+@pytest.mark.parametrize(
+    ("script", "model", "message"),
+    [
+        (None, "unopened", "not on the PATH; install it with `conda install"),
+        ("echo no libggml.so >&2", "unopened", "does not start: no libggml.so"),
+        ("echo usage Q4_K_S", "unopened", "does not know q4_k_m"),
+        ("echo usage Q4_K_M; [ $2 ] && echo half >$2 && echo no room; exit 1", "base", "status 1: .*no room"),
+    ],
+)
+def test_so_does_a_llama_quantize_that_is_missing_or_fails(tmp_path, monkeypatch, script, model, message):
+    programs = write_random(tmp_path / "base", ByteTokenizer())
+    if script:
+        write(programs / "llama-quantize", f"#!/bin/sh\n{script}\n").chmod(0o755)
+    monkeypatch.setenv("PATH", str(programs))
+    with pytest.raises(gd.InputError, match=message):
+        gd.export(tmp_path / model, tmp_path / "a.gguf", quantize="q4_k_m")
+    assert os.listdir(tmp_path) == ["base"]
 
 
 def test_a_model_with_no_tokenizer_is_refused(exported):

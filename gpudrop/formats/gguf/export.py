@@ -86,12 +86,16 @@ class GgufModel:
                 file.writelines(self._encoded(name, holder[name]))
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
 
-    def read(self, path: Path) -> Tensors:
-        """Our weights, from the file that was written. The library's reader would take seconds over the tokens."""
+    def read(self, path: Path, *, is_ours: bool = True) -> Tensors:
+        """Our weights, from the file that was written, or from one that llama-quantize made of it."""
         starts, at = {}, path.stat().st_size
-        for name in reversed(self._shapes):
-            at -= gguf.GGUFWriter.ggml_pad(self._nbytes(name), gguf.GGUF_DEFAULT_ALIGNMENT)
-            starts[name] = at
+        if is_ours:  # the library's reader would take seconds over the tokens
+            for name in reversed(self._shapes):
+                at -= gguf.GGUFWriter.ggml_pad(self._nbytes(name), gguf.GGUF_DEFAULT_ALIGNMENT)
+                starts[name] = at
+        else:
+            for tensor in gguf.GGUFReader(path).tensors:
+                starts[tensor.name], self._kinds[tensor.name] = int(tensor.data_offset), tensor.tensor_type
 
         def stored(name: str) -> HostArray:
             data = np.fromfile(path, np.uint8, self._nbytes(name), offset=starts[name])
