@@ -13,9 +13,10 @@ DEMO_EXTRA := $(if $(CUPY),,$(CUDA))
 TEST_VENV := $(if $(filter cuda12,$(CUDA))$(filter-out cupy_cuda13x-%,$(CUPY)),$(VENV)/test,$(VENV))
 
 PYTEST := $(TEST_VENV)/bin/pytest -n auto --dist worksteal
-# The folder of the llama.cpp programs that exports are held to. By default conda-forge's are installed.
+# The folder of the llama.cpp programs that exports are held to, and Ollama's program. By default conda-forge's are installed.
 CONDA ?= micromamba
 export LLAMA_CPP ?= $(VENV)/llama.cpp/bin
+export OLLAMA ?= $(VENV)/ollama/bin/ollama
 FLOORS := $(VENV)/floors
 # Between them these use every dependency.
 FLOOR_TESTS := tests/cli tests/data tests/formats/test_import.py tests/formats/test_fetching.py \
@@ -34,13 +35,13 @@ test: $(TEST_VENV)/installed-test
 test-slow: $(TEST_VENV)/installed-test
 	$(PYTEST) -m 'slow and not peers and not released'
 
-test-thorough: $(TEST_VENV)/installed-peers $(LLAMA_CPP)/llama-debug test-floors
+test-thorough: $(TEST_VENV)/installed-peers $(LLAMA_CPP)/llama-debug $(OLLAMA) test-floors
 	$(PYTEST) -m thorough
 
 test-floors: $(FLOORS)/installed
 	$(FLOORS)/bin/pytest -n auto --dist worksteal $(FLOOR_TESTS)
 
-test-peers: $(TEST_VENV)/installed-peers $(LLAMA_CPP)/llama-debug
+test-peers: $(TEST_VENV)/installed-peers $(LLAMA_CPP)/llama-debug $(OLLAMA)
 	$(PYTEST) -m 'peers and not thorough'
 
 test-released: $(TEST_VENV)/installed-test
@@ -73,6 +74,10 @@ $(TEST_VENV)/installed-peers: pyproject.toml | $(TEST_VENV)/bin/pip
 $(VENV)/llama.cpp/bin/llama-debug: | $(TEST_VENV)/bin/pip
 	$(CONDA) create --yes --quiet --prefix $(@:/bin/llama-debug=) --override-channels -c conda-forge \
 		'llama.cpp[version=">=9222",build="cpu*"]'
+
+$(VENV)/ollama/bin/ollama: | $(TEST_VENV)/bin/pip
+	$(CONDA) create --yes --quiet --prefix $(@:/bin/ollama=) --override-channels -c conda-forge \
+		'ollama[version=">=0.24",build="cpu*"]'
 
 # The oldest wheel that each requirement allows, and then the tests' own tools at their newest.
 $(FLOORS)/installed: pyproject.toml | $(TEST_VENV)/installed-test

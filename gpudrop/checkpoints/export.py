@@ -1,5 +1,6 @@
 """Writing an export: it overwrites nothing, appears only when whole, and a killed one blocks no retry."""
 
+import itertools
 import logging
 import os
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -16,7 +17,7 @@ from gpudrop.checkpoints.models import open_model
 from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.tokenize.template import end_of_turn
 from gpudrop.data.tokenize.tokenizer import Tokenizer
-from gpudrop.formats.gguf import quantizer
+from gpudrop.formats.gguf import ollama, quantizer
 from gpudrop.formats.hugging_face.export import adapter_card, write_adapter, write_model
 from gpudrop.formats.hugging_face.folder import ADAPTER_CONFIG, BASE, CONFIG
 from gpudrop.formats.hugging_face.peft import to_peft
@@ -49,7 +50,10 @@ class Export:
         self.stored = open_model(model, base)
         _check_exportable(self.stored, Path(model), self._format)
         self._config = replace(self.stored.config, context=self.stored.full_context)
-        self._tokenizer = _ending_turns(self.stored.tokenizer())
+        tokenizer = self.stored.tokenizer()
+        self._end_of_turn = end_of_turn(tokenizer)
+        self._tokenizer = _ending_at(self._end_of_turn, tokenizer)
+        self.for_ollama: list[str] = []  # the commands, once there is a Modelfile
         self._is_folder = self._format != "gguf"
         if self._is_folder:
             self._staging = disk.Staging(target, "export")
@@ -98,6 +102,7 @@ class Export:
         stored = self.stored
         if self._format == "gguf":
             self._write_gguf(folder / self.target.name)
+            self._write_modelfile(folder)
         elif self._format == "peft":
             self._write_adapter(folder)
         else:
@@ -115,6 +120,24 @@ class Export:
         self._gguf = GgufModel(self._config, self._tokenizer, dtype, quantize, self.stored.family)
         with writing as path:
             self._gguf.write(path, self.stored.merged())
+
+    def _write_modelfile(self, folder: Path) -> None:
+        """One of an earlier export may have been edited, so it stays, and this one takes another name."""
+        architecture = self._gguf.architecture
+        if not architecture.suits_ollama(self._config):
+            _log.warning("%s gets no Modelfile for Ollama, which would compute another model", self.target)
+            return
+        stops = [*self._tokenizer.stop_texts, *filter(None, [self._end_of_turn])]
+        text = ollama.modelfile(self.target.name, self._tokenizer, stops, self._config.context)
+        if text is None:
+            return
+        stem = self.target.name.removesuffix(".gguf")
+        file, numbers = self.target.with_name(f"{stem}.Modelfile"), itertools.count(2)
+        while os.path.lexists(file) and not (file.is_file() and file.read_bytes() == text.encode()):
+            _log.warning("%s is not this model's, and is left as it is", file)
+            file = self.target.with_name(f"{stem}.{next(numbers)}.Modelfile")
+        (folder / file.name).write_bytes(text.encode())
+        self.for_ollama = ollama.commands(self.target, file, text, architecture.name)
 
     def _write_adapter(self, folder: Path) -> None:
         stored, base, config = self.stored, self.stored.base, self._config
@@ -162,8 +185,11 @@ class Export:
         ours = {self._staging.work.name, *os.listdir(self._staging.folder)}
         if self._is_folder and set(os.listdir(self.target)) - ours:
             raise self._in_use()
+        last = [self.target.name]
+        if self._is_folder:
+            last = [CONFIG, ADAPTER_CONFIG]  # a config is what makes a folder a model
         try:
-            self._staging.publish(last=(CONFIG, ADAPTER_CONFIG))  # a config is what makes a folder a model
+            self._staging.publish(last)
         except FileExistsError:
             raise self._in_use() from None
 
@@ -177,9 +203,8 @@ class Export:
         return InputError(f"{self.target} is already in use; export to {place}")
 
 
-def _ending_turns(tokenizer: Tokenizer) -> Tokenizer:
+def _ending_at(tag: str | None, tokenizer: Tokenizer) -> Tokenizer:
     """Other programs stop only at end tokens, and a base model's files do not list the one that ends a turn."""
-    tag = end_of_turn(tokenizer)
     if tag is None:
         return tokenizer
     token, conventions = int(tokenizer.encode(tag)[-1]), tokenizer.conventions

@@ -239,7 +239,7 @@ def export(
     device: Device = "auto",
     base: Base = None,
 ) -> None:
-    """Write a model and its tokenizer for transformers, PEFT or llama.cpp."""
+    """Write a model and its tokenizer for transformers, PEFT, llama.cpp or Ollama."""
 
     def announce() -> None:
         terminal.note(f"Wrote {folder}. Measuring its validation loss, which Ctrl-C or --no-validate skips.")
@@ -260,5 +260,6 @@ def export(
             device=device,
             base=base,
             progress=meter.follow,
+            ollama=lambda commands: terminal.note("\n  ".join(["To run it in Ollama:", *commands])),
         )
     terminal.result(str(path))

@@ -32,13 +32,15 @@ def export(
     device: str = "auto",
     progress: Progress | None = None,
     base: AnyPath | None = None,
+    ollama: Callable[[list[str]], object] | None = None,
 ) -> Path:
     """Write a model and its tokenizer: as a folder for transformers, or for llama.cpp if the name ends in .gguf.
 
     An adapter is merged into its base, unless the `format` is "peft". If the export rounds, merges or quantizes a
     run's weights, `validate` is told the validation loss of what was written, and the run's. Of an adapter that was
     trained with `quantize`, `validate_16_bit` is told the loss on its own base, and the run's. Those are computed
-    on the `device`, while `progress` is told the targets done and their total.
+    on the `device`, while `progress` is told the targets done and their total. A GGUF file comes with a Modelfile,
+    and `ollama` is told the commands that use it.
     """
     job = Export(model, Path(folder), dtype, format, quantize, base)
     run = job.stored.run
@@ -51,6 +53,8 @@ def export(
     if listeners:
         select(device)  # a wrong one is refused before the work
     job.write()
+    if ollama is not None and job.for_ollama:
+        ollama(job.for_ollama)
     if not listeners:
         return job.target
     try:

@@ -204,7 +204,7 @@ def test_an_export_stands_if_its_model_is_too_large_to_measure(made, monkeypatch
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     assert losses(made / "lora", "out.gguf") == []
     assert "out.gguf is whole, but its loss was not measured" in caplog.text
-    assert os.listdir() == ["out.gguf"]
+    assert {*os.listdir()} == {"out.gguf", "out.Modelfile"}
 
 
 @pytest.mark.parametrize("flag", ["--device=cpu", "--no-validate"])
@@ -214,6 +214,34 @@ def test_the_command_prints_the_path_and_notes_the_losses(made, capsys, flag):
     out, err = capsys.readouterr()
     own = f"as exported, {column(made / 'full', 'val_loss')[-1]:.4f} in the run"
     assert (out, own in err) == ("out.gguf\n", flag == "--device=cpu")
+    assert "  ollama create out -f out.Modelfile\n  ollama run out\n" in err
+
+
+def test_a_modelfile_of_an_earlier_export_stays_and_blocks_no_other(made):
+    shown = []
+    for edit in ("", "SYSTEM mine\n"):
+        gd.export(made / "full", "out.gguf").unlink()
+        text = Path("out.Modelfile").read_text() + edit
+        Path("out.Modelfile").write_text(text)
+    gd.export(made / "full", "out.gguf", ollama=shown.extend)
+    assert shown[0] == "ollama create out -f out.2.Modelfile"
+    assert Path("out.Modelfile").read_text() == text == Path("out.2.Modelfile").read_text() + edit
+
+
+@pytest.mark.parametrize(
+    ("name", "turn", "cause"),
+    [
+        ("a.gguf", "{{ loop.index }}{{ m.content }}", "does not write each turn in the same way"),
+        ("a.gguf", "{{ m.content | upper }}", "does not write each message as it is"),
+        ("a.gguf", "{{ raise_exception('no') }}", "failed: no"),
+        ("a\nSYSTEM b.gguf", "{{ m.content }}", "cannot read such a name"),
+    ],
+)
+def test_there_is_no_modelfile_that_would_give_other_prompts(name, turn, cause, caplog):
+    tokenizer = as_ours(LIBRARIES["gpt2"](), template=f"{{% for m in messages %}}{turn}{{% endfor %}}")
+    gd.export(write_random(Path("base"), tokenizer), name, ollama=pytest.fail)
+    assert {*os.listdir()} == {"base", name}
+    assert cause in caplog.text.partition("gets no Modelfile")[2]
 
 
 @pytest.mark.parametrize("start", [{"tokenizer": "bytes"}, {"tokenizer": "bpe"}, {"lora": 2}])

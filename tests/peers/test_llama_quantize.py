@@ -22,7 +22,9 @@ from gpudrop.runs import loop
 from tests.data.tools import PROSE, write
 from tests.formats.test_exporting import contents, losses
 from tests.formats.tools import write_random
+from tests.formats.vocabularies import as_ours
 from tests.peers import llama_cpp
+from tests.peers.test_hybrids import SMALL_QWEN, qwens_tokenizer
 from tests.peers.test_llama_cpp import gap, random_model
 from tests.runs import power_cuts
 
@@ -79,6 +81,13 @@ def test_so_it_does_where_rows_are_too_short_and_a_warning_says_so(name, tmp_pat
     file, read = as_read_back(model, "q2_k")
     assert gap(read, file) < gap(model, file) / 3
     assert "tensors take more bits than q2_k gives" in caplog.text
+
+
+def test_a_hybrid_s_small_tensors_come_through_too(tmp_path):
+    options = {"family": SMALL_QWEN, "layers": 4, "head_size": 32, "rope_size": 8}
+    model = write_random(tmp_path / "base", as_ours(qwens_tokenizer()), **options)
+    file, read = as_read_back(model, "q2_k")
+    assert gap(read, file) < gap(model, file) / 3
 
 
 def test_a_run_s_loss_is_measured_and_no_large_file_is_left(base):

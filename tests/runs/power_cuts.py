@@ -199,7 +199,9 @@ class Export(Job):
     def look(self, left, reports):
         found = self._in_place(left)
         assert found.items() <= self._whole.items(), "a file is in place and not whole"
-        if reports or any(self._target / name in found for name in ("config.json", "adapter_config.json")):
+        if reports or any(
+            self._target / name in found for name in ("", "config.json", "adapter_config.json")
+        ):
             assert found == self._whole, "it is taken for whole, and is not"
 
     def retry(self):
@@ -211,7 +213,7 @@ class Export(Job):
                 raise
 
     def _in_place(self, tree):
-        places = self._target, self._target / "base"
+        places = self._target, self._target / "base", self._target.with_suffix(".Modelfile")
         return {path: data for path, data in tree.items() if data and {path, path.parent} & {*places}}
 
 

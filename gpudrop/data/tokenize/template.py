@@ -66,6 +66,13 @@ class ChatTemplate:
             worker = self._worker(0).given([0], Task([Chat(list(messages))], for_answer=for_answer))
             return worker.results()[0][1].examples[0].text
 
+    def prompt_texts(self, chats: Sequence[Sequence[Message]]) -> list[str]:
+        """The text after which the assistant speaks, for each of a few chats."""
+        with self:
+            task = Task([Chat(list(messages)) for messages in chats], for_answer=True)
+            results = self._worker(0).given([0] * len(chats), task).results()
+            return [written.examples[0].text for _, written in results]
+
     def prompt(self, messages: Sequence[Message]) -> HostArray:
         """The ids after which the assistant speaks."""
         return self.prompts([(0, Chat(list(messages)))])[0]

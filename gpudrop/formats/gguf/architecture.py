@@ -58,6 +58,10 @@ class Architecture(Naming):
         computed |= self.imposed(config)
         return [name for name, value in computed.items() if not _same(value, getattr(config, name))]
 
+    def suits_ollama(self, config: DecoderConfig) -> bool:
+        """It computes some architectures with code of its own, which reads other keys or none."""
+        return True
+
     def keys(self, config: DecoderConfig) -> Json:
         """By their names after the architecture's. A key's type in the file follows from its value's."""
         size = config.head_layout.size

@@ -103,6 +103,12 @@ class Mistral3(Architecture):
             "rope.scaling.yarn_beta_fast": config.rope_scaling.high_turns,
             "rope.scaling.yarn_beta_slow": config.rope_scaling.low_turns,
             "attention.temperature_scale": float(config.family.query_growth),
+            # The same, by Ollama's names.
+            "rope.scaling.mscale": 1.0,
+            "rope.scaling.mscale_all_dim": 1.0,
+            "rope.scaling.beta_fast": config.rope_scaling.high_turns,
+            "rope.scaling.beta_slow": config.rope_scaling.low_turns,
+            "rope.scaling_beta": float(config.family.query_growth),
         }
 
 
@@ -127,7 +133,11 @@ class Gemma3(Architecture):
             keys["attention.sliding_window"] = config.window
             keys["attention.sliding_window_pattern"] = _window_period(config)
             keys["rope.freq_base_swa"] = config.window_rope_base or config.rope_base
+            keys["rope.local.freq_base"] = keys["rope.freq_base_swa"]  # Ollama's name
         return keys
+
+    def suits_ollama(self, config: DecoderConfig) -> bool:
+        return config.window is None or _window_period(config) == 6
 
 
 class Gpt2(Architecture):

@@ -53,6 +53,7 @@ class GgufModel:
         if dtype.name not in _FLOATS:
             raise InputError(f"llama.cpp does not take {dtype.name}; use one of {', '.join(_FLOATS)}")
         architecture = architecture_for(config, family)
+        self.architecture = architecture
         self._layout = Layout(architecture, config)
         self._extra = architecture.tensors(config)
         self._shapes = {name: values.shape for name, values in self._extra.items()}

@@ -16,7 +16,20 @@ from gpudrop.base.errors import InputError
 PROGRAM = "llama-quantize"
 OURS = ("q8_0", "q4_0")  # which need no program
 THEIRS = (
-    *("q6_k", "q5_k_m", "q5_k_s", "q5_k", "q4_k_m", "q4_k_s", "q4_k", "q3_k_l", "q3_k_m", "q3_k_s", "q3_k", "q2_k"),
+    *(
+        "q6_k",
+        "q5_k_m",
+        "q5_k_s",
+        "q5_k",
+        "q4_k_m",
+        "q4_k_s",
+        "q4_k",
+        "q3_k_l",
+        "q3_k_m",
+        "q3_k_s",
+        "q3_k",
+        "q2_k",
+    ),
     *("q5_1", "q5_0", "q4_1", "iq4_nl", "iq4_xs", "iq3_m", "iq3_s", "tq2_0", "tq1_0"),
 )
 _CALIBRATED = ("iq3_xs", "iq3_xxs", "q2_k_s", "iq2_m", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s")
