@@ -173,12 +173,17 @@ class Stack(Layer):
     cacheable = True
 
     def __init__(self, blocks: Iterable[Layer]) -> None:
-        self.blocks = list(blocks)
+        self._blocks = tuple(blocks)
         for block in self.blocks:
             checks.instance("a block", block, Layer)
             block._name = self.blocks.index(block)  # one that is used twice keeps its first number
         # What takes the stream through each block. A cut changes these.
         self.steps = [partial(_through, index, block) for index, block in enumerate(self.blocks)]
+
+    @property
+    def blocks(self) -> tuple[Layer, ...]:
+        """They cannot be changed, as one that came later would have weights and never run."""
+        return self._blocks
 
     def forward(self, x: Tensor | Residual, tokens: Tokens) -> Residual:
         x = _as_stream(x, tokens)

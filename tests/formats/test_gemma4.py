@@ -237,6 +237,48 @@ def test_a_plain_transformer_does_not_pass_for_a_family_that_is_more(family, tmp
         gd.load(write_family(tmp_path, family), device="cpu", code=lambda config: gd.Transformer(config))
 
 
+class Beside(gd.Layer):
+    cacheable = True
+
+    def __init__(self, part, width):
+        self.part, self.added = part, gd.Linear(width, width, scale=0)
+
+    def forward(self, x):
+        return self.part(x) + self.added(x)
+
+
+@pytest.mark.parametrize("family", [GEMMA, "granite"])
+def test_a_layer_is_added_to_such_a_family_by_wrapping_a_part(family, tmp_path):
+    def build(config):
+        model = config.build()
+        for block in model.blocks.blocks:
+            block.feed_forward = Beside(block.feed_forward, config.width).named("")
+        return model
+
+    expected = gd.load(write_family(tmp_path, family), device="cpu").logits(BATCH.inputs).numpy()
+    model = gd.load(tmp_path, device="cpu", code=build, lora=gd.LoRA(2))
+    np.testing.assert_allclose(backward(model, BATCH).logits.numpy(), expected, atol=1e-4)
+    assert model.parameters()["blocks.1.added"].grad.numpy().any()
+
+
+def test_blocks_that_would_not_run_as_they_should_are_refused(tmp_path):
+    """With no shared layers, a block in another stack would only lose its layer's input and its scale."""
+
+    def restacked(config):
+        model = config.build()
+        model.blocks = gd.Stack(model.blocks.blocks)
+        return model
+
+    config = gd.DecoderConfig.preset("bridge", family={"name": "gemma4", "full_head_size": 8})
+    with pytest.raises(gd.InputError, match="runs only in the stack that it came in"):
+        gd.Decoder(config, code=restacked, device="cpu").logits([[1, 2]])
+    stack = config.build().blocks
+    with pytest.raises(TypeError):
+        stack.blocks[0] = gd.Layer()
+    with pytest.raises(AttributeError):
+        stack.blocks += (gd.Layer(),)
+
+
 @pytest.mark.parametrize(
     ("options", "lost"),
     [

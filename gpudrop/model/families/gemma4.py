@@ -156,6 +156,12 @@ class Gemma4Block(Block):
         self.stream_scale = Weight(1, 1.0)
         self.stream_scale.fixed = True
 
+    def forward(self, x: Residual, tokens: Tokens) -> Residual:
+        raise InputError(
+            "a block of Gemma 4 needs more than the stream, so it runs only in the stack that it came in; "
+            "wrap one of its parts, such as its `feed_forward`, or that whole stack"
+        )
+
     def run(
         self, total: Tensor, *, tokens: Tokens, embedded: Tensor, borrowed: Tensor | None
     ) -> list[Tensor]:
