@@ -24,6 +24,10 @@ _LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
+_LFM25 = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]"
+    r"|\s+(?!\S)|\s"
+)
 _TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
@@ -112,6 +116,7 @@ LIBRARIES = {
         Sequence([Digits(individual_digits=True), ByteLevel(add_prefix_space=False)])
     ),
     "llama3": lambda: byte_level(split_by(_LLAMA3), opens=True, ignore_merges=True),
+    "lfm2.5": lambda: byte_level(split_by(_LFM25), opens=True),
     "phi4": lambda: byte_level(split_by(_LLAMA3, "removed", invert=True)),
     "phi4-mini": lambda: byte_level(split_by(_O200K, "removed", invert=True)),
     "phi3": _phi3,

@@ -38,6 +38,8 @@ _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"
+# The later LFM2.5 have it in another spelling, which splits every text alike.
+_LFM25 = _LLAMA3.replace(_ENDINGS, "'(?i:[sdmt]|ll|ve|re)").replace(_BLANKS, r"\s*[\r\n]|\s+(?!\S)|\s")
 _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
 )
@@ -285,7 +287,7 @@ def _patterns(step: Json) -> list[str]:
             # The second keeps only the matches, and each known pattern matches all of any text.
             (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True))
         ):
-            return [pattern]
+            return [_LLAMA3 if pattern == _LFM25 else pattern]
     raise _unmatched(f"has a {step['type']} step")
 
 
