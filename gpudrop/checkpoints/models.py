@@ -162,10 +162,14 @@ class _Peft(StoredModel):
                 f"base_model_name_or_path, and {error}{_GIVE_BASE}"
             ) from error
         config, self.code, self.family = base.config, base.code, base.family
-        self.adapter, self._weights, vocab_size, quantize = read_adapter(
+        self.adapter, self._weights, vocab_size, quantize, long_rope = read_adapter(
             folder, keys, base.layout(config), base.weights
         )
         self.quantization = base.quantized(quantize)
+        if long_rope and config.rope_scaling is not None:
+            scaling = replace(config.rope_scaling, short_factors=config.rope_scaling.long_factors)
+            reach = max(config.context, round(scaling.original_context * scaling.factor))
+            config = replace(config, rope_scaling=scaling, context=reach)
         self.config = replace(config, vocab_size=vocab_size)
 
     @property

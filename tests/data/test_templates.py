@@ -325,6 +325,18 @@ def test_a_chat_with_tools_takes_the_template_for_them_and_exports_keep_both(tmp
     ]
 
 
+def test_a_processor_s_template_serves_where_the_tokenizer_has_none(tmp_path):
+    write_base(tmp_path, TAGGED)
+    write(tmp_path / "chat_template.json", json.dumps({"chat_template": "seeing:" + TAGGED}))
+    assert open_tokenizer(str(tmp_path)).conventions.template == TAGGED
+    (tmp_path / "chat_template.jinja").unlink()
+    tokenizer = open_tokenizer(str(tmp_path))
+    assert tokenizer.conventions.template == "seeing:" + TAGGED
+    assert "chat_template.json" in tokenizer.template_name
+    write(tmp_path / "tokenizer_config.json", json.dumps({"chat_template": TAGGED}))
+    assert open_tokenizer(str(tmp_path)).conventions.template == TAGGED
+
+
 @pytest.fixture
 def prompts(monkeypatch):
     """The ids that a model is given first."""

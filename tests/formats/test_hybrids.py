@@ -257,6 +257,7 @@ def test_qwen_takes_float32_on_a_card_with_no_bfloat16(family, dtype, tmp_path):
         ("lfm2", {"model_type": "lfm2_moe", "num_experts": 32}, "mixture of experts .'lfm2_moe'"),
         (QWEN, {"attention_bias": True}, "biases in attention"),
         (QWEN, {"hidden_act": "gelu_new"}, "other than SiLU"),
+        (QWEN, {"output_gate_type": "sigmoid"}, "a gate other than SiLU"),
         (QWEN, {"layer_types": ["linear_attention"]}, "its layer_types must be one of"),
         (QWEN, {"linear_num_value_heads": 5}, "must be a multiple of its key_heads"),
         (QWEN, {"linear_key_head_dim": "8"}, "key_size must be a whole number"),

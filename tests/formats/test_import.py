@@ -80,6 +80,7 @@ def test_rope_is_written_for_and_read_from_either_version_of_transformers(tmp_pa
         ({"model_type": "granitemoehybrid"}, "Mamba-2 layers"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantized by fp8"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "looks both ways"),
+        ({"is_causal": False}, "looks both ways"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "shrink with the depth"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE scaling .*'dynamic'"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "has no 'factor'"),

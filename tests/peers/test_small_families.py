@@ -9,6 +9,7 @@ import gpudrop as gd
 from tests.formats.families import BATCH, CONFIGS, write_family
 from tests.peers import llama_cpp
 from tests.peers.test_families import load
+from tests.peers.test_hybrids import by_its_card
 from tests.peers.tools import TEXT, their_logits
 
 pytestmark = pytest.mark.peers
@@ -36,8 +37,22 @@ def test_a_run_keeps_its_longrope_factors_in_decoding_and_in_its_export(context,
     assert (np.abs(their_logits(load(base), ids[:, :9]) - expected[:, :9]).max() > 0.01) == (context == 48)
 
 
-@pytest.mark.parametrize("family", ["ministral3", "mistral"])
-def test_the_text_part_of_a_mistral3_has_its_logits_and_takes_an_adapter(family, tmp_path):
+@pytest.mark.parametrize("context", [16, 48])
+def test_an_adapter_keeps_its_longrope_factors_in_peft_and_back(context, tmp_path):
+    base, ids = write_family(tmp_path / "base", "phi3 longrope"), np.arange(9)[None]
+    np.save(data := tmp_path / "ids.npy", np.arange(400, dtype=np.uint16) % 37)
+    run = gd.train(data, model=base, out=tmp_path / "run", device="cpu", steps=1, context=context, lora=2)
+    adapter = gd.export(run, tmp_path / "adapter", format="peft")
+    expected = gd.load(run, device="cpu").logits(ids).numpy()
+    np.testing.assert_allclose(gd.load(adapter, device="cpu").logits(ids).numpy(), expected, atol=1e-4)
+    np.testing.assert_allclose(their_logits(by_its_card(adapter), ids), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "own_head"), [("ministral3", False), ("ministral3", True), ("mistral", False)]
+)
+def test_the_text_part_of_a_mistral3_has_its_logits_and_takes_an_adapter(family, own_head, tmp_path):
+    """The whole says that it is tied even if it has its own head, as in a fine-tune of Ministral 3 8B."""
     import torch
     from peft import PeftModel
     from transformers import Mistral3Config, Mistral3ForConditionalGeneration
@@ -48,8 +63,12 @@ def test_the_text_part_of_a_mistral3_has_its_logits_and_takes_an_adapter(family,
     text = json.loads(json.dumps(CONFIGS[family])) | {"initializer_range": 0.3}
     config = Mistral3Config(text_config=text, vision_config=vision, image_token_index=99)
     theirs = Mistral3ForConditionalGeneration(config).eval()
+    if own_head:
+        theirs.lm_head.weight = torch.nn.Parameter(0.3 * torch.randn_like(theirs.lm_head.weight))
     theirs.save_pretrained(tmp_path / "base")
+    theirs = Mistral3ForConditionalGeneration.from_pretrained(tmp_path / "base")
     ours = gd.load(tmp_path / "base", device="cpu", lora=gd.LoRA(2))
+    assert ours.config.tied != own_head
     before = their_logits(theirs, BATCH.inputs)
     np.testing.assert_allclose(ours.logits(BATCH.inputs).numpy(), before, atol=1e-4)
 

@@ -7,13 +7,13 @@ from gpudrop.base.errors import InputError
 from gpudrop.base.records import Json
 from gpudrop.formats.hugging_face.families import Gemma3, Gpt2, Llama, Mistral, Phi3, Qwen2, Qwen3, SmolLm3
 from gpudrop.formats.hugging_face.family import TEXT_PART, Family, typed, unimplemented
-from gpudrop.formats.hugging_face.folder import CONFIG, Folder
+from gpudrop.formats.hugging_face.folder import CONFIG, WEIGHTS, Folder
 from gpudrop.formats.hugging_face.gemma4 import Gemma4
 from gpudrop.formats.hugging_face.granite import Granite, Granite4
 from gpudrop.formats.hugging_face.lfm import Lfm2, Lfm3
 from gpudrop.formats.hugging_face.ministral3 import Ministral3
 from gpudrop.formats.hugging_face.qwen35 import Qwen35
-from gpudrop.formats.hugging_face.weights import FourBits, read_four_bits
+from gpudrop.formats.hugging_face.weights import FourBits, opened, read_four_bits
 from gpudrop.model.config import DecoderConfig
 
 _MOST_LAYERS = 1024
@@ -25,7 +25,10 @@ _DROPOUTS = {
     "attention_dropout": "attention_dropout",
     "embd_pdrop": "embedding_dropout",
 }
-_OF_THE_WHOLE = {"tie_word_embeddings", "quantization_config"}  # all else is that part's own
+# As a family's `refused`, for keys that transformers follows in any model.
+_REFUSED = {"is_causal": ("attention that looks both ways", (True,))}
+_TIED = "tie_word_embeddings"
+_OF_THE_WHOLE = {_TIED, "quantization_config"}  # all else is that part's own
 
 # By their `model_type`. An export takes the first that can hold its model.
 FAMILIES: dict[str, Family] = {
@@ -56,6 +59,9 @@ def read_config(folder: Folder) -> Described:
         holders = [name for name, family in FAMILIES.items() if model_type in family.wholes]
         if holders:
             shared = {key: stored[key] for key in _OF_THE_WHOLE if key in stored}
+            # transformers 5 saves any mistral3 as tied, and then does not tie one that has a head of its own.
+            if model_type == "mistral3" and text.get(_TIED) is False and not _lacks_head(folder):
+                shared.pop(_TIED, None)
             stored, within = typed(stored, "text_config", Json) | shared, TEXT_PART
             model_type = str(stored.get("model_type") or holders[0])
         if model_type not in FAMILIES:
@@ -91,6 +97,13 @@ def config_json(family: Family, config: DecoderConfig, dtype: str) -> Json:
     return named | family.keys(config) | {"torch_dtype": dtype, "dtype": dtype}
 
 
+def _lacks_head(folder: Folder) -> bool:
+    """As far as can be seen with no weights fetched."""
+    if folder.repository is not None or not folder.has(WEIGHTS):
+        return False
+    return not any(name.endswith("lm_head.weight") for name in opened(folder.path / WEIGHTS))
+
+
 def _refuse_experts(model_type: str, keys: Json) -> None:
     for key in _EXPERTS:
         if keys.get(key) and keys.get("enable_moe_block", True):
@@ -113,7 +126,7 @@ def _lost(family: Family, config: DecoderConfig) -> list[str]:
 
 def _config(family: Family, stored: Json) -> DecoderConfig:
     keys = {key: value for key, value in (family.defaults | stored).items() if value is not None}
-    for key, (feature, harmless) in family.refused.items():
+    for key, (feature, harmless) in {**_REFUSED, **family.refused}.items():
         if key in keys and keys[key] not in harmless:
             raise unimplemented(feature, key, keys[key])
     for key in keys.keys() & {"num_hidden_layers", "n_layer"}:  # first, as a family may list its layers

@@ -24,7 +24,7 @@ from gpudrop.formats.hugging_face.folder import (
     is_hub_id,
 )
 from gpudrop.formats.hugging_face.layout import Layout
-from gpudrop.formats.hugging_face.peft import PeftAdapter
+from gpudrop.formats.hugging_face.peft import LONG_ROPE, PeftAdapter
 from gpudrop.formats.hugging_face.tokenizer import generation_json, special_ids_json, tokenizer_files
 from gpudrop.model.config import DecoderConfig
 from gpudrop.model.tensors import Tensors, write_tensors
@@ -72,12 +72,19 @@ def write_adapter(
 def adapter_card(
     target: Path, adapter: PeftAdapter, tokenizer: Tokenizer, *, nf4: bool, rows: int | None
 ) -> str:
-    """Lines that load the model as it was trained: PEFT's files cannot say `nf4`, or the table's `rows`."""
+    """Lines that load it as it was trained: PEFT's files cannot say `nf4`, the table's `rows` or RoPE's factors."""
     base = adapter.keys["base_model_name_or_path"]
-    arguments = [repr(base), 'dtype="auto"']
+    arguments = [repr(base)]
     if adapter.keys["revision"]:
         arguments.append(f"revision={adapter.keys['revision']!r}")
     lines = ["import transformers", "from peft import PeftModel", "", f"adapter = {target.as_posix()!r}"]
+    if LONG_ROPE in adapter.notes:
+        lines += [
+            f"config = transformers.AutoConfig.from_pretrained({', '.join(arguments)})",
+            'config.rope_scaling["short_factor"] = config.rope_scaling["long_factor"]  # as in training',
+        ]
+        arguments.append("config=config")
+    arguments.insert(1, 'dtype="auto"')
     if nf4:
         lines += [
             "nf4 = transformers.BitsAndBytesConfig(  # as in training; in 16 bits it is another model",

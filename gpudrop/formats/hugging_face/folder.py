@@ -24,6 +24,7 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE = "chat_template.jinja"
+PROCESSOR_TEMPLATE = "chat_template.json"  # the only one that some models with a part that sees have
 MORE_TEMPLATES = "additional_chat_templates"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -31,7 +32,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 BASE = "base"  # the folder in an adapter's export that holds its base, if that is gpudrop's own
 _SMALL = [ADAPTER_CONFIG, CONFIG, GENERATION, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE, INDEX]
-_SMALL.append(f"{MORE_TEMPLATES}/*.jinja")
+_SMALL += [PROCESSOR_TEMPLATE, f"{MORE_TEMPLATES}/*.jinja"]
 _HUB_ID = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 
 Value = TypeVar("Value")

@@ -41,6 +41,7 @@ _LORA_A, _LORA_B, _TOKENS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.
 _WHOLE = (".original_module.weight", ".token_adapter.base_layer.weight", ".weight", ".modules_to_save.weight")
 # In the tensors' metadata, since PEFT warns of a key that it does not know in its config.
 _QUANTIZE = "gpudrop.quantize"
+LONG_ROPE = "gpudrop.long_rope"  # it learned with LongRoPE's long factors, which short texts then need too
 
 _Named = dict[str, HostArray]
 _UNEVEN = "it has a rank_pattern or an alpha_pattern, and gpudrop implements one rank and one alpha for all"
@@ -94,6 +95,7 @@ class Converted(NamedTuple):
     weights: Tensors
     vocab_size: int
     quantize: str | None = None  # the `--quantize` that it was trained with, if it says
+    long_rope: bool = False
 
 
 class _Change(NamedTuple):
@@ -150,7 +152,8 @@ def read_adapter(
             for key, name in usual.items()
             if key and not layout.family.ignores(key, layout.config)
         }
-        return _converted(tensors, config, layout, base)._replace(quantize=quantize)
+        converted = _converted(tensors, config, layout, base)
+        return converted._replace(quantize=quantize, long_rope=LONG_ROPE in file.metadata)
     except InputError as error:
         raise InputError(f"cannot use {folder}: {error}") from None
 
@@ -314,7 +317,10 @@ def to_peft(
     }
     named = {_PREFIX + layout.in_whole(name): values for name, values in tensors.items()}
     spared = list(dict.fromkeys(_leaf(theirs.removesuffix(".weight")) for theirs in layout.spared))
-    return PeftAdapter(keys, Tensors.of(named), {_QUANTIZE: quantize} if quantize else {}, spared)
+    notes, scaling = {_QUANTIZE: quantize} if quantize else {}, layout.config.rope_scaling
+    if scaling and scaling.kind == "longrope" and scaling.short_factors == scaling.long_factors:
+        notes[LONG_ROPE] = "true"
+    return PeftAdapter(keys, Tensors.of(named), notes, spared)
 
 
 def _joined(module: _Module, rank: int, own: Tensors, layout: Layout) -> tuple[HostArray, HostArray]:

@@ -41,6 +41,7 @@ class Qwen35(Family):
     refused: ClassVar = {
         "attention_bias": ("biases in attention", (False,)),
         "attn_output_gate": ("attention with no gate", (True,)),
+        "output_gate_type": ("a gate other than SiLU after the delta rule", ("silu", "swish")),
         "hidden_act": ("an activation other than SiLU", ("silu", "swish")),
     }
     overflows_float16 = takes_any_width = True

@@ -18,6 +18,7 @@ from gpudrop.formats.hugging_face.folder import (
     CONFIG,
     GENERATION,
     MORE_TEMPLATES,
+    PROCESSOR_TEMPLATE,
     SPECIAL_TOKENS,
     TEMPLATE,
     TOKENIZER,
@@ -76,7 +77,7 @@ def read_tokenizer(folder: Folder, name: str = TOKENIZER, usual: Conventions | N
         return read(Conventions(), None)
     conventions, holder = _conventions(folder, usual or Conventions()), None
     if conventions.template:
-        holder = folder.path / (TEMPLATE if folder.has(TEMPLATE) else TOKENIZER_CONFIG)
+        holder = folder.path / _holder(folder)
     tokenizer = read(conventions, holder)
     stops = conventions.stops
     if conventions.specials or conventions.template or len(stops) != 1 or stops[0] >= tokenizer.vocab_size:
@@ -92,7 +93,7 @@ def read_tokenizer(folder: Folder, name: str = TOKENIZER, usual: Conventions | N
 
 def _conventions(folder: Folder, usual: Conventions) -> Conventions:
     config = folder.read(TOKENIZER_CONFIG, _TokenizerConfig)
-    templates = _templates(folder, config)
+    templates = _templates(folder)
     listed = folder.read(GENERATION if folder.has(GENERATION) else CONFIG, _Stops)
     stops = listed.eos_token_id
     if stops is None and listed.text_config is not None:
@@ -112,11 +113,23 @@ def _conventions(folder: Folder, usual: Conventions) -> Conventions:
     )
 
 
-def _templates(folder: Folder, config: _TokenizerConfig) -> dict[str, str]:
+def _holder(folder: Folder) -> str:
+    """The file that has the default template. A processor's counts only if the tokenizer has none."""
+    if folder.has(TEMPLATE):
+        return TEMPLATE
+    if folder.has(PROCESSOR_TEMPLATE) and not folder.read(TOKENIZER_CONFIG, _TokenizerConfig).chat_template:
+        return PROCESSOR_TEMPLATE
+    return TOKENIZER_CONFIG
+
+
+def _templates(folder: Folder) -> dict[str, str]:
     """By name. Files of their own come before the config."""
     files = {path.stem: path for path in sorted((folder.path / MORE_TEMPLATES).glob("*.jinja"))}
-    if folder.has(TEMPLATE):
+    holder, config = _holder(folder), _TokenizerConfig()
+    if holder == TEMPLATE:
         files.setdefault(DEFAULT, folder.path / TEMPLATE)
+    else:
+        config = folder.read(holder, _TokenizerConfig)
     templates = {name: read_whole(path) for name, path in files.items()}
     if isinstance(config.chat_template, str):
         templates.setdefault(DEFAULT, config.chat_template)
