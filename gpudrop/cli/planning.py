@@ -158,6 +158,8 @@ def summary_lines(summary: "DataSummary") -> list[str]:
         "cut off": f"{cut}, by the context of {summary.context:,}",
         "padding": f"{summary.padding:.1%} of {terminal.counted(summary.rows, 'row')}",
     }
+    if not summary.targets:  # prompts, whose answers are yet to be sampled
+        rows = {name: rows[name] for name in ("layout", "records", "lengths")}
     return terminal.columns(rows.items())
 
 

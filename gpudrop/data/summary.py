@@ -60,12 +60,13 @@ def summarize(splits: Splits, windows: Windows) -> DataSummary:
     tallies = [extent.tally for extent in whole.extents]
     lengths = _lengths(whole)
     plain = (whole.documents(n) for n, file in enumerate(whole.files) if not file.has_records)
+    unanswered = sum(len(whole.documents(n)) for n, file in enumerate(whole.files) if file.is_asked)
     return DataSummary(
         layouts=dict(Counter(str(file.layout) for file in whole.files)),
         records=sum(tally.records for tally in tallies) + sum(map(len, plain)),
         examples_added=sum(tally.added for tally in tallies),
-        tokens=len(whole.corpus),
-        targets=whole.corpus.targets,
+        tokens=len(whole.corpus) - unanswered,  # as one token holds the place of each answer
+        targets=whole.corpus.targets - unanswered,
         lengths={name: _quantile(lengths, share) for name, share in _QUANTILES.items()},
         context=windows.context,
         records_cut=sum(tally.cut for tally in tallies),

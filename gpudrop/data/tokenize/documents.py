@@ -91,7 +91,7 @@ class Encoder:
         """A document in which one target holds the place of the answer, which makes it an example."""
         ids = np.append(prompt, self._tokenizer.end or 0)
         self.tally.records += 1
-        self.tally.count([len(ids)], 1, 0)
+        self.tally.count([len(prompt)], 1, 0)
         keys = hashlib.sha256(ids.astype("<u4").data).digest()[:8] * 2
         return Chunk(ids, line, np.arange(len(ids)) == len(prompt), keys)
 
