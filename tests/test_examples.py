@@ -113,6 +113,20 @@ def test_lora(output_of, tmp_path):
     assert (tmp_path / "adapter" / "adapter_config.json").exists()
 
 
+@pytest.mark.thorough
+@pytest.mark.peers
+def test_dpo(output_of, tmp_path):
+    before, after = map(int, re.findall(r"(\d+)%", output_of("dpo", str(tmp_path), "0", "cpu")))
+    assert after > before + 25
+
+
+@pytest.mark.thorough
+@pytest.mark.peers
+def test_grpo(output_of, tmp_path):
+    before, after = map(int, re.findall(r"(\d+)%", output_of("grpo", str(tmp_path), "0", "cpu")))
+    assert after > before + 25
+
+
 def test_cut():
     ended = run(MPIEXEC, "-n", 2, *python(), "examples.cut")
     cut, uncut = (line.split(": ")[1] for line in ended.stdout.splitlines())
