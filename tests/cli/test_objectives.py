@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from gpudrop.checkpoints.folder import open_run
 from gpudrop.checkpoints.journal import read_journal
 from gpudrop.runs import loop
@@ -17,6 +19,7 @@ def trained(gpudrop, kind, monkeypatch):
     return result, {axes.get_title("left") for axes in figure.axes if axes.lines}
 
 
+@pytest.mark.slow
 def test_dpo_shows_its_figures(gpudrop, monkeypatch):
     result, panels = trained(gpudrop, "dpo", monkeypatch)
     for said in ("by DPO with beta 0.1", "  accuracy ", "  margin ", "before update 1: 0.6931, accuracy"):
@@ -24,6 +27,7 @@ def test_dpo_shows_its_figures(gpudrop, monkeypatch):
     assert {"Accuracy", "Margin", "Validation accuracy"} <= panels
 
 
+@pytest.mark.slow
 def test_grpo_shows_its_figures_and_its_answers(gpudrop, monkeypatch):
     result, panels = trained(gpudrop, "grpo", monkeypatch)
     for said in (

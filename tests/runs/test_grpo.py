@@ -54,6 +54,7 @@ def test_an_update_is_the_formula_s_of_the_kept_samples(settings):
     assert 0 < line["gap"] < 1e-4
 
 
+@pytest.mark.slow
 def test_validation_is_the_reward_of_greedy_answers_and_best_follows_it(settings, tmp_path):
     held_out = write(tmp_path / "held-out.jsonl", jsonl(PROMPTS[0] | {"prompt": f"so {n}"} for n in range(5)))
     given = settings | {"val_fraction": None, "val": held_out, "eval_every": 1}
@@ -65,6 +66,7 @@ def test_validation_is_the_reward_of_greedy_answers_and_best_follows_it(settings
         gd.score(run)
 
 
+@pytest.mark.slow
 def test_groups_with_no_signal_count_in_the_divisor_and_alone_change_nothing(settings, tmp_path):
     def first_only(completion_ids, least):
         return [float(n == 0 and least[0] % 2) for n in range(len(least))]
@@ -84,7 +86,9 @@ def test_groups_with_no_signal_count_in_the_divisor_and_alone_change_nothing(set
     assert column(run, "tokens") == [sum(len(one["ids"]) for one in samples if one["advantage"])]
 
 
-@pytest.mark.parametrize("fault", ["1 / 0", "[float('nan')] * len(least)", "[1]"])
+@pytest.mark.parametrize(
+    "fault", ["1 / 0", *(pytest.param(one, marks=pytest.mark.slow) for one in ("[float('nan')] * 3", "[1]"))]
+)
 def test_a_reward_that_fails_stops_the_run_after_its_last_whole_update(settings, tmp_path, fault):
     settings |= {"eval_every": 0}
     whole = gd.train(**settings | {"out": tmp_path / "whole"})
@@ -132,5 +136,7 @@ def test_a_column_that_changes_is_drift(settings):
 def test_a_row_holds_the_longest_prompt_and_its_answer(settings):
     del settings["context"], settings["out"]
     assert gd.plan(**settings | {"model": "bridge", "max_tokens": 100}).context == 164
-    (shown,) = gd.inspect_data(**settings, examples=1).examples
+    found = gd.inspect_data(**settings, examples=1)
+    (shown,) = found.examples
+    assert found.targets == 0
     assert (shown.text.endswith("the 0"), shown.targets) == (True, [])

@@ -50,6 +50,7 @@ def test_it_resumes_and_replays_only_with_its_file_and_exports_without(grouped, 
     assert gd.replay(run, 6, objective=FOCAL).mismatch is None
 
 
+@pytest.mark.slow
 def test_an_instance_serves_as_its_file_does(grouped):
     focal = runpy.run_path(FOCAL)["Focal"]
     run = gd.resume(grouped(objective=focal(), stop_after=2), objective=focal())
@@ -75,6 +76,7 @@ def test_its_plan_is_no_larger_than_next_token_s_by_a_hundredth():
     assert gd.plan(objective=FOCAL, **settings).peak_bytes < 1.01 * gd.plan(**settings).peak_bytes
 
 
+@pytest.mark.slow
 @on_ranks
 def test_two_ranks_have_the_bits_of_one_and_refuse_a_cut(tmp_path):
     settings = GROUPED | {"data": write(tmp_path / "book.txt", BOOK), "objective": FOCAL}

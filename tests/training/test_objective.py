@@ -100,6 +100,7 @@ def test_the_logits_are_made_again_only_where_they_must_be(objective, freeze, ro
 
 
 @pytest.mark.usefixtures("small_chunks")
+@pytest.mark.slow
 def test_graphs_and_recomputation_change_no_bit_in_float16(device):
     def after_updates(**options):
         model = model_of(device, "float16")
