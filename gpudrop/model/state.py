@@ -2,6 +2,7 @@
 
 from gpudrop.autograd.arithmetic import alike, astype, binary
 from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tiles import outside_tiles
 from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.array import Shape
 from gpudrop.backend.dtypes import DType
@@ -55,6 +56,7 @@ class State(Layer):
 
     def _layout(self, tokens: Tokens) -> tuple[Shape, DType]:
         checks.instance("a state's last argument", tokens, Tokens)
+        outside_tiles("a state")
         if self.shape is None:
             raise InputError("a state that is read and written needs a shape, as in gpudrop.State(width)")
         if self.dtype is None:

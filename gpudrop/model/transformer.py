@@ -26,6 +26,7 @@ from gpudrop.model.linear import Linear
 from gpudrop.model.outline import Layer, Outline
 from gpudrop.model.sites import DropoutSite
 from gpudrop.model.sizes import Sizes
+from gpudrop.model.state import State
 from gpudrop.model.weight import Weight
 
 _Rest = tuple[Tensor | None, Draw | None]  # a waiting branch's bias and dropout
@@ -93,7 +94,7 @@ class FeedForward(Layer):
         self.down = Linear(config.ffn_width, config.width, scale=1 / math.sqrt(config.layers))
 
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(x, Tensor) and is_long(x.shape) and _keep_tokens_apart(self.down):
+        if isinstance(x, Tensor) and is_long(x.shape) and keep_tokens_apart(self.down):
             return tiled(self._of_tile, x)
         return self._of_tile(x)
 
@@ -122,7 +123,7 @@ class Block(Layer):
 
     def forward(self, x: Residual, tokens: Tokens) -> Residual:
         after_mixer = self.attention_dropout, self.ffn_norm, self.feed_forward, self.ffn_dropout
-        if is_long(x.shape) and _keep_tokens_apart(*after_mixer):
+        if is_long(x.shape) and keep_tokens_apart(*after_mixer):
             return Residual(tokens, self._in_tiles(x.value, tokens))
         x = self.attention_end(x, self.attention(self.attention_norm(x), tokens), self.attention_dropout)
         return self.ffn_end(x, self.feed_forward(self.ffn_norm(x)), self.ffn_dropout)
@@ -130,7 +131,7 @@ class Block(Layer):
     def _in_tiles(self, total: Tensor, tokens: Tokens) -> Tensor:
         """`forward` for long rows. Of plain attention, only the queries, keys, values and result are ever whole."""
         mixer = self.attention
-        if not (_is_plain(mixer) and _keep_tokens_apart(mixer, self.attention_norm)):
+        if not (_is_plain(mixer) and keep_tokens_apart(mixer, self.attention_norm)):
             branch = mixer(self.attention_norm(Residual(tokens, total)), tokens)
             return tiled(self._after_mixer, total, branch, tokens)
 
@@ -273,12 +274,14 @@ def _is_plain(mixer: object) -> TypeGuard[Attention]:
     )
 
 
-def _keep_tokens_apart(*parts: object) -> bool:
-    """Whether these promise that tokens meet only in `attention`. A layer that does not is given whole rows."""
-    return all(
-        isinstance(part, Layer) and all(layer.cacheable for _, layer in Outline(part).layers)
-        for part in parts
-    )
+def keep_tokens_apart(*parts: object) -> bool:
+    """Whether these have no state, and promise that tokens meet only in `attention`. Others are given whole rows."""
+    for part in parts:
+        if not isinstance(part, Layer):
+            return False
+        if any(not layer.cacheable or isinstance(layer, State) for _, layer in Outline(part).layers):
+            return False
+    return True
 
 
 def _apart(x: Residual) -> tuple[list[Tensor], _Rest]:

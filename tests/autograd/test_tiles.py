@@ -51,6 +51,22 @@ class Shifting(gd.Block):
         self.feed_forward = Shifted(config).named("")
 
 
+class Remembered(Shifted):
+    """As one that decodes with a cache would be declared."""
+
+    cacheable = True
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.last = gd.State(config.width)
+
+
+class Remembering(gd.Block):
+    def __init__(self, config):
+        super().__init__(config)
+        self.feed_forward = Remembered(config).named("")
+
+
 class OwnMixer(gd.Block):
     def __init__(self, config):
         super().__init__(config)
@@ -82,7 +98,7 @@ MODELS = {
     "normed": (NORMED, gd.Block, {}),
     "frozen below": (PLAIN, gd.Block, {"freeze": ["embedding", "blocks.0", "blocks.1.query"]}),
     "lora": (PLAIN, gd.Block, {"lora": LORA}),
-    **{block.__name__: (BIASED, block, {}) for block in (Gated, Shifting, OwnMixer, Tiling)},
+    **{block.__name__: (BIASED, block, {}) for block in (Gated, Shifting, Remembering, OwnMixer, Tiling)},
 }
 
 

@@ -102,6 +102,26 @@ def test_borrowed_keys_and_values_have_the_same_gradient_under_recomputation(
     np.testing.assert_allclose(kept, untiled, atol=1e-5)
 
 
+def test_a_part_that_mixes_tokens_gets_whole_rows(base, monkeypatch):
+    class Shifted(gd.Layer):
+        def __init__(self, inner):
+            self.inner = inner.named("")
+
+        def forward(self, x):
+            return self.inner(gd.concatenate([x[:, :1], x[:, :-1]], axis=1))
+
+    def code(config):
+        model = config.build()
+        block = model.blocks.blocks[0]
+        block.feed_forward = Shifted(block.feed_forward).named("")
+        return model
+
+    model = gd.load(base, device="cpu", code=code)
+    whole = model.logits(BATCH.inputs).numpy()
+    monkeypatch.setattr(tiles, "LONGEST", 8)
+    np.testing.assert_allclose(model.logits(BATCH.inputs).numpy(), whole, atol=1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "method",

@@ -12,7 +12,7 @@ from gpudrop.autograd.layout import concatenate
 from gpudrop.autograd.recompute import recomputable
 from gpudrop.autograd.rope import prepare_heads
 from gpudrop.autograd.tensor import Tensor
-from gpudrop.autograd.tiles import tiled
+from gpudrop.autograd.tiles import is_long, tiled
 from gpudrop.autograd.tokens import Tokens
 from gpudrop.backend.ops import WIDEST_NORMED_HEAD
 from gpudrop.backend.watch import region
@@ -23,7 +23,7 @@ from gpudrop.model.linear import Linear
 from gpudrop.model.outline import Layer
 from gpudrop.model.sizes import FamilySettings, Sizes
 from gpudrop.model.state import State
-from gpudrop.model.transformer import Attention, Block, Stack, Transformer
+from gpudrop.model.transformer import Attention, Block, Stack, Transformer, keep_tokens_apart
 from gpudrop.model.weight import Weight
 
 
@@ -173,7 +173,9 @@ class Gemma4Block(Block):
         lent = [qkv[..., mixed.shape[-1] :]] if self.attention.lends else []
         del qkv
         inputs = [embedded, self.layer_input.rows(tokens)] if self.layer_input else []
-        return [tiled(self._after, total, mixed, tokens, *inputs), *lent]
+        if is_long(total.shape) and keep_tokens_apart(self.ffn_norm, self.feed_forward):
+            return [tiled(self._after, total, mixed, tokens, *inputs), *lent]
+        return [self._after(total, mixed, tokens, *inputs), *lent]
 
     def _before(self, total: Tensor, tile: Tokens) -> Tensor:
         return self.attention._project(self.attention_norm(total), tile)
