@@ -85,7 +85,8 @@ from gpudrop.parallel.leader import CutTrainer
 from gpudrop.runs.analysis.diff import Comparison, diff
 from gpudrop.runs.analysis.replay import Replay, replay
 from gpudrop.runs.analysis.report import report
-from gpudrop.runs.callbacks import Callback, TensorBoard
+from gpudrop.runs.callbacks import Callback
+from gpudrop.runs.logs import TensorBoard
 from gpudrop.runs.plan import Inspection, Plan, inspect_data, plan
 from gpudrop.runs.train import resume, train
 from gpudrop.selfcheck.check import Diagnosis, doctor

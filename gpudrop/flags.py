@@ -45,6 +45,7 @@ DEFAULT_MUON_WARMUP = 10
 DEFAULT_SAVE_MINUTES = 10
 DEFAULT_DIFF_SECONDS = 60.0
 DEFAULT_SAMPLE_TOKENS = 300
+DEFAULT_SHOWN_TOKENS = 200  # of an answer while a run trains
 DEFAULT_ANSWER_TOKENS = 1024
 DEFAULT_PREVIEWS = 5
 
@@ -70,7 +71,7 @@ RIVALS = (("steps", "epochs"), ("val", "val_fraction"), ("tokens_per_update", "e
 # The headings of `--help`.
 MODEL, ADAPTERS, DATA, UPDATES, OPTIMIZER = "Model", "Adapters", "Data", "Updates", "Optimizer"
 RECORDS, OBJECTIVE, DROPOUT = "Records and chats", "Objective", "Dropout and seed"
-SAVING, DEVICE = "Validation and snapshots", "Device and memory"
+SAVING, DEVICE = "Validation, snapshots and logs", "Device and memory"
 
 QUANTIZE_HELP = (
     "int8 keeps the frozen matrices in 8 bits and multiplies them so, which is fastest; nf4, in 4 bits."
@@ -201,6 +202,16 @@ def _warmup(name: str, value: object) -> float:
     if not number.is_integer():
         raise InputError(f"{name} must be a whole number of updates, or a share below 1, not {value!r}")
     return _count_or_0(name, int(number))
+
+
+def _prompts(name: str, value: object) -> list[str] | None:
+    return list(filter(None, _texts(name, value, "a text"))) or None
+
+
+def _logs(name: str, value: object) -> str | None:
+    names = ",".join(_texts(name, value, "names, such as tensorboard,wandb")).split(",")
+    known = {checks.one_of(name, one.strip(), ("tensorboard", "wandb", "none")) for one in names}
+    return ",".join(sorted(known - {"none"})) or None
 
 
 def _options(name: str, value: object) -> list[str] | None:
@@ -393,6 +404,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _count_or_0, changeable=True)] = None
     keep: Annotated[int, Flag(
         SAVING, "Snapshots to keep, besides the best by validation loss.", _count, changeable=True)] = 2
+    patience: Annotated[int | None, Flag(
+        SAVING, "Save and stop when so many validations in a row have not improved; 0 for never.",
+        _count_or_0, changeable=True)] = None
+    sample_prompt: Annotated[list[str] | None, Flag(
+        SAVING, "Show the model's answer to this at each validation, and keep it in the journal. It may be repeated.",
+        _prompts, changeable=True)] = None
+    log: Annotated[str | None, Flag(
+        SAVING, "Also write the figures for tensorboard, wandb or both, as in tensorboard,wandb; or none.",
+        _logs, changeable=True)] = None
 
     # Of the changeable ones, only this can move a bit, and that is drift.
     device: Annotated[str, Flag(DEVICE, "auto, cuda or cpu.", _name, changeable=True)] = "auto"
@@ -431,6 +451,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             )
         if self.momentum is not None and self.optimizer != "muon":
             raise InputError("--momentum is Muon's; add --optimizer muon, or set AdamW's with --beta1")
+        if self.patience and 0 in (self.eval_every, self.val_fraction):
+            raise InputError("--patience counts validations, and this run makes none")
+        if self.sample_prompt and self.eval_every == 0:
+            raise InputError("--sample-prompt is answered at each validation, and --eval-every 0 makes none")
         self._check_at_most("min_lr", "lr")
         self._check_at_most("warmup", "steps")
         if self.tokens_per_update is None:

@@ -31,6 +31,8 @@ BEST = "@best"
 SNAPSHOTS = "snapshots"
 SAMPLES = "samples"
 REPORT = "report.png"
+TENSORBOARD = "tensorboard"
+WANDB = "wandb"
 _BEFORE_THE_RECORD = {disk.LOCK, JOURNAL, VALIDATION, TOKENIZER}
 _KEPT = re.compile(files.KEPT + "[0-9a-f]{16}")
 
@@ -132,7 +134,8 @@ def discard_run(folder: Path) -> None:
     with suppress(OSError):
         # In this order, what is left at any moment is a run that can be resumed, or a free folder.
         kept = filter(_KEPT.fullmatch, os.listdir(folder))
-        for name in (SNAPSHOTS, SAMPLES, REFERENCE, RECORD, JOURNAL, VALIDATION, TOKENIZER, *kept):
+        made = SNAPSHOTS, SAMPLES, REFERENCE, TENSORBOARD, WANDB
+        for name in (*made, RECORD, JOURNAL, VALIDATION, TOKENIZER, *kept):
             disk.remove(folder / name)
 
 

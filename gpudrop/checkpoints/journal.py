@@ -38,6 +38,8 @@ class Metrics(msgspec.Struct, frozen=True, kw_only=True):
     seconds: float  # of this update, without its evaluation
     val_loss: float | None = None
     val_loss_before: float | UnsetType = UNSET  # in the first update from weights that were trained elsewhere
+    val_samples: dict[str, str] | UnsetType = UNSET  # the answer to each `--sample-prompt`
+    val_samples_before: dict[str, str] | UnsetType = UNSET
     figures: dict[str, float | None] = {}
 
     def validated(self, found: Evaluation | None, when: str = "") -> "Metrics":
@@ -129,11 +131,11 @@ def append_line(path: Path, metrics: Metrics) -> None:
 
 
 def disagreements(first: Metrics, second: Metrics) -> list[Difference]:
-    """How two accounts of an update differ, apart from its time and a validation that only one of them made."""
+    """How two accounts of an update differ, apart from its time, its samples and a validation that only one made."""
     kept = []
     for found in differences(first.line(), second.line()):
         is_lone_validation = found.name.startswith("val_") and None in found[1:]
-        if found.name != "seconds" and not is_lone_validation:
+        if not found.name.startswith(("seconds", "val_samples")) and not is_lone_validation:
             kept.append(found)
     return kept
 
@@ -147,6 +149,14 @@ def validations(journal: Journal, first: int = 0) -> dict[int, float]:
         if line.val_loss is not None:
             losses[step] = line.val_loss
     return {step: loss for step, loss in losses.items() if step >= first}
+
+
+def stale_validations(journal: Journal, first: int) -> int:
+    """How many have followed the best, among those from update `first` on."""
+    losses = list(validations(journal, first).values())
+    if not losses:
+        return 0
+    return len(losses) - 1 - losses.index(min(losses))
 
 
 def tokens_of(before: Metrics, after: Metrics) -> int:

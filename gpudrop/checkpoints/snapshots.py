@@ -13,7 +13,7 @@ from gpudrop.base.disk import failing_to
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import differences, then_and_now
 from gpudrop.checkpoints.folder import BEST, JOURNAL, RECORD, SNAPSHOTS, Run, find_run
-from gpudrop.checkpoints.journal import Journal, read_journal, validations
+from gpudrop.checkpoints.journal import Journal, read_journal, stale_validations, validations
 from gpudrop.checkpoints.record import described
 from gpudrop.checkpoints.snapshot_files import damage, read_state, write_snapshot
 from gpudrop.model.architecture import Architecture
@@ -85,6 +85,16 @@ class Snapshots:
             f"the validation {what} was {shown[best]} after update {best:,}, and {shown[last]} after "
             f"update {last:,}; {self._run.folder}{BEST} names the better model"
         )
+
+    def has_lost_patience(self, step: int) -> bool:
+        """Whether `--patience` ends the run at this update, before its last."""
+        record = self._run.record
+        patience = record.settings.patience
+        if patience and step < record.steps:
+            with suppress(InputError):  # a model is of use without its journal
+                journal = read_journal(self._run.folder / JOURNAL, through=step)
+                return stale_validations(journal, record.start.updates) >= patience
+        return False
 
     def save(self, step: int, snapshot: Snapshot, model: Architecture) -> None:
         with failing_to("write", self.path(step)):
@@ -172,7 +182,7 @@ def _newest(run: Run) -> int:
     step, steps = snapshots.newest(), run.record.steps
     if step is None:
         raise InputError(f"{run.folder} has no whole snapshot; `{run.command('resume')}` trains it anew")
-    if step < steps:
+    if step < steps and not snapshots.has_lost_patience(step):
         _log.warning("%s is not finished: this is its model after update %d of %d", run.folder, step, steps)
     worse = snapshots.worse_than_best(step)
     if worse is not None:

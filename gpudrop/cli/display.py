@@ -1,6 +1,7 @@
 """What a person sees of a run while it trains, and when it stops."""
 
 import itertools
+import textwrap
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,6 +9,7 @@ from contextlib import suppress
 from msgspec import UNSET
 
 from gpudrop.base.errors import GpudropError, NonFiniteError
+from gpudrop.base.phases import phase
 from gpudrop.checkpoints.folder import JOURNAL, RECORD, Run, run_tokenizer
 from gpudrop.checkpoints.journal import Metrics, read_journal, tokens_of, validations
 from gpudrop.checkpoints.record import Record
@@ -42,7 +44,13 @@ class Display(Callback):
     def follow(self, training: Callable[[], Run]) -> Run:
         """Run `training`, which has this among its callbacks, and say how it ended."""
         try:
-            with self._reading, self._reference, self._meter:
+            with (
+                phase("Preparing the run"),
+                terminal.never_silent(),
+                self._reading,
+                self._reference,
+                self._meter,
+            ):
                 run = training()
         except (KeyboardInterrupt, SystemExit):
             terminal.note(f"Interrupted. {self._summary() if self._run else 'Nothing was changed.'}")
@@ -106,6 +114,7 @@ class Display(Callback):
     def on_update(self, metrics: Metrics) -> None:
         if metrics.val_loss_before is not UNSET:
             terminal.note(self._validation(metrics, "_before"))
+        _show_samples(metrics.val_samples_before or {})
         self._recent.append(metrics)
         pairs = list(itertools.pairwise(self._recent))
         seconds = sum(after.seconds for _, after in pairs)
@@ -126,6 +135,7 @@ class Display(Callback):
         self._meter.show(metrics.step, figures)
         if metrics.val_loss is not None:
             terminal.note(self._validation(metrics))
+        _show_samples(metrics.val_samples or {})
 
     def on_save(self, step: int) -> None:
         self._saved = step
@@ -169,7 +179,16 @@ class Display(Callback):
             text += f"\n{worse[0].upper()}{worse[1:]}"
         if self.finished:
             return text
+        if Snapshots(self._run).has_lost_patience(self._saved):
+            stale = terminal.counted(self._run.record.settings.patience or 0, "validation")
+            command = self._run.command("resume", "--patience", 0, code=self._code)
+            return f"{text}\nIt stopped early, as {stale} in a row did not improve. To go on: {command}"
         return f"{text}\nTo go on: {self._run.command('resume', code=self._code)}"
+
+
+def _show_samples(answers: dict[str, str]) -> None:
+    for prompt, answer in answers.items():
+        terminal.note(textwrap.indent(prompt, "  > ") + "\n" + textwrap.indent(answer or "(nothing)", "    "))
 
 
 def _short(value: float | None) -> str:

@@ -15,6 +15,8 @@ from gpudrop.flags import FLAGS, QUANTIZE_HELP, Settings
 
 Command = Callable[..., None]
 
+_MOST_USED = "model", "out", "lora", "quantize", "epochs", "steps", "lr", "batch", "context", "sample_prompt"
+
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, RUN@best, a model's folder or a Hugging Face id.")
 ]
@@ -151,11 +153,16 @@ def settings_flags(
 
 
 class CommandWithTopics(TyperCommand):
-    """Its `--help` lists its flags by topic. Typer does that only in its boxed style."""
+    """Its `--help` lists its flags by topic, which Typer does only in its boxed style. `train` begins with a few."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        topics: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
-        for parameter in self.get_params(ctx):
+        topics: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Most used": [], "Options": []}
+        rest = {parameter.name: parameter for parameter in self.get_params(ctx)}
+        if self.name == "train":
+            topics["Most used"] = list(
+                filter(None, (rest.pop(name).get_help_record(ctx) for name in _MOST_USED))
+            )
+        for parameter in rest.values():
             record = parameter.get_help_record(ctx)
             if record and parameter.param_type_name == "argument":
                 topics["Arguments"].append(record)

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
@@ -14,6 +15,7 @@ from typing import Any, Self, TextIO, cast
 
 import msgspec
 
+from gpudrop.base import phases
 from gpudrop.base.errors import GpudropError
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
@@ -24,8 +26,12 @@ _CONTROLS |= {
 
 _EARLY = 3  # updates, after which the time that is left is known well enough to be told
 _PLAIN_LINES = 10
+_LINE_SECONDS = 20  # of silence, after which a meter's next figures get a plain line
+_MOST_SILENCE = 25  # seconds, after which a line comes with no new figures
 _BAR_WIDTH = 60
 _SLOW_MEGABYTES = 4  # less data is read before a bar could be seen
+
+_noted_at = time.monotonic()
 
 
 class OutputError(GpudropError):
@@ -55,7 +61,39 @@ def stream(pieces: Iterable[str]) -> None:
 
 
 def note(text: str) -> None:
+    global _noted_at
+    _noted_at = time.monotonic()
     _write(sys.stderr, f"{text}\n")
+
+
+def _silence() -> float:
+    return time.monotonic() - _noted_at
+
+
+@contextmanager
+def never_silent() -> Iterator[None]:
+    """Within it a pipe hears what is being done, however long that takes. A terminal has its bar."""
+    ended = threading.Event()
+
+    def tell() -> None:
+        wait: float = _MOST_SILENCE
+        while not ended.wait(wait):
+            if _silence() >= _MOST_SILENCE:
+                now = phases.current()
+                place = ", ".join(filter(None, [now.name, now.reached]))
+                note(f"{place}  {_duration(time.monotonic() - now.began)} so far")
+            wait = _MOST_SILENCE - _silence()
+
+    if sys.stderr.isatty():
+        yield
+        return
+    teller = threading.Thread(target=tell, daemon=True)
+    teller.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        teller.join()
 
 
 def note_device(device: str) -> None:
@@ -143,9 +181,10 @@ class Meter:
         left = _duration(elapsed / (done - self._before) * (self._total - done))
         place = f"{self._unit} {done:,}/{self._total:,}  {left} left"
         due = done * _PLAIN_LINES // self._total
+        is_early = done - self._before == _EARLY and self._unit == "Update"
         if self._live.is_started:
             self._live.update(Group(Text(place), Text(figures), ProgressBar(self._total, done, _BAR_WIDTH)))
-        elif due > self._lines or (done - self._before == _EARLY and self._unit == "Update"):
+        elif due > self._lines or is_early or _silence() >= _LINE_SECONDS:
             self._lines = due
             note(f"{place}  {figures}".rstrip())
 

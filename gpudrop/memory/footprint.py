@@ -21,6 +21,8 @@ from gpudrop.base.errors import InputError
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.batch import Batch, selection_sizes
 from gpudrop.model.decoder import Decoder
+from gpudrop.model.decoding import Sampling
+from gpudrop.model.generation import TextGenerator
 from gpudrop.model.network import Network
 from gpudrop.parallel.links import DryRanks
 from gpudrop.parallel.member import Member
@@ -214,13 +216,23 @@ def _alone(spec: JobSpec, backend: DryBackend, batch: Batch) -> Footprint:
     kept = model.network.arena().largest.kept
     trainer.epoch(_with_fewer_targets(spec, batch))
     trainer.evaluate([batch])
-    sampler = spec.objective._rehearse(model.network)
+    sampler = _sampler(spec, model.network)
     if sampler is None:
         cache = model.cache()
         for prompt in heaviest_lengths(spec.config.context):
             cache.clear()
             model.decode(batch.inputs[:1, :prompt], cache)
     return _held(backend, model.network.arena().largest, kept)
+
+
+def _sampler(spec: JobSpec, network: Network) -> object:
+    """What a run keeps to sample with, if anything. One that an objective has serves for all."""
+    sampler, context = spec.objective._rehearse(network), spec.config.context
+    if sampler is None and spec.is_sampled:
+        return TextGenerator(network, Sampling(), lambda ids: False, rows=1, capacity=context).rehearse(
+            context
+        )
+    return sampler
 
 
 def _telling_steps(spec: JobSpec) -> tuple[int, int]:
@@ -250,7 +262,7 @@ def _of_rank(ranks: DryRanks, spec: JobSpec, backend: DryBackend, batch: Batch) 
     kept = member.model.network.arena().largest.kept
     member.epoch(_with_fewer_targets(spec, batch) * steps)
     member.summed_losses([batch] * (ranks.rank + 1))
-    sampler = ranks.rank == 0 and spec.objective._rehearse(member.model.network)
+    sampler = ranks.rank == 0 and _sampler(spec, member.model.network)
     used = _held(backend, member.model.network.arena().largest, kept)
     del sampler  # only now, as its memory goes with it
     return used

@@ -101,11 +101,11 @@ class TextGenerator:
         if self._choice.penalty != 1:
             self._seen = backend.reserve((rows, vocab), np.dtype(np.uint8), "kv_cache")
 
-    def choosing(self, sampling: Sampling) -> "TextGenerator":
+    def choosing(self, sampling: Sampling, ends: Ends | None = None) -> "TextGenerator":
         """Another in the same memory, which gives one sample for each prompt. It has no penalty if this has none."""
         other = copy.copy(self)
         other._choice, other.samples = sampling.choice(self.network.config.vocab_size), 1
-        other._programs = Programs(self.network.arena())
+        other._programs, other._ends = Programs(self.network.arena()), ends or self._ends
         return other
 
     def answers(self, prompts: Iterable[Prompt], seed: int) -> Iterator[Answer]:

@@ -1,26 +1,22 @@
-"""How Python code watches a run, and the two watchers that come with gpudrop: `--profile` and TensorBoard."""
+"""How Python code watches a run, and the watcher that `--profile` adds."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
 
 from gpudrop.backend import watch
 from gpudrop.backend.watch import Timed
-from gpudrop.base.checks import AnyPath
-from gpudrop.base.errors import InputError
 from gpudrop.checkpoints.folder import Run
-from gpudrop.checkpoints.journal import Metrics, speed
+from gpudrop.checkpoints.journal import Metrics
 from gpudrop.data.summary import DataSummary
+from gpudrop.flags import DEFAULT_SHOWN_TOKENS
+from gpudrop.runs.live import Live
 
 UPDATES = 3  # that are timed after the first, which loads the kernels; the rest of the run goes at full speed
 _PASSES = ("microbatch", "forward", "backward", "recompute")
 
 
 class Callback:
-    """Watches a run. Override the methods that you need."""
+    """Watches a run. Override the `on_` methods that you need, and from them call `sample` or `stop`."""
 
     def on_read(self, done: int, total: int) -> None:
         """So many of the data's bytes are read, in a pass that begins at 0. Stored tokens need no pass."""
@@ -42,6 +38,22 @@ class Callback:
 
     def on_end(self) -> None:
         """Training has ended, for whatever reason."""
+
+    def sample(
+        self,
+        prompt: str = "",
+        *,
+        max_tokens: int = DEFAULT_SHOWN_TOKENS,
+        temperature: float = 0.0,
+        seed: int = 0,
+        chat: bool | None = None,
+    ) -> str:
+        """The current weights' answer. The prompt is a user's message if the run trains on chats, or as `chat` says."""
+        return Live.current().sample(prompt, max_tokens, temperature, seed, chat)
+
+    def stop(self) -> None:
+        """Have the run save and return, with no further update. `resume` goes on from there."""
+        Live.current().is_stopped = True
 
 
 class Profile(Callback):
@@ -95,48 +107,3 @@ def _rows(kind: str, rows: Sequence[tuple[str, list[float]]], updates: int) -> I
     for name, times in rows:
         yield f"{name:{width}}{len(times) / updates:8,.0f}{sum(times) / updates:12,.3f}{sum(times) / total:8.1%}"
     yield f"{'all':{width + 8}}{total / updates:12,.3f}"
-
-
-class TensorBoard(Callback):
-    """Writes each update's figures to `folder`, by default `tensorboard/` in the run."""
-
-    def __init__(self, folder: AnyPath | None = None) -> None:
-        try:
-            from tensorboard.compat.proto.event_pb2 import Event
-            from tensorboard.summary.writer.event_file_writer import EventFileWriter
-        except ImportError:
-            raise InputError(
-                "TensorBoard is not installed; from gpudrop's folder run `pip install '.[tensorboard]'`"
-            ) from None
-        self._folder, self._event, self._open = folder, Event, EventFileWriter
-        self._closing = ExitStack()
-        self._last: Metrics | None = None
-
-    def on_start(self, run: Run, step: int) -> None:
-        self._writer = self._open(str(Path(self._folder or run.folder / "tensorboard")), flush_secs=10)
-        self._closing.callback(self._writer.close)
-        self._last = None
-        # This makes TensorBoard drop what a killed run logged past its last snapshot.
-        self._write(step + 1, session_log={"status": "START"})
-
-    def on_update(self, metrics: Metrics) -> None:
-        line = metrics.line()
-        names = ("loss", "val_loss", "val_loss_before", "grad_norm", "lr", "loss_scale", *metrics.figures)
-        figures = {name: line.get(name) for name in names}
-        if self._last is not None:
-            figures["tokens_per_second"] = speed(self._last, metrics)
-        for step, is_before in ((metrics.step - 1, True), (metrics.step, False)):
-            values = [
-                {"tag": name.removesuffix("_before"), "simple_value": value}
-                for name, value in figures.items()
-                if value is not None and name.endswith("_before") == is_before
-            ]
-            if values:
-                self._write(step, summary={"value": values})
-        self._last = metrics
-
-    def on_end(self) -> None:
-        self._closing.close()
-
-    def _write(self, step: int, **content: Any) -> None:
-        self._writer.add_event(self._event(wall_time=time.time(), step=step, **content))

@@ -232,6 +232,7 @@ def placed(
     parts = NO_PART if spec.card is None else offload_parts(settings.offload)
     level = as_level("--recompute", settings.recompute or "none")
     spec = replace(over_ranks(spec, settings, ranks), recompute=level, offload=parts or NO_PART)
+    spec = replace(spec, is_sampled=bool(settings.sample_prompt) and spec.cut is None)
     free = {"recompute": may_rise, "offload": parts is None, "every": settings.tokens_per_update is not None}
     chosen = [name for name in free if free[name]]
     return Placement.fit(spec, budget_of(settings, spec), chosen, may_adapt=may_adapt, caveat=caveat)

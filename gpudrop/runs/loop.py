@@ -9,20 +9,23 @@ from contextlib import ExitStack, contextmanager, suppress
 from statistics import fmean
 
 import numpy as np
+from msgspec import UNSET
+from msgspec.structs import replace
 
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.watch import region
 from gpudrop.base.errors import InputError, NonFiniteError
 from gpudrop.base.interrupts import StopRequest, stopping_gently, uninterrupted
+from gpudrop.base.phases import counting, phase
 from gpudrop.base.shell import command_line
 from gpudrop.checkpoints.folder import JOURNAL, Run
-from gpudrop.checkpoints.journal import Journal, Metrics, append_line, validations
+from gpudrop.checkpoints.journal import Journal, Metrics, append_line, stale_validations, validations
 from gpudrop.checkpoints.snapshots import Snapshots
 from gpudrop.flags import DEFAULT_SAVE_MINUTES
 from gpudrop.model.batch import Batch
 from gpudrop.runs.analysis.report import report
 from gpudrop.runs.callbacks import Callback
-from gpudrop.runs.stepper import Stepper
+from gpudrop.runs.live import Live, training
 from gpudrop.training.feed import FeedError
 from gpudrop.training.passes import Evaluation
 
@@ -35,8 +38,9 @@ _log = logging.getLogger(__name__)
 class Loop:
     """The caller holds the run's lock, and the `journal` ends where the trainer stands."""
 
-    def __init__(self, run: Run, stepper: Stepper, journal: Journal, callbacks: Sequence[Callback]) -> None:
-        self._run, self._stepper, self._trainer = run, stepper, stepper.trainer
+    def __init__(self, run: Run, live: Live, journal: Journal, callbacks: Sequence[Callback]) -> None:
+        stepper = live.stepper
+        self._run, self._live, self._stepper, self._trainer = run, live, stepper, stepper.trainer
         self._settings, self._steps, self._model = run.record.settings, run.record.steps, stepper.job.model
         self._journal, self._callbacks = journal, callbacks
         self._snapshots = Snapshots(run)
@@ -50,8 +54,11 @@ class Loop:
 
     def run(self, stop_after: int | None) -> None:
         last = min(stop_after or self._steps, self._steps)
-        self._stepper.feed.keep_in(self._run.folder, self._tell_preparing)
+        with phase("Working out the reference"):
+            self._stepper.feed.keep_in(self._run.folder, self._tell_preparing)
         with ExitStack() as ending, stopping_gently() as stop:
+            ending.enter_context(phase("Training"))
+            ending.callback(training.reset, training.set(self._live))
             for callback in self._callbacks:
                 callback.on_start(self._run, self._trainer.updates)
                 ending.callback(callback.on_end)
@@ -75,30 +82,40 @@ class Loop:
 
     def _train_through(self, last: int, stop: StopRequest) -> None:
         for step in range(self._trainer.updates + 1, last + 1):
-            before = self._validation_before(step)
-            metrics = self._stepper.update(self._group(step, stop)).validated(before, "_before")
+            if self._live.is_stopped:
+                break
+            before, samples = None, {}
+            if self._validates_before(step):
+                with phase(f"Validating before update {step:,}"):
+                    before, samples = self._validation_before(step), self._live.samples()
+            with phase(f"Update {step:,}/{self._steps:,}"):
+                metrics = self._stepper.update(self._group(step, stop))
+            metrics = replace(metrics.validated(before, "_before"), val_samples_before=samples or UNSET)
             stop.acknowledge()  # several ranks take the whole group before they begin
             try:
                 if self._validates_after(step):
-                    metrics = metrics.validated(self._stepper.feed.validate())
+                    with phase(f"Validating after update {step:,}"):
+                        metrics = metrics.validated(self._stepper.feed.validate())
+                        metrics = replace(metrics, val_samples=self._live.samples() or UNSET)
             except NonFiniteError:
                 self._enter(metrics)
                 raise _SpoiledError from None
             except FeedError:
                 self._enter(metrics)
                 raise
-            with self._saving_if_output_fails(step):
+            with self._saving_if_a_callback_fails(step):
                 self._enter(metrics)
             warning = self._divergence.warning(step, metrics.loss)
             if warning and self._settings.objective != "grpo":  # whose loss says nothing of its progress
                 _log.warning("%s", warning)
-            if self._is_best(metrics) or self._save_is_due(step) or step == last or stop.signal:
+            is_last = step == last or stop.signal or self._live.is_stopped or self._has_lost_patience(metrics)
+            if self._is_best(metrics) or self._save_is_due(step) or is_last:
                 self._save()
-                if stop.signal:
+                if is_last or stop.signal:
                     break
 
     def _group(self, step: int, stop: StopRequest) -> Iterator[Batch]:
-        for batch in self._stepper.group(step):
+        for batch in counting("microbatch", self._stepper.group(step)):
             yield batch
             stop.acknowledge()
 
@@ -110,33 +127,41 @@ class Loop:
                 callback.on_update(metrics)
 
     @contextmanager
-    def _saving_if_output_fails(self, step: int) -> Iterator[None]:
-        """A callback that prints raises when its reader has gone, which the same Ctrl-C may have ended."""
+    def _saving_if_a_callback_fails(self, step: int) -> Iterator[None]:
+        """Only a second Ctrl-C leaves without saving."""
         try:
             yield
-        except OSError:
+        except (Exception, SystemExit):
             if step in self._journal:
                 self._save()
             raise
 
-    def _validation_before(self, step: int) -> Evaluation | None:
-        """Of weights that were trained elsewhere, and that this split has not yet judged."""
+    def _validates_before(self, step: int) -> bool:
+        """Weights that were trained elsewhere, and that this split has not yet judged."""
         recipe = self._run.record.recipe
         if step == 1:
             is_new = recipe.model.base is not None
         else:
             is_new = recipe.parent is not None and not recipe.parent.same_validation
-        if is_new and step == recipe.start.updates + 1 and self._settings.eval_every:
-            with suppress(NonFiniteError):  # the update will meet that too, and can be replayed
-                found = self._stepper.feed.validate()
-                if found is not None and step > 1:  # a branch's first snapshot has been trained
-                    self._best = found.loss
-                return found
+        return bool(is_new and step == recipe.start.updates + 1 and self._settings.eval_every)
+
+    def _validation_before(self, step: int) -> Evaluation | None:
+        with suppress(NonFiniteError):  # the update will meet that too, and can be replayed
+            found = self._stepper.feed.validate()
+            if found is not None and step > 1:  # a branch's first snapshot has been trained
+                self._best = found.loss
+            return found
         return None
 
     def _validates_after(self, step: int) -> bool:
         every = self._settings.eval_every
         return bool(every and (step % every == 0 or step == self._steps))
+
+    def _has_lost_patience(self, metrics: Metrics) -> bool:
+        patience = self._settings.patience
+        if not patience or metrics.val_loss is None:
+            return False
+        return stale_validations(self._journal, self._run.record.start.updates) >= patience
 
     def _is_best(self, metrics: Metrics) -> bool:
         if metrics.val_loss is None or metrics.val_loss >= self._best:
@@ -152,7 +177,7 @@ class Loop:
 
     def _save(self) -> None:
         step = self._trainer.updates
-        with region("snapshot"):
+        with phase(f"Saving update {step:,}"), region("snapshot"):
             state = self._trainer.state().with_tensors(lambda tensors: tensors.map(_finite))
             self._snapshots.save(step, state, self._model)
         self._saved_at = time.monotonic()

@@ -14,6 +14,7 @@ import numpy as np
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.base import disk
 from gpudrop.base.errors import InputError
+from gpudrop.base.phases import counting
 from gpudrop.base.records import digest
 from gpudrop.checkpoints.folder import SAMPLES
 from gpudrop.data.corpus import Corpus
@@ -156,7 +157,7 @@ class Rollouts(Feed):
     def _evaluation(self, exam: Exam, questions: Sequence[Question]) -> Evaluation | None:
         """The mean reward of the likeliest answers. Its negative stands as the loss, so that `@best` follows it."""
         rewards = list[float | None]()
-        greedy = self._generator.choosing(Sampling(temperature=0.0))
+        greedy = self.generator.choosing(Sampling(temperature=0.0))
         for question, answers in self._answers(greedy, questions, 0):
             rewards += map(total, exam.scores(question, [self._turns.text(answers[0].ids)], answers))
         if all(reward is None for reward in rewards):
@@ -176,12 +177,12 @@ class Rollouts(Feed):
         return Turns(self._tokenizer)
 
     @cached_property
-    def _generator(self) -> TextGenerator:
+    def generator(self) -> TextGenerator:
         return self._objective.generator(self._network, self._turns.is_over)
 
     def _sampled(self, exam: Exam, step: int, rows: Sequence[int]) -> Iterator[Sample]:
         questions = [exam.training[row] for row in rows]
-        for question, answers in self._answers(self._generator, questions, step << 32):
+        for question, answers in self._answers(self.generator, questions, step << 32):
             texts = [self._turns.text(answer.ids) for answer in answers]
             scores = exam.scores(question, texts, answers)
             rewards = list(map(total, scores))
@@ -207,7 +208,8 @@ class Rollouts(Feed):
             for number, one in enumerate(questions, first_number)
         ]
         answers = sorted(
-            generator.answers(prompts, self._seed), key=lambda one: (one.prompt.number, one.sample)
+            counting("answer", generator.answers(prompts, self._seed)),
+            key=lambda one: (one.prompt.number, one.sample),
         )
         for index, question in enumerate(questions):
             yield question, answers[index * generator.samples : (index + 1) * generator.samples]

@@ -18,6 +18,7 @@ from gpudrop.checkpoints.stored import warn_of_float16
 from gpudrop.memory.traffic import idleness
 from gpudrop.model.batch import Batch
 from gpudrop.model.decoder import Decoder
+from gpudrop.model.network import Network
 from gpudrop.model.weight import Values
 from gpudrop.parallel.leader import Leader
 from gpudrop.runs.branch import state_at_fork
@@ -55,19 +56,25 @@ class Stepper:
             self.trainer = Leader(ranks, spec, backend, weights)
         self.feed = self._feed()
 
+    @property
+    def network(self) -> Network:
+        """This process's, with the current weights."""
+        if isinstance(self.trainer, Leader):
+            return self.trainer.member.model.network
+        return cast(Decoder, self.trainer.model).network
+
     def _feed(self) -> Feed:
         job, trainer, objective = self.job, self.trainer, self.job.placement.spec.objective
         if isinstance(objective, DPO):
             return Pairs(job.batches, job.splits, trainer)
         if not isinstance(objective, GRPO):
             return Feed(job.batches, job.splits, trainer)
-        model = trainer.member.model if isinstance(trainer, Leader) else cast(Decoder, trainer.model)
         return Rollouts(
             job.batches,
             job.splits,
             trainer,
             objective=objective,
-            network=model.network,
+            network=self.network,
             tokenizer=job.tokenizer,
             seed=job.recipe.seed,
             exam=job.exam,

@@ -12,6 +12,7 @@ from gpudrop.base import checks
 from gpudrop.base.checks import AnyPath, Paths
 from gpudrop.base.disk import locked
 from gpudrop.base.errors import InputError, NonFiniteError, OutOfMemoryError
+from gpudrop.base.phases import phase
 from gpudrop.base.records import then_and_now
 from gpudrop.checkpoints.folder import (
     JOURNAL,
@@ -24,7 +25,7 @@ from gpudrop.checkpoints.folder import (
     open_run,
     recorded,
 )
-from gpudrop.checkpoints.journal import Journal, read_journal, write_journal
+from gpudrop.checkpoints.journal import Journal, read_journal, stale_validations, write_journal
 from gpudrop.checkpoints.record import Record, drift_between
 from gpudrop.checkpoints.snapshots import Snapshots, check_record
 from gpudrop.data.splits import sources_of
@@ -35,6 +36,8 @@ from gpudrop.parallel.launch import launched, lead, world
 from gpudrop.runs.callbacks import Callback, Profile
 from gpudrop.runs.config_file import with_config
 from gpudrop.runs.job import Job, reopen
+from gpudrop.runs.live import Live
+from gpudrop.runs.logs import logs_of
 from gpudrop.runs.loop import Loop, leave_report
 from gpudrop.runs.probe import check_for_leaks
 from gpudrop.runs.resolve import Resolution
@@ -105,7 +108,7 @@ def _train(config: AnyPath | None, callbacks: Sequence[Callback], given: dict[st
     check_cut(given.get("cut"), launched().size)
 
     resolution = Resolution(given, partial(_tell_reading, callbacks))
-    branch = resolution.branch
+    branch, callbacks = resolution.branch, [*logs_of(resolution.asked.log), *callbacks]
     _check_stop(stop_after, after=branch.step if branch else 0)
     job = resolution.job(launched().size)
     journal: Journal = {}
@@ -135,7 +138,9 @@ def _begin(
     stop_after: int | None,
     callbacks: Sequence[Callback],
 ) -> Run:
-    stepper = Stepper.started(job, world())
+    with phase("Loading the weights"):
+        stepper = Stepper.started(job, world())
+    live = Live(stepper)
     check_for_leaks(stepper)
     record = Record(
         identity=job.identity,
@@ -149,7 +154,7 @@ def _begin(
             run = create_run(
                 folder, record, job.tokenizer, job.splits.validation, journal, job.bases(), validated
             )
-            Loop(run, stepper, journal, callbacks).run(stop_after)
+            Loop(run, live, journal, callbacks).run(stop_after)
         except Exception as error:
             # A run that diverged at once is kept, since `replay` can explain it.
             if stepper.trainer.updates == job.recipe.start.updates and not isinstance(error, NonFiniteError):
@@ -173,7 +178,7 @@ def _resume(
     _check_stop(stop_after)
     with locked(open_run(name).folder):
         run = open_run(name)  # as the last writer left it
-        run.record.settings.resumed(**changes)  # a finished run refuses the same ones as any other
+        settings = run.record.settings.resumed(**changes)  # a finished run refuses the same ones as any other
         if objective is not None:
             run.record.recipe.objective.objective(objective, run.folder)
         snapshot, start = Snapshots(run).newest(), run.record.start.updates
@@ -183,7 +188,15 @@ def _resume(
             if snapshot >= min(stop_after or run.record.steps, run.record.steps):
                 _tidy(run, journal)
                 return run
+            stale = stale_validations(journal, start)
+            if settings.patience and stale >= settings.patience:
+                _log.warning(
+                    "the last %d validations did not improve; --patience 0 goes on all the same", stale
+                )
+                _tidy(run, journal)
+                return run
 
+        callbacks = [*logs_of(settings.log), *callbacks]
         if run.record.recipe.objective.kind == "grpo":
             reward = needed_reward(reward, run.record.recipe.objective.reward)
         elif reward is not None:
@@ -220,7 +233,9 @@ def _go_on(
     stop_after: int | None,
     callbacks: Sequence[Callback],
 ) -> Run:
-    stepper = Stepper.restored(job, run, snapshot, world())
+    with phase("Loading the snapshot"):
+        stepper = Stepper.restored(job, run, snapshot, world())
+    live = Live(stepper)
     settings = job.chosen.replaced(data=[_portable(path, run.folder) for path in job.chosen.data])
     record = run.record.resumed(
         stepper.trainer.updates, settings, sources_of(job.splits.whole), job.environment
@@ -229,7 +244,7 @@ def _go_on(
     Snapshots(run).set_aside(after=snapshot)
     write_journal(run.folder / JOURNAL, journal.values())
     run = recorded(run.folder, record)
-    Loop(run, stepper, journal, callbacks).run(stop_after)
+    Loop(run, live, journal, callbacks).run(stop_after)
     return run
 
 

@@ -9,6 +9,7 @@ from typing import Protocol
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.watch import region
 from gpudrop.base.errors import InputError
+from gpudrop.base.phases import counting
 from gpudrop.data.corpus import Corpus
 from gpudrop.data.order import Shuffled, in_order
 from gpudrop.data.read.files import Progress
@@ -87,4 +88,4 @@ class Feed:
             yield self.trainer.evaluate(self._in_order(corpus)) if corpus.targets else None
 
     def _in_order(self, corpus: Corpus) -> Iterator[Batch]:
-        return in_order(corpus, rows=self.batches.shape[0], context=self.batches.shape[1])
+        return counting("batch", in_order(corpus, rows=self.batches.shape[0], context=self.batches.shape[1]))

@@ -103,6 +103,7 @@ class JobSpec:
     offload: Offload = NO_PART
     ranks: int = 1
     cut: Cut | None = None
+    is_sampled: bool = False  # between its updates, one row at a time
     # These name the run and its data in tickets and snapshots.
     run: str | None = field(default=None, compare=False)
     data: str | None = field(default=None, compare=False)

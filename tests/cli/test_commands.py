@@ -148,7 +148,9 @@ def test_the_help_groups_a_run_s_flags_by_topic(gpudrop):
     topics = dict(re.findall(r"^(\w[\w ]+):\n((?:  .*\n)+)", gpudrop("train --help").out, re.MULTILINE))
     flags = {topic: re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) for topic, text in topics.items()}
     assert flags["Dropout and seed"] == ["--dropout", "--attention-dropout", "--embedding-dropout", "--seed"]
-    assert "--out" in flags["Options"]
+    assert list(flags)[:3] == ["Arguments", "Most used", "Options"]
+    assert (flags["Most used"][:3], len(flags["Most used"])) == (["--model", "--out", "--lora"], 10)
+    assert [topic for topic in flags if "--lr" in flags[topic]] == ["Most used"]
     assert max(map(len, flags.values())) <= 10
 
 

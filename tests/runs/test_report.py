@@ -6,7 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import gpudrop as gd
 from gpudrop.checkpoints.journal import read_journal
 from gpudrop.runs.analysis.picture import draw, rendered
-from tests.runs.tools import After, column, edit_journal, journal
+from tests.runs.tools import After, column, crash, edit_journal, journal
 
 
 def drawn(*runs):
@@ -60,8 +60,8 @@ def test_a_report_is_never_written_over_a_file_that_is_not_a_picture(grouped, bo
 
 def test_tensorboard_shows_each_update_once_after_a_crash_and_a_resume(grouped, tmp_path):
     folder = tmp_path / "run"
-    with pytest.raises(ZeroDivisionError):
-        grouped(out=folder, save_every=2, eval_every=4, callbacks=[gd.TensorBoard(), After(3, lambda: 1 / 0)])
+    with pytest.raises(KeyboardInterrupt):
+        grouped(out=folder, save_every=2, eval_every=4, callbacks=[gd.TensorBoard(), After(3, crash)])
     gd.resume(folder, callbacks=[gd.TensorBoard()])
     events = EventAccumulator(str(folder / "tensorboard")).Reload()
     for name in ("loss", "grad_norm", "lr"):

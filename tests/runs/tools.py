@@ -85,6 +85,11 @@ def reseal(folder):
     (folder / "SHA256SUMS").write_bytes("".join(lines).encode())
 
 
+def crash():
+    """As a second Ctrl-C does, it leaves a run without saving."""
+    raise KeyboardInterrupt
+
+
 class After(gd.Callback):
     """Does something when an update is in the journal."""
 
