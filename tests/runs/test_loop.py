@@ -63,6 +63,7 @@ def test_the_stored_settings_make_the_same_run_and_another_seed_does_not(train):
     run = train(steps=None, epochs=1, batch=None, every=2)
     stored = asdict(open_run(run).record.settings)
     assert {name for name, value in stored.items() if value is None} == {
+        *("mix", "patience", "sample_prompt", "log"),
         "shape",
         "text_field",
         "prompt_field",
