@@ -13,12 +13,13 @@ from gpudrop.backend import dtypes
 from gpudrop.base import checks, disk
 from gpudrop.base.checks import AnyPath
 from gpudrop.base.errors import InputError
+from gpudrop.checkpoints.card import CARD, card, loading_adapter, loading_merged
 from gpudrop.checkpoints.models import open_model
 from gpudrop.checkpoints.stored import StoredModel
 from gpudrop.data.tokenize.template import end_of_turn
 from gpudrop.data.tokenize.tokenizer import Tokenizer
 from gpudrop.formats.gguf import ollama, quantizer
-from gpudrop.formats.hugging_face.export import adapter_card, write_adapter, write_model
+from gpudrop.formats.hugging_face.export import write_adapter, write_model
 from gpudrop.formats.hugging_face.folder import ADAPTER_CONFIG, BASE, CONFIG
 from gpudrop.formats.hugging_face.peft import to_peft
 from gpudrop.model import files
@@ -99,14 +100,17 @@ class Export:
         return opened.weights(), opened.adapter
 
     def _write(self, folder: Path) -> None:
-        stored = self.stored
+        stored, has_tokenizer = self.stored, self._tokenizer.description.kind != "none"
         if self._format == "gguf":
             self._write_gguf(folder / self.target.name)
             self._write_modelfile(folder)
-        elif self._format == "peft":
-            self._write_adapter(folder)
+            return
+        if self._format == "peft":
+            loading = self._write_adapter(folder, has_tokenizer)
         else:
             write_model(folder, self._config, stored.merged(), self._tokenizer, self._dtype, stored.family)
+            loading = loading_merged(self.target, has_tokenizer)
+        (folder / CARD).write_bytes(card(stored, self._format, loading).encode())
 
     def _write_gguf(self, file: Path) -> None:
         from gpudrop.formats.gguf.export import GgufModel  # the library is slow to import
@@ -139,7 +143,8 @@ class Export:
         (folder / file.name).write_bytes(text.encode())
         self.for_ollama = ollama.commands(self.target, file, text, architecture.name)
 
-    def _write_adapter(self, folder: Path) -> None:
+    def _write_adapter(self, folder: Path, has_tokenizer: bool) -> list[str]:
+        """It returns the lines that load it."""
         stored, base, config = self.stored, self.stored.base, self._config
         assert stored.adapter is not None
         if files.holds_saved_model(Path(base.address)):  # which PEFT cannot read
@@ -156,8 +161,8 @@ class Export:
         if config.vocab_size != base.config.vocab_size:
             rows = config.vocab_size
         nf4 = self.leaves_quantizing and kind == "nf4"  # int8's adapters belong on the original weights
-        card = adapter_card(self.target, adapter, self._tokenizer, nf4=nf4, rows=rows)
-        write_adapter(folder, adapter, config.context, self._tokenizer, self._dtype, card)
+        write_adapter(folder, adapter, config.context, self._tokenizer, self._dtype)
+        return loading_adapter(self.target, adapter, has_tokenizer, nf4=nf4, rows=rows)
 
     def _typed_name(self, address: str) -> str:
         """A name for the base that leads to it from the working folder, and tells only what the user has typed."""

@@ -99,10 +99,11 @@ def test_the_command_gives_the_loss_on_the_16_bit_base_too(capsys):
 
 
 @pytest.mark.peers
+@pytest.mark.parametrize("format", ["peft", "transformers"])
 @pytest.mark.parametrize("quantize", [None, "nf4"])
 @pytest.mark.parametrize("train", [on_a_folder, on_a_run])
-def test_the_lines_in_the_folder_load_the_model_as_it_was_trained(train, quantize):
-    card = (gd.export(train(quantize=quantize), "out", format="peft") / "README.md").read_text()
+def test_the_lines_in_the_folder_load_the_model_as_it_was_trained(train, quantize, format):
+    card = (gd.export(train(quantize=quantize), "it's out", format=format) / "README.md").read_text()
     names = {}
     exec(re.search("```python(.*)```", card, re.DOTALL)[1], names)
     for module in names["model"].modules():  # or some processors would take its products in bfloat16

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from contextlib import chdir
 
 import numpy as np
 import pytest
@@ -82,7 +83,8 @@ def adapted(base, folder, **settings):
 def by_its_card(adapter):
     names = {}
     lines = re.search("```python(.*)```", (adapter / "README.md").read_text(), re.DOTALL)[1]
-    exec(lines, names)
+    with chdir(adapter.parent):
+        exec(lines, names)
     for module in names["model"].modules():  # or some processors would take its products in bfloat16
         module.support_avx512bf16_for_cpu = False
     return names["model"]
