@@ -48,7 +48,7 @@ test-released: $(TEST_VENV)/installed-test
 	$(PYTEST) -m 'released and not thorough' tests/released
 
 test-wheel: $(TEST_VENV)/installed-test $(LLAMA_CPP)/llama-debug
-	$(TEST_VENV)/bin/pytest -m 'wheel and not thorough' tests/test_wheel.py
+	$(TEST_VENV)/bin/pytest -m 'wheel and not thorough' tests/test_wheel.py tests/test_notebook.py
 
 lint: $(TEST_VENV)/installed-test
 	$(TEST_VENV)/bin/ruff check .
