@@ -40,6 +40,7 @@ test-thorough: $(TEST_VENV)/installed-peers $(LLAMA_CPP)/llama-debug $(OLLAMA) t
 
 test-floors: $(FLOORS)/installed
 	$(FLOORS)/bin/pytest -n auto --dist worksteal $(FLOOR_TESTS)
+	$(FLOORS)/bin/pytest -m slow tests/runs/test_watching.py -k wandb
 
 test-peers: $(TEST_VENV)/installed-peers $(LLAMA_CPP)/llama-debug $(OLLAMA)
 	$(PYTEST) -m 'peers and not thorough'
@@ -83,6 +84,6 @@ $(VENV)/ollama/bin/ollama: | $(TEST_VENV)/bin/pip
 $(FLOORS)/installed: pyproject.toml | $(TEST_VENV)/installed-test
 	$(TEST_VENV)/bin/uv venv --clear --python $(TEST_VENV) $(FLOORS)
 	$(TEST_VENV)/bin/uv pip install --python $(FLOORS) --resolution lowest-direct --only-binary :all: \
-		-r pyproject.toml --extra cuda13 --extra mpi --extra parquet --extra tensorboard
+		-r pyproject.toml --extra cuda13 --extra mpi --extra parquet --extra tensorboard --extra wandb
 	$(TEST_VENV)/bin/uv pip install --python $(FLOORS) -e . 'cuda-toolkit[crt]' hypothesis mpich pytest pytest-xdist
 	@touch $@

@@ -24,7 +24,7 @@ def warn_if_little_is_seen(asked: Settings, files: Files, steps: int, batches: S
     start, epoch = batches.pace.start, batches.pace.updates()
     by_choice = start.epoch or start.window or (asked.steps and not any(f.has_records for f in files.data))
     share = (steps - start.updates) / epoch
-    if asked.data and not (by_choice or asked.epochs) and share < _LITTLE:
+    if asked.data and not (by_choice or asked.epochs or asked.mix) and share < _LITTLE:
         _log.warning(
             "the run will see %s of the data, as it makes %s of the %s updates of an epoch; "
             "--epochs 1 trains on all of it",

@@ -40,7 +40,7 @@ def job_of(data, **settings):
 
 
 @pytest.mark.parametrize("kinds", ["text text", "records records", "text records", "records text text"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_any_stretch_keeps_the_shares_and_an_epoch_has_every_target_and_none_that_validates(
     tmp_path, kinds, seed
 ):
@@ -124,6 +124,7 @@ def test_two_ranks_have_the_bits_of_one(sources, tmp_path):
     assert outcome(shared) == outcome(gd.train(**settings, out=tmp_path / "alone"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "records", "figure"), [("dpo", PAIRS, "loss"), ("grpo", PROMPTS, "reward")])
 def test_pairs_and_prompts_are_mixed_too(tmp_path, kind, records, figure):
     more = [record | {"prompt": f"so {record['prompt']}"} for record in records[:4]]
@@ -144,6 +145,7 @@ def test_pairs_and_prompts_are_mixed_too(tmp_path, kind, records, figure):
 
 def test_a_source_that_is_repeated_often_gets_a_warning(sources):
     assert gd.inspect_data(sources, mix="1,9", epochs=1).warnings == []
+    assert gd.inspect_data(sources, mix="1,9", epochs=0.1).warnings == []
     (warning,) = gd.inspect_data(sources, mix="9,1", epochs=1).warnings
     assert "DATA 1 is seen" in warning
 

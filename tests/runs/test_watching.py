@@ -50,6 +50,7 @@ def test_the_journal_keeps_what_each_validation_s_weights_answer(train):
     assert outcome(gd.resume(broken)) == outcome(run)
 
 
+@pytest.mark.slow
 def test_a_prompt_is_a_user_s_message_in_a_run_on_chats(train, tmp_path):
     chats = write(tmp_path / "chats.jsonl", jsonl(chat(f"{n}?", "ok") for n in range(12)))
     run = train(chats, sample_prompt="3?", steps=40, lr=0.02, val_fraction=0)
@@ -75,6 +76,7 @@ def test_a_callback_samples_the_current_weights(grouped):
             use()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dpo", "grpo"])
 def test_sampling_changes_no_bit_of_an_objective(tmp_path, kind):
     settings = settings_of(kind, tmp_path) | {"lora": 2, "dropout": 0.1}
@@ -103,6 +105,7 @@ def test_sampling_changes_no_bit_on_a_card_with_graphs_or_offload(grouped):
     assert outcome(grouped(**small, sample_prompt="01", offload="all")) == outcome(sampled)
 
 
+@pytest.mark.slow
 def test_the_plan_has_the_sampler_s_cache_on_any_number_of_ranks():
     def cache(**settings):
         return gd.plan(model="bridge", every=2, device="cpu", **settings).parts["kv_cache"]
