@@ -19,6 +19,7 @@ BASE = "HuggingFaceTB/SmolLM2-135M"
 FORMS = {"exact": None, "nf4": "nf4", "int8": "int8"}
 CONTEXTS, KL_ROWS = {"text": 256, "chats": 128}, 4
 TRAINED, HELD_OUT = 1600, 60  # paragraphs
+HELD_OUT_TURNS = 500  # an answer is only some 20 tokens
 _LONGEST = 160  # characters of a turn, so that a chat fits a row
 
 
@@ -26,10 +27,14 @@ def write_data(text, folder):
     """The training and validation files of each kind."""
     paragraphs = text.split("\n\n")
     short = [paragraph for paragraph in paragraphs if len(paragraph) <= _LONGEST]
-    for name, part in (("train", slice(TRAINED)), ("val", slice(-HELD_OUT, None))):
-        (folder / f"{name}.txt").write_text("\n\n".join(paragraphs[part]), "utf-8")
+    parts = {
+        "train": (paragraphs[:TRAINED], short[:TRAINED]),
+        "val": (paragraphs[-HELD_OUT:], short[-HELD_OUT_TURNS:]),
+    }
+    for name, (prose, spoken) in parts.items():
+        (folder / f"{name}.txt").write_text("\n\n".join(prose), "utf-8")
         with (folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
-            for said, answer in zip(short[part][::2], short[part][1::2], strict=False):
+            for said, answer in zip(spoken[::2], spoken[1::2], strict=False):
                 turns = [{"role": "user", "content": said}, {"role": "assistant", "content": answer}]
                 print(json.dumps({"messages": turns}), file=file)
 
