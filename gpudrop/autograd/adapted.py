@@ -5,13 +5,15 @@ side by side share each op: their `a` lie end to end, and so do their `b`.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 from gpudrop.autograd.frozen import Down, Frozen, Up
 from gpudrop.autograd.masks import Draw
-from gpudrop.autograd.recompute import Kept, fetch, keep, when_needed
+from gpudrop.autograd.recompute import Kept, fetch, keep, once, when_needed
 from gpudrop.autograd.recording import record
 from gpudrop.autograd.slot import Slot, accumulating, converted
 from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tiles import in_tile, is_long
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 
@@ -22,19 +24,27 @@ def adapted(x: Tensor, base: Frozen, a: Tensor, b: Tensor, scales: Array, draw: 
     The `draw` is the first adapter's. Each of the others has the words that follow those of the one before.
     """
     values = x.data.matrix()
-    low, y = values.like((a.shape[0], values.shape[0])), values.like((*x.shape[:-1], base.outputs))
+    lower = partial(_low, values, a.data, scales.shape[1], draw)
+    if is_long(x.shape) or in_tile():  # of which a recomputed block keeps nothing but its input
+        low = lower()
+    else:  # it is thin, and to make it again would read all of `x`
+        low = once(lower)
+    y = values.like((*x.shape[:-1], base.outputs))
     node = _Adapted(keep(x), base, a.data, b.data, scales, draw, low)
-    if draw is None:
-        ops.matmul(a.data, values, low, transpose_b=True)
-    else:
-        ops.dropped_matmul(
-            values, a.data, low, scales.shape[1], draw.cursor, draw.mask, draw.flag, draw.whole
-        )
 
     def multiply() -> None:
         base.forward(values, y.matrix(), Up(low, node.b, scales))
 
     return when_needed(multiply, record(node, [x, a, b], y))
+
+
+def _low(x: Array, a: Array, adapters: int, draw: Draw | None) -> Array:
+    low = x.like((a.shape[0], x.shape[0]))
+    if draw is None:
+        ops.matmul(a, x, low, transpose_b=True)
+    else:
+        ops.dropped_matmul(x, a, low, adapters, draw.cursor, draw.mask, draw.flag, draw.whole)
+    return low
 
 
 @dataclass

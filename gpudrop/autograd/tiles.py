@@ -61,8 +61,12 @@ def is_long(shape: Shape) -> bool:
     return len(shape) > 2 and shape[1] > LONGEST and 0 not in shape
 
 
+def in_tile() -> bool:
+    return _within.get()
+
+
 def outside_tiles(what: str) -> None:
-    if _within.get():
+    if in_tile():
         raise InputError(f"{what} needs whole rows, so call it outside `tiled`")
 
 

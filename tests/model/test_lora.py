@@ -140,15 +140,27 @@ def test_dropped_adapters_on_tensor_cores_keep_their_bits_however_they_are_run(t
     assert run(recompute="block", offload="all") == eager
 
 
-def ops_of(model, batch):
+def ops_of(model, batch, **options):
     seen = []
     with watching(
         lambda op, arguments, place: seen.append(
             (op.name, {k: getattr(v, "shape", v) for k, v in arguments.items()}, place)
         )
     ):
-        gd.Trainer(model, gd.SGD(model.parameters())).step(batch)
+        gd.Trainer(model, gd.SGD(model.parameters()), **options).step(batch)
     return seen
+
+
+@pytest.mark.parametrize(("longest", "again"), [(16, 0), (8, 4)], ids=["whole", "tiles"])
+def test_a_recomputed_block_keeps_its_adapters_thin_products_unless_its_rows_are_long(
+    longest, again, monkeypatch
+):
+    monkeypatch.setattr("gpudrop.autograd.tiles.LONGEST", longest)
+    model, batch = adapted(gd.LoRA(2, dropout=0.1, targets="down")), random_batch(0, 1, 16)
+    seen = ops_of(model, batch, recompute="block", dropout=gd.Dropout(0, seed=0), capture=False)
+    places = [place for name, _, place in seen if name == "dropped_matmul"]
+    assert places
+    assert sum("recompute" in place for place in places) == again
 
 
 def test_the_base_has_no_gradient_and_backward_stops_at_the_lowest_adapter():
