@@ -27,7 +27,7 @@ from gpudrop.backend.cuda.dropped_matmul import form_for
 from gpudrop.backend.cuda.int8 import KEPT_COLUMNS
 from gpudrop.backend.dry import DryBackend
 from gpudrop.backend.dtypes import INT8
-from gpudrop.backend.offload.parts import NO_PART, as_offload, spelled
+from gpudrop.backend.offload.parts import NO_PART, spelled
 from gpudrop.backend.table import Op
 from gpudrop.memory.budget import Budget
 from gpudrop.memory.fitting import fit_same_bits
@@ -98,7 +98,6 @@ WORK = [
     ("Qwen3-4B", 2048, {"lora": 16, "quantize": "nf4"}),
     ("Qwen3-4B", 512, _QLORA),
     ("Qwen3-4B", 2048, {"lora": 16, "quantize": "int8"}),
-    ("Qwen3-4B", 2048, {"lora": 16, "quantize": "int8", "offload": "inputs,kv_cache"}),
     ("Qwen3.5-4B", 2048, {"lora": 16, "recompute": "block"}),
     ("Qwen3.5-4B", 2048, {"lora": 16, "quantize": "int8"}),
 ]
@@ -306,10 +305,8 @@ def table(rates: Rates) -> Iterator[list[str]]:
         spec = spec_of(**(MODELS | HYBRIDS)[name], context=context, **flags)
         shown = f"`{spelled_flags(flags)}`"
         if "recompute" not in flags:
-            chooses = "offload" not in flags
-            spec = replace(spec, offload=as_offload(flags.get("offload", "none")))
-            spec = fit_same_bits(spec, Budget(BUDGET, host=HOST_BUDGET), recompute=True, offload=chooses)
-            offload = f" --offload {spelled(spec.offload)}" if chooses and spec.offload else ""
+            spec = fit_same_bits(spec, Budget(BUDGET, host=HOST_BUDGET), recompute=True, offload=True)
+            offload = f" --offload {spelled(spec.offload)}" if spec.offload else ""
             shown += f", where the planner takes `--recompute {spec.recompute}{offload}`"
         seconds = update_seconds(spec, rates)
         yield [

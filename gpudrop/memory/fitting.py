@@ -195,11 +195,14 @@ def fit_same_bits(spec: JobSpec, budget: Budget, *, recompute: bool, offload: bo
     lean = replace(lean, offload=parts)
     if not recompute:
         return lean
-    roomy = fit_recomputation(replace(spec, offload=parts), budget)
-    # A second forward costs nothing where it runs beside transfers that backward would else wait for.
-    if roomy is not None and update_cost(roomy).seconds < (1 - _NOTICED) * update_cost(lean).seconds:
-        return roomy
-    return lean
+    best = lean
+    # The inputs cross beside the blocks' products, and leave room to keep more blocks.
+    for some in dict.fromkeys([parts, parts | {"inputs"}]):
+        roomy = fit_recomputation(replace(spec, offload=some), budget)
+        # A second forward costs nothing where it runs beside transfers that backward would else wait for.
+        if roomy is not None and update_cost(roomy).seconds < (1 - _NOTICED) * update_cost(best).seconds:
+            best = roomy
+    return best
 
 
 def _batch_for_offload(asked: JobSpec, budget: Budget) -> JobSpec:

@@ -11,7 +11,7 @@ import gpudrop as gd
 from gpudrop import cli
 from gpudrop.backend.offload.parts import PARTS, as_offload
 from gpudrop.memory.budget import Budget, size
-from gpudrop.memory.fitting import least_offload
+from gpudrop.memory.fitting import fit_same_bits, least_offload
 from gpudrop.memory.footprint import footprint, update_cost
 from gpudrop.model.quantized import Quantization
 from profiling import capacity
@@ -127,6 +127,19 @@ def test_nothing_is_offloaded_while_recomputation_or_a_smaller_batch_will_do():
         None,
     )
     assert gd.plan(**SMALL, device="cpu", offload="all").offload == []
+
+
+@pytest.mark.slow
+def test_a_run_that_must_offload_sends_its_inputs_too_if_that_spares_recomputation():
+    config = dataclasses.replace(WIDE, width=1024, ffn_width=3072, layers=12, context=2048, vocab_size=256)
+    work = away("none", config, model=QLORA, batch=1, recompute="none")
+    least = min(footprint(dataclasses.replace(work, recompute=level)).peak for level in (11, "block"))
+    ample, scant = (
+        fit_same_bits(work, Budget(least - 1, host=host), recompute=True, offload=True)
+        for host in (2**30, footprint(dataclasses.replace(work, offload=as_offload("kv_cache"))).host_bytes)
+    )
+    assert (ample.offload, scant.offload) == ({"kv_cache", "inputs"}, {"kv_cache"})
+    assert update_cost(ample).seconds < 0.99 * update_cost(scant).seconds
 
 
 def test_no_part_of_the_placement_decides_the_batch_or_the_lanes():
