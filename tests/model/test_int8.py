@@ -18,6 +18,7 @@ from gpudrop.model.quantized import Quantization
 from gpudrop.model.weight import place
 from gpudrop.selfcheck.samples import Samples
 from tests.formats.families import BATCH, write_family
+from tests.support import bits, gradients
 
 
 def rotation(width):
@@ -171,3 +172,31 @@ def test_a_model_in_int8_is_nearer_than_in_nf4_and_decodes_as_it_scores(tmp_path
     for position in range(3):
         decoded = models[2].decode(ids[:, position : position + 1], cache).numpy()
     np.testing.assert_allclose(decoded.ravel(), int8[0, 2], atol=(int8 - exact).std())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [("qwen3", "cuda"), *[(family, "cpu") for family in ("qwen3_5_text", "lfm3", "gemma4_text")]],
+    indirect=["device"],
+)
+def test_tiles_with_dropped_adapters_have_the_gradients_of_whole_rows(tmp_path, family, device, monkeypatch):
+    """Each token is rounded by itself, so a tile has the codes of its row."""
+
+    def found(recompute):
+        lora = LoRA(2, dropout=0.2)
+        model = gd.load(base, device=device, dtype="float64", lora=lora, quantize="int8")
+        for name, parameter in model.parameters().items():
+            if name.endswith("lora_b"):
+                parameter.assign(np.random.default_rng(0).normal(0, 0.1, parameter.shape))
+        with gd.Tape(recompute=recompute) as tape:
+            loss = model.forward(BATCH, mode="train", dropout=gd.Dropout(0.1, seed=1)).loss
+        tape.backward(loss)
+        return gradients(model)
+
+    base = write_family(tmp_path, family)
+    whole = found("block")
+    monkeypatch.setattr("gpudrop.autograd.tiles.LONGEST", 11)
+    kept = found("none")
+    np.testing.assert_allclose(kept, whole, atol=1e-11)
+    assert bits(found("block")) == bits(kept) != bits(whole)

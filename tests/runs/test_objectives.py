@@ -78,6 +78,15 @@ def test_a_quantized_base_trains_and_replays(train, quantize):
 
 
 @pytest.mark.slow
+def test_int8_in_tiles_with_dropped_adapters_keeps_its_bits(train, settings, monkeypatch):
+    monkeypatch.setattr("gpudrop.autograd.tiles.LONGEST", 8)
+    method = {"lora": 2, "lora_dropout": 0.1, "quantize": "int8", "steps": 2}
+    whole, broken = train(**method), train(**method, stop_after=1)
+    assert learns(whole)
+    assert outcome(resumed(broken, settings, recompute="block")) == outcome(whole)
+
+
+@pytest.mark.slow
 def test_tiles_change_only_the_rounding(train, monkeypatch):
     whole = train(steps=2)
     monkeypatch.setattr("gpudrop.autograd.tiles.LONGEST", 8)
