@@ -217,6 +217,23 @@ class Export(Job):
         return {path: data for path, data in tree.items() if data and {path, path.parent} & {*places}}
 
 
+class Answers(Job):
+    def __init__(self, model, prompts):
+        self._out = Path("new/answers.jsonl")
+        self._generate = functools.partial(gd.generate, model, prompts, max_tokens=1, device="cpu")
+
+    def work(self, report):
+        super().work(report)
+        self._whole = self._out.read_bytes()
+
+    def look(self, left, reports):
+        assert not reports or left.get(self._out) == self._whole, "the answers are lost"
+
+    def retry(self):
+        self._out.unlink(missing_ok=True)  # as its refusal advises
+        self._generate(out=self._out)
+
+
 class Tokens(Job):
     def __init__(self, data):
         self._data = data
@@ -294,6 +311,7 @@ def _jobs(made):
         "peft export": Export(made / "lora", "out", format="peft"),
         "peft export with its base": Export(made / "lora on a run", "out", format="peft"),
         "gguf export": Export(made / "full", "new/out.gguf"),
+        "answers": Answers(base, write(made / "prompts.jsonl", jsonl([{"prompt": "the"}]))),
         "token store": Tokens(chats),
         "kernel cache": Kernels(),
         "self-check marks": Marks(),
