@@ -76,18 +76,27 @@ def _parted(
         content, answer = record.content(), None
         if isinstance(content, Completion):
             content, answer = content
-            if record.layout.form == Form.PAIRS and tokenizer.conventions.template is not None and content:
-                return Chat([said("user", content)]), content, answer or None
-        if isinstance(content, Chat) and content.messages[-1]["role"] == "assistant":
-            *messages, last = content.messages
-            content, answer = Chat(messages, content.tools, options=content.options), last.get("content")
+        elif isinstance(content, Chat):
+            content, answer = _without_answer(content)
+        if record.has_rival_answers:
+            answer = None
         if not (content.messages if isinstance(content, Chat) else content):
             raise InputError("the record has no prompt")
     except InputError as error:
         raise file.refusal(line, error) from None
     if isinstance(content, str):
+        if record.layout.form == Form.PAIRS and tokenizer.conventions.template is not None:
+            return Chat([said("user", content)]), content, answer or None
         return content, content, answer or None
     prompt = as_object(stored, "a record")[record.layout.fields[0]]
     if any(is_message(unpacked(one)) for one in one_or_more(prompt)):
         return content, content.messages, answer or None
     return content, content.messages[-1]["content"], answer or None
+
+
+def _without_answer(chat: Chat) -> tuple[Chat, str | None]:
+    """All the assistant's last messages go, as one that works the answer out may come before one that names it."""
+    messages, answers = list(chat.messages), []
+    while messages and messages[-1]["role"] == "assistant":
+        answers.append(messages.pop().get("content"))
+    return Chat(messages, chat.tools, options=chat.options), next(iter(answers), None)

@@ -119,6 +119,12 @@ OF_RECORDS = [
         ["{line} --{0}-field {1}", "{line} --{2}-field {3}"],
     ),
     (
+        "generate base --max-tokens 1 --out answers.jsonl",
+        "or part of the prompt; choose with --completion-field … or --prompt-field …",
+        {"Prompt": "Why?", "text": "The tide."},
+        ["{line} --completion-field {0}", "{line} --prompt-field {1}"],
+    ),
+    (
         "data",
         "; give --prompt-field … --completion-field … if the text is the answer, or --text-field … to learn it alone",
         {"Prompt": "Why?", "text": "The tide. " * 9},

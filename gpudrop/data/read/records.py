@@ -163,6 +163,12 @@ class Record:
     def lacks_chosen(self) -> bool:
         return "rejected" in self._values and "chosen" not in self._filled
 
+    @property
+    def has_rival_answers(self) -> bool:
+        if self._asked.completion or self._is_pair or not self._answer:
+            return False
+        return bool(self._rival(self._answer, _ANSWERS))
+
     def pair(self) -> Pair | None:
         """The rejected answer is read as the chosen one would be in its place. None if either is not there to learn."""
         if "rejected" not in self._filled:
@@ -242,7 +248,8 @@ class Record:
 
     def _form_of(self, prompt: str, answer: str) -> Form:
         is_usual = prompt in (*_PROMPTS, "text") and answer in _ANSWERS
-        goes_on = prompt == "prompt" and (answer == "completion" or self._is_compared)  # as trl has them
+        is_pair = self._is_compared or (self._is_pair and self._asked.objective == ASKING)
+        goes_on = prompt == "prompt" and (answer == "completion" or is_pair)  # as trl has them
         if not prompt or (goes_on and self._values.keys().isdisjoint(_BESIDE)):
             return Form.COMPLETIONS
         if is_usual or prompt in (*_QUESTIONS[1:], "instruction"):
@@ -297,6 +304,8 @@ class Record:
     def _conversation(self) -> Chat:
         """A prompt or a text beside a chat is a copy of it, as in many sets."""
         messages = turns.as_list(self._values[self._prompt], self._names[self._prompt])
+        if self._is_compared and any(map(turns.is_answer, messages[-1:])):  # it is the whole chosen chat
+            messages = messages[:-1]
         if self._answer:
             chat = self._answered(messages)
         else:
@@ -335,6 +344,11 @@ class Record:
             text = self._text("text")
             if not (_holds(text, self._text(prompt)) and _holds(text, self._text(answer))):
                 inputs.append("text")
+            if "text" in inputs and not (answer or self._asked.prompt) and self._asked.objective == ASKING:
+                self._ask(
+                    f"the field {self._names['text']!r} may be the answer, or part of the prompt; choose with "
+                    f"--completion-field {self._quoted('text')} or --prompt-field {self._quoted(prompt)}"
+                )
         names = [prompt, *inputs]
         if prompt != "prompt":
             names.insert(0, "instruction")
@@ -359,7 +373,10 @@ class Record:
         ):  # it is the whole chat
             rejected = self._turns("rejected", "assistant") or answer[: len(prompt)]
             shared = _in_common(answer[:-1], rejected)
-            prompt, answer = answer[:shared], answer[shared:]
+            adds_system = self._is_compared and shared and prompt[1:] == answer[:shared]
+            if not adds_system:
+                prompt = answer[:shared]
+            answer = answer[shared:]
         reasoning = self._first(name for name in REASONING if name not in (self._prompt, self._answer))
         if reasoning:
             last = as_object(unpacked(answer[-1]), "an answer")
@@ -507,21 +524,28 @@ class Record:
 
     def _check_rivals(self) -> None:
         """Two fields that differ may each be the prompt, or the answer."""
-        rivals: dict[str, tuple[str, Iterable[str]]] = {}
-        if not self._asked.prompt and self._prompt == "prompt":
-            rivals["prompt"] = self._prompt, (*_QUESTIONS, "instruction")
-        elif not self._asked.prompt:
+        asked, rivals = self._asked, dict[str, tuple[str, Iterable[str]]]()
+        if not asked.prompt and self._prompt != "prompt":
             rivals["prompt"] = self._prompt, _QUESTIONS
-        if not self._asked.completion and not self._is_pair:
+        elif not asked.prompt and not (asked.objective == ASKING and self._turns("prompt", "user")):
+            rivals["prompt"] = self._prompt, (*_QUESTIONS, "instruction")
+        if self.has_rival_answers and asked.objective != ASKING:  # whose rewards get them all
             rivals["completion"] = self._answer, _ANSWERS
         for part, (chosen, others) in rivals.items():
-            for name in others:
-                is_rival = name in self._filled and name not in (self._prompt, self._answer)
-                if is_rival and self._text(name).strip() != self._text(chosen).strip():
-                    self._ask(
-                        f"either {self._names[chosen]!r} or {self._names[name]!r} may be the {part}; choose with "
-                        f"--{part}-field {self._quoted(chosen)} or --{part}-field {self._quoted(name)}"
-                    )
+            name = self._rival(chosen, others)
+            if name:
+                self._ask(
+                    f"either {self._names[chosen]!r} or {self._names[name]!r} may be the {part}; choose with "
+                    f"--{part}-field {self._quoted(chosen)} or --{part}-field {self._quoted(name)}"
+                )
+
+    def _rival(self, chosen: str, others: Iterable[str]) -> str:
+        """The first that says something else."""
+        for name in others:
+            is_other = name in self._filled and name not in (self._prompt, self._answer)
+            if is_other and self._text(name).strip() != self._text(chosen).strip():
+                return name
+        return ""
 
     def _quoted(self, name: str) -> str:
         return shlex.quote(self._names[name].strip())
