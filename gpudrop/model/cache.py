@@ -100,6 +100,18 @@ class Cache:
                 used = min(size, length * math.prod(kept.shape))
             self.network.backend.copy(state.view(source * size, (used,)), state.view(target * size, (used,)))
 
+    def borrow_beginning(self, row: int, ids: HostArray) -> None:
+        """Make a row hold as much of this text as any does. A small part would not pay for the slower attention."""
+        shared = [
+            common_length(theirs[:length], ids) * all(self._goes_back(kept, length) for kept in self._kept)
+            for theirs, length in zip(self.ids, self.lengths.tolist(), strict=True)
+        ]
+        source = int(np.argmax(shared))
+        length = shared[source] if 4 * shared[source] >= len(ids) else 0
+        if length and source != row:
+            self.copy_row(source, row)
+        self.lengths[row] = length
+
     def inputs(self, batch: Batch, firsts: HostArray) -> list[HostArray]:
         """What `hidden` takes, for rows of one document each that begin at these positions."""
         positions = np.add.outer(firsts, np.arange(batch.shape[1])).astype(INT32)

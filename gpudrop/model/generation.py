@@ -62,7 +62,8 @@ class TextGenerator:
 
     A prompt's first `at_once` tokens go through the training attention, once for all its `samples`. With `recalls`,
     one row goes on from whatever it holds of the next prompt. With `narrows`, a CPU takes fewer rows for the last
-    answers, which is much quicker there, but makes their rounding depend on the others.
+    answers, and copies a prompt's beginning from a row that has it. That is much quicker there, but makes an answer's
+    rounding depend on the others.
     """
 
     def __init__(
@@ -176,7 +177,10 @@ class TextGenerator:
 
     def _fill(self, row: int, prompt: Prompt) -> None:
         cache, ids = self._cache, prompt.ids[:-1]
-        cache.keep_beginning_of(row, ids if self._recalls else ids[:0])
+        if self._narrows:
+            cache.borrow_beginning(row, ids)
+        else:
+            cache.keep_beginning_of(row, ids if self._recalls else ids[:0])
         stable = min(prompt.stable, len(ids))
         if cache.has_marks and stable > cache.lengths[row]:
             cache.fill(row, ids[:stable], self._at_once)

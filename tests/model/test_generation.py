@@ -79,6 +79,19 @@ def test_every_family_has_the_probabilities_of_its_whole_forward(family, tmp_pat
         assert_drawn_from(model, one)
 
 
+@pytest.mark.parametrize(("block", "shares"), [(gd.Block, True), (Averaging, False)])
+def test_a_beginning_that_a_row_holds_is_not_run_again_unless_a_state_cannot_go_back(
+    block, shares, monkeypatch
+):
+    model, fed, note = model_of(block), [], Cache.note
+    monkeypatch.setattr(Cache, "note", lambda self, row, ids: (fed.extend(ids), note(self, row, ids)))
+    prompts = [Prompt(np.array([1, 2, 3, 4, *[5 + n] * (1 + n)]), 2 + n % 2, n) for n in range(5)]
+    answers = list(generator_of(model, rows=2, narrows=True).answers(prompts, 0))
+    for one in answers:
+        assert_drawn_from(model, one)
+    assert len(fed) == sum(len(one.prompt.ids) + len(one.ids) - 1 for one in answers) - 16 * shares
+
+
 def test_a_text_that_is_rewritten_goes_on_from_its_mark(monkeypatch):
     model, text = model_of(Averaging), np.arange(1, 11)
     generator, fed, note = generator_of(model, rows=1, recalls=True), [], Cache.note
