@@ -21,7 +21,8 @@ from gpudrop.data.splits import Split, Splits, changes_since, is_there, located
 from gpudrop.flags import LORA, OF_THE_WEIGHTS, RIVALS, TEMPLATE, Settings, checked_settings, usual_eval_every
 from gpudrop.model.tensors import Tensors
 from gpudrop.optim.optimizers import OptimizerState
-from gpudrop.training.recipe import Parent
+from gpudrop.runs.rollouts import Exam
+from gpudrop.training.recipe import ObjectiveRecipe, Parent
 from gpudrop.training.snapshot import Snapshot
 
 # When a setting changes, those that were chosen to suit it are chosen again, unless they are given too.
@@ -94,7 +95,14 @@ class Branch:
             )
         return settings
 
-    def parent(self, asked: Settings, splits: Splits, batches: Shuffled) -> Parent:
+    def parent(
+        self,
+        asked: Settings,
+        splits: Splits,
+        batches: Shuffled,
+        objective: ObjectiveRecipe,
+        exam: Exam | None,
+    ) -> Parent:
         record, recipe, context = self.run.record, self.run.record.recipe, batches.windows.context
         changes = changes_since(record.sources, record.reading, splits.whole)
         if changes and not self.names_data:
@@ -122,8 +130,19 @@ class Branch:
             snapshot=seal(self.snapshot),
             start=start,
             same_validation=is_weighed_alike
-            and (validation, context) == (record.validation, record.config.context),
+            and (validation, context) == (record.validation, record.config.context)
+            and self._judges_alike(objective, exam, splits),
         )
+
+    def _judges_alike(self, objective: ObjectiveRecipe, exam: Exam | None, splits: Splits) -> bool:
+        """Whether the same weights would get the same validation loss on the same split."""
+        theirs, then = self.run.record.recipe.objective, self.run.record.environment_of(self.step)
+        if exam is not None and exam.hashes["reward"] != then.get("reward"):
+            return False
+        if objective.kind == "dpo" and splits.training.identity != then["data"]:  # so it has a new reference
+            return False
+        names = ("hash", "beta", "sft_weight", "max_tokens")
+        return all(getattr(objective, name) == getattr(theirs, name) for name in names)
 
     def check_objective(self, kind: str | None) -> None:
         """The rate and the moments that suit one of these would spoil another."""

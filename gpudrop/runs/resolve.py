@@ -173,9 +173,13 @@ class Resolution:
         if self.problem:
             raise InputError(self.problem)
 
+        exam = None
+        if reward is not None:
+            exam = Exam.of(reward, self.splits, self.files.val, origin.tokenizer, model.config.context)
         batches, parent = self.batches(self.splits, placement.spec), None
         if self.branch is not None:
-            parent = self.branch.parent(asked, self.splits, batches)
+            objective = self._objective_recipe(1, 1)
+            parent = self.branch.parent(asked, self.splits, batches, objective, exam)
             batches = batches.starting(parent.start)
         recipe = self._recipe(placement.spec, batches, parent)
         self._warn(recipe, batches)
@@ -190,9 +194,6 @@ class Resolution:
             settings = settings.replaced(eval_every=usual_eval_every(recipe.schedule.steps))
         if asked.val is not None:
             settings = settings.replaced(val=self.files.val_location(asked.val))
-        exam = None
-        if reward is not None:
-            exam = Exam.of(reward, self.splits, self.files.val, origin.tokenizer, model.config.context)
         return Job(
             exam=exam,
             recipe=recipe,

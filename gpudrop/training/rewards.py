@@ -5,7 +5,9 @@ import copy
 import inspect
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache, partial
+from threading import Thread
 from typing import Any
 
 from gpudrop.base.errors import InputError
@@ -70,8 +72,12 @@ class Rewards:
         try:
             result = self._functions[name](**copy.deepcopy({key: given[key] for key in self._takes[name]}))
             if inspect.iscoroutine(result):
-                result = asyncio.run(result)
-        except Exception as error:
+                result = asyncio.run_coroutine_threadsafe(
+                    _returning_exit(result), _loop(os.getpid())
+                ).result()
+            if isinstance(result, BaseException):
+                raise result
+        except (Exception, SystemExit) as error:  # it may have run an answer that calls `exit`
             raise InputError(f"{question.place}: {name} failed: {type(error).__name__}: {error}") from error
         scores = _as_scores(result)
         if scores is None or len(scores) != count:
@@ -88,6 +94,22 @@ def total(scores: Scores) -> float | None:
     return math.fsum(given) if given else None
 
 
+@cache
+def _loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for all calls, as a client's connections belong to it. It has a thread, as a notebook's runs another."""
+    loop = asyncio.new_event_loop()
+    Thread(target=loop.run_forever, name="gpudrop-rewards", daemon=True).start()
+    return loop
+
+
+async def _returning_exit(work: Awaitable[Any]) -> Any:
+    """If it were raised, it would end the loop."""
+    try:
+        return await work
+    except (SystemExit, KeyboardInterrupt) as error:
+        return error
+
+
 def _functions(given: GivenReward) -> dict[str, Function]:
     """Empty for `exact`."""
     found: dict[str, Function] = {}
@@ -95,9 +117,9 @@ def _functions(given: GivenReward) -> dict[str, Function]:
         return found
     if isinstance(given, str | os.PathLike):
         names = vars(read_code(os.fspath(given)).module)
-        found = {
-            name: one for name, one in names.items() if name.startswith("reward") and inspect.isfunction(one)
-        }
+        for name, one in names.items():  # any other callable may be a model that they use
+            if name.startswith("reward") and (inspect.isroutine(one) or isinstance(one, partial)):
+                found[name] = one
         if not found:
             raise InputError(f"{given} has no function whose name begins with `reward`")
         return found

@@ -1,5 +1,6 @@
 """Answering a file of prompts, and scoring the answers."""
 
+import asyncio
 import json
 from pathlib import Path
 
@@ -42,7 +43,9 @@ def test_each_layout_gives_its_prompt_without_the_last_answer():
         ({"Question": "the", "answer": 4, "label": False}, ASKED, "the", "4"),
         ({"instruction": "the", "system": "he"}, "<s>s he</s>" + ASKED, "the", None),
         ({"prompt": [USER]}, ASKED, [USER], None),
-        ({"prompt": "the", "chosen": "a", "rejected": "b"}, ASKED, "the", "a"),
+        ({"prompt": "the", "chosen": "a", "rejected": "b"}, "<s>the", "the", "a"),  # as DPO has it
+        ({"prompt": [USER], "question": "the", "answer": "a"}, ASKED, [USER], "a"),
+        ({"problem": "the", "solution": "so a", "answer": "a"}, ASKED, "the", None),
         ({"conversations": [{"from": "human", "value": "the"}]}, ASKED, [USER], None),
         (chat("the", "a"), ASKED, [USER], "a"),
         ({"text": "the"}, "<s>the", "the", None),
@@ -54,6 +57,13 @@ def test_each_layout_gives_its_prompt_without_the_last_answer():
     for question, (record, text, shown, answer) in zip(found, cases, strict=True):
         assert (question.record, question.shown, question.answer) == (record, shown, answer)
         assert "".join(tokenizer.decode(question.ids)).replace(" ", "") == text.replace(" ", "")
+
+
+def test_no_answer_gets_into_a_prompt():
+    (question,) = questions_of("a.jsonl", jsonl([chat("the", "so a") | {"gold": "a"}]), completion="gold")
+    assert (question.shown, question.answer) == ([USER], "a")
+    with pytest.raises(gd.InputError, match="'text' may be the answer"):
+        questions_of("a.jsonl", jsonl([{"prompt": "the", "text": "a"}]))
 
 
 @pytest.mark.parametrize(
@@ -142,6 +152,29 @@ def test_a_file_s_functions_get_trl_s_arguments_and_their_scores_add_up(gpudrop)
         "reward": 4,
         "rewards": {"reward_size": 6, "reward_asked": 1},
     }
+
+
+def test_a_partial_is_a_reward_and_coroutines_share_a_loop_even_within_another():
+    code = """
+        import asyncio, functools, sys
+        loops = set()
+
+        async def counted(completions, factor):
+            loops.add(asyncio.get_running_loop())
+            return [factor * len(loops) if completions[0] else sys.exit()]
+
+        reward_loops = functools.partial(counted, factor=3)
+    """
+    questions = questions_of("a.jsonl", jsonl([{"text": "a"}]))
+    rewards = Rewards(write(Path("r.py"), code.replace("\n        ", "\n")), questions)
+
+    async def in_a_notebook():
+        return rewards.of(questions[0], ["a"], [[1]])
+
+    assert asyncio.run(in_a_notebook()) == [{"reward_loops": 3}]
+    with pytest.raises(gd.InputError, match="reward_loops failed: SystemExit"):
+        rewards.of(questions[0], [""], [[1]])
+    assert rewards.of(questions[0], ["a"], [[1]]) == [{"reward_loops": 3}]
 
 
 @pytest.mark.parametrize("result", [[1], 1.0, [1, np.nan], [np.inf, 1], ["1", "2"], "12", {0: 1, 1: 1}, None])

@@ -57,6 +57,29 @@ def test_it_validates_on_pairs_and_eval_scores_the_chosen(settings, tmp_path):
         assert gd.score(run, data, device="cpu").loss == pytest.approx(-logp / length, rel=1e-5)
 
 
+@pytest.mark.slow
+def test_a_branch_with_another_beta_does_not_compare_its_loss_with_the_parent_s(settings, tmp_path):
+    parent = gd.train(**settings, stop_after=2)
+    for beta in (0.1, 0.5):
+        branch = gd.train(from_run=parent, dpo_beta=beta, out=tmp_path / str(beta), stop_after=3)
+        assert branch.record.parent.same_validation == (beta == 0.1)
+
+
+def test_a_prompt_has_its_system_message_and_not_the_chosen_answer(tmp_path):
+    system, (user, good), (_, bad) = (
+        {"role": "system", "content": "s"},
+        *(chat("q", a)["messages"] for a in "ab"),
+    )
+    usual = {"prompt": [system, user], "chosen": [good], "rejected": [bad]}
+    records = [
+        usual,
+        usual | {"chosen": [user, good], "rejected": [user, bad]},
+        {"messages": [system, user, good], "chosen": "a", "rejected": "b"},
+    ]
+    first, *others = documents(prepared(write(tmp_path / "a.jsonl", jsonl(records))).corpus)
+    assert others == [first, first]
+
+
 def test_a_damaged_reference_is_refused(settings):
     run = gd.train(**settings, stop_after=1)
     kept = run.folder / "reference.safetensors"

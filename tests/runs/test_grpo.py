@@ -87,7 +87,12 @@ def test_groups_with_no_signal_count_in_the_divisor_and_alone_change_nothing(set
 
 
 @pytest.mark.parametrize(
-    "fault", ["1 / 0", *(pytest.param(one, marks=pytest.mark.slow) for one in ("[float('nan')] * 3", "[1]"))]
+    "fault",
+    [
+        "1 / 0",
+        "__import__('sys').exit()",
+        *(pytest.param(one, marks=pytest.mark.slow) for one in ("[float('nan')] * 3", "[1]")),
+    ],
 )
 def test_a_reward_that_fails_stops_the_run_after_its_last_whole_update(settings, tmp_path, fault):
     settings |= {"eval_every": 0}
@@ -124,6 +129,15 @@ def test_opening_a_run_never_runs_its_reward(settings, tmp_path):
     write(run.folder / "samples" / "00000002.jsonl", jsonl(samples_of(run, 2)[1:]))
     with pytest.raises(gd.InputError, match=r"00000002\.jsonl is damaged"):
         gd.replay(run, 2)
+
+
+@pytest.mark.slow
+def test_a_branch_s_best_is_judged_by_its_own_reward(settings, tmp_path):
+    parent = gd.train(**settings, stop_after=2)
+    same = gd.train(from_run=parent, reward=settings["reward"], out=tmp_path / "same", stop_after=3)
+    assert same.record.parent.same_validation
+    lower = gd.train(from_run=parent, reward=lambda least: [-5] * len(least), out=tmp_path / "lower")
+    assert {line.get("val_reward") for line in journal(lower)} == {None, -5}
 
 
 def test_a_column_that_changes_is_drift(settings):
