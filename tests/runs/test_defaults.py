@@ -12,7 +12,8 @@ from gpudrop.backend import select
 from gpudrop.data.corpus import Corpus, Stretches
 from gpudrop.runs import resolve
 from gpudrop.runs.resolve import Resolution
-from gpudrop.runs.stepper import Stepper
+from gpudrop.training.feed import Feed
+from gpudrop.training.passes import Evaluation
 from tests.data.tools import jsonl, write
 from tests.formats.tools import write_base
 from tests.runs.tools import column, outcome, saved_fingerprint, snapshot
@@ -238,7 +239,7 @@ def test_a_run_validates_about_ten_times_and_at_least_every_500_updates(book, st
 
 def test_the_best_model_is_never_the_untuned_one(book, base, tmp_path, monkeypatch, caplog):
     losses = iter([1.0, 3.0, 2.0, 4.0])
-    monkeypatch.setattr(Stepper, "validate", lambda stepper: next(losses))
+    monkeypatch.setattr(Feed, "validate", lambda feed: Evaluation(next(losses), 1))
     flags = {"model": base, "lora": 2, "context": 16, "steps": 6, "eval_every": 2, "keep": 1, "device": "cpu"}
     run = gd.train(book, **flags, out=tmp_path / "run", stop_after=1)
     assert saved_fingerprint(f"{run.folder}@best") == saved_fingerprint(snapshot(run, 1))

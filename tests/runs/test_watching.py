@@ -116,19 +116,19 @@ def test_the_plan_has_the_sampler_s_cache_on_any_number_of_ranks():
 
 @pytest.mark.slow
 @pytest.mark.emulated
-def test_a_run_that_samples_takes_no_more_of_a_card_than_its_plan(book, tmp_path):
+def test_sampling_takes_no_more_of_a_card_than_the_plan_has_for_it(train, book):
     import cupy
 
-    settings = {"model": "tiny", "device": "cuda", "steps": 3, "batch": 1, "sample_prompt": "the " * 100}
-    gc.collect()
-    cupy.get_default_memory_pool().free_all_blocks()
-    before, peaks = emulator.stats.live_bytes, []
+    settings, peaks = {"device": "cuda", "steps": 3, "batch": 1, "context": 64}, []
     watcher = gd.Callback()
     watcher.on_start = lambda run, step: emulator.stats.reset()
-    watcher.on_end = lambda: peaks.append(emulator.stats.peak_bytes - before)
-    gd.train(book, **settings, val_fraction=0.01, eval_every=2, out=tmp_path / "run", callbacks=[watcher])
-    planned = gd.plan(book, **settings)
-    assert planned.peak_bytes - planned.parts["kv_cache"] < peaks[0] <= planned.peak_bytes
+    watcher.on_end = lambda: peaks.append(emulator.stats.peak_bytes)
+    for prompt in ("", "the " * 100):
+        gc.collect()
+        cupy.get_default_memory_pool().free_all_blocks()
+        train(**settings, sample_prompt=prompt, eval_every=2, callbacks=[watcher])
+    planned = gd.plan(book, model="bridge", **settings, sample_prompt=prompt)
+    assert 0 < peaks[1] - peaks[0] <= planned.parts["kv_cache"]
 
 
 @pytest.fixture
