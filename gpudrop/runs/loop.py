@@ -43,6 +43,7 @@ class Loop:
         self._run, self._live, self._stepper, self._trainer = run, live, stepper, stepper.trainer
         self._settings, self._steps, self._model = run.record.settings, run.record.steps, stepper.job.model
         self._journal, self._callbacks = journal, callbacks
+        self._is_rewarded = self._settings.objective == "grpo"
         self._snapshots = Snapshots(run)
         start = run.record.start.updates
         self._best = min(validations(journal, max(start, 1)).values(), default=math.inf)
@@ -70,11 +71,16 @@ class Loop:
                 leave_report(self._run)
                 raise self._diverged(error) from error
             except FeedError:
-                if self._trainer.updates not in self._snapshots.steps():
-                    self._save()
+                self._save_last_whole()
                 leave_report(self._run)
                 raise
+            except _ScoringInterruptedError:
+                self._save_last_whole()
             leave_report(self._run)
+
+    def _save_last_whole(self) -> None:
+        if self._trainer.updates not in self._snapshots.steps():
+            self._save()
 
     def _tell_preparing(self, done: int, total: int) -> None:
         for callback in self._callbacks:
@@ -87,7 +93,7 @@ class Loop:
             before, samples = None, {}
             if self._validates_before(step):
                 with phase(f"Validating before update {step:,}"):
-                    before, samples = self._validation_before(step), self._live.samples()
+                    before, samples = self._validation_before(step, stop), self._live.samples()
             with phase(f"Update {step:,}/{self._steps:,}"):
                 metrics = self._stepper.update(self._group(step, stop))
             metrics = replace(metrics.validated(before, "_before"), val_samples_before=samples or UNSET)
@@ -95,7 +101,7 @@ class Loop:
             try:
                 if self._validates_after(step):
                     with phase(f"Validating after update {step:,}"):
-                        metrics = metrics.validated(self._stepper.feed.validate())
+                        metrics = metrics.validated(self._validation(stop))
                         metrics = replace(metrics, val_samples=self._live.samples() or UNSET)
             except NonFiniteError:
                 self._enter(metrics)
@@ -106,7 +112,7 @@ class Loop:
             with self._saving_if_a_callback_fails(step):
                 self._enter(metrics)
             warning = self._divergence.warning(step, metrics.loss)
-            if warning and self._settings.objective != "grpo":  # whose loss says nothing of its progress
+            if warning and not self._is_rewarded:  # GRPO's loss says nothing of its progress
                 _log.warning("%s", warning)
             is_last = step == last or stop.signal or self._live.is_stopped or self._has_lost_patience(metrics)
             if self._is_best(metrics) or self._save_is_due(step) or is_last:
@@ -115,7 +121,9 @@ class Loop:
                     break
 
     def _group(self, step: int, stop: StopRequest) -> Iterator[Batch]:
-        for batch in counting("microbatch", self._stepper.group(step)):
+        for index, batch in enumerate(counting("microbatch", self._stepper.group(step))):
+            if self._is_rewarded and stop.signal and not index:
+                raise _ScoringInterruptedError
             yield batch
             stop.acknowledge()
 
@@ -145,9 +153,17 @@ class Loop:
             is_new = recipe.parent is not None and not recipe.parent.same_validation
         return bool(is_new and step == recipe.start.updates + 1 and self._settings.eval_every)
 
-    def _validation_before(self, step: int) -> Evaluation | None:
+    def _validation(self, stop: StopRequest) -> Evaluation | None:
+        """None if a signal came while rewards were at work."""
+        earlier = stop.signal
+        found = self._stepper.feed.validate()
+        if self._is_rewarded and stop.signal != earlier:
+            return None
+        return found
+
+    def _validation_before(self, step: int, stop: StopRequest) -> Evaluation | None:
         with suppress(NonFiniteError):  # the update will meet that too, and can be replayed
-            found = self._stepper.feed.validate()
+            found = self._validation(stop)
             if found is not None and step > 1:  # a branch's first snapshot has been trained
                 self._best = found.loss
             return found
@@ -209,6 +225,10 @@ def _finite(name: str, values: HostArray) -> HostArray:
     if not np.isfinite(values).all():
         raise _SpoiledError(f"{name} has values that are NaN or infinite")
     return values
+
+
+class _ScoringInterruptedError(Exception):
+    """Ctrl-C also reaches the programs that a reward runs, so the scores in hand cannot be trusted."""
 
 
 class _SpoiledError(NonFiniteError):

@@ -108,6 +108,12 @@ OF_RECORDS = [
         PAIR,
         ["{line} --objective sft"],
     ),
+    (
+        f"train {TOY}",
+        "only the better one, give --objective sft",
+        ASKED | {"rejected": "No."},
+        ["{line} --objective sft"],
+    ),
     *(
         (command, "; to learn the rest, give --ignore …", ASKED | {"image": "a.png"}, ["{line} --ignore {0}"])
         for command in (f"train {TOY}", "eval base --device cpu")

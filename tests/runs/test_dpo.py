@@ -109,3 +109,11 @@ def test_what_is_not_dpo_is_refused(settings, records, given, refusal):
     write(settings["data"], jsonl(records))
     with pytest.raises(gd.InputError, match=refusal):
         gd.train(**settings | given)
+
+
+@pytest.mark.parametrize("name", ["rejected", "rejected_response"])
+def test_a_pair_under_other_names_is_not_silently_a_plain_fine_tune(name, tmp_path):
+    data = write(tmp_path / "pairs.jsonl", jsonl([{"query": "2 + 2?", "response": "4", name: "5"}] * 4))
+    with pytest.raises(gd.InputError, match=f"has '{name}' and no 'chosen'.*--objective sft"):
+        gd.plan(data, device="cpu")
+    assert gd.plan(data, device="cpu", objective="sft").fits

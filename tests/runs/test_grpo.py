@@ -1,5 +1,6 @@
 import json
 import math
+import signal
 import statistics
 
 import numpy as np
@@ -111,6 +112,26 @@ def test_a_reward_that_fails_stops_the_run_after_its_last_whole_update(settings,
         gd.resume(settings["out"], reward=settings["reward"])
     run = gd.resume(settings["out"], reward=settings["reward"], allow_drift=True)
     assert outcome(run)[1] == outcome(whole)[1]
+
+
+def test_scores_that_ctrl_c_may_have_spoiled_are_not_trained_on(settings, tmp_path):
+    calls = []
+
+    def reward(completion_ids, **others):
+        calls.append(None)
+        if len(calls) == interrupted:
+            signal.raise_signal(signal.SIGINT)
+            return [0] * len(completion_ids)  # as when the program that marks them is killed
+        return [sum(ids) for ids in completion_ids]
+
+    settings |= {"eval_every": 0, "steps": 2, "reward": reward}
+    interrupted = None
+    whole = gd.train(**settings | {"out": tmp_path / "whole"})
+    interrupted = 2 * len(calls)  # the last of the next run
+    with pytest.raises(KeyboardInterrupt):
+        gd.train(**settings)
+    assert snapshots(settings["out"])[-1] == 1
+    assert outcome(gd.resume(settings["out"], reward=reward))[1] == outcome(whole)[1]
 
 
 def test_opening_a_run_never_runs_its_reward(settings, tmp_path):

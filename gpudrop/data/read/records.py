@@ -20,6 +20,7 @@ _CHATS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("prompt", "question", "query", "problem")
 _PROMPTS = (*_QUESTIONS, "instruction", "input")
 _ANSWERS = ("completion", "output", "response", "answer", "solution", "chosen")
+_REJECTED = ("rejected", "rejected_response")
 _TOOLS = ("tools", "functions")
 _LABELS = ("label", "kto_tag")
 _OPTIONS = "chat_template_kwargs"
@@ -27,7 +28,7 @@ _MEDIA = frozenset(name for name, kind in KINDS.items() if kind in MEDIA)
 # A prompt that has any of these beside it is a user's turn, as only a chat has a place for them.
 _BESIDE = (*SYSTEMS, *REASONING, "instruction", "input", "context", "history", "tools")
 _CONTENTS = frozenset(("text", *_CHATS, *_PROMPTS, *_ANSWERS))
-_KNOWN = frozenset((*_CONTENTS, *_BESIDE, *_TOOLS, *_LABELS, *_MEDIA, _OPTIONS, "rejected"))
+_KNOWN = frozenset((*_CONTENTS, *_BESIDE, *_TOOLS, *_LABELS, *_MEDIA, _OPTIONS, *_REJECTED))
 ANSWERING = (*_CHATS, *_ANSWERS)  # a record that has none of these is a text
 ASKING = "grpo"  # the objective for which a model gives the answers, so that a record needs only its prompt
 
@@ -187,6 +188,7 @@ class Record:
         if self._form == Form.DOCUMENTS:
             return self._document()
         self._check_media()
+        self._check_rejected()
         if self._form == Form.CHATS:
             found: Content = self._conversation()
         else:
@@ -509,6 +511,15 @@ class Record:
         for name in sorted(self._filled & _MEDIA):
             if name not in (self._prompt, self._answer):
                 self._ask(turns.unreadable(f"the field {self._names[name]!r}", name))
+
+    def _check_rejected(self) -> None:
+        """A rejected answer suggests DPO, which knows a pair only by its usual names."""
+        name, asked = self._first(_REJECTED), self._asked
+        if name and "chosen" not in self._names and not (asked.objective or asked.completion):
+            self._ask(
+                f"the record has {self._names[name]!r} and no 'chosen'; for DPO, call the two answers 'chosen' "
+                "and 'rejected', or to learn only the better one, give --objective sft"
+            )
 
     def _check_held(self, chat: Chat, names: Iterable[str]) -> None:
         """Messages leave no place for these fields, which may only repeat them."""
