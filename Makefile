@@ -33,7 +33,7 @@ test: $(TEST_VENV)/installed-test
 	$(PYTEST)
 
 test-slow: $(TEST_VENV)/installed-test
-	$(PYTEST) -m 'slow and not peers and not released'
+	$(PYTEST) -m 'slow and not peers and not released and not thorough'
 
 test-thorough: $(TEST_VENV)/installed-peers $(LLAMA_CPP)/llama-debug $(OLLAMA) test-floors
 	$(PYTEST) -m thorough

@@ -78,6 +78,7 @@ def take(gpudrop, monkeypatch):
         for number, way in enumerate(refusal.ways)
     ],
 )
+@pytest.mark.slow
 def test_the_advice_works(gpudrop, take, refusal, way):
     for step in refusal.before:
         take(step)

@@ -32,6 +32,7 @@ def test_runs_have_the_same_fingerprints_at_any_thread_count():
 
 @pytest.mark.skipif(os.name != "posix", reason="a signal cannot be sent to one process on Windows")
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.slow
 def test_a_signal_finishes_the_update_saves_and_prints_the_command_to_go_on(number, status):
     settings = "train book.txt --model bridge --device cpu --steps 1000000 --every 2 --eval-every 2 --val-fraction 0.01"
     with subprocess.Popen(

@@ -80,6 +80,7 @@ def losses(model, name, device="cpu", **flags):
 
 
 @pytest.mark.parametrize("name", ["out", "out.gguf"])
+@pytest.mark.slow
 def test_an_export_that_is_killed_at_any_write_blocks_no_retry(made, name):
     ended = subprocess.run(
         [sys.executable, "-c", KILLER, made / "full", name], capture_output=True, text=True

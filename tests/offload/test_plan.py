@@ -103,6 +103,7 @@ def test_no_buffer_comes_to_the_card_whole_when_lanes_are_added_up():
     "share",
     [pytest.param(0.99, marks=pytest.mark.thorough), 0.7, pytest.param(0.45, marks=pytest.mark.thorough)],
 )
+@pytest.mark.slow
 def test_the_choice_moves_the_fewest_bytes_of_all_that_fit(share):
     work = away("none", dataclasses.replace(WIDE, layers=6), every=2, lanes=1)
     budget = Budget(int(share * footprint(work).peak), host=2**30)
@@ -142,6 +143,7 @@ def test_a_run_that_must_offload_sends_its_inputs_too_if_that_spares_recomputati
     assert update_cost(ample).seconds < 0.99 * update_cost(scant).seconds
 
 
+@pytest.mark.slow
 def test_no_part_of_the_placement_decides_the_batch_or_the_lanes():
     for memory in (None, too_little() * 2 // 5):
         scant = {"host_memory": max(gd.plan(**SMALL, memory=memory).host_bytes - 1, 2**20)}
@@ -218,6 +220,7 @@ def test_bad_flags_are_refused(flags, cause):
         pytest.param(capacity.JOBS[4], 0.25, marks=pytest.mark.thorough),
     ],
 )
+@pytest.mark.slow
 def test_billions_of_parameters_fit_8_gb_and_hide_their_transfers(job, waiting):
     plan = capacity.plan_of(*job)
     assert (plan.fits, plan.lanes, plan.budget_bytes) == (True, 1, Budget.of(planned().card).total)

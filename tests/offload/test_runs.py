@@ -60,6 +60,7 @@ def test_a_run_may_change_its_offload_at_each_resume_and_is_replayed(settings, t
     ],
     indirect=["settings"],
 )
+@pytest.mark.slow
 def test_two_ranks_that_offload_leave_the_run_of_one_that_does_not(settings, offload, cut, tmp_path):
     one = gd.train(**settings, out=tmp_path / "one")
     flags = {"offload": offload, "recompute": "block", "cut": cut}

@@ -111,6 +111,7 @@ def test_sizes_are_powers_of_1024():
     assert set(map(memory_bytes, sizes)) == {6_710_886_400}
 
 
+@pytest.mark.slow
 def test_production_is_planned_and_is_refused_before_any_allocation(device, train, monkeypatch):
     plan = gd.plan(model="production")
     assert (plan.parameters, plan.fits) == (69_500_936_192, False)

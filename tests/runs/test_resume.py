@@ -11,7 +11,8 @@ import gpudrop as gd
 from gpudrop.backend import select
 from gpudrop.runs import environment, loop
 from gpudrop.runs.job import reopen
-from gpudrop.runs.stepper import Stepper
+from gpudrop.training.feed import Feed
+from gpudrop.training.passes import Evaluation
 from gpudrop.training.updater import LossScale
 from tests.runs import kills, processes
 from tests.runs.tools import (
@@ -117,7 +118,7 @@ def test_a_float16_overflow_moves_nothing_and_its_scale_survives_a_resume(groupe
 
 def test_the_last_few_snapshots_and_the_best_are_kept(grouped, monkeypatch):
     losses = iter([5.0, 3.0, 4.0, 3.5, 6.0, 7.0])
-    monkeypatch.setattr(Stepper, "validate", lambda stepper: next(losses))
+    monkeypatch.setattr(Feed, "validate", lambda feed: Evaluation(next(losses), 1))
     run = gd.resume(grouped(eval_every=1, keep=1, stop_after=3))
     assert snapshots(run) == [2, 6]
     assert saved_fingerprint(snapshot(run, 2)) == column(run, "fingerprint")[1]

@@ -77,6 +77,7 @@ def own_kernels(monkeypatch):
     ],
     ids=["start", "train", "the rest", "NCCL"],
 )
+@pytest.mark.slow
 def test_each_kind_of_call_can_fail_at_any_time(work, some_calls, status):
     """Every call of a kind that has few, and else the first, the last and some between.
 
