@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpudrop.backend.cuda.dropped_matmul import RANKS
 from gpudrop.backend.cuda.flash_attention import HEAD_SIZES
 from gpudrop.backend.dtypes import DType, wide
-from gpudrop.backend.ops import CHUNK, DeltaHeads, Halves, Heads, Scoring
+from gpudrop.backend.ops import CHUNK, WIDEST_NORMED_HEAD, DeltaHeads, Halves, Heads, Scoring
 from gpudrop.selfcheck.case import Case
 from gpudrop.selfcheck.samples import Samples, runs
 
@@ -112,6 +112,7 @@ def all_cases(dtype: DType, head_sizes: tuple[int, ...]) -> Iterator[Case]:
         yield from _attention(samples, size)
     for size in head_sizes:
         yield from dropped_attention_cases(dtype, size)
+    yield from samples.qkv(9, Heads(2, 1, WIDEST_NORMED_HEAD))
     for rank in RANKS:
         yield from dropped_adapter_cases(dtype, rank)
     yield from samples.decode(2, 1, 190, 200, Heads(4, 2, first))

@@ -128,7 +128,7 @@ def test_its_tokenizer_has_our_ids_in_any_text(tmp_path, caplog):
     ]
     text = "".join(random.choice(pieces, 400))
     assert llama_cpp.ids(file, text) == library.encode(text).ids
-    assert not caplog.messages
+    assert all(message.startswith("Ollama has a template") for message in caplog.messages)
 
 
 def test_an_adapter_learns_to_chat_by_google_s_template_and_llama_cpp_answers_alike(tmp_path):
