@@ -114,7 +114,9 @@ def test_a_reward_that_fails_stops_the_run_after_its_last_whole_update(settings,
     assert outcome(run)[1] == outcome(whole)[1]
 
 
-def test_scores_that_ctrl_c_may_have_spoiled_are_not_trained_on(settings, tmp_path):
+def test_scores_that_ctrl_c_may_have_spoiled_are_not_trained_on(settings, tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     calls = []
 
     def reward(completion_ids, **others):
