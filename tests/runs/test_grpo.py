@@ -1,6 +1,5 @@
 import json
 import math
-import signal
 import statistics
 
 import numpy as np
@@ -10,6 +9,7 @@ import gpudrop as gd
 from tests.data.tools import jsonl, write
 from tests.runs.objectives import PROMPTS, REWARDS, settings_of
 from tests.runs.tools import column, journal, outcome, snapshots
+from tests.support import ctrl_c
 
 
 @pytest.fixture
@@ -114,15 +114,13 @@ def test_a_reward_that_fails_stops_the_run_after_its_last_whole_update(settings,
     assert outcome(run)[1] == outcome(whole)[1]
 
 
-def test_scores_that_ctrl_c_may_have_spoiled_are_not_trained_on(settings, tmp_path, request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_scores_that_ctrl_c_may_have_spoiled_are_not_trained_on(settings, tmp_path):
     calls = []
 
     def reward(completion_ids, **others):
         calls.append(None)
         if len(calls) == interrupted:
-            signal.raise_signal(signal.SIGINT)
+            press()
             return [0] * len(completion_ids)  # as when the program that marks them is killed
         return [sum(ids) for ids in completion_ids]
 
@@ -130,7 +128,7 @@ def test_scores_that_ctrl_c_may_have_spoiled_are_not_trained_on(settings, tmp_pa
     interrupted = None
     whole = gd.train(**settings | {"out": tmp_path / "whole"})
     interrupted = 2 * len(calls)  # the last of the next run
-    with pytest.raises(KeyboardInterrupt):
+    with ctrl_c() as press, pytest.raises(KeyboardInterrupt):
         gd.train(**settings)
     assert snapshots(settings["out"])[-1] == 1
     assert outcome(gd.resume(settings["out"], reward=reward))[1] == outcome(whole)[1]
