@@ -320,9 +320,9 @@ def test_a_chat_with_tools_takes_the_template_for_them_and_exports_keep_both(tmp
     found = gd.inspect_data(data, tokenizer=out, context=200, val_fraction=0)
     assert [one.text[:6] for one in found.examples] == ["<user>", "depth:"]
     fields = gguf.GGUFReader(gd.export(tmp_path / "base", tmp_path / "a.gguf")).fields
-    assert [fields[f"tokenizer.chat_template{name}"].contents() for name in ("", ".tool_use")] == [
-        *templates.values()
-    ]
+    assert [
+        fields[f"tokenizer.chat_template{name}"].parts[-1].tobytes().decode() for name in ("", ".tool_use")
+    ] == [*templates.values()]
 
 
 def test_a_processor_s_template_serves_where_the_tokenizer_has_none(tmp_path):
@@ -371,7 +371,11 @@ def test_a_run_keeps_its_template_and_options_and_other_commands_can_change_them
     assert openings == ["wry:", "wry:", "sad:", "wry!"]
     assert (
         "set mood"
-        in gguf.GGUFReader(gd.export(run, tmp_path / "a.gguf")).fields["tokenizer.chat_template"].contents()
+        in gguf.GGUFReader(gd.export(run, tmp_path / "a.gguf"))
+        .fields["tokenizer.chat_template"]
+        .parts[-1]
+        .tobytes()
+        .decode()
     )
 
     assert (
