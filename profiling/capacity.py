@@ -1,4 +1,4 @@
-"""python -m profiling.capacity cards|offload: what cards hold, as the Markdown of docs/memory.md and docs/offload.md.
+"""python -m profiling.capacity cards|offload: what cards hold, as Markdown.
 
 All is counted on the dry backend, and times are the planner's model. Nothing is measured.
 """

@@ -1,4 +1,4 @@
-"""python -m profiling.chats [--tokenizer NAME]: the figures of chats in docs/data.md.
+"""python -m profiling.chats [--tokenizer NAME]: the figures of chats in docs/internals/data.md.
 
 With `--against FOLDER`, it compares this checkout with another on `--chats` chats.
 """

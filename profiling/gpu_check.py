@@ -1,4 +1,4 @@
-"""Checks and measures gpudrop on this machine's GPU, with no network. See docs/gpu.md.
+"""Checks and measures gpudrop on this machine's GPU, with no network. See docs/internals/cards.md.
 
 It runs from a checkout in which nothing is installed or built, and imports only the standard library itself, so
 that a missing package is a finding. Each step has processes and a time limit of its own, so a failure stops no later

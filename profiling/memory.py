@@ -1,6 +1,7 @@
-"""python -m profiling.memory adapters|activations|host|saving: the figures of docs/memory.md, as Markdown.
+"""python -m profiling.memory adapters|activations|picture|host|saving: figures of memory, as Markdown.
 
-The first two are counted on the dry backend. `host` and `saving` measure real runs on the CPU, on Linux.
+They are those of docs/internals/planner.md, and `picture` draws docs/memory.png. The first three are counted on
+the dry backend. `host` and `saving` measure real runs on the CPU, on Linux.
 """
 
 import argparse
@@ -8,6 +9,9 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
+
+from matplotlib.figure import Figure
 
 import gpudrop as gd
 from gpudrop.base.checks import NAMED_LEVELS
@@ -21,6 +25,13 @@ from profiling.shapes import MODELS
 BUDGET = Budget.of(DESIGN_CARD).total  # whatever card this machine has
 LAPTOP = gd.DecoderConfig.preset("laptop")
 ADAPTED = {"Llama-3.2-1B": None, "Qwen3-1.7B": None, "Llama-3.2-3B": "nf4", "Qwen3-4B": "nf4"}
+PICTURED = {
+    "every weight": {"recompute": "none"},
+    "--lora 16": {"lora": 16, "recompute": "none"},
+    "--lora 16 --quantize int8": {"lora": 16, "quantize": "int8", "recompute": "none"},
+    "--lora 16 --quantize nf4": {"lora": 16, "quantize": "nf4", "recompute": "none"},
+    "the same, as train fits it\nby recomputing": {"lora": 16, "quantize": "nf4", "memory": BUDGET},
+}
 HOST_RUNS = (
     {"model": "tiny"},
     {"model": "tiny", "batch": 64, "context": 256},
@@ -62,6 +73,32 @@ def activations():
     for level in NAMED_LEVELS:
         less, more = (footprint(workload(LAPTOP, batch=rows, recompute=level)) for rows in (8, 16))
         yield [f"`{level}`", *(f"{d // (8 * 512):,}" for d in (more.kept - less.kept, more.peak - less.peak))]
+
+
+def picture(out=Path(__file__).parents[1] / "docs" / "memory.png"):
+    job = MODELS["Qwen3-4B"] | {"context": 2048, "memory": "1000GB", "offload": "none"}
+    plans = {name: gd.plan(**job | flags) for name, flags in PICTURED.items()}
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    axes = figure.subplots()
+    ends = [0.0] * len(plans)
+    for label, parts in {
+        "weights": ["weights"],
+        "gradients and optimizer": ["gradients", "moments"],
+        "activations": ["activations"],
+        "the rest": ["workspace", "kv_cache", "batch"],
+    }.items():
+        sizes = [sum(plan.parts[part] for part in parts) / GB for plan in plans.values()]
+        bars = axes.barh(list(plans), sizes, left=ends, label=label)
+        ends = [end + size for end, size in zip(ends, sizes, strict=True)]
+    axes.bar_label(bars, [f"{end:.1f} GB" for end in ends], padding=6)
+    axes.axvline(BUDGET / GB, color="black", linestyle="--", linewidth=1, label="an 8 GB card's budget")
+    axes.set(title="Fine-tuning Qwen3-4B: counted by gpudrop plan", xlabel="GB", xlim=(0, 1.12 * max(ends)))
+    axes.invert_yaxis()
+    axes.legend(loc="lower right", frameon=False)
+    figure.savefig(out)
+    yield ["Qwen3-4B", "Peak"]
+    for name, plan in plans.items():
+        yield [name.replace("\n", " "), f"{plan.peak_bytes / GB:.2f} GB"]
 
 
 def host():
@@ -115,6 +152,6 @@ def markdown(rows):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m profiling.memory")
-    figures = {function.__name__: function for function in (adapters, activations, host, saving)}
+    figures = {function.__name__: function for function in (adapters, activations, picture, host, saving)}
     parser.add_argument("figures", choices=figures)
     print(markdown(figures[parser.parse_args().figures]()))

@@ -1,4 +1,4 @@
-"""python -m profiling.preparation [TOKENIZER...]: the time and memory of reading data, for docs/data.md."""
+"""python -m profiling.preparation [TOKENIZER...]: time and memory of reading data, for docs/internals/data.md."""
 
 import os
 import subprocess

@@ -22,7 +22,7 @@ _QUANTILES = {"shortest": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 
 
 
 class DataSummary(msgspec.Struct, frozen=True, kw_only=True):
-    """The counts cover the data with any part of it that is held out, but no `--val` file. See docs/data.md."""
+    """The counts cover the data with any part of it that is held out, but no `--val` file. See docs/results.md."""
 
     layouts: dict[str, int]
     records: int

@@ -28,3 +28,8 @@ def test_the_tests_that_the_promise_rests_on_exist():
     assert [
         name for file, name in named if f"def {name}(" not in (ROOT / "tests" / file).read_text("utf-8")
     ] == []
+
+
+def test_the_users_pages_keep_clear_of_words_that_mean_nothing_to_a_newcomer():
+    prose = "".join(re.sub("`.*?`", "", text) for page, text in PAGES.items() if page.parent != INTERNALS)
+    assert re.findall(r"\blanes?\b|mask data|other bits|same bits", prose, re.IGNORECASE) == []

@@ -226,7 +226,9 @@ def test_billions_of_parameters_fit_8_gb_and_hide_their_transfers(job, waiting):
     assert (plan.fits, plan.lanes, plan.budget_bytes) == (True, 1, Budget.of(planned().card).total)
     assert plan.modelled.waiting <= waiting
     assert "weights" not in plan.offload or job[2:] != (2048, 16)
-    assert markdown(capacity.offload([job])).splitlines()[-1] in (DOCS / "offload.md").read_text("utf-8")
+    assert markdown(capacity.offload([job])).splitlines()[-1] in (DOCS / "internals/planner.md").read_text(
+        "utf-8"
+    )
 
 
 @pytest.mark.slow

@@ -115,7 +115,7 @@ def test_the_main_job_and_the_ratios_come_first_and_fit_ten_minutes():
 
 
 def test_the_manual_has_each_step_with_its_limit():
-    manual = (gpu_check.ROOT / "docs/gpu.md").read_text("utf-8")
+    manual = (gpu_check.ROOT / "docs/internals/cards.md").read_text("utf-8")
     listed = re.findall(r"^\| `(\w+)` \|.*\| (\d+) s \|$", manual, re.MULTILINE)
     assert listed == [(step.__name__, str(limit)) for step, limit in gpu_check.LIMITS.items() if limit]
 

@@ -148,5 +148,5 @@ def test_a_card_is_known_by_the_driver_s_name():
 
 @pytest.mark.slow
 def test_the_manual_s_table_is_the_model_s(pytestconfig):
-    manual = (pytestconfig.rootpath / "docs" / "performance.md").read_text("utf-8")
+    manual = (pytestconfig.rootpath / "docs/internals/performance.md").read_text("utf-8")
     assert markdown(modelled.table(modelled.rates_of(modelled.USUAL_CARD))) in manual

@@ -39,7 +39,7 @@ def test_a_run_of_version_1_replays_and_goes_on_as_it_would_have(run):
 
 def test_the_manual_names_every_key_of_the_format(run, pytestconfig):
     docs = pytestconfig.rootpath / "docs"
-    manual = "".join((docs / page).read_text("utf-8") for page in ("internals/formats.md", "runs.md"))
+    manual = "".join((docs / page).read_text("utf-8") for page in ("internals/formats.md", "results.md"))
     record = gd.resume(run, allow_drift=True).record
     state = json.loads((run / "snapshots" / "00000006" / "state.json").read_text())
     keys = [*record.__struct_fields__, *record.recipe.__struct_fields__, *state, *journal(run)[-1]]

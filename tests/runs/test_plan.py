@@ -192,7 +192,7 @@ def test_a_run_recomputes_sooner_than_leave_cuda_no_room_for_its_code(short, rec
 
 @pytest.mark.slow
 def test_the_manual_s_figures_are_the_planner_s():
-    manual = (Path(__file__).parents[2] / "docs" / "memory.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/internals/planner.md").read_text("utf-8")
     assert memory.markdown(memory.activations()) in manual
 
 
