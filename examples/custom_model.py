@@ -1,4 +1,4 @@
-"""A model of one's own under the trainer, with dropout, groups of steps, and an op with its own gradient."""
+"""A model of one's own under the trainer, with dropout, gradient accumulation, and an op with its own gradient."""
 
 import numpy as np
 

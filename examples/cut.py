@@ -1,4 +1,4 @@
-"""Two blocks in a second process, with the bits of the uncut model: mpiexec -n 2 python examples/cut.py"""
+"""Two blocks in a second process, with the same results as in one: mpiexec -n 2 python examples/cut.py"""
 
 from functools import partial
 

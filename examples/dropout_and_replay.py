@@ -1,4 +1,4 @@
-"""Dropout that can be looked at: modes, tickets, and the replay of one site and of a whole forward."""
+"""Dropout that can be looked at: each mask has a ticket, from which it or a whole forward can be replayed."""
 
 import gpudrop as gd
 
@@ -20,7 +20,7 @@ for site in first.tickets:
     print(f"block {site.layer}, {site.site}: words {site.start} to {site.end - 1}, {site.mask().sum()} kept")
 
 again = model.replay(batch, first.tickets)
-print("the replay has the same bits:", again.logits.numpy().tobytes() == first.logits.numpy().tobytes())
+print("the replay gives identical logits:", again.logits.numpy().tobytes() == first.logits.numpy().tobytes())
 
 try:
     model.replay(gd.Batch(inputs=[[0, 99, 101]], targets=[[99, 100, 1]]), first.tickets)

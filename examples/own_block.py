@@ -1,4 +1,4 @@
-"""Another block, with all that a preset gets: gpudrop train DATA --code examples/own_block.py
+"""A block of your own, trained like the built-in one: gpudrop train DATA --code examples/own_block.py
 
 Attention and the feed-forward read the same norm, side by side. The feed-forward is a squared ReLU, with dropout
 on its hidden units too.

@@ -1,4 +1,4 @@
-"""A CUDA kernel of one's own, inside the graph: gpudrop train DATA --code examples/own_kernel.py
+"""A CUDA kernel of your own, inside the model: gpudrop train DATA --code examples/own_kernel.py
 
 The feed-forward's activation is softsign, x / (1 + |x|). A function of NumPy arrays stands in on the CPU.
 """

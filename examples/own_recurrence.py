@@ -1,4 +1,4 @@
-"""A recurrent block that packs, caches and resumes: gpudrop train DATA --code examples/own_recurrence.py"""
+"""A recurrent block, with packed rows and cached decoding: gpudrop train DATA --code examples/own_recurrence.py"""
 
 import gpudrop as gd
 

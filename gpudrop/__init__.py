@@ -1,4 +1,4 @@
-"""Train decoders on the GPU that you own, in runs that replay bit for bit."""
+"""Train and fine-tune language models on your own GPU, in runs that repeat exactly."""
 
 import atexit
 from importlib import import_module

@@ -37,7 +37,7 @@ class NewRows(NamedTuple):
 
 
 def embedding(table: Tensor, ids: Tokens | ArrayLike) -> Tensor:
-    """`table[ids]`, with a gradient whose bits never depend on timing."""
+    """`table[ids]`, with a gradient that is exactly the same each time."""
     return astype(lookup(table, ids), table.dtype)
 
 

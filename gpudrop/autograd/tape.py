@@ -19,7 +19,7 @@ from gpudrop.base.errors import InputError, StateError
 class Tape:
     """Records what is computed from parameters inside its `with` block.
 
-    `recompute` trades time for memory, and never changes a bit. At "cheap", the outputs of norms and
+    `recompute` trades time for memory, with identical results. At "cheap", the outputs of norms and
     activations are made again in backward; at "block", so is all within each `recomputable` function; and
     with a number, all within the first so many of those.
     """

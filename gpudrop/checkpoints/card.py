@@ -18,7 +18,7 @@ from gpudrop.formats.hugging_face.peft import LONG_ROPE, PeftAdapter
 from gpudrop.training.recipe import Recipe
 
 CARD = "README.md"
-_OBJECTIVES = {"dpo": "DPO", "grpo": "GRPO", "own": "an objective of its author's own"}
+_OBJECTIVES = {"dpo": "DPO", "grpo": "GRPO", "own": "a custom objective"}
 _FIGURES = {"dpo": ("loss", "accuracy", "margin"), "grpo": ("reward",)}
 _OF_OBJECTIVES = ("beta", "sft_weight", "generations", "max_tokens", "temperature")
 
@@ -38,7 +38,7 @@ def card(stored: StoredModel, library: str, loading: list[str]) -> str:
     if recipe is None:
         lines += ["It was exported by gpudrop.", ""]
     else:
-        lines += [f"It was trained with gpudrop, by {_method(recipe)}.", ""]
+        lines += [f"It was trained with gpudrop, using {_method(recipe)}.", ""]
         lines += [*_table("Setting", _settings(recipe)), *_table("Figure", _figures(stored))]
     return "\n".join([*lines, "## Loading it", "", "```python", *loading, "```", ""])
 
@@ -60,7 +60,9 @@ def loading_adapter(
     if is_hub_id(base):
         lines.append(f"name = {base!r}")
     else:
-        lines.append("# The base is on a disk. A relative path starts where `gpudrop export` was run.")
+        lines.append(
+            "# The base model is a local folder. A relative path starts where `gpudrop export` was run."
+        )
         lines.append("name = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path")
     arguments = ["name"]
     if adapter.keys["revision"]:
@@ -74,7 +76,7 @@ def loading_adapter(
     arguments.append('dtype="auto"')
     if nf4:
         lines += [
-            "nf4 = transformers.BitsAndBytesConfig(  # as in training; in 16 bits it is another model",
+            "nf4 = transformers.BitsAndBytesConfig(  # as in training; a 16-bit base gives different outputs",
             '    load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,',
         ]
         if adapter.spared:
@@ -118,7 +120,7 @@ def _title(stored: StoredModel, library: str, base: str | None) -> str:
         return f"A fine-tune of {name}, with its adapter merged"
     if stored.run is not None and stored.run.record.base is not None:
         return f"A fine-tune of {name}"
-    return f"A decoder of {stored.config.parameter_count:,} parameters"
+    return f"A language model of {stored.config.parameter_count:,} parameters"
 
 
 def _method(recipe: Recipe) -> str:
@@ -146,8 +148,8 @@ def _settings(recipe: Recipe) -> dict[str, object]:
     return settings | {
         "Optimizer": f"{recipe.optimizer.kind}, weight decay {recipe.optimizer.weight_decay:g}",
         "Learning rate": f"{schedule.lr:g}, {schedule.kind}, after {schedule.warmup:,} updates of warmup",
-        "Rows of an update": f"{recipe.batching.batch * recipe.batching.every:,}",
-        "Tokens of a row": f"{recipe.model.config.context:,}",
+        "Effective batch size": f"{recipe.batching.batch * recipe.batching.every:,}",
+        "Sequence length": f"{recipe.model.config.context:,}",
         "Precision": recipe.model.dtype,
         "Seed": recipe.seed,
     }

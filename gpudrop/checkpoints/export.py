@@ -129,7 +129,9 @@ class Export:
         """One of an earlier export may have been edited, so it stays, and this one takes another name."""
         architecture = self._gguf.architecture
         if not architecture.suits_ollama(self._config):
-            _log.warning("%s gets no Modelfile for Ollama, which would compute another model", self.target)
+            _log.warning(
+                "%s gets no Modelfile for Ollama, as Ollama would not run this model correctly", self.target
+            )
             return
         stops = [*self._tokenizer.stop_texts, *filter(None, [self._end_of_turn])]
         text = ollama.modelfile(self.target.name, self._tokenizer, stops, self._config.context)
@@ -138,7 +140,10 @@ class Export:
         stem = self.target.name.removesuffix(".gguf")
         file, numbers = self.target.with_name(f"{stem}.Modelfile"), itertools.count(2)
         while os.path.lexists(file) and not (file.is_file() and file.read_bytes() == text.encode()):
-            _log.warning("%s is not this model's, and is left as it is", file)
+            _log.warning(
+                "%s exists with other contents, so it is left as it is and this model's gets another name",
+                file,
+            )
             file = self.target.with_name(f"{stem}.{next(numbers)}.Modelfile")
         (folder / file.name).write_bytes(text.encode())
         self.for_ollama = ollama.commands(self.target, file, text, architecture.name)
@@ -179,8 +184,8 @@ class Export:
             if known.issuperset(relative.parent.parts):
                 return relative.as_posix()
         _log.warning(
-            "%s names its base only as %s, since you did not type the rest of %s; load it from the folder above "
-            "that, or give the path to --base as you export",
+            "%s names its base only as %s, to keep the path %s private; load it from the folder "
+            "that holds the base, or export with --base and that path",
             *(self.target, leaf, address),
         )
         return leaf

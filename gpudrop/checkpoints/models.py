@@ -260,7 +260,7 @@ def open_model(name: AnyPath, base: AnyPath | None = None) -> StoredModel:
     model = _open(name, base, adapters=True)
     model.typed = os.fspath(name)
     if base is not None and model.base.address == model.address:
-        raise InputError(f"{model.typed} is no adapter with a base elsewhere, so leave --base out")
+        raise InputError(f"{model.typed} has no separate base model, so leave --base out")
     return model
 
 
@@ -280,7 +280,9 @@ def _open_base(name: AnyPath) -> StoredModel:
 
 
 def _stacked(name: object) -> InputError:
-    return InputError(f"{name} is an adapter too; export it, which merges it, and name that")
+    return InputError(
+        f"{name} is an adapter too, and cannot be a base; export it, which merges it, and name that"
+    )
 
 
 def _open(name: AnyPath, base: AnyPath | None = None, *, adapters: bool) -> StoredModel:
@@ -299,7 +301,8 @@ def _open(name: AnyPath, base: AnyPath | None = None, *, adapters: bool) -> Stor
             raise InputError(f"{folder_of(name)} is not a run, so leave {BEST} out")
         if folder.suffix.lower() == ".gguf":
             raise InputError(
-                f"{folder} is for llama.cpp: gpudrop writes GGUF, and reads the model that it came from"
+                f"{folder} is for llama.cpp: gpudrop writes GGUF but cannot read it; "
+                "name the run or model that it came from"
             )
         raise InputError(
             f"{folder} is not a folder; give the folder of a run or of a model, or a Hub id such as owner/name"

@@ -18,13 +18,13 @@ REFUSED = 2  # the status of a usage error too
 UNREAD = 141  # as a shell reports a program that SIGPIPE ended
 
 app = typer.Typer(
-    help="Train decoders on the GPU that you own, in runs that replay bit for bit.",
+    help="Train and fine-tune language models on your own GPU, in runs that repeat exactly.",
     epilog="Start with `gpudrop train`, which needs no data and takes about a minute.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 # Each with the example that ends its help.
 COMMANDS: dict[str, tuple[Command, str]] = {

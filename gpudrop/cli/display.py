@@ -32,7 +32,7 @@ _SPEED_UPDATES = 20  # the speed is taken over this many
 class Display(Callback):
     def __init__(self, device: str | None, code: object = None) -> None:
         self._reading, self._meter = ReadingMeter(), Meter("Update")
-        self._reference = Meter("Reference for pair")
+        self._reference = Meter("Reference scores for pair")
         self._recent: deque[Metrics] = deque(maxlen=_SPEED_UPDATES + 1)
         self._device, self._code = device, code
         self._run: Run | None = None
@@ -98,9 +98,9 @@ class Display(Callback):
         terminal.note_device(self._device or settings.device)
         ranks = launched().size
         if ranks == 2 and cut_blocks(settings.cut):
-            terminal.note(f"Ranks:  2, cut at blocks {settings.cut}")
+            terminal.note(f"Shared: by 2 processes, with blocks {settings.cut} on the second")
         elif ranks > 1:
-            terminal.note(f"Ranks:  {ranks}, sharing the lanes of an update ({settings.lanes})")
+            terminal.note(f"Shared: by {ranks} processes, with --lanes {settings.lanes}")
         terminal.note(
             f"Model:  {_model(record)}\n{_rows(run)}Data:   {_data(record)}\n{self._data}Run:    {_updates(run, step)}"
         )
@@ -216,9 +216,8 @@ def _rows(run: Run) -> str:
     adaptation = run.record.adaptation
     if adaptation is None or not adaptation.adapter.new_rows:
         return ""
-    return (
-        f"        The adapter also has the rows of {named(adaptation.adapter.tokens, run_tokenizer(run))}\n"
-    )
+    tokens = named(adaptation.adapter.tokens, run_tokenizer(run))
+    return f"        The adapter also trains the embeddings of {tokens}\n"
 
 
 def _data(record: Record) -> str:

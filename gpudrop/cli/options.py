@@ -17,22 +17,32 @@ Command = Callable[..., None]
 
 _MOST_USED = "model", "out", "lora", "quantize", "epochs", "steps", "lr", "batch", "context", "sample_prompt"
 
+# Typer shows a value by its Python type.
+_VALUES = {"<int>": "N", "<float>": "X", "<str>": "TEXT", "<list[str]>": "TEXT", "<path>": "PATH"}
+
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run, RUN@best, a model's folder or a Hugging Face id.")
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A run (RUN@best for its best snapshot), a model's folder or a Hugging Face id.",
+    ),
 ]
 Config = Annotated[
     Path | None,
     typer.Option(
-        metavar="FILE.toml", help="Settings by the names of these flags, and a [shape]. Flags win over it."
+        metavar="FILE.toml",
+        help="Read settings from a file, by the names of these flags; its "
+        "[shape] resizes a preset. Flags override it.",
     ),
 ]
 _CODE_HELP = (
-    "A Python file whose `build(config)` makes a model of your own. It is never run unless it is given."
+    "A Python file whose `build(config)` makes a model of your own. Later commands need "
+    "it again, as gpudrop runs no code that you do not name."
 )
 Code = Annotated[Path | None, typer.Option(metavar="FILE.py", help=_CODE_HELP)]
 OwnObjective = Annotated[
     Path | None,
-    typer.Option(metavar="FILE.py", help="The run's own objective, which is never run unless it is given."),
+    typer.Option(metavar="FILE.py", help="The file of the run's own objective, if it has one."),
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
 From = Annotated[
@@ -40,16 +50,19 @@ From = Annotated[
     typer.Option(
         "--from",
         metavar="RUN",
-        help="Go on from a run, RUN@best or a snapshot, with its state, data and settings. "
-        "Other flags change things from there on, and --steps counts its updates too.",
+        help="Start a new run where RUN, RUN@best or a snapshot left off, with its optimizer state, data and "
+        "settings. Other flags override those. --steps includes the updates already made.",
     ),
 ]
 StopAfter = Annotated[
-    int | None, typer.Option(help="Save and stop after this update. The schedule stays as it is.")
+    int | None,
+    typer.Option(help="Save and stop after this update, so that `resume` can finish the run later."),
 ]
 Data = Annotated[
     list[Path] | None,
-    typer.Option(metavar="PATH...", help="Where the run's data files are now, in their first order."),
+    typer.Option(
+        metavar="PATH...", help="Where the run's data files are, if they have moved. Keep their order."
+    ),
 ]
 MoreData = Annotated[list[Path] | None, typer.Argument(metavar="--data PATH", hidden=True)]
 Device = Annotated[str, typer.Option(help=FLAGS["device"].help)]
@@ -87,11 +100,11 @@ READING_FLAGS = (
     _flag("context", int | None, None, FLAGS["context"].help),
 )
 SAMPLING_FLAGS = (
-    _own("temperature", float, "Lower is tamer; 0 takes the likeliest token.", 1),
+    _own("temperature", float, "Lower is less random; 0 takes the likeliest token.", 1),
     _own("top_k", int, "Choose among this many of the likeliest tokens; 0 for all.", 0),
-    _own("top_p", float, "Choose among the fewest tokens that have this probability.", 1),
-    _own("min_p", float, "Leave out the tokens that have less than this share of the likeliest's chance.", 0),
-    _own("repetition_penalty", float, "Above 1, a token that the text already has gets less likely.", 1),
+    _own("top_p", float, "Choose among the likeliest tokens whose probabilities add up to this.", 1),
+    _own("min_p", float, "Leave out tokens whose probability is below this times the highest.", 0),
+    _own("repetition_penalty", float, "Above 1, tokens that are already in the text become less likely.", 1),
     _flag("seed", int, 0, "The same seed gives the same text."),
 )
 TEMPLATING = (
@@ -158,16 +171,18 @@ class CommandWithTopics(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         topics: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Most used": [], "Options": []}
         rest = {parameter.name: parameter for parameter in self.get_params(ctx)}
-        if self.name == "train":
-            topics["Most used"] = list(
-                filter(None, (rest.pop(name).get_help_record(ctx) for name in _MOST_USED))
-            )
-        for parameter in rest.values():
+        most_used = [rest.pop(name) for name in _MOST_USED if self.name == "train"]
+        for parameter in (*most_used, *rest.values()):
             record = parameter.get_help_record(ctx)
-            if record and parameter.param_type_name == "argument":
-                topics["Arguments"].append(record)
-            elif record:
-                topics.setdefault(getattr(parameter, "rich_help_panel", None) or "Options", []).append(record)
+            if record is None:
+                continue
+            words = [_VALUES.get(word, word) for word in record[0].split()]
+            topic = getattr(parameter, "rich_help_panel", None) or "Options"
+            if parameter in most_used:
+                topic = "Most used"
+            elif parameter.param_type_name == "argument":
+                topic, words = "Arguments", words[:1]
+            topics.setdefault(topic, []).append((" ".join(words), record[1]))
         for topic, records in topics.items():
             if records:
                 with formatter.section(topic):

@@ -25,7 +25,7 @@ def replay(
     objective: OwnObjective = None,
     device: Annotated[str | None, typer.Option(help="auto, cuda or cpu. By default the run's.")] = None,
 ) -> None:
-    """Compute an update again, check it against the journal, and show what went into it."""
+    """Compute an update again, check it against the run's log, and show what went into it."""
     with terminal.Meter("Update") as meter:
         replay = gd.replay(
             run,
@@ -83,10 +83,10 @@ def _gradient_norms(replay: "gd.Replay") -> Iterator[str]:
 def _tickets(replay: "gd.Replay") -> Iterator[str]:
     issued = [(number, ticket) for number, tickets in enumerate(replay.tickets, 1) for ticket in tickets]
     if not issued:
-        yield "Dropout tickets: none, as dropout is off"
+        yield "Dropout masks: none, as dropout is off"
         return
     first = issued[0][1]
-    yield f"Dropout tickets (seed {first.seed}, key {first.key:#018x})"
+    yield f"Dropout masks (seed {first.seed}, key {first.key:#018x})"
     yield from terminal.columns(
         (
             f"microbatch {number}",
@@ -94,7 +94,7 @@ def _tickets(replay: "gd.Replay") -> Iterator[str]:
             f"{t.site}",
             f"p {t.p:g}",
             f"shape {t.shape}",
-            f"words {t.start:,} to {t.end - 1:,}",
+            f"random numbers {t.start:,} to {t.end - 1:,}",
         )
         for number, t in issued
     )
@@ -107,7 +107,7 @@ def _verdict(replay: "gd.Replay") -> Iterator[str]:
     else:
         figures = (
             f"loss {terminal.figure(metrics.loss)}, gradient norm {terminal.figure(metrics.grad_norm)}, "
-            f"rate {metrics.lr:.2e}, fingerprint {metrics.fingerprint}"
+            f"rate {metrics.lr:.2e}, weights' fingerprint {metrics.fingerprint}"
         )
         if metrics.skipped:
             figures += ", skipped"
@@ -133,9 +133,14 @@ def _verdict(replay: "gd.Replay") -> Iterator[str]:
 
 def diff(
     first: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")],
-    second: Annotated[Path, typer.Argument(metavar="OTHER", help="The folder of another.")],
+    second: Annotated[
+        Path, typer.Argument(metavar="OTHER", help="The folder of the run to compare it with.")
+    ],
     max_seconds: Annotated[
-        float, typer.Option(help="The most to spend on each run's updates, to find the first tensor.")
+        float,
+        typer.Option(
+            help="The most time to spend replaying each run, to find the first tensor that differs."
+        ),
     ] = DEFAULT_DIFF_SECONDS,
     code: Annotated[
         list[Path] | None,
@@ -143,7 +148,10 @@ def diff(
     ] = None,
     objective: OwnObjective = None,
 ) -> None:
-    """Show how two runs differ, and where they part. Exit with 0 if they are the same, and 1 if not."""
+    """Show how two runs differ, and from which update.
+
+    The exit status is 0 if they are the same, and 1 if not.
+    """
     comparison = gd.diff(first, second, max_seconds=max_seconds, code=code or (), objective=objective)
     terminal.result("\n".join(_diff_lines(comparison, first, second)))
     if not comparison.same:
@@ -160,7 +168,7 @@ def _diff_lines(comparison: "gd.Comparison", first: Path, second: Path) -> Itera
         yield f"The runs fork after update {comparison.fork:,}."
     fewer, more = sorted(comparison.updates)
     if comparison.step is not None:
-        yield f"The runs part at update {comparison.step:,}:"
+        yield f"The runs first differ at update {comparison.step:,}:"
         yield from terminal.columns([heading, *comparison.figures])
     elif fewer < more:
         longer = first if comparison.updates[0] == more else second
@@ -181,8 +189,10 @@ def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="The folders of runs.")],
     out: Annotated[
         Path | None,
-        typer.Option(help="A PNG, SVG or PDF file. By default report.png: in the run, or here for several."),
+        typer.Option(
+            help="A PNG, SVG or PDF file. By default report.png, in the run's folder, or here for several runs."
+        ),
     ] = None,
 ) -> None:
-    """Draw the loss, validation loss, gradient norm, rate and speed of some runs as one picture."""
+    """Draw the loss, validation loss, gradient norm, learning rate and speed of some runs as one picture."""
     terminal.result(str(gd.report(*runs, out=out)))

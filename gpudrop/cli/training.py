@@ -28,11 +28,11 @@ def train(
     code: options.Code = None,
     stop_after: options.StopAfter = None,
     profile: Annotated[
-        bool, typer.Option("--profile", help="End with the time of an update, by op and by block.")
+        bool, typer.Option("--profile", help="At the end, show where an update's time goes.")
     ] = False,
     **settings: Any,
 ) -> None:
-    """Train a decoder on your data, from the start, from a model's weights or from where a run got to.
+    """Fine-tune a model on your data, or train one from scratch.
 
     With no data it trains on the manual that comes with Python, and ends with a sample.
     """
@@ -94,14 +94,15 @@ def resume(
         bool,
         typer.Option(
             "--allow-drift",
-            help="Go on though the device, a library or the reading of the data is not the same.",
+            help="Go on even if the device, a library or the way the data is read has changed. The results "
+            "are then no longer identical to those of an uninterrupted run.",
         ),
     ] = False,
     **settings: Any,
 ) -> None:
-    """Go on with a run from its newest whole snapshot, to the bits that it would have had unbroken.
+    """Continue a run from its last snapshot, with exactly the results of an uninterrupted run.
 
-    A setting that is not given stays as the run has it.
+    Settings that you leave out keep the run's values.
     """
     from gpudrop.cli.display import Display
 

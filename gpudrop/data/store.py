@@ -123,8 +123,8 @@ def prepare(
             prepared = _write(layout, files, tokenizer, context, progress)
         except OSError as error:
             raise InputError(
-                f"cannot write the tokens to {layout.folder}: {error.strerror or error}; "
-                f"to make room, the stores in {layout.folder.parent} can be deleted"
+                f"cannot write the tokens to {layout.folder}: {error.strerror or error}; to make room, "
+                f"the cached tokens in {layout.folder.parent} can be deleted"
             ) from error
     with suppress(OSError):
         os.utime(layout.folder / _MANIFEST)  # the time of its last use

@@ -32,7 +32,7 @@ class Dropout:
 
     A model also drops its `attention` probabilities and its `embedding`'s output. Each of the three may be a schedule,
     `{update: p, ...}`, which is read at `update`; a trainer sets that before each microbatch.
-    The "fused" form stores no mask; the "explicit" one multiplies by a stored mask, with the same bits.
+    The "fused" form stores no mask; the "explicit" one multiplies by a stored mask, with identical results.
     `max_entries` and `max_bytes` limit the words that one forward draws and the mask bytes that it stores.
     """
 

@@ -37,10 +37,10 @@ def export(
     """Write a model and its tokenizer: as a folder for transformers, or for llama.cpp if the name ends in .gguf.
 
     An adapter is merged into its base, unless the `format` is "peft". If the export rounds, merges or quantizes a
-    run's weights, `validate` is told the validation loss of what was written, and the run's. Of an adapter that was
-    trained with `quantize`, `validate_16_bit` is told the loss on its own base, and the run's. Those are computed
-    on the `device`, while `progress` is told the targets done and their total. A GGUF file comes with a Modelfile,
-    and `ollama` is told the commands that use it.
+    run's weights, `validate` gets the validation loss of what was written, and the run's. Of an adapter that was
+    trained with `quantize`, `validate_16_bit` gets the loss on its own base, and the run's. Those are computed
+    on the `device`, while `progress` gets the targets done and their total. A GGUF file comes with a Modelfile,
+    and `ollama` gets the commands that use it.
     """
     job = Export(model, Path(folder), dtype, format, quantize, base)
     run = job.stored.run
@@ -62,7 +62,7 @@ def export(
         written = [_Written(job.stored, weights, adapter, quantization) for _, quantization in listeners]
         own, *losses = _losses([job.stored, *written], device, progress or unwatched)
     except (GpudropError, MemoryError, OSError) as error:
-        _log.warning("%s is whole, but its loss was not measured: %s", job.target, error)
+        _log.warning("%s was written, but its loss was not measured: %s", job.target, error)
     else:
         for (listener, _), loss in zip(listeners, losses, strict=True):
             listener(loss, own)

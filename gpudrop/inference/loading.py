@@ -50,7 +50,7 @@ def load(
     seed: int = 0,
     offload: GivenOffload = "none",
 ) -> Decoder:
-    """The decoder of a run's newest whole snapshot, of one snapshot, of a model's folder, or of a Hub id.
+    """The decoder of a run's last complete snapshot, of one snapshot, of a model's folder, or of a Hub id.
 
     With `lora` it gets new adapters, whose first values follow from `seed`. `offload` is as for a `Decoder`.
     """
@@ -134,7 +134,8 @@ def _needed(
         )
     if parts:
         _log.warning(
-            "the card cannot hold the model, so --offload %s keeps %s on the host, which is slower and changes no bit",
+            "the card cannot hold the model, so --offload %s keeps %s in RAM, "
+            "which is slower and gives identical results",
             spelled(parts),
             size(measure(parts).host_bytes),
         )

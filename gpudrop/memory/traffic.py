@@ -39,8 +39,9 @@ def idleness(spec: JobSpec) -> str | None:
         n for n in range(spec.ranks, max(DEFAULT_LANES, spec.ranks) + 1, spec.ranks) if every % n == 0
     )
     return (
-        f"the {spec.ranks} ranks will sit idle {1 - busy:.0%} of the time, as they take whole lanes and an update "
-        f"has {spec.lane_count}; a run with --batch {batch} --every {every} --lanes {lanes} keeps them all busy"
+        f"the {spec.ranks} processes will sit idle {1 - busy:.0%} of the time, as --every {spec.every} "
+        f"with --lanes {spec.lane_count} does not divide evenly among them; a run with --batch {batch} "
+        f"--every {every} --lanes {lanes} keeps them all busy"
     )
 
 

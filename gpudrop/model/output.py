@@ -30,7 +30,7 @@ _REFUSALS = {  # by the field in which a ticket differs
 
 @dataclass
 class Output:
-    """The mean `loss` of a batch, and the `count` of targets behind it, which weighs it within a group."""
+    """The mean `loss` of a batch, and the `count` of targets behind it, which weighs it within an update."""
 
     loss: Tensor
     count: int = 1

@@ -175,13 +175,15 @@ def _check_cards(cards: list[_Place]) -> None:
     for rank, (model, machine, bus, visible) in enumerate(cards):
         if model != cards[0].model:
             raise DeviceError(
-                f"rank 0 has the card {cards[0].model} and rank {rank} has {model}, which would give other bits; "
-                "choose cards of one model with CUDA_VISIBLE_DEVICES"
+                f"process 0 has the card {cards[0].model} and process {rank} has {model}, which would give "
+                "slightly different results; choose cards of one model with CUDA_VISIBLE_DEVICES"
             )
         first = users.setdefault((machine, bus), rank)
         if first != rank:
             if visible < sum(card.machine == machine for card in cards):
-                fix = "launch one rank for each card, or use --device cpu"
+                fix = "launch one process for each card, or use --device cpu"
             else:
                 fix = "a process keeps the first card that it uses, so use the GPU only within gpudrop.lead"
-            raise DeviceError(f"ranks {first} and {rank} would share the card at {bus} of {machine}; {fix}")
+            raise DeviceError(
+                f"processes {first} and {rank} would share the card at {bus} of {machine}; {fix}"
+            )

@@ -55,7 +55,7 @@ def _even(sizes: Mapping[str, int], ranks: int, whole: Collection[str]) -> list[
     units = {name: size if name in whole else CHUNK for name, size in sizes.items()}
     left = sum(-(-size // units[name]) for name, size in sizes.items())
     if left < ranks:
-        raise InputError(f"this model is too small for {ranks} ranks; it can be shared by at most {left}")
+        raise InputError(f"this model is too small for {ranks} processes; it can be shared by at most {left}")
     total, done = sum(sizes.values()), 0
     shards: list[dict[str, slice]] = [{}]
     for name, size in sizes.items():

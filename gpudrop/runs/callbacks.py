@@ -19,22 +19,22 @@ class Callback:
     """Watches a run. Override the `on_` methods that you need, and from them call `sample` or `stop`."""
 
     def on_read(self, done: int, total: int) -> None:
-        """So many of the data's bytes are read, in a pass that begins at 0. Stored tokens need no pass."""
+        """`done` of the data's `total` bytes are read, in a pass that begins at 0. Cached tokens need no pass."""
 
     def on_data(self, summary: DataSummary) -> None:
         """The data of a new run is ready."""
 
     def on_prepare(self, done: int, total: int) -> None:
-        """So many of the pairs have their reference, which DPO works out before its first update."""
+        """`done` of the `total` pairs have their reference scores, which DPO computes before its first update."""
 
     def on_start(self, run: Run, step: int) -> None:
-        """Training starts after update `step`, which is 0 for a new run. Any later lines were taken back."""
+        """Training starts after update `step`, which is 0 for a new run. Any later updates will be made again."""
 
     def on_update(self, metrics: Metrics) -> None:
         """An update is in the journal."""
 
     def on_save(self, step: int) -> None:
-        """The snapshot after update `step` is whole on the disk."""
+        """The snapshot after update `step` is safely on the disk."""
 
     def on_end(self) -> None:
         """Training has ended, for whatever reason."""

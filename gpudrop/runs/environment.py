@@ -55,8 +55,8 @@ def _survey(ranks: "World", backend: Backend, spec: JobSpec) -> int | None:
     for rank, other in enumerate(others, 1):
         for name, ours, theirs in differences(first, other):
             raise DeviceError(
-                f"rank 0 has {name} {ours} and rank {rank} has {theirs}, which would give other bits; "
-                "use like machines, with the same versions"
+                f"process 0 has {name} {ours} and process {rank} has {theirs}, which would give slightly "
+                "different results; use machines of one kind, with the same versions"
             )
     rooms = ranks.meet("the free memory", _check(backend, spec))
     return min((room for room in rooms if room is not None), default=None)

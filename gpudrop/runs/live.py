@@ -62,7 +62,9 @@ class Live:
         """Unless `chat` says, it is a user's message if the run's own prompts are."""
         job, tokenizer = self.stepper.job, self._tokenizer
         if job.placement.spec.cut:
-            raise InputError("a model that --cut parts between two ranks cannot be sampled while it trains")
+            raise InputError(
+                "a model that --cut splits between two processes cannot be sampled while it trains"
+            )
         if not isinstance(prompt, str):
             raise InputError(f"a prompt must be text, not a {type(prompt).__name__}")
         check_characters(prompt)

@@ -55,7 +55,7 @@ class Loop:
 
     def run(self, stop_after: int | None) -> None:
         last = min(stop_after or self._steps, self._steps)
-        with phase("Working out the reference"):
+        with phase("Computing DPO's reference scores"):
             self._stepper.feed.keep_in(self._run.folder, self._tell_preparing)
         with ExitStack() as ending, stopping_gently() as stop:
             ending.enter_context(phase("Training"))
@@ -214,9 +214,8 @@ class Loop:
             *self._run.objective_flags(rewarded=False),
         )
         return NonFiniteError(
-            f"update {step:,} gave values that are NaN or infinite, and no snapshot holds them; "
-            f"`{replay}` shows where they began, "
-            "and a lower --lr or a longer --warmup may avoid them"
+            f"update {step:,} gave values that are NaN or infinite, which were not saved; `{replay}` shows "
+            "where they began, and a lower --lr or a longer --warmup may avoid them"
         )
 
 
@@ -268,5 +267,6 @@ class Divergence:
         self._warned = True
         return (
             f"the loss is diverging: it was down to {self._lowest:.2f}, and is {fmean(recent):.2f} at update "
-            f"{step:,}; try a lower --lr or a longer --warmup, anew or with --from a snapshot before it rose"
+            f"{step:,}; try a lower --lr or a longer --warmup, in a new run or with --from a snapshot from before "
+            "it rose"
         )

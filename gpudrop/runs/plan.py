@@ -99,7 +99,7 @@ def plan(
     With no GPU here, it plans for an 8 GB card unless the device is "cpu". The data serves only to foresee the
     vocabulary, the context and an adapter's rows, and need not be there yet. With no data and no tokenizer, a
     preset keeps its own vocabulary.
-    The figures are those of the fullest of the `ranks`: by default as many as were launched, or two for a cut.
+    The figures are for the fullest of `ranks` processes: by default as many as were launched, or two with `cut`.
     """
     resolution = Resolution(with_config(config, data=data, code=code, **settings), foreseeing=True)
     asked, model = resolution.asked, resolution.foreseen()
@@ -175,8 +175,8 @@ def _gain_of_one_lane(placement: Placement) -> str | None:
     if single is None or single.recompute == spec.recompute:
         return None
     return (
-        f"with --lanes 1 the run would fit with --recompute {single.recompute}; "
-        "it would have other bits, and could not later be shared between cards"
+        f"with --lanes 1 the run would fit with --recompute {single.recompute}; it would give "
+        "slightly different results, and could not later be shared between GPUs"
     )
 
 

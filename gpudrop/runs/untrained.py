@@ -64,8 +64,10 @@ def check_not_frozen(model: Architecture, tokens: Sequence[int], tokenizer: Toke
             refusal = f"--freeze {glob} would keep the model from learning {named(tokens, tokenizer)}, which"
             refusal += " the data uses and the model was never taught; leave it out"
             if model.adapter is None:
-                raise InputError(f"{refusal}, or give --lora 16 in its place, which trains no other rows")
-            raise InputError(f"{refusal}, as an adapter trains no other rows")
+                raise InputError(
+                    f"{refusal}, or give --lora 16 in its place, which trains only those tokens' embeddings"
+                )
+            raise InputError(f"{refusal}, as an adapter trains only those tokens' embeddings")
 
 
 def named(tokens: Sequence[int], tokenizer: Tokenizer) -> str:

@@ -11,7 +11,7 @@ from gpudrop.optim.spans import ChunkResults, Parameters, Span, chunk_places, na
 
 
 def fingerprint(parameters: Parameters) -> str:
-    """A checksum of the master weights, computed on their device. Equal bits give equal checksums on any."""
+    """A checksum of the master weights, computed on their device. It is the same on every device."""
     checked = named(parameters)
     return Checksums(checked, ChunkResults.of(spans_of(checked), UINT64)).fingerprint()
 

@@ -29,8 +29,8 @@ from gpudrop.training.snapshot import COMMITTED, Snapshot, describe
 from gpudrop.training.updater import Group, Part, Team, Update, Updater, scheduled
 
 _PARTS_LOST = (
-    "A part with a larger `every` lost the steps that it had summed before the last update of another part; "
-    "restore a snapshot to go on with the bits of an unbroken run."
+    "A part with a larger `every` lost the steps that it had summed before the last update of another "
+    "part; restore a snapshot to get exactly the results of an uninterrupted run."
 )
 
 
@@ -43,8 +43,9 @@ class _Progress(NamedTuple):
 class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count as one)
     """`every` calls of `step`, a microbatch each, make one update.
 
-    `clip` is a ceiling on the gradient norm; 0 is none. `lanes` fixes the order in which gradients are added.
-    `recompute` is the tape's; `capture` runs a decoder's steps as graphs. Neither changes a bit.
+    The steps of one update are called a group. `clip` is a ceiling on the gradient norm; 0 is none.
+    `lanes` is the number of partial sums in which an update's gradients are added up.
+    `recompute` is the tape's; `capture` runs a decoder's steps as graphs. Neither changes the results.
     `run` and `data` name the run and its data in tickets and snapshots; `run` defaults to a hash of the settings.
     A decoder may be given an `objective` in place of its own loss.
     """
@@ -151,7 +152,7 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
         return [*updates, *self.close_pending()]
 
     def evaluate(self, batches: Iterable[Any]) -> Evaluation:
-        """The mean loss in eval mode, in the memory that training uses. It changes no bit of the run."""
+        """The mean loss in eval mode, in the memory that training uses. It has no effect on the training."""
         return Evaluation.of(*self.passes.summed_loss(batches), self.passes.objective.figures)
 
     def fingerprint(self) -> str:
@@ -268,7 +269,10 @@ class Trainer(metaclass=ABCMeta):  # noqa: B024  (so that `CutTrainer` can count
     def check_committed(self) -> None:
         self.check_whole()
         if self.updater.pending:
-            raise SnapshotError("uncommitted phase: a group is open; step on, or call close_group first")
+            raise SnapshotError(
+                "uncommitted phase: a group is open, as its microbatches have not made an "
+                "update yet; step on, or call close_group first"
+            )
 
     def close_pending(self) -> tuple[Update, ...]:
         with self._all_or_nothing():

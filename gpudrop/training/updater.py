@@ -65,7 +65,7 @@ def scheduled(parts: Sequence[Part], schedule: Schedule | None) -> list[Part]:
 
 @dataclass(frozen=True)
 class Update:
-    """One closed group. `loss` is the mean over its `count` of targets; `grad_norm` is taken before clipping.
+    """One update. `loss` is the mean over its `count` of targets; `grad_norm` is taken before clipping.
 
     A `skipped` update changed no weight: it had no targets, or it overflowed in float16, and then its norm or
     its loss is not finite. `every` tells the parts of a trainer apart. `figures` are the objective's.

@@ -36,7 +36,9 @@ def test_the_printed_command_resumes_and_diff_tells_same_from_different(gpudrop)
     gpudrop(f"{TRAIN} --out other --beta2 0.5")
     status, out, _ = gpudrop("diff whole other")
     assert status == 1
-    assert re.search(r"--beta2 +0.99 +0.5\nThe runs part at update \d:.*differs is embedding", out, re.DOTALL)
+    assert re.search(
+        r"--beta2 +0.99 +0.5\nThe runs first differ at update \d:.*differs is embedding", out, re.DOTALL
+    )
 
 
 @pytest.mark.usefixtures("no_pictures")

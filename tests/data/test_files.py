@@ -96,7 +96,7 @@ def test_a_bad_record_is_refused_with_its_line_before_any_run_is_made(tmp_path, 
         ),
         (jsonl([chat(*"a" * 1025)]), "1,025 messages, and the most is 1,024"),
         (jsonl([{"text": ""}]), "every text in it is empty"),
-        (jsonl([chat("no answer")]), "has no targets"),
+        (jsonl([chat("no answer")]), "has nothing to learn"),
     ],
     ids=lambda value: value[:24],
 )

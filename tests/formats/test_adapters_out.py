@@ -72,7 +72,7 @@ def test_from_another_folder_the_base_is_named_by_what_was_typed(monkeypatch, ca
     monkeypatch.chdir("../../apart")
     Path("linked").symlink_to(run)
     assert named_base(gd.export("linked", "out", format="peft")) == "small"
-    assert "give the path to --base" in caplog.text
+    assert "export with --base" in caplog.text
     advised = gd.export("linked", "again", format="peft", base=run.parent / "models/small")
     np.testing.assert_allclose(logits(advised), logits(run), atol=1e-5)
 

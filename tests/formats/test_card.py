@@ -52,7 +52,7 @@ def test_it_has_the_figures_of_the_snapshot_and_nothing_private(private):
     for format in ("peft", "transformers"):
         text, rows = card_of(run.folder / "snapshots/00000002", private / format, format=format)
         assert (ModelCard(text).data.library_name, ModelCard(text).data.base_model) == (format, None)
-        assert "by next-token loss, with LoRA." in text
+        assert "using next-token loss, with LoRA." in text
         assert (rows["LoRA"], rows["Updates"]) == ("rank 2, alpha 6, dropout 0", "2 of 3")
         assert rows["Validation loss"] == f"{lines[1]['val_loss']:.4f}"
         assert rows["Validation loss before training"] == f"{lines[0]['val_loss_before']:.4f}"
@@ -66,7 +66,7 @@ def test_it_has_the_figures_of_the_snapshot_and_nothing_private(private):
 def test_it_names_the_method_with_its_settings_and_figures(private, kind, setting, figure):
     run = gd.train(**settings_of(kind, private) | {"steps": 1, "out": private / "run"})
     text, rows = card_of(run, private / "out")
-    assert (f"by {kind.upper()}," in text, kind in ModelCard(text).data.tags) == (True, True)
+    assert (f"using {kind.upper()}," in text, kind in ModelCard(text).data.tags) == (True, True)
     assert rows[setting] == str(getattr(run.record.recipe.objective, setting.lower()))
     assert rows[f"{figure.capitalize()} of the last update"] == f"{journal(run)[0][figure]:.4f}"
 
@@ -75,7 +75,7 @@ def test_an_objective_of_ones_own_goes_unnamed(private):
     code = write(private / "secret.py", (EXAMPLES / "own_objective.py").read_text())
     settings = {"model": "bridge", "steps": 1, "text_field": "secret_field", "device": "cpu"}
     run = gd.train(records(private), objective=code, out=private / "run", **settings)
-    assert "by an objective of its author's own, from random weights." in card_of(run, private / "out")[0]
+    assert "using a custom objective, from random weights." in card_of(run, private / "out")[0]
 
 
 @pytest.mark.slow

@@ -204,7 +204,7 @@ def test_an_export_stands_if_its_model_is_too_large_to_measure(made, monkeypatch
     memory = psutil.virtual_memory()._replace(available=1000)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     assert losses(made / "lora", "out.gguf") == []
-    assert "out.gguf is whole, but its loss was not measured" in caplog.text
+    assert "out.gguf was written, but its loss was not measured" in caplog.text
     assert {*os.listdir()} == {"out.gguf", "out.Modelfile"}
 
 

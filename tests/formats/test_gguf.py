@@ -88,7 +88,7 @@ def test_each_tensor_has_its_kind_and_values(
     ],
 )
 def test_what_llama_cpp_would_compute_otherwise_is_refused_by_name(exported, tmp_path, options, lost):
-    with pytest.raises(gd.InputError, match=f"llama.cpp would compute another model: .*{lost}"):
+    with pytest.raises(gd.InputError, match=f"llama.cpp would not run this model correctly: .*{lost}"):
         exported(**options)
     assert [path.name for path in tmp_path.iterdir()] == ["base"]
 

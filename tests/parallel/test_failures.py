@@ -130,7 +130,7 @@ def test_a_mistake_is_told_once():
     ("second", "refusal"),
     [
         (["--cards", "2", "--card", "sm_90"], "choose cards of one model"),
-        ([], "launch one rank for each card"),
+        ([], "launch one process for each card"),
     ],
 )
 def test_each_rank_needs_its_own_card_of_one_model(tmp_path, second, refusal):

@@ -178,5 +178,5 @@ def test_shares_cover_every_element_once_and_part_between_chunks(vocab, layers, 
 
 
 def test_more_ranks_than_chunks_are_refused():
-    with pytest.raises(gd.InputError, match="too small for 12 ranks; it can be shared by at most 11"):
+    with pytest.raises(gd.InputError, match="too small for 12 processes; it can be shared by at most 11"):
         gd.plan(model="reference", ranks=12)

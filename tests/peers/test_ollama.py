@@ -137,7 +137,7 @@ def test_it_counts_our_ids_and_gives_our_odds(ollama, name):
 
 def test_a_gemma_whose_windows_it_would_put_elsewhere_gets_no_modelfile(tmp_path, caplog):
     gd.export(random_model(tmp_path, "gemma3_text alternating"), "a.gguf", ollama=pytest.fail)
-    assert "no Modelfile for Ollama, which would compute another model" in caplog.text
+    assert "no Modelfile for Ollama, as Ollama would not run this model correctly" in caplog.text
 
 
 @pytest.mark.parametrize("thinks", [False, True])

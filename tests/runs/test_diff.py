@@ -41,13 +41,13 @@ def test_it_finds_the_update_and_the_tensor_with_or_without_snapshots(grouped, t
 
 
 @pytest.mark.parametrize(
-    "cause", ["raise --max-seconds", "say where it is", "other bits here", "other shapes"]
+    "cause", ["raise --max-seconds", "say where it is", "different numbers here", "different shapes"]
 )
 def test_it_says_why_the_tensor_cannot_be_had(grouped, book, caplog, cause):
-    runs = grouped(), grouped(**{"model": "bridge"} if cause == "other shapes" else {"seed": 1})
+    runs = grouped(), grouped(**{"model": "bridge"} if cause == "different shapes" else {"seed": 1})
     if cause == "say where it is":
         book.unlink()
-    if cause == "other bits here":
+    if cause == "different numbers here":
         edit_journal(runs[1], 1, fingerprint="0")
     comparison = gd.diff(*runs, max_seconds=0 if cause == "raise --max-seconds" else 60)
     assert (comparison.step, comparison.tensor) == (1, None)

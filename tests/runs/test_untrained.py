@@ -64,7 +64,7 @@ def test_train_names_the_tokens(base, chats, tmp_path, capsys):
         cli.main(
             ["train", str(chats), *flags(LORA | {"model": base, "device": "cpu", "out": tmp_path / "run"})]
         )
-    assert "the rows of '</s>', '<yes>', '<no>'" in capsys.readouterr().err
+    assert "the embeddings of '</s>', '<yes>', '<no>'" in capsys.readouterr().err
 
 
 def test_a_plan_needs_no_weights_and_counts_every_added_token_of_the_data(adapt, base, chats):

@@ -269,8 +269,8 @@ class Examples:
         if "reasoning" in kinds and "enable_thinking" in (self._tokenizer.conventions.template or ""):
             asking = "ask it for reasoning with `--template-option enable_thinking=true`, "
         return InputError(
-            f"{self._tokenizer.template_name} drops this record's {what}; {asking}"
-            f"give a template that does not with --chat-template FILE, or do without by `{flags}`"
+            f"{self._tokenizer.template_name} drops this record's {what}; {asking}give a template that does "
+            f"not with --chat-template FILE, or train without that by adding `{flags}`"
         )
 
     def _joined(self, record: Completion) -> Written:
@@ -395,10 +395,12 @@ def warn(files: Sequence[DataFile], tallies: Sequence[Tally], context: int) -> N
     empty = [(file, tally.empty, tally.records) for file, tally in counted if tally.empty]
     if any(tally.empty and tally.targets_cut for tally in tallies):
         _log.warning(
-            "%s had no targets in their first %s tokens, and are left out", _share(empty), f"{context:,}"
+            "%s had nothing to learn in their first %s tokens, and are left out",
+            _share(empty),
+            f"{context:,}",
         )
     elif empty:
-        _log.warning("%s had no targets, and are left out", _share(empty))
+        _log.warning("%s had nothing to learn, and are left out", _share(empty))
     noted = defaultdict(list)
     places: dict[str, str] = {}
     for file, tally in counted:
@@ -412,11 +414,11 @@ def warn(files: Sequence[DataFile], tallies: Sequence[Tally], context: int) -> N
 def no_targets(files: Sequence[DataFile], tallies: Sequence[Tally], context: int) -> InputError:
     name = files[0] if len(files) == 1 else "the data"
     if not any(file.has_answers for file in files):
-        return InputError(f"{name} has no targets: every text in it is empty")
+        return InputError(f"{name} has nothing to learn: every text in it is empty")
     if any(tally.targets_cut for tally in tallies):
         return InputError(
-            f"{name} has no targets: no answer begins in the first {context:,} tokens of its record; "
-            "give a larger --context"
+            f"{name} has nothing to learn: no answer begins in the first {context:,} "
+            "tokens of its record; give a larger --context"
         )
     noted = dict.fromkeys(note for tally in tallies for note in tally.notes)
     notes = "".join(f"; records {note}" for note in noted)
@@ -424,7 +426,8 @@ def no_targets(files: Sequence[DataFile], tallies: Sequence[Tally], context: int
     if context != UNCUT:
         where = f"begins in the first {context:,} tokens of its record"
     return InputError(
-        f"{name} has no targets: no completion, and no message of the 'assistant' that is to be learned, {where}{notes}"
+        f"{name} has nothing to learn: no completion, and no message of the "
+        f"'assistant' that is to be learned, {where}{notes}"
     )
 
 

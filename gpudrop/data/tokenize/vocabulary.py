@@ -186,7 +186,7 @@ def templated(tokenizer: Tokenizer, file: object, options: object) -> Tokenizer:
         name = f"the chat template in {path}"
         if "messages" not in wanted.templates[DEFAULT] or path.suffix == ".json":
             raise InputError(
-                f"--chat-template takes a file of Jinja that writes `messages`, and {path} is none"
+                f"--chat-template takes a Jinja file that uses `messages`, and {path} is not one"
             )
     if options is not None:
         given = checks.template_options(options)

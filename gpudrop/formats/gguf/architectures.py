@@ -174,7 +174,8 @@ def architecture_for(config: DecoderConfig, family: str | None = None) -> Archit
     if lost:
         options = ", ".join(f"{name} = {getattr(config, name)!r}" for name in lost)
         raise InputError(
-            f"llama.cpp would compute another model: its nearest architecture, {nearest.name}, cannot have {options}"
+            "llama.cpp would not run this model correctly: its nearest "
+            f"architecture, {nearest.name}, cannot have {options}"
         )
     return nearest
 

@@ -123,7 +123,7 @@ class GgufModel:
         if uneven:
             lengths = " or ".join(map(str, sorted({*uneven.values()})))
             _log.warning(
-                "%d of the %d matrices stay in %s, as their rows of %s are not whole blocks of %d",
+                "%d of the %d matrices stay in %s, as their rows of %s are not a multiple of %d",
                 *(len(uneven), len(matrices), floats.name, lengths, block),
             )
         return kinds | dict.fromkeys(uneven, floats)

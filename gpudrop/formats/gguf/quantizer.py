@@ -86,7 +86,8 @@ class Quantizer:
         fallbacks = _FALLBACKS.search(ended.stdout)
         if fallbacks:
             _log.warning(
-                "%s of the %s tensors take more bits than %s gives, as their rows are not whole blocks of 256",
+                "%s of the %s tensors take more bits than %s gives, as the length "
+                "of their rows is not a multiple of 256",
                 *(*fallbacks.groups(), self._kind.lower()),
             )
 

@@ -89,7 +89,7 @@ def diff(
                 _weights(runs[1], b, step, max_seconds, codes[-1:], objective),
             )
         except GpudropError as error:
-            _log.warning("the first tensor that differs cannot be had: %s", error)
+            _log.warning("the first tensor that differs cannot be found: %s", error)
     return Comparison(
         settings=differences(*(_settings(run.record) for run in runs)),
         circumstances=differences(*(_circumstances(run, step or max(updates)) for run in runs)),
@@ -168,7 +168,7 @@ def _weights(
     again = Rerun(run, journal, snapshot, step, code=own_code, objective=objective)
     again.advance_through(step)
     if again.trainer.fingerprint() != journal[step].fingerprint:
-        raise InputError(f"update {step:,} of {run.folder} has other bits here than in its journal")
+        raise InputError(f"update {step:,} of {run.folder} gives different numbers here than in its journal")
     return tensors_of(again.trainer.passes.weights)
 
 
@@ -176,7 +176,7 @@ def _first_tensor(first: Tensors, second: Tensors) -> TensorDifference | None:
     for name, a in first.items():
         b = second.get(name)
         if b is None or a.shape != b.shape:
-            raise InputError(f"the models have other shapes, from {name} on")
+            raise InputError(f"the models have different shapes, from {name} on")
         differing = (a != b) | (np.signbit(a) != np.signbit(b))
         if differing.any():
             with np.errstate(all="ignore"):
