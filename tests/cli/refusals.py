@@ -136,6 +136,12 @@ OF_RECORDS = [
         {"Prompt": "Why?", "text": "The tide. " * 9},
         ["{line} --prompt-field {0} --completion-field {1}", "{line} --text-field {2}"],
     ),
+    (
+        "data",
+        "or if a model is to repeat the prompt, give --completion-field …",
+        {"prompt": "Why?", "Response": "Why? The tide."},
+        ["{line} --completion-field {0}"],
+    ),
     *(
         ("data", f"{says} --ignore …{end}", record, ["{line} --ignore {0}"])
         for says, end, record in (

@@ -276,6 +276,53 @@ def test_an_answer_that_is_empty_or_labelled_false_is_left_out_and_counted(tmp_p
     assert "in their first" not in caplog.text  # the context is not the cause
 
 
+@pytest.mark.parametrize(
+    ("record", "fields"),
+    [
+        ({"question": "", "answer": "Ten."}, {}),
+        ({"question": " ", "history": [["Ahoy", "Aye"]], "answer": "Ten."}, {}),
+        ({"question": None, "query": "Depth?", "answer": "Ten."}, {"prompt_field": "question"}),
+    ],
+)
+def test_an_answer_to_no_question_is_left_out_and_counted(tmp_path, caplog, record, fields):
+    whole = prepared(write(tmp_path / "a.jsonl", jsonl([record, PLAIN])), **fields)
+    assert documents(whole.corpus, learned_only=True) == [f"Six.{END}"]
+    assert "have an empty prompt" in caplog.text
+
+
+def test_a_blank_question_is_no_turn_beside_what_else_asks():
+    assert read({"question": " ", "query": "Depth?", "answer": "Six."}) == turn("Depth?")
+    assert read({"question": "", "system": "Be brief.", "answer": "Six."}) == Chat([RULE, SAY], answers=(1,))
+    assert read({"question": "", "chosen": [ASK, SAY], "rejected": [ASK, WRONG]}) == turn("Depth?")
+    assert read({"question": "", "answer": "Six."}, objective="grpo") == ""
+
+
+def test_a_whole_text_gives_its_prompt_once():
+    pair = {"prompt": "Depth?", "chosen": "Depth? Six.", "rejected": "Depth? Ten."}
+    assert Record(pair, Fields()).pair() == (("Depth?", " Six."), ("Depth?", " Ten."))
+    assert read(pair, objective="sft") == read(pair, completion="chosen") == turn("Depth?")
+    whole = {"prompt": "Depth?", "completion": "Depth? Six."}
+    assert read(whole) == read(whole, objective="grpo") == Completion("Depth?", " Six.")
+    assert read(whole, settled=True) == tuple(whole.values())
+
+
+@pytest.mark.parametrize("answer", ["1", "10", "1.5"])
+def test_an_answer_that_begins_as_its_prompt_by_chance_is_kept(answer):
+    assert read({"prompt": "1", "completion": answer}) == ("1", answer)
+
+
+def test_a_rejected_answer_may_be_bad_for_repeating_its_prompt():
+    pair = {"prompt": "Depth?", "chosen": " Six.", "rejected": "Depth? Depth?"}
+    assert Record(pair, Fields()).pair() == (("Depth?", " Six."), ("Depth?", "Depth? Depth?"))
+
+
+def test_a_turn_may_quote_its_question_but_a_file_in_which_all_do_is_asked_about(inspect):
+    quoting = {"prompt": "Depth?", "response": "Depth? Six."}
+    assert inspect([quoting, PLAIN]).examples[0].targets[0].startswith("Depth? Six.")
+    with pytest.raises(gd.InputError, match="line 1: each 'response' begins with its 'prompt'"):
+        inspect([quoting, quoting])
+
+
 def test_an_empty_answer_is_not_learned_where_others_of_its_chat_are():
     assert read(chat("Ahoy", "", "Depth?", "Six.")).answers == (3,)
 

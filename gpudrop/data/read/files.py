@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -20,6 +21,7 @@ Progress = Callable[[int, int], None]  # is told the work done and its total, an
 SOME_PAIRS = (
     "only some records have a chosen and a rejected answer; to learn the chosen ones, give --objective sft"
 )
+_TELLING = 100  # so many first records show how a file writes its answers
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ class DataFile:
                     record.content()  # most refusals need no more of the file
             except InputError as error:
                 raise self.refusal(line, error) from None
+            if record.may_be_whole:
+                self._check_whole(line, record)
             if record.layout.form != Form.DOCUMENTS:
                 return record.layout
             if first is None:
@@ -114,6 +118,22 @@ class DataFile:
         if first is None:
             raise InputError(f"{self} is empty: it holds no records")
         return first
+
+    def _check_whole(self, line: int, first: Record) -> None:
+        """Among other answers, one that begins with its prompt only quotes that."""
+        for at, stored in itertools.islice(self.values(self.fields.may_use), _TELLING):
+            try:
+                if not Record(stored, self.fields).may_be_whole:
+                    return
+            except InputError as error:
+                raise self.refusal(at, error) from None
+        prompt, answer = first.layout.fields[:2]
+        raise self.refusal(
+            line,
+            f"each {answer!r} begins with its {prompt!r}; if it is the whole text, call the two 'prompt' and "
+            "'completion', or if a model is to repeat the prompt, "
+            f"give --completion-field {shlex.quote(answer.strip())}",
+        )
 
     def _may_have_answers(self, columns: Iterable[str]) -> bool:
         if self.header is not None:

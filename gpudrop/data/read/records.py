@@ -34,7 +34,9 @@ ASKING = "grpo"  # the objective for which a model gives the answers, so that a 
 
 MOST_MESSAGES = 1024
 EMPTY_ANSWER = "have an empty answer, which is not learned"
+_EMPTY_PROMPT = "have an empty prompt, and are not learned"
 _LABELLED_BAD = "are labelled false, and are not learned"
+_SHORT = 8  # characters of a prompt, with which an answer may begin by chance
 _OFF, _ON = ("0", "0.0", "false"), ("1", "1.0", "true")
 
 
@@ -97,6 +99,8 @@ class Completion(NamedTuple):
 
     def as_chat(self) -> Chat:
         chat = Chat([said("user", self.prompt), said("assistant", self.completion)])
+        if not self.prompt.strip():
+            return chat._replace(notes=(_EMPTY_PROMPT,))
         if self.completion.strip():
             return chat._replace(answers=(1,))
         return chat._replace(notes=(EMPTY_ANSWER,))
@@ -151,6 +155,9 @@ class Record:
             else:
                 self._names[name], self._values[name] = spelt, value
         self._filled = {name for name, value in self._values.items() if value not in ("", [], {})}
+        for name in self._filled.intersection(_QUESTIONS[1:]):
+            if str(self._values[name]).isspace():
+                self._filled.remove(name)
         self._form, self._prompt, self._answer = self._find()
 
     @property
@@ -169,6 +176,14 @@ class Record:
         if self._asked.completion or self._is_pair or not self._answer:
             return False
         return bool(self._rival(self._answer, _ANSWERS))
+
+    @property
+    def may_be_whole(self) -> bool:
+        """Whether its answer begins with its prompt, and only a person can say if a model is to repeat that."""
+        asked = self._asked
+        if asked.completion or asked.settled or asked.objective == ASKING or self._has_whole_texts:
+            return False
+        return not self._is_pair and self._repeats(self._answer)
 
     def pair(self) -> Pair | None:
         """The rejected answer is read as the chosen one would be in its place. None if either is not there to learn."""
@@ -330,8 +345,41 @@ class Record:
         question = self._question()
         is_alone = self._values.keys() & _BESIDE <= {prompt, answer} and question == self._text(prompt)
         if is_alone and self._form != Form.INSTRUCTIONS and not self._turns(answer, "assistant"):
-            return self._completion(question, self._text(answer))
-        return self._answered([said("user", question)])
+            return self._completion(question, self._own_words())
+        if question.strip() or self._asked.settled:
+            return self._answered([said("user", question)])
+        chat = self._answered([])
+        if chat.messages[-2:-1] and not turns.is_answer(chat.messages[-2]):  # such as a system message
+            return chat
+        if self._asked.objective == ASKING:
+            return ""
+        return self._answered([said("user", "")])._replace(answers=(), notes=(_EMPTY_PROMPT,))
+
+    @property
+    def _has_whole_texts(self) -> bool:
+        """A completion goes on from its prompt, and two answers differ after it, so neither would say it again."""
+        if self._asked.settled:
+            return False
+        if self._answer == "chosen" and "rejected" in self._filled:
+            return self._repeats("chosen") and self._repeats("rejected")
+        return (self._prompt, self._answer) == ("prompt", "completion") and self._repeats("completion")
+
+    def _repeats(self, name: str) -> bool:
+        """Whether a text is the prompt and more. "10" is not "1" and more."""
+        prompt, text = self._values.get(self._prompt), self._values.get(name)
+        if not (
+            isinstance(prompt, str) and isinstance(text, str) and prompt.strip() and text.startswith(prompt)
+        ):
+            return False
+        rest = text[len(prompt) :]
+        return bool(rest.strip()) and (len(prompt) >= _SHORT or not prompt[-1].isalnum() or rest[0].isspace())
+
+    def _own_words(self, *, as_turn: bool = False) -> str:
+        text = self._text(self._answer)
+        if not self._has_whole_texts:
+            return text
+        rest = text.removeprefix(self._text(self._prompt))
+        return rest.lstrip() if as_turn else rest
 
     def _completion(self, prompt: str, completion: str) -> Content:
         if self._is_bad():
@@ -369,7 +417,7 @@ class Record:
         return chosen[:end], chosen[end:]
 
     def _answered(self, prompt: list[Any]) -> Chat:
-        answer = self._turns(self._answer, "assistant") or [said("assistant", self._text(self._answer))]
+        answer = self._turns(self._answer, "assistant") or [said("assistant", self._own_words(as_turn=True))]
         if (
             self._answer == "chosen" and len(answer) > 1 and not turns.is_answer(answer[0])
         ):  # it is the whole chat
