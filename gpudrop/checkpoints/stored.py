@@ -219,7 +219,9 @@ class StoredModel(ABC):
         )
         warn_of_float16(self.family, network.dtype.name)
         if model.adapter is None or not model.trains:
-            return Decoder.around(network, values)
+            decoder = Decoder.around(network, values)
+            decoder.read_from = self.address
+            return decoder
         return Decoder.around(network, values, self.base.source(self.typed_base))
 
     def merged(self) -> Tensors:

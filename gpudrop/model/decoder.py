@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
+import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from os import PathLike
 from pathlib import Path
 
 from numpy.typing import ArrayLike
@@ -37,6 +38,8 @@ from gpudrop.model.output import DecoderOutput, ForwardRecord, dropout_of
 from gpudrop.model.tensors import tensors_of
 from gpudrop.model.weight import Values, first_values
 
+_log = logging.getLogger(__name__)
+
 
 class Decoder:
     """A language model: the built-in one, or the layers that `code` builds from the config.
@@ -47,6 +50,7 @@ class Decoder:
     """
 
     _base: files.Source | None = None  # of an adapter, the stored model that it adapts
+    read_from: str | None = None  # the address that it was loaded from, which is not public
     packed_tokenizer: str | None = None  # that model's, which is kept only to be saved, and is not public
 
     def __init__(
@@ -87,15 +91,26 @@ class Decoder:
         """The weights that are not frozen."""
         return self.network.parameters()
 
-    def save(self, folder: str | PathLike[str]) -> None:
+    def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the config, the master weights and any tokenizer that it came with to a folder's `model.safetensors`.
 
-        Of an adapter on a stored model, it writes only the adapter, and the name and hash of that base.
+        Of an adapter on a stored model, it writes only the adapter, and the name and hash of that base. With no
+        adapter, a quantized weight is written as the floats that it was rounded to, and never over its original.
         """
         network, model = self.network, self.network.architecture
         base, names = self._base, model.weights
         if base is not None:
             names = model.changing
+        elif model.quantized:
+            if self.read_from and os.path.realpath(self.read_from) == os.path.realpath(folder):
+                raise InputError(
+                    f"{folder} holds this model's weights in full, which their rounded ones would replace; "
+                    "save to another folder"
+                )
+            _log.warning(
+                "the quantized weights are saved as floats that keep their rounding; keep %s for the originals",
+                self.read_from,
+            )
         weights = {name: network.weights[name] for name in names}
         files.save(Path(folder), model, tensors_of(weights), wide(network.dtype), base, self.packed_tokenizer)
 

@@ -200,3 +200,17 @@ def test_tiles_with_dropped_adapters_have_the_gradients_of_whole_rows(tmp_path, 
     kept = found("none")
     np.testing.assert_allclose(kept, whole, atol=1e-11)
     assert bits(found("block")) == bits(kept) != bits(whole)
+
+
+@pytest.mark.parametrize("kind", ["int8", "nf4"])
+def test_a_quantized_model_is_saved_as_it_is_rounded_and_never_over_its_original(tmp_path, caplog, kind):
+    full, rounded = tmp_path / "full", tmp_path / "rounded"
+    gd.load(write_family(tmp_path, "qwen3"), device="cpu").save(full)
+    before, model = (full / "model.safetensors").read_bytes(), gd.load(full, device="cpu", quantize=kind)
+    with pytest.raises(gd.InputError, match="which their rounded ones would replace"):
+        model.save(rounded / ".." / "full")
+    assert (full / "model.safetensors").read_bytes() == before
+    model.save(rounded)
+    assert f"keep their rounding; keep {full}" in caplog.text
+    for name, weight in gd.load(rounded, device="cpu").parameters().items():
+        np.testing.assert_array_equal(weight.numpy(), model.network.weights[name].numpy())
