@@ -3,16 +3,20 @@
 import json
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from gpudrop.backend.offload.parts import NO_PART, GivenOffload
 from gpudrop.backend.select import select
 from gpudrop.base import checks, disk
 from gpudrop.base.checks import AnyPath, Paths, TemplateOptions, as_paths
 from gpudrop.base.errors import InputError
+from gpudrop.base.records import digest
 from gpudrop.base.rng import check_word
 from gpudrop.checkpoints.models import open_model
 from gpudrop.checkpoints.stored import StoredModel
@@ -22,6 +26,7 @@ from gpudrop.data.read.records import ASKING
 from gpudrop.data.read.sets import VALIDATION
 from gpudrop.data.tokenize.vocabulary import templated
 from gpudrop.flags import DEFAULT_ANSWER_TOKENS
+from gpudrop.inference.answer_file import AnswerFile, Made
 from gpudrop.inference.evaluation import finder_for
 from gpudrop.inference.loading import Use, decoder_for, generating
 from gpudrop.inference.sampling import Turns
@@ -30,11 +35,14 @@ from gpudrop.memory.footprint import of_inference
 from gpudrop.model.architecture import Architecture
 from gpudrop.model.code import GivenCode
 from gpudrop.model.decoding import Sampling
-from gpudrop.model.generation import Answer, Prompt, TextGenerator
+from gpudrop.model.generation import Prompt, TextGenerator
 from gpudrop.training.rewards import GivenReward, Rewards, Scores, total
+from gpudrop.version import __version__
 
 _MOST_ROWS, _OFFLOADED_ROWS = 64, 8
 _CPU_ROOM = 2 * GB  # for the rows beyond the first
+# The answers of each row in a batch. At a batch's end rows stand idle, which costs a CPU little.
+_CPU_ROUNDS, _CARD_ROUNDS = 4, 32
 
 
 @dataclass(frozen=True)
@@ -83,12 +91,13 @@ def generate(
 ) -> Answers:
     """Answer each record of some data, `rows` of them at a time. Each is added to `out` once those before it are.
 
+    After a stop, the same call goes on from the last whole batch.
     A setting for sampling that is None is the model's own, if it has one. `progress` is told the answers done.
     """
     most, seed = checks.whole("max_tokens", max_tokens), check_word("seed", seed)
     if rows is not None:
         rows = checks.whole("rows", rows, most=2**12)
-    write = _writer(out)
+    file = None if out is None else AnswerFile(Path(out))
     stored = open_model(model, base)
     architecture = stored.architecture(code, quantize).for_inference(stored.full_context)
     tokenizer = templated(stored.tokenizer(), chat_template, template_option)
@@ -101,51 +110,50 @@ def generate(
     questions = read_questions(files, tokenizer)
     longest = _longest(questions, architecture.config.context)
     rewards = None if reward is None else Rewards(reward, questions)
-    write(b"")  # a file that cannot be written says so before the model is loaded
 
     capacity = min(longest + most - 1, architecture.config.context)
     use = partial(generating, sampling, longest, capacity)
     rows = min(rows or _rows_for(use, stored, architecture, device, dtype), len(questions))
-    decoder = decoder_for(use(rows=rows), stored, architecture, device, dtype, offload, host_memory)
-    turns = Turns(tokenizer)
-    generator = TextGenerator(
-        decoder.network, sampling, turns.is_over, rows=rows, capacity=capacity, narrows=True
-    )
-    prompts = (Prompt(one.ids, most, number) for number, one in enumerate(questions))
-    answers = _in_order(generator.answers(prompts, seed), len(questions), progress or unwatched)
+    prompts = [Prompt(one.ids, most, number) for number, one in enumerate(questions)]
+    turns, backend = Turns(tokenizer), select(device)
     records, scores, tokens, cut_short = [], list[Scores](), 0, 0
-    for question, answer in zip(questions, answers, strict=True):
-        text = turns.text(answer.ids)
-        record = question.record | {"generated": text}
-        if rewards is not None:
-            scores += rewards.of(question, [text], [answer.ids])
-            record["reward"] = total(scores[-1])
-        write(json.dumps(record, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n")
-        records.append(record)
-        tokens, cut_short = tokens + len(answer.ids), cut_short + (not answer.ended)
-    if out is not None:
-        with disk.failing_to("write", Path(out)):
-            disk.sync(Path(out))
-            disk.sync(Path(out).parent)
+    with ExitStack() as stack:
+        if file is not None:  # one that cannot be written says so before the model is loaded
+            model_is = [stored.reference.identity, architecture.facts, stored.dtype_on(backend, dtype)]
+            asked = [digest(one.ids.tolist()) for one in prompts]
+            job = [
+                __version__,
+                backend.description,
+                model_is,
+                tokenizer.description,
+                asked,
+                sampling,
+                most,
+                seed,
+                rows,
+            ]
+            stack.enter_context(file.writing(digest(msgspec.to_builtins(job))))
+        network = decoder_for(
+            use(rows=rows), stored, architecture, device, dtype, offload, host_memory
+        ).network
+        generator = partial(
+            TextGenerator, network, sampling, turns.is_over, rows=rows, capacity=capacity, narrows=True
+        )
+        each = rows * (_CPU_ROUNDS if backend.card is None else _CARD_ROUNDS)
+        answers = _in_order(generator, prompts, seed, each, file, progress or unwatched)
+        for question, (ids, ended) in zip(questions, answers, strict=True):
+            text = turns.text(ids)
+            record = question.record | {"generated": text}
+            if rewards is not None:
+                scores += rewards.of(question, [text], [ids])
+                record["reward"] = total(scores[-1])
+            if file is not None:
+                line = json.dumps(record, ensure_ascii=False, default=str)
+                disk.append(file.path, line.encode(errors="backslashreplace") + b"\n")
+            records.append(record)
+            tokens, cut_short = tokens + len(ids), cut_short + (not ended)
     means = {name: _mean(one[name] for one in scores) for name in next(iter(scores), ())}
     return Answers(records, tokens, cut_short, _mean(map(total, scores)), means)
-
-
-def _writer(out: AnyPath | None) -> Callable[[bytes], None]:
-    if out is None:
-        return lambda line: None
-    path = Path(out)
-    with disk.failing_to("write", path):
-        if path.exists() and (not path.is_file() or path.stat().st_size):
-            raise InputError(f"{path} exists already; delete it, or give another --out")
-
-    def write(line: bytes) -> None:
-        if not line:
-            with disk.failing_to("write", path):
-                disk.make_folder(path.absolute().parent)
-        disk.append(path, line)
-
-    return write
 
 
 def _longest(questions: Sequence[Question], context: int) -> int:
@@ -182,15 +190,30 @@ def _rows_for(
     return rows
 
 
-def _in_order(answers: Iterable[Answer], count: int, progress: Progress) -> Iterator[Answer]:
-    early, given = {}, 0
-    progress(0, count)
-    for done, answer in enumerate(answers, 1):
-        early[answer.prompt.number] = answer
-        while given in early:
-            yield early.pop(given)
-            given += 1
-        progress(done, count)
+def _in_order(
+    generator: Callable[[], TextGenerator],
+    prompts: Sequence[Prompt],
+    seed: int,
+    each: int,
+    file: AnswerFile | None,
+    progress: Progress,
+) -> Iterator[Made]:
+    """An answer's rounding may depend on the others. So `each` so many begin anew, and a later call can begin there."""
+    progress(0, len(prompts))
+    for first in range(0, len(prompts), each):
+        if file is not None and first in file.batches:
+            yield from file.batches[first]
+            progress(first + len(file.batches[first]), len(prompts))
+            continue
+        made, given = dict[int, Made](), first
+        for answer in generator().answers(prompts[first : first + each], seed):
+            made[answer.prompt.number] = answer.ids, answer.ended
+            while given in made:
+                yield made[given]
+                given += 1
+            progress(first + len(made), len(prompts))
+        if file is not None:
+            file.note(first, [made[number] for number in sorted(made)])
 
 
 def _mean(scores: Iterable[float | None]) -> float | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from gpudrop.data.questions import read_questions
 from gpudrop.data.read.finding import Finder
 from gpudrop.data.read.records import ASKING, Fields
 from gpudrop.inference.sampling import Turns
+from gpudrop.model.generation import TextGenerator
 from gpudrop.training.rewards import Rewards
 from tests.data.tools import chat, jsonl, write
 from tests.formats.tools import TEMPLATE, write_base
@@ -119,6 +121,35 @@ def test_what_is_written_survives_ctrl_c():
     with pytest.raises(KeyboardInterrupt):
         gd.generate("base", data, out="b.jsonl", rows=1, progress=progress, **BRIEF)
     assert lines("b.jsonl") == gd.generate("base", data, rows=1, **BRIEF).records[:2]
+
+
+def test_the_same_command_goes_on_after_a_stop_to_the_same_bytes(monkeypatch):
+    data = write(Path("a.jsonl"), jsonl({"prompt": "the " * (1 + n % 3), "answer": "a"} for n in range(20)))
+    generate = partial(gd.generate, "base", data, rows=2, reward="exact", **BRIEF)
+    whole, out, asked, answers = generate(out="whole.jsonl"), Path("out.jsonl"), [], TextGenerator.answers
+
+    def stop(done, total):
+        if done == 19:
+            raise KeyboardInterrupt
+
+    def watched(self, prompts, seed):
+        asked.extend(prompt.number for prompt in prompts)
+        return answers(self, prompts, seed)
+
+    with pytest.raises(KeyboardInterrupt):
+        generate(out=out, progress=stop)
+    left = out.read_bytes()
+    with pytest.raises(gd.InputError, match="exists already"):
+        generate(out=out, seed=1)
+    assert out.read_bytes() == left
+    notes = Path("out.jsonl.partial/answers")
+    notes.write_bytes(notes.read_bytes().replace(b"\n[8, [[[", b"\n[8, [[[1"))
+    monkeypatch.setattr(TextGenerator, "answers", watched)
+    assert generate(out=out) == whole
+    assert (asked, out.read_bytes()) == ([*range(8, 20)], Path("whole.jsonl").read_bytes())
+    assert list(Path().glob("*.partial")) == []
+    with pytest.raises(gd.InputError, match="exists already"):
+        generate(out=out)
 
 
 def test_an_answer_is_over_at_a_tag_of_several_tokens():
