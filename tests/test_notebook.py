@@ -27,6 +27,13 @@ def test_its_check_is_the_short_one():
     assert sum(gpu_check.LIMITS[gpu_check.STEPS[step]] for step in steps) <= 600
 
 
+def test_with_no_repository_it_stops_before_it_runs_anything(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(subprocess, "Popen")
+    with pytest.raises(ValueError, match="REPOSITORY is empty: put gpudrop's git address"):
+        exec("\n".join([PARAMETERS, *CODE]), {})
+
+
 @pytest.mark.wheel
 def test_it_goes_from_the_last_commit_to_a_gguf_file_and_a_result_to_send(tmp_path):
     venv, content = tmp_path / "venv", tmp_path / "content"
