@@ -57,8 +57,9 @@ def evaluate(
     if json:
         terminal.json_result(score)
     else:
+        sources = (f"  DATA {n:<8}{terminal.figure(loss)}\n" for n, loss in enumerate(score.by_source, 1))
         terminal.result(
-            f"loss           {score.loss:.4f}\n"
+            f"loss           {score.loss:.4f}\n{''.join(sources)}"
             f"perplexity     {score.perplexity:.4f}\n"
             f"bits per byte  {terminal.figure(score.bits_per_byte)}\n"
             f"targets        {score.targets:,}"
@@ -166,7 +167,10 @@ def generate(
     data: Annotated[list[Path], typer.Argument(metavar="DATA", help="Files, folders or globs of prompts.")],
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.jsonl", help="A new file, for each record with its `generated` answer."),
+        typer.Option(
+            metavar="FILE.jsonl",
+            help="A new file, for each record with its `generated` answer. If it is stopped, the same command goes on.",
+        ),
     ] = None,
     reward: Annotated[
         str | None,

@@ -173,10 +173,7 @@ class Splits(NamedTuple):
         """One for each source of a mix, if they gave it, and else the split as it is."""
         if self.validation is None:
             return []
-        if self.mix is None or not any(self.mix.held_out):
-            return [self.validation]
-        bounds = itertools.pairwise([0, *itertools.accumulate(self.mix.held_out)])
-        return [Stretches(np.array([first]), np.array([end])).of(self.validation) for first, end in bounds]
+        return in_sources(self.validation, self.mix.held_out if self.mix else ())
 
     def source(self, position: int, tokenizer: Tokenizer) -> tuple[str, int]:
         """The file and the line that a training token came from."""
@@ -326,8 +323,21 @@ def _by_argument(whole: Prepared, counts: Sequence[int]) -> list[HostArray]:
     return [np.arange(whole.documents(first).start, whole.documents(end - 1).stop) for first, end in files]
 
 
-def _mix_of(whole: Prepared, kept: Stretches, held: Stretches, counts: Sequence[int], mix: str) -> Mix:
+def in_sources(validation: Corpus, held_out: Sequence[int]) -> list[Corpus]:
+    """Cut by the tokens that each source of a mix holds out, if any does."""
+    if not any(held_out):
+        return [validation]
+    bounds = itertools.pairwise([0, *itertools.accumulate(held_out)])
+    return [Stretches(np.array([first]), np.array([end])).of(validation) for first, end in bounds]
+
+
+def shares_of(mix: str) -> list[Fraction]:
     shares = list(map(Fraction, mix.split(",")))
+    return [share / sum(shares) for share in shares]
+
+
+def _mix_of(whole: Prepared, kept: Stretches, held: Stretches, counts: Sequence[int], mix: str) -> Mix:
+    shares = shares_of(mix)
     if len(shares) != len(counts):
         raise InputError(
             f"the mix has {len(shares)} shares for {len(counts)} DATA; give --mix one for each, or --mix none"
@@ -336,7 +346,7 @@ def _mix_of(whole: Prepared, kept: Stretches, held: Stretches, counts: Sequence[
     ends = [ends[files] for files in itertools.accumulate(counts)]
     bounds = list(itertools.pairwise([0, *ends]))
     return Mix(
-        [share / sum(shares) for share in shares],
+        shares,
         ends,
         [kept.between(*own).of(whole.corpus) for own in bounds],
         [len(held.between(*own)) for own in bounds],

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 
 from gpudrop.backend.offload.parts import GivenOffload
 from gpudrop.backend.ops import IGNORE
@@ -18,7 +19,7 @@ from gpudrop.data.read.files import Progress, unwatched
 from gpudrop.data.read.finding import Finder
 from gpudrop.data.read.records import Fields
 from gpudrop.data.read.sets import VALIDATION
-from gpudrop.data.splits import context_for, within
+from gpudrop.data.splits import context_for, in_sources, shares_of, within
 from gpudrop.data.store import prepare
 from gpudrop.data.tokenize.vocabulary import templated
 from gpudrop.flags import check_setting
@@ -26,17 +27,21 @@ from gpudrop.inference.loading import decoder_for, evaluating
 from gpudrop.model.batch import Batch
 from gpudrop.model.code import GivenCode
 from gpudrop.training.objective import CROSS_ENTROPY
-from gpudrop.training.passes import evaluate
+from gpudrop.training.passes import Evaluation, evaluate
 
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """`loss` is the mean over `targets` tokens, in nats. There is no `bits_per_byte` without a tokenizer."""
+    """`loss` is the mean over `targets` tokens, in nats. There is no `bits_per_byte` without a tokenizer.
+
+    Of a mix's own validation split, it is the mean of the losses `by_source`, weighted by their shares.
+    """
 
     loss: float
     perplexity: float
     bits_per_byte: float | None
     targets: int
+    by_source: tuple[float | None, ...] = ()
 
 
 def score(
@@ -114,20 +119,33 @@ def score(
         offload,
         host_memory,
     )
-    predicted = 0
+    parts, shares = [corpus], [1.0]
+    if stored.run is not None and not files:
+        recipe = stored.run.record.recipe.data
+        parts = in_sources(corpus, [held for _, held in recipe.by_source or ()])
+        if recipe.mix and len(parts) > 1:
+            shares = list(map(float, shares_of(recipe.mix)))
+    scored = {number: part for number, part in enumerate(parts) if part.targets}
+    done, total, predicted = 0, sum(part.targets for part in parts), dict.fromkeys(scored, 0)
 
-    def batches() -> Iterator[Batch]:
-        nonlocal predicted
-        done = 0
-        for batch in in_order(corpus, rows=rows, context=length):
-            (progress or unwatched)(done, corpus.targets)
+    def batches(number: int) -> Iterator[Batch]:
+        nonlocal done
+        for batch in in_order(parts[number], rows=rows, context=length):
+            (progress or unwatched)(done, total)
             yield batch
             done += batch.count
-            predicted += int(tokenizer.byte_counts[batch.targets[batch.targets != IGNORE]].sum())
+            predicted[number] += int(tokenizer.byte_counts[batch.targets[batch.targets != IGNORE]].sum())
 
-    result = evaluate(decoder, batches(), objective=CROSS_ENTROPY)
-    bits = result.loss * result.targets / math.log(2)
-    return Score(result.loss, result.perplexity, bits / predicted if predicted else None, result.targets)
+    losses = {number: evaluate(decoder, batches(number), objective=CROSS_ENTROPY).loss for number in scored}
+    weights = [shares[number] for number in scored]
+    result = Evaluation(fmean(losses.values(), weights), done)
+    size = fmean(
+        [predicted[number] / part.targets for number, part in scored.items()], weights
+    )  # of a target
+    by_source = tuple(map(losses.get, range(len(parts)))) if len(parts) > 1 else ()
+    return Score(
+        result.loss, result.perplexity, result.loss / math.log(2) / size if size else None, done, by_source
+    )
 
 
 def finder_for(

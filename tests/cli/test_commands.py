@@ -32,7 +32,7 @@ def test_train_eval_and_sample_work_together(gpudrop, device):
     )
 
     score = json.loads(gpudrop(f"eval run --json --device {device}").out)
-    assert list(score) == ["loss", "perplexity", "bits_per_byte", "targets"]
+    assert list(score) == ["loss", "perplexity", "bits_per_byte", "targets", "by_source"]
     assert (score["loss"], score["targets"]) == (lines[-1]["val_loss"], 83)
     assert f"{score['bits_per_byte']:.4f}" in gpudrop(f"eval run --device {device}").out
 

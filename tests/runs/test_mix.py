@@ -102,6 +102,10 @@ def test_each_source_is_validated_and_they_count_by_their_shares(grouped, source
         held = write(tmp_path / "held.txt", text[int(len(text) * 0.8) :])
         assert last[f"val_loss/{number}"] == pytest.approx(gd.score(run, held, device="cpu").loss, rel=1e-6)
     assert last["val_loss"] == pytest.approx(0.7 * last["val_loss/1"] + 0.3 * last["val_loss/2"])
+    score = gd.score(run, device="cpu")
+    assert (score.loss, *score.by_source) == (last["val_loss"], last["val_loss/1"], last["val_loss/2"])
+    assert score.bits_per_byte == pytest.approx(score.loss / np.log(2))
+    assert gd.score(run, sources, device="cpu").by_source == ()
     assert "val_loss/1" not in journal(grouped(sources, mix=[7, 3], val=held, val_fraction=None))[-1]
 
 
