@@ -1,4 +1,4 @@
-// The choice of each row's next token from its logits [rows, vocab], with the bits of gpudrop/backend/cpu/choose.py.
+// The choice of each row's next token from its logits [rows, vocab], with the bits of gpudrop/backend/cpu/decoding.py.
 // A token's odds are a whole number, 2^40 * 2^(factor * (logit - the largest)), so their sums are exact in any order.
 // Its rank is its logit's bits, in an order that compares as the logits do, above `id_bits` that favour the lower id.
 // Top-k and top-p each find a least rank to keep, and the draw an id, by one search that needs no sort.

@@ -1,6 +1,6 @@
 // Muon, on a stack of equal matrices: the momentum, the passes between the products that orthogonalize it, and the step.
 // All but `quintic` take one block a chunk of a matrix, so a matrix's bits do not depend on what else is in the stack.
-// Each operation and its order is that of gpudrop/backend/cpu/muon.py.
+// Each operation and its order is that of gpudrop/backend/cpu/optimizers.py.
 #include "common/checksum.cuh"
 #include "common/chunks.cuh"
 

@@ -1,6 +1,6 @@
 // Optimizer steps over flat buffers, in place, one block a chunk. One launch also divides and clips the gradient,
 // refreshes the 16-bit weights and leaves each chunk's checksum. If the flag is raised, it only takes the checksums.
-// Each operation and its order is that of gpudrop/backend/cpu/optimizer.py, so the bits are the same.
+// Each operation and its order is that of gpudrop/backend/cpu/optimizers.py, so the bits are the same.
 #include "common/checksum.cuh"
 #include "common/chunks.cuh"
 

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 from gpudrop.backend import dtypes, ops
-from gpudrop.backend.cuda.flash_attention import HEAD_SIZES, PASSES
+from gpudrop.backend.cuda.attention import HEAD_SIZES, PASSES
 from gpudrop.backend.ops import Heads, Scoring
 from gpudrop.backend.select import select
 from gpudrop.selfcheck.samples import runs

@@ -19,8 +19,8 @@ from unittest.mock import patch
 
 import gpudrop as gd
 from gpudrop.backend.base import Backend
+from gpudrop.backend.cuda.attention import PASSES
 from gpudrop.backend.cuda.device import C_TYPES, Kernel
-from gpudrop.backend.cuda.flash_attention import PASSES
 from gpudrop.backend.select import select
 from gpudrop.data.tokenize.tokenizer import of_bytes
 from profiling.timing import is_emulated

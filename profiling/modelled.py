@@ -23,8 +23,8 @@ from gpudrop.backend import watch
 from gpudrop.backend.array import Array
 from gpudrop.backend.base import implementation
 from gpudrop.backend.cuda.device import Argument, DryLauncher, Grid, Kernel
-from gpudrop.backend.cuda.dropped_matmul import form_for
-from gpudrop.backend.cuda.int8 import KEPT_COLUMNS
+from gpudrop.backend.cuda.products import form_for
+from gpudrop.backend.cuda.quantized import KEPT_COLUMNS
 from gpudrop.backend.dry import DryBackend
 from gpudrop.backend.dtypes import INT8
 from gpudrop.backend.offload.parts import NO_PART, spelled
@@ -57,7 +57,8 @@ LAUNCH_SECONDS = 2e-6
 _ITEMIZED = {
     "dropped_matmul": ("Adapters", PRODUCTS_REACH),
     "convolution": ("Recurrence", ATTENTION_REACHES),
-    "delta": ("Recurrence", ATTENTION_REACHES),
+    "document_marks": ("Recurrence", ATTENTION_REACHES),
+    "delta_rule": ("Recurrence", ATTENTION_REACHES),
 }
 # The most instructions in these kernels' loops for each element of a mask, up to rank 16 and beyond it.
 MASK_INSTRUCTIONS = {"dropped_matmul": (34, 41), "dropped_matmul_backward": (40, 50)}
@@ -223,10 +224,10 @@ class _Clocked(DryBackend):
         self._rank = spec.model.adapter.rank if spec.model.adapter else 0
 
     def run(self, op: Op, arguments: dict[str, Any]) -> None:
-        if op.family in _ITEMIZED and not self.in_dry_run:
+        if _forward(op) in _ITEMIZED and not self.in_dry_run:
             self._run_itemized(op, arguments)
             return
-        if op.family == "int8" and not self.in_dry_run:
+        if _forward(op) == "int8_matmul" and not self.in_dry_run:
             int8 = _Int8(self.card, rates=self._rates)
             implementation(self.name, op)(int8, **arguments)
             for cost in int8.costs:
@@ -246,7 +247,7 @@ class _Clocked(DryBackend):
     def _run_itemized(self, op: Op, arguments: dict[str, Any]) -> None:
         launcher = _Itemized(self.card, rank=self._rank)
         implementation(self.name, op)(launcher, **arguments)
-        kind, reach = _ITEMIZED[op.family]
+        kind, reach = _ITEMIZED[_forward(op)]
         for flops, nbytes, integers in launcher.costs:
             computing = flops / (reach * self._rates.flops) + integers / self._rates.integers
             self._spend(kind, computing, nbytes, 1)
@@ -269,8 +270,13 @@ class _Clocked(DryBackend):
             # The adapters of query, key and value share a product, which is still thin.
             is_thin = min(*arguments["a"].shape[-2:], *arguments["out"].shape[-2:]) <= 3 * self._rank
             return "Adapters" if is_thin else "Blocks' products"
-        by_family = {"attention": "Attention", "low_rank": "Adapters", "dequantize": "Converting"}
-        return by_family.get(op.family, "The rest")
+        if _forward(op) == "low_rank":
+            return "Adapters"
+        return {"attention": "Attention", "quantized": "Converting"}.get(op.family, "The rest")
+
+
+def _forward(op: Op) -> str:
+    return op.name.removesuffix("_backward")
 
 
 def _attention_flops(op: Op, arguments: Mapping[str, Any]) -> int:

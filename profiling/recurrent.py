@@ -7,7 +7,7 @@ FLOPs. All else, float32 products too, counts as instructions, which are taken t
 from typing import Any
 
 from gpudrop.backend.array import Array
-from gpudrop.backend.cuda.convolution import RUN
+from gpudrop.backend.cuda.recurrent import RUN
 from gpudrop.backend.ops import DELTA_CHUNK as C
 from gpudrop.backend.ops import WIDEST_DELTA_HEAD as KEYS
 

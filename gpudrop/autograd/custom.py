@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from gpudrop.autograd.recording import record
 from gpudrop.autograd.slot import Slot
 from gpudrop.autograd.tensor import Tensor
-from gpudrop.backend.allocator import ALIGNMENT
-from gpudrop.backend.array import Array
+from gpudrop.backend.array import ALIGNMENT, Array
 from gpudrop.base.errors import InputError
 
 

@@ -17,8 +17,8 @@ from gpudrop.base.errors import InputError
 
 _MOST_THREADS = 1024
 
-# It is not in the table, since it has no formula to be checked against.
-_run = runner(Op("launch", "own_kernel", ("kernel", "outputs", "geometry"), writes=(), updates=()))
+# It is not in the table, since it has no formula to be checked against. Each backend has it in its `backend.py`.
+_run = runner(Op("launch", "backend", ("kernel", "outputs", "geometry"), writes=(), updates=()))
 
 
 class _Output(Tensor):

@@ -19,8 +19,8 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import DType, HostArray, wide
+from gpudrop.backend.offload.pager import in_pieces
 from gpudrop.backend.offload.parts import NO_PART, Offload
-from gpudrop.backend.offload.pieces import in_pieces
 from gpudrop.base.errors import InputError, StateError
 
 # These numbers name things and never touch a result. They start at random so that a ticket from another

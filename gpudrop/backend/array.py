@@ -11,6 +11,8 @@ from gpudrop.backend.dtypes import DType, HostArray
 
 Shape = tuple[int, ...]
 
+ALIGNMENT = 256  # of every allocation, in bytes
+
 
 class Owner(Protocol):
     """The part of a `Backend` that is reached through its arrays: memory, and the transfers to and from it."""

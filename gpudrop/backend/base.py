@@ -14,14 +14,12 @@ from typing import Any, NoReturn, cast
 import numpy as np
 
 from gpudrop.backend import dtypes
-from gpudrop.backend.allocator import ALIGNMENT
-from gpudrop.backend.array import Array, HostMemory, Shape
+from gpudrop.backend.array import ALIGNMENT, Array, HostMemory, Shape
 from gpudrop.backend.card import Card
 from gpudrop.backend.dtypes import DType, HostArray
 from gpudrop.backend.graphs import Graphs
-from gpudrop.backend.offload.pager import Pager
+from gpudrop.backend.offload.pager import Pager, in_pieces
 from gpudrop.backend.offload.parts import NO_PART, Offload
-from gpudrop.backend.offload.pieces import in_pieces
 from gpudrop.backend.offload.schedule import Schedule, Use, Uses
 from gpudrop.backend.scratch import Scratch
 from gpudrop.backend.table import Op

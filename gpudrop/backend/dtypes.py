@@ -33,3 +33,13 @@ def parse(dtype: object) -> DType:
 def wide(dtype: DType) -> DType:
     """The type of master weights, gradients, statistics and the residual stream."""
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
+
+
+def widen(x: HostArray) -> HostArray:
+    """`x` in its wide dtype, or itself if it is wide. NumPy only stores 16 bits: an op widens, and rounds once."""
+    return x.astype(wide(x.dtype), copy=False)
+
+
+def workspace(out: HostArray) -> HostArray:
+    """Where to compute `out`: in itself if it is wide. `out[...] = result` then rounds, or costs nothing."""
+    return out if out.dtype == wide(out.dtype) else np.empty(out.shape, wide(out.dtype))

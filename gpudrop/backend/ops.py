@@ -1,5 +1,7 @@
 """The table of ops: the whole seam between the model and the backends.
 
+The ops stand family by family. A family names the module of `cpu/`, and of `cuda/`, that implements its ops.
+
 An op allocates no result: the caller passes the arrays that it fills. Each backend implements every op.
 `T` is the dtype that the op runs in and `W` its wide partner; arithmetic is in `W`, rounded once on the way
 out. Whatever changes from step to step (tokens, cursor, rate) is an array, so launches depend on shapes alone.
@@ -105,7 +107,7 @@ def each_adapter(adapters: int, rank: int, mask: Mask, stride: int) -> Iterator[
         yield slice(index * rank, (index + 1) * rank), Mask(mask.key, mask.offset + index * stride)
 
 
-@op("matmul", updates="out")
+@op("products", updates="out")
 def matmul(
     a: Array, b: Array, out: Array, transpose_a: bool = False, transpose_b: bool = False, add: bool = False
 ) -> None:
@@ -115,7 +117,23 @@ def matmul(
     """
 
 
-@op("dropped_matmul", writes="low", updates="flag")
+@op("products", writes="out")
+def low_rank(low: Array, b: Array, scales: Array, out: Array) -> None:
+    """Each adapter's columns of `out` are `scale * low.T @ b.T`, of its own rows of `low` and of `b`; others are 0.
+
+    `low` is `[adapters * rank, tokens]` and `b` is `[out, rank]`, in T. `scales` `[out, adapters, 1]` (W) has each
+    adapter's scale at its outputs, which are one run after those of the adapter before, and 0 elsewhere.
+    """
+
+
+@op("products", writes="dlow db")
+def low_rank_backward(
+    dout: Array, low: Array, b: Array, scales: Array, dlow: Array, db: Array | None = None
+) -> None:
+    """The gradient of `low_rank`. `db` is W."""
+
+
+@op("products", writes="low", updates="flag")
 def dropped_matmul(
     x: Array,
     a: Array,
@@ -133,7 +151,7 @@ def dropped_matmul(
     """
 
 
-@op("dropped_matmul", writes="dx", updates="da")
+@op("products", writes="dx", updates="da")
 def dropped_matmul_backward(
     dlow: Array,
     x: Array | None,
@@ -152,23 +170,7 @@ def dropped_matmul_backward(
     """
 
 
-@op("low_rank", writes="out")
-def low_rank(low: Array, b: Array, scales: Array, out: Array) -> None:
-    """Each adapter's columns of `out` are `scale * low.T @ b.T`, of its own rows of `low` and of `b`; others are 0.
-
-    `low` is `[adapters * rank, tokens]` and `b` is `[out, rank]`, in T. `scales` `[out, adapters, 1]` (W) has each
-    adapter's scale at its outputs, which are one run after those of the adapter before, and 0 elsewhere.
-    """
-
-
-@op("low_rank", writes="dlow db")
-def low_rank_backward(
-    dout: Array, low: Array, b: Array, scales: Array, dlow: Array, db: Array | None = None
-) -> None:
-    """The gradient of `low_rank`. `db` is W."""
-
-
-@op("dequantize", writes="out")
+@op("quantized", writes="out")
 def dequantize(
     codes: Array, maxima: Array, nested: Array | None, tables: Array, out: Array, halves: Halves
 ) -> None:
@@ -179,7 +181,7 @@ def dequantize(
     """
 
 
-@op("dequantize", updates="out")
+@op("quantized", updates="out")
 def nf4_matmul(
     x: Array,
     codes: Array,
@@ -194,7 +196,7 @@ def nf4_matmul(
     """`out[:, columns] = x @ matrix.T`, or with `add`, `+=`, for the matrix of `dequantize`. It suits a few tokens."""
 
 
-@op("int8", writes="out")
+@op("quantized", writes="out")
 def int8_matmul(
     x: Array,
     codes: Array,
@@ -212,7 +214,7 @@ def int8_matmul(
     """
 
 
-@op("int8", updates="dx")
+@op("quantized", updates="dx")
 def int8_matmul_backward(
     dy: Array,
     codes: Array,
@@ -223,145 +225,6 @@ def int8_matmul_backward(
     add: bool = False,
 ) -> None:
     """`dx = (q((dy @ H) * factors) @ codes) @ H`, plus any `dlow.T @ a`. With `add`, it is added to `dx`."""
-
-
-@op("embedding", writes="out", updates="flag", gathers="table")
-def embedding(
-    table: Array,
-    ids: Array,
-    out: Array,
-    cursor: Array | None = None,
-    mask: Mask | None = None,
-    flag: Array | None = None,
-) -> None:
-    """`out[n] = table[ids[n]]`, in W, from a table in T or W. Given a mask, `out` is then as `dropout` leaves it."""
-
-
-@op("embedding", updates="dtable")
-def embedding_backward(
-    dout: Array,
-    ids: Array,
-    order: Array,
-    bucket_ends: Array,
-    dtable: Array,
-    cursor: Array | None = None,
-    mask: Mask | None = None,
-) -> None:
-    """`dtable[ids[n]] += (dout * mask)[n]`.
-
-    `order` sorts `ids` stably. Where a run of equal ids begins in it, `bucket_ends` holds the run's end;
-    elsewhere 0.
-    """
-
-
-@op("dropout", writes="out")
-def dropout_mask(out: Array, cursor: Array, mask: Mask) -> None:
-    """The multiplier itself, in W."""
-
-
-@op("dropout", writes="y", updates="flag")
-def dropout(x: Array, y: Array, cursor: Array, mask: Mask, flag: Array | None = None) -> None:
-    """`y = x * mask`. The `flag`, one float64, becomes 1 if `y` is not finite."""
-
-
-@op("dropout", updates="flag")
-def flag_nonfinite(x: Array, flag: Array) -> None:
-    """The `flag` becomes 1 if `x` is not finite."""
-
-
-@op("rmsnorm", writes="y rstd total mean", updates="flag")
-def rmsnorm(
-    x: Array,
-    gain: Array,
-    y: Array,
-    rstd: Array,
-    eps: float,
-    branch: Array | None = None,
-    total: Array | None = None,
-    cursor: Array | None = None,
-    mask: Mask | None = None,
-    flag: Array | None = None,
-    mean: Array | None = None,
-    bias: Array | None = None,
-    branch_bias: Array | None = None,
-) -> None:
-    """`total = x + dropout(branch + branch_bias)`, then `y = total * rstd * gain + bias`, with the separate ops' bits.
-
-    `y` and `branch` are `[rows, width]` in T, the rest W. With no branch, `x` itself is normalised, and may be T.
-    Given `mean`, it is a layer norm: each row's mean is written there, and first taken off the total.
-    """
-
-
-@op("rmsnorm", writes="dx dbranch", updates="dgain dbias dbranch_bias")
-def rmsnorm_backward(
-    dy: Array,
-    total: Array,
-    gain: Array,
-    rstd: Array,
-    dx: Array,
-    dgain: Array | None,
-    dtotal: Array | None = None,
-    dbranch: Array | None = None,
-    cursor: Array | None = None,
-    mask: Mask | None = None,
-    add: bool = False,
-    mean: Array | None = None,
-    dbias: Array | None = None,
-    dbranch_bias: Array | None = None,
-) -> None:
-    """`dx` is the norm's gradient plus `dtotal`; `dbranch` is `dx` rounded to T, times the mask.
-
-    The gradients of the gain and the biases, where they are wanted, are overwritten or, with `add`, added to.
-    """
-
-
-@op("rope", writes="out")
-def rope(x: Array, positions: Array, cos_sin: Array, out: Array, rotated: int, inverse: bool = False) -> None:
-    """Rotate adjacent pairs in the first `rotated` columns of `x` `[rows, heads * size]`; copy the rest.
-
-    Row `p` of `cos_sin` (W) holds the cosine and sine of each of a head's pairs at position `p`.
-    The inverse rotation is the gradient.
-    """
-
-
-@op("qkv", writes="out")
-def qkv(
-    x: Array,
-    out: Array,
-    heads: Heads,
-    positions: Array | None = None,
-    cos_sin: Array | None = None,
-    bias: Array | None = None,
-    query_gain: Array | None = None,
-    key_gain: Array | None = None,
-    eps: float = 0.0,
-    value_norm: bool = False,
-) -> None:
-    """Add the `bias`, take the RMS norm of each query and key, and turn those as `rope` does. Each step is optional.
-
-    With the norms, `value_norm` is one of each value too, with no gain. There may be no keys and values at all.
-    """
-
-
-@op("qkv", writes="dx", updates="dbias dquery_gain dkey_gain")
-def qkv_backward(
-    dout: Array,
-    dx: Array,
-    heads: Heads,
-    positions: Array | None = None,
-    cos_sin: Array | None = None,
-    bias: Array | None = None,
-    query_gain: Array | None = None,
-    key_gain: Array | None = None,
-    eps: float = 0.0,
-    value_norm: bool = False,
-    x: Array | None = None,
-    dbias: Array | None = None,
-    dquery_gain: Array | None = None,
-    dkey_gain: Array | None = None,
-    add: bool = False,
-) -> None:
-    """The gradient of `qkv`. Only the norms need `x`. `add` is as for `rmsnorm_backward`."""
 
 
 @op("attention", writes="out lse")
@@ -401,7 +264,7 @@ def attention_backward(
     """The gradient of `attention`."""
 
 
-@op("decode", updates="cache")
+@op("decoding", updates="cache")
 def cache_store(qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
     """Copy each token's keys and values to `cache` `[batch, places, 2 * kv * size]`, at its position modulo `places`.
 
@@ -409,7 +272,7 @@ def cache_store(qkv: Array, positions: Array, cache: Array, heads: Heads) -> Non
     """
 
 
-@op("decode", writes="out")
+@op("decoding", writes="out")
 def decode(qkv: Array, positions: Array, cache: Array, out: Array, heads: Heads, scoring: Scoring) -> None:
     """Causal attention over the keys in `qkv` and, for the positions before a row's first, those in the `cache`.
 
@@ -417,7 +280,7 @@ def decode(qkv: Array, positions: Array, cache: Array, out: Array, heads: Heads,
     """
 
 
-@op("choose", writes="tokens log_probabilities", updates="logits seen")
+@op("decoding", writes="tokens log_probabilities", updates="logits seen")
 def choose(
     logits: Array,
     words: Array,
@@ -434,7 +297,122 @@ def choose(
     """
 
 
-@op("convolution", writes="out", updates="state")
+@op("rotary", writes="out")
+def rope(x: Array, positions: Array, cos_sin: Array, out: Array, rotated: int, inverse: bool = False) -> None:
+    """Rotate adjacent pairs in the first `rotated` columns of `x` `[rows, heads * size]`; copy the rest.
+
+    Row `p` of `cos_sin` (W) holds the cosine and sine of each of a head's pairs at position `p`.
+    The inverse rotation is the gradient.
+    """
+
+
+@op("rotary", writes="out")
+def qkv(
+    x: Array,
+    out: Array,
+    heads: Heads,
+    positions: Array | None = None,
+    cos_sin: Array | None = None,
+    bias: Array | None = None,
+    query_gain: Array | None = None,
+    key_gain: Array | None = None,
+    eps: float = 0.0,
+    value_norm: bool = False,
+) -> None:
+    """Add the `bias`, take the RMS norm of each query and key, and turn those as `rope` does. Each step is optional.
+
+    With the norms, `value_norm` is one of each value too, with no gain. There may be no keys and values at all.
+    """
+
+
+@op("rotary", writes="dx", updates="dbias dquery_gain dkey_gain")
+def qkv_backward(
+    dout: Array,
+    dx: Array,
+    heads: Heads,
+    positions: Array | None = None,
+    cos_sin: Array | None = None,
+    bias: Array | None = None,
+    query_gain: Array | None = None,
+    key_gain: Array | None = None,
+    eps: float = 0.0,
+    value_norm: bool = False,
+    x: Array | None = None,
+    dbias: Array | None = None,
+    dquery_gain: Array | None = None,
+    dkey_gain: Array | None = None,
+    add: bool = False,
+) -> None:
+    """The gradient of `qkv`. Only the norms need `x`. `add` is as for `rmsnorm_backward`."""
+
+
+@op("norms", writes="y rstd total mean", updates="flag")
+def rmsnorm(
+    x: Array,
+    gain: Array,
+    y: Array,
+    rstd: Array,
+    eps: float,
+    branch: Array | None = None,
+    total: Array | None = None,
+    cursor: Array | None = None,
+    mask: Mask | None = None,
+    flag: Array | None = None,
+    mean: Array | None = None,
+    bias: Array | None = None,
+    branch_bias: Array | None = None,
+) -> None:
+    """`total = x + dropout(branch + branch_bias)`, then `y = total * rstd * gain + bias`, with the separate ops' bits.
+
+    `y` and `branch` are `[rows, width]` in T, the rest W. With no branch, `x` itself is normalised, and may be T.
+    Given `mean`, it is a layer norm: each row's mean is written there, and first taken off the total.
+    """
+
+
+@op("norms", writes="dx dbranch", updates="dgain dbias dbranch_bias")
+def rmsnorm_backward(
+    dy: Array,
+    total: Array,
+    gain: Array,
+    rstd: Array,
+    dx: Array,
+    dgain: Array | None,
+    dtotal: Array | None = None,
+    dbranch: Array | None = None,
+    cursor: Array | None = None,
+    mask: Mask | None = None,
+    add: bool = False,
+    mean: Array | None = None,
+    dbias: Array | None = None,
+    dbranch_bias: Array | None = None,
+) -> None:
+    """`dx` is the norm's gradient plus `dtotal`; `dbranch` is `dx` rounded to T, times the mask.
+
+    The gradients of the gain and the biases, where they are wanted, are overwritten or, with `add`, added to.
+    """
+
+
+@op("norms", writes="y")
+def gated_norm(x: Array, gate: Array, gain: Array, y: Array, eps: float) -> None:
+    """The RMS norm of each row of a matrix, of at most `WIDEST_GATED_HEAD`, times `gain` (W) and `silu(gate)`."""
+
+
+@op("norms", writes="dx dgate", updates="dgain")
+def gated_norm_backward(
+    dy: Array,
+    x: Array,
+    gate: Array,
+    gain: Array,
+    dx: Array,
+    dgate: Array,
+    eps: float,
+    dgain: Array | None = None,
+    add: bool = False,
+) -> None:
+    """The gradient of `gated_norm`. `add` is as for `rmsnorm_backward`."""
+
+
+@op("recurrent", writes="out", updates="state")
 def convolution(
     x: Array,
     weight: Array,
@@ -454,7 +432,7 @@ def convolution(
     """
 
 
-@op("convolution", writes="dx", updates="dweight")
+@op("recurrent", writes="dx", updates="dweight")
 def convolution_backward(
     dout: Array,
     x: Array,
@@ -468,12 +446,12 @@ def convolution_backward(
     """The gradient of `convolution` with no state. `add` is as for `rmsnorm_backward`."""
 
 
-@op("convolution", writes="marks")
+@op("recurrent", writes="marks")
 def document_marks(positions: Array, starts: Array, marks: Array) -> None:
     """`marks` `[3, rows, length]` (W) has each token's position, whether that is above 0, and 1. Padding has zeros."""
 
 
-@op("delta", writes="out", updates="state")
+@op("recurrent", writes="out", updates="state")
 def delta_rule(
     qkv: Array,
     beta_logit: Array,
@@ -493,7 +471,7 @@ def delta_rule(
     """
 
 
-@op("delta", writes="dqkv dbeta_logit dlog_decay")
+@op("recurrent", writes="dqkv dbeta_logit dlog_decay")
 def delta_rule_backward(
     dout: Array,
     qkv: Array,
@@ -507,70 +485,6 @@ def delta_rule_backward(
     heads: DeltaHeads,
 ) -> None:
     """The gradient of `delta_rule` with no state. It makes each chunk's `S` again."""
-
-
-@op("gated_norm", writes="y")
-def gated_norm(x: Array, gate: Array, gain: Array, y: Array, eps: float) -> None:
-    """The RMS norm of each row of a matrix, of at most `WIDEST_GATED_HEAD`, times `gain` (W) and `silu(gate)`."""
-
-
-@op("gated_norm", writes="dx dgate", updates="dgain")
-def gated_norm_backward(
-    dy: Array,
-    x: Array,
-    gate: Array,
-    gain: Array,
-    dx: Array,
-    dgate: Array,
-    eps: float,
-    dgain: Array | None = None,
-    add: bool = False,
-) -> None:
-    """The gradient of `gated_norm`. `add` is as for `rmsnorm_backward`."""
-
-
-@op("swiglu", writes="out")
-def swiglu(gate_up: Array, out: Array, gelu: bool = False, bias: Array | None = None) -> None:
-    """`out = silu(gate) * up`, or the same with GELU, where a row of `gate_up + bias` is the gate and then the up.
-
-    If `gate_up` is only as wide as `out`, there is no up.
-    """
-
-
-@op("swiglu", writes="dgate_up", updates="dbias")
-def swiglu_backward(
-    dout: Array,
-    gate_up: Array,
-    dgate_up: Array,
-    gelu: bool = False,
-    bias: Array | None = None,
-    dbias: Array | None = None,
-    add: bool = False,
-) -> None:
-    """The gradient of `swiglu`. `add` is as for `rmsnorm_backward`."""
-
-
-@op("cross_entropy", writes="losses", updates="logits")
-def cross_entropy(
-    logits: Array,
-    targets: Array,
-    count: Array,
-    losses: Array,
-    vocab: int,
-    upstream: Array | None = None,
-    cap: float | None = None,
-) -> None:
-    """Each row's loss (W) over its first `vocab` logits; 0 where the target is `IGNORE`.
-
-    Given `upstream` (one W), the logits are overwritten with the gradient of `upstream * sum(losses) / count`,
-    which is 0 in the columns past `vocab`. `count` is one int32.
-    With a `cap`, a logit counts as `cap * tanh(logit / cap)`.
-    """
-
-
-@op("cross_entropy", writes="out")
-def mean_loss(losses: Array, count: Array, out: Array) -> None:
-    """`out = sum(losses) / count`, or 0 when the count is 0."""
 
 
 @op("softmax", writes="y")
@@ -616,114 +530,27 @@ def softmax_read(maximum: Array, total: Array, reciprocal: Array, lse: Array) ->
     """A state's `1 / total` and log-sum-exp. For an empty row they are 0 and the minimum of W."""
 
 
-@op("clip", updates="total flag")
-def tally(loss: Array, count: Array, total: Array, flag: Array) -> None:
-    """`total += loss * count`, and the `flag` becomes 1 if that is not finite. Only `loss` is not float64."""
-
-
-@op("clip", writes="squares")
-def sum_squares(gradient: Array, chunks: Array, squares: Array) -> None:
-    """Each chunk's sum of squares, as float64. A row of `chunks` (int64) is `(start, length, decays)`."""
-
-
-@op("clip", writes="verdict", updates="flag")
-def clip_factor(squares: Array, limits: Array, verdict: Array, flag: Array) -> None:
-    """From `limits = (divisor, ceiling)`, write `verdict = (norm, divisor, factor)`, all float64.
-
-    `norm = sqrt(sum(squares)) / divisor` and `factor = min(1, ceiling / norm)`. The `flag` becomes 1 if the
-    norm is not finite.
-    """
-
-
-@op("optimizer", updates="target")
-def fold(source: Array, target: Array) -> None:
-    """`target += source`, for flat W buffers."""
-
-
-@op("optimizer", writes="sums", updates="weights mean square narrow")
-def adamw(
-    weights: Array,
-    gradient: Array,
-    mean: Array,
-    square: Array,
-    chunks: Array,
-    settings: Array,
-    narrow: Array | None = None,
-    verdict: Array | None = None,
-    flag: Array | None = None,
-    sums: Array | None = None,
+@op("softmax", writes="losses", updates="logits")
+def cross_entropy(
+    logits: Array,
+    targets: Array,
+    count: Array,
+    losses: Array,
+    vocab: int,
+    upstream: Array | None = None,
+    cap: float | None = None,
 ) -> None:
-    """One AdamW step over flat W buffers, which also refreshes the 16-bit weights in `narrow`.
+    """Each row's loss (W) over its first `vocab` logits; 0 where the target is `IGNORE`.
 
-    `settings` (float64) is `(rate / (1 - beta1^t), rate * decay, beta1, 1 - beta1, beta2, 1 - beta2,
-    1 / sqrt(1 - beta2^t), eps)`. Given a `verdict`, the step takes `gradient / divisor * factor`, unless the
-    `flag` is raised, which keeps all as it was. A gradient of -0 counts as +0. `sums` gets the `fingerprint` of the
-    weights as the step leaves them.
+    Given `upstream` (one W), the logits are overwritten with the gradient of `upstream * sum(losses) / count`,
+    which is 0 in the columns past `vocab`. `count` is one int32.
+    With a `cap`, a logit counts as `cap * tanh(logit / cap)`.
     """
 
 
-@op("optimizer", writes="sums", updates="weights velocity narrow")
-def sgd(
-    weights: Array,
-    gradient: Array,
-    velocity: Array,
-    chunks: Array,
-    settings: Array,
-    narrow: Array | None = None,
-    verdict: Array | None = None,
-    flag: Array | None = None,
-    sums: Array | None = None,
-) -> None:
-    """As `adamw`, for SGD with `settings = (rate, momentum)`."""
-
-
-@op("muon", writes="direction", updates="momentum")
-def muon_momentum(
-    gradient: Array,
-    momentum: Array,
-    direction: Array,
-    places: Array,
-    settings: Array,
-    verdict: Array | None = None,
-    flag: Array | None = None,
-) -> None:
-    """`momentum = mu * momentum + (1 - mu) * g`, then `direction` is that again. Both are stacks in W.
-
-    Each matrix has a row of `places` (int64): where it starts in the flat `gradient`, where its checksums start, and
-    whether it decays. `settings` (float64) is `(rate, rate * decay, mu, 1 - mu)`. The `verdict` is as for `adamw`.
-    A raised `flag` keeps the momentum, and gives a direction of zeros.
-    """
-
-
-@op("muon", writes="out")
-def orthogonalize(x: Array, out: Array, steps: int) -> None:
-    """Newton and Schulz's iteration, in T, on each matrix of a stack in W. It takes the singular values towards 1.
-
-    A matrix is divided by its Frobenius norm, or by `LEAST_NORM`. A step is `g = x @ x.T`, then
-    `x = (a + b * g + c * g @ g) @ x` by the `QUINTIC`; that of the transpose if there are more rows than columns.
-    """
-
-
-@op("muon", updates="weights narrow sums")
-def muon_step(
-    weights: Array,
-    update: Array,
-    places: Array,
-    settings: Array,
-    scale: float,
-    narrow: Array | None = None,
-    flag: Array | None = None,
-    sums: Array | None = None,
-) -> None:
-    """Decay the matrices at these `places` of the flat `weights`, and take off `rate * scale * update`, a stack in T.
-
-    `places` and `settings` are those of `muon_momentum`, and the rest is as for `adamw`.
-    """
-
-
-@op("fingerprint", writes="sums")
-def fingerprint(weights: Array, chunks: Array, sums: Array) -> None:
-    """For each chunk, the wrapping uint64 sum of its 32-bit words, word `i` times `rng.word(0, i) | 1`."""
+@op("softmax", writes="out")
+def mean_loss(losses: Array, count: Array, out: Array) -> None:
+    """`out = sum(losses) / count`, or 0 when the count is 0."""
 
 
 @op("elementwise", writes="y")
@@ -745,27 +572,77 @@ def binary(a: Array, b: Array, out: Array, kind: Binary) -> None:
     """
 
 
-@op("reduce", writes="out")
-def sum_middle(x: Array, out: Array) -> None:
-    """Sum `x` `[outer, n, inner]` (T) over its middle axis into `out` (W)."""
+@op("elementwise", writes="out")
+def swiglu(gate_up: Array, out: Array, gelu: bool = False, bias: Array | None = None) -> None:
+    """`out = silu(gate) * up`, or the same with GELU, where a row of `gate_up + bias` is the gate and then the up.
+
+    If `gate_up` is only as wide as `out`, there is no up.
+    """
 
 
-@op("reduce", writes="out")
-def document_sums(x: Array, starts: Array, ends: Array, out: Array) -> None:
-    """Each element of `out` is the sum of `x` `[rows, length]` over its document, as `attention` has those. All W."""
+@op("elementwise", writes="dgate_up", updates="dbias")
+def swiglu_backward(
+    dout: Array,
+    gate_up: Array,
+    dgate_up: Array,
+    gelu: bool = False,
+    bias: Array | None = None,
+    dbias: Array | None = None,
+    add: bool = False,
+) -> None:
+    """The gradient of `swiglu`. `add` is as for `rmsnorm_backward`."""
 
 
-@op("reduce", updates="dbias")
-def bias_backward(dy: Array, dbias: Array, add: bool = False) -> None:
-    """The sum of the rows of `dy` (T), with the bits that `rmsnorm_backward` gives a branch's bias."""
+@op("dropout", writes="out")
+def dropout_mask(out: Array, cursor: Array, mask: Mask) -> None:
+    """The multiplier itself, in W."""
 
 
-@op("transpose", writes="out")
+@op("dropout", writes="y", updates="flag")
+def dropout(x: Array, y: Array, cursor: Array, mask: Mask, flag: Array | None = None) -> None:
+    """`y = x * mask`. The `flag`, one float64, becomes 1 if `y` is not finite."""
+
+
+@op("dropout", updates="flag")
+def flag_nonfinite(x: Array, flag: Array) -> None:
+    """The `flag` becomes 1 if `x` is not finite."""
+
+
+@op("layout", writes="out", updates="flag", gathers="table")
+def embedding(
+    table: Array,
+    ids: Array,
+    out: Array,
+    cursor: Array | None = None,
+    mask: Mask | None = None,
+    flag: Array | None = None,
+) -> None:
+    """`out[n] = table[ids[n]]`, in W, from a table in T or W. Given a mask, `out` is then as `dropout` leaves it."""
+
+
+@op("layout", updates="dtable")
+def embedding_backward(
+    dout: Array,
+    ids: Array,
+    order: Array,
+    bucket_ends: Array,
+    dtable: Array,
+    cursor: Array | None = None,
+    mask: Mask | None = None,
+) -> None:
+    """`dtable[ids[n]] += (dout * mask)[n]`.
+
+    `order` sorts `ids` stably. Where a run of equal ids begins in it, `bucket_ends` holds the run's end;
+    elsewhere 0.
+    """
+
+
+@op("layout", writes="out")
 def transpose(x: Array, out: Array) -> None:
     """`out = x.T`, for a matrix."""
 
 
-@op("strided", updates="out")
+@op("layout", updates="out")
 def strided_copy(
     x: Array, out: Array, source: Slices = (), target: Slices = (), axes: Shape | None = None
 ) -> None:
@@ -773,3 +650,128 @@ def strided_copy(
 
     With no `axes`, they stay in order.
     """
+
+
+@op("sums", writes="out")
+def sum_middle(x: Array, out: Array) -> None:
+    """Sum `x` `[outer, n, inner]` (T) over its middle axis into `out` (W)."""
+
+
+@op("sums", writes="out")
+def document_sums(x: Array, starts: Array, ends: Array, out: Array) -> None:
+    """Each element of `out` is the sum of `x` `[rows, length]` over its document, as `attention` has those. All W."""
+
+
+@op("sums", updates="dbias")
+def bias_backward(dy: Array, dbias: Array, add: bool = False) -> None:
+    """The sum of the rows of `dy` (T), with the bits that `rmsnorm_backward` gives a branch's bias."""
+
+
+@op("optimizers", updates="total flag")
+def tally(loss: Array, count: Array, total: Array, flag: Array) -> None:
+    """`total += loss * count`, and the `flag` becomes 1 if that is not finite. Only `loss` is not float64."""
+
+
+@op("optimizers", writes="squares")
+def sum_squares(gradient: Array, chunks: Array, squares: Array) -> None:
+    """Each chunk's sum of squares, as float64. A row of `chunks` (int64) is `(start, length, decays)`."""
+
+
+@op("optimizers", writes="verdict", updates="flag")
+def clip_factor(squares: Array, limits: Array, verdict: Array, flag: Array) -> None:
+    """From `limits = (divisor, ceiling)`, write `verdict = (norm, divisor, factor)`, all float64.
+
+    `norm = sqrt(sum(squares)) / divisor` and `factor = min(1, ceiling / norm)`. The `flag` becomes 1 if the
+    norm is not finite.
+    """
+
+
+@op("optimizers", updates="target")
+def fold(source: Array, target: Array) -> None:
+    """`target += source`, for flat W buffers."""
+
+
+@op("optimizers", writes="sums", updates="weights mean square narrow")
+def adamw(
+    weights: Array,
+    gradient: Array,
+    mean: Array,
+    square: Array,
+    chunks: Array,
+    settings: Array,
+    narrow: Array | None = None,
+    verdict: Array | None = None,
+    flag: Array | None = None,
+    sums: Array | None = None,
+) -> None:
+    """One AdamW step over flat W buffers, which also refreshes the 16-bit weights in `narrow`.
+
+    `settings` (float64) is `(rate / (1 - beta1^t), rate * decay, beta1, 1 - beta1, beta2, 1 - beta2,
+    1 / sqrt(1 - beta2^t), eps)`. Given a `verdict`, the step takes `gradient / divisor * factor`, unless the
+    `flag` is raised, which keeps all as it was. A gradient of -0 counts as +0. `sums` gets the `fingerprint` of the
+    weights as the step leaves them.
+    """
+
+
+@op("optimizers", writes="sums", updates="weights velocity narrow")
+def sgd(
+    weights: Array,
+    gradient: Array,
+    velocity: Array,
+    chunks: Array,
+    settings: Array,
+    narrow: Array | None = None,
+    verdict: Array | None = None,
+    flag: Array | None = None,
+    sums: Array | None = None,
+) -> None:
+    """As `adamw`, for SGD with `settings = (rate, momentum)`."""
+
+
+@op("optimizers", writes="direction", updates="momentum")
+def muon_momentum(
+    gradient: Array,
+    momentum: Array,
+    direction: Array,
+    places: Array,
+    settings: Array,
+    verdict: Array | None = None,
+    flag: Array | None = None,
+) -> None:
+    """`momentum = mu * momentum + (1 - mu) * g`, then `direction` is that again. Both are stacks in W.
+
+    Each matrix has a row of `places` (int64): where it starts in the flat `gradient`, where its checksums start, and
+    whether it decays. `settings` (float64) is `(rate, rate * decay, mu, 1 - mu)`. The `verdict` is as for `adamw`.
+    A raised `flag` keeps the momentum, and gives a direction of zeros.
+    """
+
+
+@op("optimizers", writes="out")
+def orthogonalize(x: Array, out: Array, steps: int) -> None:
+    """Newton and Schulz's iteration, in T, on each matrix of a stack in W. It takes the singular values towards 1.
+
+    A matrix is divided by its Frobenius norm, or by `LEAST_NORM`. A step is `g = x @ x.T`, then
+    `x = (a + b * g + c * g @ g) @ x` by the `QUINTIC`; that of the transpose if there are more rows than columns.
+    """
+
+
+@op("optimizers", updates="weights narrow sums")
+def muon_step(
+    weights: Array,
+    update: Array,
+    places: Array,
+    settings: Array,
+    scale: float,
+    narrow: Array | None = None,
+    flag: Array | None = None,
+    sums: Array | None = None,
+) -> None:
+    """Decay the matrices at these `places` of the flat `weights`, and take off `rate * scale * update`, a stack in T.
+
+    `places` and `settings` are those of `muon_momentum`, and the rest is as for `adamw`.
+    """
+
+
+@op("optimizers", writes="sums")
+def fingerprint(weights: Array, chunks: Array, sums: Array) -> None:
+    """For each chunk, the wrapping uint64 sum of its 32-bit words, word `i` times `rng.word(0, i) | 1`."""

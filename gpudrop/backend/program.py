@@ -11,10 +11,9 @@ from typing import Any, Protocol, TypeVar, cast
 import numpy as np
 
 from gpudrop.backend import watch
-from gpudrop.backend.arena import Arena
+from gpudrop.backend.arena import NOTHING, Arena, Need, dry_run
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
-from gpudrop.backend.dry_run import NOTHING, Need, dry_run
 from gpudrop.backend.dtypes import DType, HostArray
 from gpudrop.backend.graphs import RUNS_TO_DISPLACE, Graph, NoGraphError
 from gpudrop.backend.offload.pager import Pager, Tracer

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, eq=False)
 class Op:
     name: str
-    family: str  # names its files: cpu/<family>.py, cuda/<family>.py and kernels/<family>.cu
+    family: str  # names its files: cpu/<family>.py and cuda/<family>.py
     parameters: tuple[str, ...]
     writes: tuple[str, ...]  # arrays that it fills without reading them
     updates: tuple[str, ...]  # arrays that it reads and changes, or with `add=False` only fills

@@ -11,9 +11,9 @@ import numpy as np
 
 from gpudrop.autograd.tiles import heaviest_lengths
 from gpudrop.backend import dtypes
+from gpudrop.backend.arena import Need
 from gpudrop.backend.card import Card
 from gpudrop.backend.dry import BeyondLimitError, DryBackend
-from gpudrop.backend.dry_run import Need
 from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.backend.offload.timeline import NO_COST, Cost, Timeline
 from gpudrop.backend.ops import IGNORE

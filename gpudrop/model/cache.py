@@ -11,8 +11,7 @@ import numpy as np
 from gpudrop.autograd.recording import recording_to
 from gpudrop.autograd.states import Kept, States
 from gpudrop.autograd.tensor import Tensor
-from gpudrop.backend.allocator import ALIGNMENT
-from gpudrop.backend.array import Array, Shape
+from gpudrop.backend.array import ALIGNMENT, Array, Shape
 from gpudrop.backend.dtypes import INT32, HostArray, wide
 from gpudrop.backend.program import Programs
 from gpudrop.backend.watch import region

@@ -14,7 +14,7 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.cpu import threads
-from gpudrop.backend.cpu.int8 import rotate, rounded
+from gpudrop.backend.cpu.quantized import rotate, rounded
 from gpudrop.backend.dtypes import FLOAT32, INT8, DType, HostArray
 from gpudrop.backend.ops import INT8_BLOCK
 from gpudrop.base.errors import InputError

@@ -16,10 +16,9 @@ from gpudrop.autograd.recording import recording_to
 from gpudrop.autograd.states import Kept, States
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tokens import Tokens, check_ids
-from gpudrop.backend.arena import Arena
+from gpudrop.backend.arena import Arena, dry_run
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend
-from gpudrop.backend.dry_run import dry_run
 from gpudrop.backend.dtypes import DType, HostArray, wide
 from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.backend.select import select

@@ -17,7 +17,7 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.cpu import threads
-from gpudrop.backend.cpu.dequantize import dequantize, plain_maxima
+from gpudrop.backend.cpu.quantized import dequantize, plain_maxima
 from gpudrop.backend.dtypes import FLOAT32, FLOAT64, DType, HostArray
 from gpudrop.backend.ops import NF4_BLOCK, NF4_NESTED, NF4_TABLES, Halves
 from gpudrop.base.errors import InputError

@@ -12,7 +12,7 @@ import numpy as np
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.dtypes import FLOAT64, HostArray
-from gpudrop.backend.offload.pieces import in_pieces
+from gpudrop.backend.offload.pager import in_pieces
 from gpudrop.base import checks
 from gpudrop.base.errors import InputError, NonFiniteError
 from gpudrop.base.interrupts import uninterrupted

@@ -12,7 +12,7 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.dtypes import FLOAT64, INT64, HostArray
-from gpudrop.backend.offload.pieces import in_pieces, piece_size
+from gpudrop.backend.offload.pager import in_pieces, piece_size
 from gpudrop.backend.ops import CHUNK
 from gpudrop.base.errors import InputError
 

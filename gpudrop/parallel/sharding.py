@@ -16,7 +16,7 @@ from gpudrop.backend import ops
 from gpudrop.backend.array import Array
 from gpudrop.backend.base import Backend
 from gpudrop.backend.dtypes import FLOAT64, HostArray
-from gpudrop.backend.offload.pieces import piece_size
+from gpudrop.backend.offload.pager import piece_size
 from gpudrop.backend.watch import region
 from gpudrop.optim.spans import Span, by_parameter, fold
 from gpudrop.parallel.links import Link, Parcels, Ranks

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpudrop.backend.cuda.dropped_matmul import RANKS
-from gpudrop.backend.cuda.flash_attention import HEAD_SIZES
+from gpudrop.backend.cuda.attention import HEAD_SIZES
+from gpudrop.backend.cuda.products import RANKS
 from gpudrop.backend.dtypes import DType, wide
 from gpudrop.backend.ops import CHUNK, WIDEST_NORMED_HEAD, DeltaHeads, Halves, Heads, Scoring
 from gpudrop.selfcheck.case import Case

@@ -8,7 +8,7 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.backend import ops
-from gpudrop.backend.cuda import delta
+from gpudrop.backend.cuda import recurrent
 from gpudrop.backend.dtypes import FLOAT16, INT32
 from gpudrop.backend.ops import DeltaHeads
 from gpudrop.backend.select import select
@@ -140,7 +140,7 @@ def test_repeated_keys_huge_inputs_and_total_forgetting_stay_right_in_float16(de
 def test_backward_in_spans_has_the_same_bits(monkeypatch):
     _, case, *_ = Samples(FLOAT16).delta(runs([140], [70, 66, -4]), DeltaHeads(1, 1, 6, 5))
     whole = case.run(select("cuda"))
-    monkeypatch.setattr(delta, "SPAN", 2)
+    monkeypatch.setattr(recurrent, "SPAN", 2)
     assert case.mismatch(case.run(select("cuda")), whole, exact=True) is None
 
 

@@ -6,11 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpudrop as gd
-from gpudrop.backend.allocator import OffsetAllocator
-from gpudrop.backend.arena import Arena
-from gpudrop.backend.dry_run import dry_run
+from gpudrop.backend.arena import Arena, dry_run
 from gpudrop.backend.dtypes import FLOAT32
 from gpudrop.backend.program import Programs
+from gpudrop.backend.scratch import OffsetAllocator
 from gpudrop.backend.select import select
 
 

@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gpudrop.backend import dtypes
-from gpudrop.backend.cpu import matmul, threads
+from gpudrop.backend.cpu import products, threads
 
 SIDES, FORMS = st.integers(0, 40), st.tuples(*[st.booleans()] * 3)
 STACKS = [(), (), (0,), (7,), (2, 3)]
@@ -20,8 +20,8 @@ STACKS = [(), (), (0,), (7,), (2, 3)]
 @pytest.mark.parametrize("strips", [False, True])
 def test_tiles_and_strips_make_up_the_product(strips, monkeypatch):
     for name, value in {"_TILE": 16, "_WORTH_A_THREAD": 500, "_BRIEF": 5000, "_UNPACKED": 1000}.items():
-        monkeypatch.setattr(matmul, name, value)
-    monkeypatch.setattr(matmul, "_skips_packing", lambda: strips)
+        monkeypatch.setattr(products, name, value)
+    monkeypatch.setattr(products, "_skips_packing", lambda: strips)
     stacked = set()
 
     @given(SIDES, SIDES, SIDES, FORMS, st.sampled_from(["float64", "float16"]), st.sampled_from(STACKS))
@@ -39,8 +39,8 @@ def test_tiles_and_strips_make_up_the_product(strips, monkeypatch):
         expected = a @ b + out * add
         stored = a.mT if transpose_a else a, b.mT if transpose_b else b, out
         arrays = [x.astype(dtypes.parse(dtype), order="C") for x in stored]
-        stacked.update(tile.a.ndim > tile.b.ndim for tile in matmul.tiles(*arrays, *form))
-        matmul.matmul(*arrays, *form)
+        stacked.update(tile.a.ndim > tile.b.ndim for tile in products.tiles(*arrays, *form))
+        products.matmul(*arrays, *form)
         assert np.array_equal(arrays[2], expected)
 
     check()
@@ -58,8 +58,8 @@ def test_tiles_and_strips_make_up_the_product(strips, monkeypatch):
 )
 def test_strips_follow_the_kernel_of_numpy_s_openblas(blas, kernels, expected, monkeypatch):
     monkeypatch.setattr(np, "show_config", lambda mode: {"Build Dependencies": {"blas": {"name": blas}}})
-    monkeypatch.setattr(matmul, "blas_kernels", lambda: kernels)
-    assert matmul._skips_packing.__wrapped__() == expected
+    monkeypatch.setattr(products, "blas_kernels", lambda: kernels)
+    assert products._skips_packing.__wrapped__() == expected
 
 
 @pytest.mark.skipif(
@@ -67,7 +67,9 @@ def test_strips_follow_the_kernel_of_numpy_s_openblas(blas, kernels, expected, m
     reason="needs OpenBLAS on x86",
 )
 def test_the_kernel_is_the_one_that_openblas_runs_whatever_the_processor_can_do():
-    program = "from gpudrop.backend.cpu import matmul; print(matmul.blas_kernels(), matmul._skips_packing())"
+    program = (
+        "from gpudrop.backend.cpu import products; print(products.blas_kernels(), products._skips_packing())"
+    )
     held = os.environ | {"OPENBLAS_CORETYPE": "Nehalem"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=held, text=True)
     assert printed.split() == ["{'Nehalem'}", "False"]

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import gpudrop as gd
 from gpudrop.backend import ops
-from gpudrop.backend.cpu import int8 as on_cpu
-from gpudrop.backend.cuda import int8 as on_cuda
+from gpudrop.backend.cpu import quantized as on_cpu
+from gpudrop.backend.cuda import quantized as on_cuda
 from gpudrop.backend.dtypes import FLOAT32
 from gpudrop.backend.select import select
 from gpudrop.model.int8 import Int8Weight

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpudrop.backend.cuda.flash_attention import HEAD_SIZES
+from gpudrop.backend.cuda.attention import HEAD_SIZES
 from gpudrop.backend.ops import Heads
 from profiling.attention import (
     block_products,

@@ -112,7 +112,7 @@ def test_a_failure_while_the_update_is_captured_tears_no_weights(monkeypatch):
 def test_a_failure_inside_the_update_s_graph_counts_as_half_changed_weights(monkeypatch):
     trainer = trainer_of(device="cpu")
     trainer.epoch([random_batch(0)] * 2)
-    monkeypatch.delattr("gpudrop.backend.cpu.optimizer.checksums")
+    monkeypatch.delattr("gpudrop.backend.cpu.optimizers.checksums")
     with pytest.raises(NameError):
         trainer.step(random_batch(0))
     with pytest.raises(gd.StateError, match="half changed"):

@@ -1,1 +1,1 @@
-"""Every op in NumPy, one module a family."""
+"""Every op in NumPy, one module a family, around `backend.py` and its `threads.py`."""

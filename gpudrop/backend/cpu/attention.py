@@ -13,11 +13,10 @@ from functools import lru_cache
 import numpy as np
 
 from gpudrop.backend.cpu.dropout import attention_multiplier
-from gpudrop.backend.cpu.matmul import Tile, multiply
-from gpudrop.backend.cpu.precision import widen
+from gpudrop.backend.cpu.products import Tile, multiply
 from gpudrop.backend.cpu.softmax import OnlineSoftmax, masked, probabilities
 from gpudrop.backend.cpu.threads import cut, piece_size, spread
-from gpudrop.backend.dtypes import DType, HostArray, wide
+from gpudrop.backend.dtypes import DType, HostArray, wide, widen
 from gpudrop.backend.ops import Heads, Mask, Scoring
 
 _QUERY_TILE = 128

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from gpudrop.backend.cpu.precision import widen
 from gpudrop.backend.cpu.threads import flat_pieces, spread
-from gpudrop.backend.dtypes import DType, HostArray, wide
+from gpudrop.backend.dtypes import DType, HostArray, wide, widen
 from gpudrop.backend.ops import Mask
 from gpudrop.base import rng
 

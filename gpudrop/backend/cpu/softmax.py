@@ -1,4 +1,4 @@
-"""Online softmax: the one NumPy implementation, shared by attention, decoding, the loss and the ops here.
+"""Online softmax: the one NumPy implementation, shared by attention, decoding, and the ops and losses here.
 
 Rows lie along the last axis. A cell whose bias is `masked(dtype)` contributes exactly 0, and a row that has
 met no other cell is empty: its sum, reciprocal and probabilities are 0, and nothing is ever NaN.
@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gpudrop.backend.cpu.precision import widen
 from gpudrop.backend.cpu.threads import row_pieces, spread
-from gpudrop.backend.dtypes import DType, HostArray, wide
+from gpudrop.backend.dtypes import DType, HostArray, wide, widen
 from gpudrop.backend.ops import IGNORE
 
 
@@ -199,3 +198,44 @@ def _exp_below(values: HostArray, top: HostArray) -> HostArray:
     values -= np.maximum(top, _least_score(top.dtype))
     np.exp(values, out=values)
     return values
+
+
+def cross_entropy(
+    logits: HostArray,
+    targets: HostArray,
+    count: HostArray,
+    losses: HostArray,
+    vocab: int,
+    upstream: HostArray | None,
+    cap: float | None,
+) -> None:
+    """The gradient takes the place of the logits."""
+    ignored = targets == IGNORE
+    columns = np.where(ignored, 0, targets)
+    whole = OnlineSoftmax(losses.shape, losses.dtype)
+
+    def work(rows: slice) -> None:
+        block = logits[rows, :vocab].astype(losses.dtype, copy=upstream is None)
+        if cap is not None:
+            squashed = np.tanh(block / cap)
+            block = cap * squashed
+        target = np.arange(len(block)), columns[rows]
+        losses[rows] = block[target]
+        softmax = whole.part(rows)
+        softmax.begin(block)
+        if upstream is not None:
+            weight = upstream.reshape(()) / max(count.item(), 1)
+            block *= softmax.reciprocal() * weight
+            block[target] -= weight
+            if cap is not None:
+                block *= 1 - squashed * squashed
+            block[ignored[rows]] = 0
+            logits[rows, :vocab] = block
+            logits[rows, vocab:] = 0
+
+    spread(work, row_pieces(logits.shape))
+    losses[...] = np.where(ignored, 0, whole.log_sum_exp()[:, 0] - losses)
+
+
+def mean_loss(losses: HostArray, count: HostArray, out: HostArray) -> None:
+    out[...] = losses.sum() / max(count.item(), 1)

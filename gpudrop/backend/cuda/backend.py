@@ -1,21 +1,21 @@
 """The CUDA backend."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
-from gpudrop.backend.allocator import ALIGNMENT
-from gpudrop.backend.array import Array, HostMemory
+from gpudrop.backend.array import ALIGNMENT, Array, HostMemory
 from gpudrop.backend.base import Backend, implementation
 from gpudrop.backend.card import Card
-from gpudrop.backend.cuda import graph
 from gpudrop.backend.cuda.cublas import workspace_bytes
-from gpudrop.backend.cuda.device import DryLauncher
+from gpudrop.backend.cuda.device import DryLauncher, Geometry, Launcher
 from gpudrop.backend.cuda.gpu import Gpu
 from gpudrop.backend.cuda.transfers import Transfers
 from gpudrop.backend.dtypes import HostArray
+from gpudrop.backend.graphs import NoGraphError
 from gpudrop.backend.table import Op
-from gpudrop.base.errors import InputError
+from gpudrop.base.errors import InputError, OutOfMemoryError
 
 
 class CudaBackend(Backend):
@@ -62,7 +62,7 @@ class CudaBackend(Backend):
         return milliseconds
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        return graph.capture(self.gpu, work)
+        return _capture(self.gpu, work)
 
     def synchronize(self) -> None:
         self.gpu.synchronize()
@@ -106,3 +106,46 @@ class CudaBackend(Backend):
 
     def _copy(self, source: Array, target: Array) -> None:
         self.gpu.copy(source, target)
+
+
+def _capture(gpu: Gpu, work: Callable[[], object]) -> Callable[[], None]:
+    """A CUDA graph of what `work` sends to the card's stream. None of it runs until the returned call is made."""
+    stream, collecting = gpu.stream, gc.isenabled()
+    gc.disable()  # a collection might free device memory, which waits for the device and spoils a capture
+    try:
+        with gpu.failures(), gpu.device:
+            stream.begin_capture()
+            try:
+                work()
+            except BaseException:
+                with suppress(RuntimeError):  # the stream must leave capture, and the first error says more
+                    stream.end_capture()
+                raise
+            graph = stream.end_capture()
+            graph.upload(stream)  # so that it takes its memory now, and not when it is to run
+    finally:
+        if collecting:
+            gc.enable()
+
+    is_new = True
+
+    def launch() -> None:
+        nonlocal is_new
+        with gpu.failures(), gpu.device:
+            try:
+                with gpu.failures():
+                    graph.launch(stream)
+            except OutOfMemoryError as error:
+                if is_new:  # CUDA finishes setting a graph up before it starts any of it
+                    raise NoGraphError(f"one could not be started: {error}") from None
+                raise
+        is_new = False
+
+    return launch
+
+
+def launch(
+    gpu: Launcher, kernel: Any, outputs: Collection[str], geometry: Geometry, **arguments: Any
+) -> None:
+    """A user's own `cupy.RawKernel`."""
+    gpu.launch_raw(kernel, geometry, *arguments.values())

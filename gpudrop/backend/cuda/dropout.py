@@ -1,8 +1,7 @@
 """Launches of `kernels/dropout.cu`."""
 
 from gpudrop.backend.array import Array
-from gpudrop.backend.cuda.device import Kernel, Launcher
-from gpudrop.backend.cuda.grids import flat_packs
+from gpudrop.backend.cuda.device import Kernel, Launcher, flat_packs
 from gpudrop.backend.ops import Mask
 
 NO_MASK = Mask(0, 0)  # goes with a null cursor

@@ -17,7 +17,7 @@ from gpudrop.backend.cuda import compiler, libraries
 from gpudrop.backend.cuda.cublas import Cublas, Matrix, workspace_bytes
 from gpudrop.backend.cuda.device import Argument, Geometry, Grid, Kernel
 from gpudrop.backend.cuda.driver import LAST_ARCH, NO_DRIVER, what_to_install
-from gpudrop.backend.cuda.failures import as_ours
+from gpudrop.backend.cuda.libraries import as_ours
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.graphs import Graphs
 from gpudrop.base.errors import DeviceError, OutOfMemoryError

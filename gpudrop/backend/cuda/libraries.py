@@ -3,17 +3,20 @@
 import ctypes
 import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import packages_distributions
+from types import TracebackType
 from typing import Any
 
 from gpudrop.backend.cuda import wheels
 from gpudrop.backend.cuda.driver import FIRST_ARCH, NO_DRIVER, driver_loads, what_to_install
-from gpudrop.backend.cuda.failures import as_ours
-from gpudrop.base.errors import DeviceError
+from gpudrop.base.errors import DeviceError, OutOfMemoryError
 
 _FIRST_CUPY = 14
+
+_OUT_OF_MEMORY = 2  # the status in the runtime and in the driver
 
 
 def cupy_for_a_card() -> Any:
@@ -121,3 +124,44 @@ def _too_new(major: int) -> bool:
         major > cuda.runtime.driverGetVersion() // 1000
         or int(cuda.Device().compute_capability) < FIRST_ARCH.get(major, 0)
     )
+
+
+@contextmanager
+def as_ours(cupy: Any, card: str) -> Iterator[None]:
+    """CuPy's errors as ours. Every call that reaches CUDA is made within it, as a kernel's fault surfaces in any."""
+    cuda = cupy.cuda
+    try:
+        yield
+    except cuda.memory.OutOfMemoryError as error:
+        raise OutOfMemoryError(f"the {card} is out of memory ({error})") from error
+    except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+        if error.status == _OUT_OF_MEMORY:
+            raise OutOfMemoryError(f"the {card} is out of memory ({error})") from error
+        _hush_echoes((cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError), error.status)
+        raise DeviceError(f"the GPU failed: {error}; `gpudrop doctor` checks the kernels") from error
+    except (cuda.compiler.CompileException, cuda.nvrtc.NVRTCError) as error:
+        raise DeviceError(f"NVRTC cannot compile a kernel: {str(error).strip()}") from error
+
+
+@cache
+def _hush_echoes(kinds: tuple[type[Exception], ...], status: int) -> None:
+    """After a kernel's fault, all that CuPy frees fails in the same way, and each would print two tracebacks.
+
+    The hooks use no global name, as they are still called while Python takes the modules apart.
+    """
+    uncaught, unraisable = sys.excepthook, sys.unraisablehook
+
+    def is_echo(error: Any) -> bool:
+        return type(error) in kinds and error.status == status
+
+    def on_uncaught(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        # Cython reports a finalizer's error here too. One that ends the program has come up through its first frame.
+        outermost = trace and trace.tb_frame.f_globals.get("__name__")
+        if outermost in ("__main__", "runpy") or not is_echo(error):
+            uncaught(kind, error, trace)
+
+    def on_unraisable(report: Any) -> None:
+        if not is_echo(report.exc_value):
+            unraisable(report)
+
+    sys.excepthook, sys.unraisablehook = on_uncaught, on_unraisable

@@ -1,10 +1,11 @@
-"""Launches of `kernels/softmax.cu`."""
+"""Launches of `kernels/softmax.cu` and `cross_entropy.cu`."""
 
 from gpudrop.backend.array import Array
-from gpudrop.backend.cuda.device import Argument, Kernel, Launcher
-from gpudrop.backend.cuda.grids import blocks, threads_for
+from gpudrop.backend.cuda.device import Argument, Kernel, Launcher, blocks, threads_for
 
 _THREADS = 256
+
+_LOSS_THREADS = 512
 
 
 def softmax(gpu: Launcher, x: Array, y: Array, logarithm: bool) -> None:
@@ -57,4 +58,26 @@ def _thread_a_row(gpu: Launcher, function: str, *arrays: Array) -> None:
     rows = arrays[0].size
     gpu.launch(
         Kernel.of("softmax", function, arrays[0].dtype), blocks(rows, _THREADS), _THREADS, *arrays, rows
+    )
+
+
+def cross_entropy(
+    gpu: Launcher,
+    logits: Array,
+    targets: Array,
+    count: Array,
+    losses: Array,
+    vocab: int,
+    upstream: Array | None,
+    cap: float | None,
+) -> None:
+    rows, width = logits.shape
+    kernel = Kernel.of("cross_entropy", "cross_entropy", logits.dtype, int(cap is not None))
+    threads = threads_for(width, logits.dtype, _LOSS_THREADS)
+    gpu.launch(kernel, rows, threads, logits, targets, count, upstream, losses, vocab, width, cap or 0.0)
+
+
+def mean_loss(gpu: Launcher, losses: Array, count: Array, out: Array) -> None:
+    gpu.launch(
+        Kernel.of("cross_entropy", "mean_loss", out.dtype), 1, _LOSS_THREADS, losses, count, out, losses.size
     )

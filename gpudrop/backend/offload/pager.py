@@ -8,14 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpudrop.backend import watch
-from gpudrop.backend.allocator import ALIGNMENT
-from gpudrop.backend.array import Array, Owner
+from gpudrop.backend.array import ALIGNMENT, Array, Owner
 from gpudrop.backend.offload.schedule import Schedule, Uses, Visit
 from gpudrop.backend.ranges import Ranges, union
 
 BYTE = np.dtype(np.uint8)
 
 _unit: ContextVar[object | None] = ContextVar("unit", default=None)
+
+# In elements. Many pieces, since the first arrives and the last leaves with nothing to hide behind.
+_PIECES, _LARGEST, _GRAIN = 32, 2**23, 2**8
 
 
 @contextmanager
@@ -143,3 +145,20 @@ class Pager:
             guest.written = ()
         if downloads:  # they follow any earlier ones, so a wait for them is a wait for all
             self._await_departures = self._backend.transfer(downloads)
+
+
+def piece_size(size: int) -> int:
+    return min(-(-max(size, 1) // (_PIECES * _GRAIN)) * _GRAIN, _LARGEST)
+
+
+def in_pieces(*arrays: Array) -> Iterator[Sequence[Array]]:
+    """Arrays of one size, cut for an op that treats each element by itself. Those on the card stay whole.
+
+    The card then never has to hold one of the host's buffers whole.
+    """
+    if not any(array.on_host for array in arrays):
+        yield arrays
+        return
+    size = arrays[0].size
+    for start in range(0, size, step := piece_size(size)):
+        yield [array.view(start, (min(step, size - start),)) for array in arrays]

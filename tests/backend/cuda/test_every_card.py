@@ -5,8 +5,8 @@ import re
 import pytest
 
 from gpudrop.backend.cuda import compiler
+from gpudrop.backend.cuda.attention import PASSES
 from gpudrop.backend.cuda.device import Kernel
-from gpudrop.backend.cuda.flash_attention import PASSES
 from tests.backend.cuda.forms import ARCHS, launches, resident_blocks
 from tests.backend.cuda.machine_code import machine_code
 

@@ -10,7 +10,7 @@ import pytest
 
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array
-from gpudrop.backend.cuda import dropped_matmul, qkv, reduce, rmsnorm, swiglu
+from gpudrop.backend.cuda import elementwise, norms, products, rotary, sums
 from gpudrop.backend.dtypes import FLOAT16, FLOAT32
 from gpudrop.backend.ops import CHUNK, QUINTIC, DeltaHeads, Heads
 from gpudrop.backend.select import select
@@ -165,16 +165,16 @@ def run_only_one_end(gpu, end, stretch, monkeypatch):
 
 def without_sums(case, monkeypatch):
     for module, name in (
-        (rmsnorm, "short_runs"),
-        (reduce, "short_runs"),
-        (qkv, "long_runs"),
-        (swiglu, "long_runs"),
+        (norms, "short_runs"),
+        (sums, "short_runs"),
+        (rotary, "long_runs"),
+        (elementwise, "long_runs"),
     ):
         monkeypatch.setattr(module, name, lambda rows: (-(-rows // 16), 16))
     if case.op == "bias_backward":
         return dataclasses.replace(case, arguments={})
-    sums = dict.fromkeys(name for name in TABLE[case.op].updates if name != "state")
-    return dataclasses.replace(case, arguments=case.arguments | sums)
+    totals = dict.fromkeys(name for name in TABLE[case.op].updates if name != "state")
+    return dataclasses.replace(case, arguments=case.arguments | totals)
 
 
 def test_every_family_with_kernels_of_ours_is_stretched():
@@ -215,9 +215,7 @@ def test_both_ends_of_more_than_2_to_the_31_elements_match_numpy(
 @pytest.mark.parametrize("family", ["rmsnorm"])
 def test_the_partial_sums_of_a_very_wide_norm_lie_beyond_2_to_the_31(family, sparse_card, monkeypatch):
     rows, width, partials = 5116, 2**21 + 2**12, []  # the last of 1,024 blocks has the last row alone
-    monkeypatch.setattr(
-        reduce, "_sum_columns", lambda gpu, partial, *_, add: partials.append(partial.matrix())
-    )
+    monkeypatch.setattr(sums, "_sum_columns", lambda gpu, partial, *_, add: partials.append(partial.matrix()))
     dy, total, dx = (zeros_around([], 0, (rows, width), dtype) for dtype in (FLOAT16, FLOAT32, FLOAT32))
     dy[-1:].write(np.full(width, 2))
     total[-1:].write(np.full(width, 3))
@@ -231,10 +229,8 @@ def test_the_partial_sums_of_a_very_wide_norm_lie_beyond_2_to_the_31(family, spa
 @pytest.mark.parametrize("family", ["reduce"])
 def test_a_bias_s_gradient_takes_rows_beyond_2_to_the_31(family, sparse_card, monkeypatch):
     rows, partials = 2**31 + 19, []
-    monkeypatch.setattr(reduce, "short_runs", lambda rows: (-(-rows // 16), 16))
-    monkeypatch.setattr(
-        reduce, "_sum_columns", lambda gpu, partial, *_, add: partials.append(partial.matrix())
-    )
+    monkeypatch.setattr(sums, "short_runs", lambda rows: (-(-rows // 16), 16))
+    monkeypatch.setattr(sums, "_sum_columns", lambda gpu, partial, *_, add: partials.append(partial.matrix()))
     dy = zeros_around([], 0, (rows, 1), FLOAT16)
     dy[-3:].write(np.array([1, 2, 4]))
     with emulator.only_blocks([-1]):
@@ -318,8 +314,8 @@ def test_the_last_block_of_adapters_products_lies_beyond_2_to_the_31(
 ):
     """It has the last 5 tokens of the forward and the last 8 columns of the backward, and all of a short sum."""
     parts, mask = [], ops.Mask(3, 4)
-    monkeypatch.setattr(dropped_matmul, "_parts", lambda length, *_: (-(-length // 2048), 2048))
-    monkeypatch.setattr(dropped_matmul, "_add_parts", lambda gpu, found, *_, add: parts.append(found))
+    monkeypatch.setattr(products, "_parts", lambda length, *_: (-(-length // 2048), 2048))
+    monkeypatch.setattr(products, "_add_parts", lambda gpu, found, *_, add: parts.append(found))
     rows, columns, random = tokens % 2048, width % 2048, np.random.default_rng(0)
     x, a, dlow = (random.integers(-2, 3, shape) for shape in ((rows, columns), (128, columns), (128, rows)))
     starts = [
@@ -346,5 +342,5 @@ def test_the_parts_of_adapters_products_are_added_beyond_2_to_the_31(family, spa
     for piece, values in zip(corner_rows(parts, 2, 2), ([1, 2], [4, 8]), strict=True):
         piece.write(np.array(values))
     with emulator.only_blocks([-1]):
-        dropped_matmul._add_parts(sparse_card.gpu, parts, out, add=False)
+        products._add_parts(sparse_card.gpu, parts, out, add=False)
     assert corner(out, 1, 2).tolist() == [[5, 10]]
