@@ -29,9 +29,7 @@ from gpudrop.cli.options import (
 )
 from gpudrop.flags import DEFAULT_ANSWER_TOKENS, DEFAULT_SAMPLE_TOKENS
 
-_KEYS = (
-    "Ctrl-C stops an answer, /clear starts anew, and Ctrl-D or /exit leaves. A line that ends in \\ goes on."
-)
+_KEYS = "Ctrl-C stops an answer, /clear starts a new chat, and Ctrl-D or /exit leaves. End a line with \\ to type more."
 
 
 @with_flags(*READING_FLAGS, *TEMPLATING, *LOADING_FLAGS)
@@ -46,13 +44,13 @@ def evaluate(
     json: Json = False,
     **flags: Any,
 ) -> None:
-    """Measure a model's loss over every target of some data."""
+    """Measure a model's loss and perplexity on some data."""
 
     def announce() -> None:
         reading.stop()
         terminal.note_device(flags["device"])
 
-    with terminal.ReadingMeter() as reading, terminal.Meter("Target", announce) as meter:
+    with terminal.ReadingMeter() as reading, terminal.Meter("Token", announce) as meter:
         score = gd.score(model, data or (), progress=meter.follow, reading=reading.show_bytes, **flags)
     if json:
         terminal.json_result(score)
@@ -69,9 +67,9 @@ def evaluate(
 @with_flags(*SAMPLING_FLAGS, *TEMPLATING, *LOADING_FLAGS)
 def sample(
     model: Model,
-    prompt: Annotated[str, typer.Option(help="The text to go on from. By default a new line.")] = "",
+    prompt: Annotated[str, typer.Option(help="The text to continue. By default a new line.")] = "",
     max_tokens: Annotated[
-        int, typer.Option(help="The most tokens to make. An end token stops it sooner.")
+        int, typer.Option(help="The most tokens to generate. An end token stops it sooner.")
     ] = DEFAULT_SAMPLE_TOKENS,
     chat: Annotated[
         bool, typer.Option("--chat", help="Take the prompt as a user's message, and print the answer.")
@@ -92,7 +90,7 @@ def chat(
     system: Annotated[
         str | None, typer.Option(help="The system message. By default the template's own.")
     ] = None,
-    max_tokens: Annotated[int, typer.Option(help="The most tokens of one answer.")] = DEFAULT_ANSWER_TOKENS,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens in one answer.")] = DEFAULT_ANSWER_TOKENS,
     **flags: Any,
 ) -> None:
     """Talk to a model, which remembers the conversation.
@@ -158,7 +156,7 @@ def _piped() -> Iterator[str]:
     try:
         yield from filter(None, map(str.strip, io.TextIOWrapper(source, encoding)))
     except UnicodeError:
-        raise InputError("standard input is not UTF-8 text; save it as that") from None
+        raise InputError("standard input is not UTF-8 text; convert it to UTF-8") from None
 
 
 @with_flags(*SAMPLING_FLAGS, *FIELD_FLAGS, *TEMPLATING, *LOADING_FLAGS)
@@ -169,27 +167,29 @@ def generate(
         Path | None,
         typer.Option(
             metavar="FILE.jsonl",
-            help="A new file, for each record with its `generated` answer. If it is stopped, the same command goes on.",
+            help="Write the records to this new file, each with its answer in `generated`. "
+            "After a stop, the same command continues it.",
         ),
     ] = None,
     reward: Annotated[
         str | None,
         typer.Option(
             metavar="exact|FILE.py",
-            help="Score the answers: against each record's own, or by a file's functions named reward*.",
+            help="Score the answers: `exact` compares each with the record's own "
+            "answer, and a file has functions named reward*.",
         ),
     ] = None,
-    max_tokens: Annotated[int, typer.Option(help="The most tokens of one answer.")] = DEFAULT_ANSWER_TOKENS,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens in one answer.")] = DEFAULT_ANSWER_TOKENS,
     rows: Annotated[
         int | None,
-        typer.Option(help="The answers that are made at once. By default as many as fit, up to 64."),
+        typer.Option(help="How many answers to generate at once. By default as many as fit, up to 64."),
     ] = None,
     json: Json = False,
     **flags: Any,
 ) -> None:
     """Answer a file of prompts, many at a time, and score the answers."""
     if out is None and reward is None:
-        raise InputError("nothing would be kept of the answers; give --out FILE.jsonl, or --reward")
+        raise InputError("the answers would be neither saved nor scored; give --out FILE.jsonl, or --reward")
     with terminal.Meter("Answer", partial(terminal.note_device, flags["device"])) as meter:
         made = gd.generate(
             model,
@@ -224,14 +224,14 @@ def export(
     format: Annotated[
         str | None,
         typer.Option(
-            help="transformers and gguf merge any adapter; peft writes it by itself. "
-            "By default transformers, unless OUT ends in .gguf."
+            help="transformers or gguf, with any adapter merged in; or peft, for the adapter "
+            "alone. By default transformers, unless OUT ends in .gguf."
         ),
     ] = None,
     quantize: Annotated[
         str | None,
         typer.Option(
-            help="For a GGUF file: q8_0 or q4_0. With llama-quantize installed, also its kinds, such as q4_k_m."
+            help="For a GGUF file: q8_0 or q4_0. Other types, such as q4_k_m, need llama.cpp installed."
         ),
     ] = None,
     validate: Annotated[
@@ -252,7 +252,7 @@ def export(
         meter.stop()
         terminal.note(f"Validation loss: {written:.4f} {how}, {own:.4f} in the run ({written - own:+z.4f})")
 
-    with terminal.Meter("Target", announce) as meter:
+    with terminal.Meter("Token", announce) as meter:
         path = gd.export(
             model,
             folder,

@@ -17,17 +17,20 @@ if TYPE_CHECKING:
 
 
 _OPEN, _CLOSE = "«", "»"
+_PARTS = {"moments": "the optimizer's state", "workspace": "temporary buffers"}
 
 
 @options.with_flags(*options.settings_flags())
 def plan(
     data: Annotated[
-        list[Path] | None, typer.Argument(metavar="DATA", help="As for train. It need not be there yet.")
+        list[Path] | None, typer.Argument(metavar="DATA", help="As for train. The files need not exist yet.")
     ] = None,
     from_run: options.From = None,
     config: options.Config = None,
     code: options.Code = None,
-    ranks: Annotated[int | None, typer.Option(help="Plan one of this many processes.")] = None,
+    ranks: Annotated[
+        int | None, typer.Option(help="Plan for this many processes, with one GPU each.")
+    ] = None,
     json: options.Json = False,
     # So that any `train` command can be planned by changing its first word.
     out: Annotated[Path | None, typer.Option(hidden=True)] = None,
@@ -51,7 +54,7 @@ def _plan_lines(plan: "Plan") -> Iterator[str]:
         heading += f", of which {plan.trainable:,} train,"
     heading += f" in {plan.dtype}, planned for the {plan.device}"
     if plan.ranks > 1:
-        heading += f" of each of {plan.ranks} ranks"
+        heading += f" of each of {plan.ranks} processes"
     chosen = [
         f"--{name} {getattr(plan, name)}" for name in ("context", "batch", "every", "lanes", "recompute")
     ]
@@ -70,37 +73,39 @@ def _plan_rows(plan: "Plan") -> Iterator[tuple[str, str, str]]:
         return name, f"{size(nbytes):>11}", remark
 
     for part, nbytes in plan.parts.items():
-        limit = ""
+        remark = _PARTS.get(part, "")
         if part in plan.limits:
-            limit = f"of {size(plan.limits[part])}"
+            remark = f"of {size(plan.limits[part])}"
         elif plan.limits:
-            limit = f"of {size(plan.limits['state'])}, shared by the first three"
-        yield row(part.replace("kv_", "KV "), nbytes, limit)
+            remark = f"of {size(plan.limits['state'])}, shared by the first three"
+        yield row(part.replace("kv_", "KV "), nbytes, remark)
     yield row("peak", plan.peak_bytes, f"in {plan.peak_at}")
     yield row("budget", plan.budget_bytes)
     if plan.allowance_bytes:
-        yield row("allowance", plan.allowance_bytes, "besides, for the CUDA context and libraries")
+        yield row(
+            "allowance", plan.allowance_bytes, "on top of the budget, for the CUDA context and libraries"
+        )
     yield "", "", ""
     if plan.offload or plan.host_bytes:
         parts = ", ".join(f"{part} {size(nbytes)}" for part, nbytes in plan.host_parts.items() if nbytes)
-        yield row("host", plan.host_bytes, f"of {size(plan.host_budget_bytes)}: {parts or 'nothing'}")
+        yield row("host", plan.host_bytes, f"of {size(plan.host_budget_bytes)} of RAM: {parts or 'nothing'}")
         if plan.modelled is not None:
             model = plan.modelled
             time = (
-                f"at least, for an update, and {model.waiting:.0%} of it waiting; a model, at "
+                f"or more for an update, {model.waiting:.0%} of it waiting for transfers; estimated for "
                 f"{model.flops / 1e12:,.0f} TFLOP/s and {model.transfer_bytes / 1e9:.0f} GB/s each way"
             )
-            yield row("transfers", plan.transfer_bytes, "both ways, in an update")
+            yield row("transfers", plan.transfer_bytes, "to and from the GPU in each update")
             yield "time", f"{model.seconds:,.2f} s".rjust(11), time
         yield "", "", ""
-    explicit = size(plan.mask_bytes["explicit"])
-    yield row(
-        "mask data", plan.mask_bytes["fused"], f"fused, as in training; explicit masks would hold {explicit}"
-    )
+    remark = ""
+    if plan.mask_bytes["explicit"]:
+        remark = f"made again when needed; storing them would take {size(plan.mask_bytes['explicit'])}"
+    yield row("dropout masks", plan.mask_bytes["fused"], remark)
     if plan.ranks > 1:
-        yield row("traffic", plan.traffic_bytes, "that the busiest rank sends in an update")
+        yield row("traffic", plan.traffic_bytes, "sent by the busiest process in each update")
     yield row("snapshots", plan.disk_bytes, "of disk, at most")
-    yield row("host peak", plan.host_estimate_bytes, "an estimate, for a run on the CPU")
+    yield row("host peak", plan.host_estimate_bytes, "of RAM, estimated, if the run is on the CPU")
 
 
 # The help shows only the settings that decide the tokens.
@@ -153,7 +158,7 @@ def summary_lines(summary: "DataSummary") -> list[str]:
     rows = {
         "layout": "; ".join(layouts),
         "records": records,
-        "tokens": f"{summary.tokens:,}, with {summary.targets:,} targets ({share:.0%})",
+        "tokens": f"{summary.tokens:,}, with {summary.targets:,} targets to learn ({share:.0%})",
         "lengths": ", ".join(f"{name} {length:,}" for name, length in summary.lengths.items()),
         "cut off": f"{cut}, by the context of {summary.context:,}",
         "padding": f"{summary.padding:.1%} of {terminal.counted(summary.rows, 'row')}",
@@ -169,7 +174,7 @@ def _data_lines(found: "Inspection") -> Iterator[str]:
     for example in found.examples:
         place = f"{example.source}, line {example.line:,}"
         if example.is_cut:
-            place += ", as far as one row goes"
+            place += ", cut off at the context"
         yield f"{place}:"
         yield from (f"  {line}" for line in _marked(example).split("\n"))
         yield ""
@@ -186,14 +191,14 @@ def _marked(example: "Preview") -> str:
     for start, end in example.spans:
         text += f"{example.text[done:start]}{_OPEN}{example.text[start:end]}{_CLOSE}"
         done = end
-    return text or "(no target)"
+    return text or "(nothing to learn)"
 
 
 def doctor(
     all_forms: Annotated[bool, typer.Option("--all", help="Check every dtype and head size.")] = False,
     json: options.Json = False,
 ) -> None:
-    """Check the GPU, its libraries and the kernels, and say how to mend what is missing."""
+    """Check the GPU, its libraries and the kernels, and say how to fix what is missing."""
     with terminal.Meter("Check") as meter:
         diagnosis = gd.doctor(all_forms=all_forms, progress=meter.follow)
     if json:
@@ -202,7 +207,9 @@ def doctor(
         for name, fact in diagnosis.facts.items():
             terminal.result(f"{name:9}{fact}")
         if diagnosis.passed:
-            terminal.result(f"{'kernels':9}{len(diagnosis.passed)} match NumPy and repeat their bits")
+            terminal.result(
+                f"{'kernels':9}{len(diagnosis.passed)} match NumPy, and give identical results when run again"
+            )
         for problem in diagnosis.problems:
             terminal.result(f"Problem: {problem}")
     if diagnosis.problems:

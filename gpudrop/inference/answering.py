@@ -47,7 +47,7 @@ _CPU_ROUNDS, _CARD_ROUNDS = 4, 32
 
 @dataclass(frozen=True)
 class Answers:
-    """The `records`, each with its `generated` text and any `reward`. So many were `cut_short`, and did not end.
+    """The `records`, each with its `generated` text and any `reward`. `cut_short` counts those that did not end.
 
     `rewards` has each function's mean over the answers that it scored, and `reward` the mean of their sums.
     """
@@ -92,7 +92,7 @@ def generate(
     """Answer each record of some data, `rows` of them at a time. Each is added to `out` once those before it are.
 
     After a stop, the same call goes on from the last whole batch.
-    A setting for sampling that is None is the model's own, if it has one. `progress` is told the answers done.
+    A setting for sampling that is None is the model's own, if it has one. `progress` gets the answers done.
     """
     most, seed = checks.whole("max_tokens", max_tokens), check_word("seed", seed)
     if rows is not None:

@@ -104,7 +104,7 @@ def score(
         raise InputError(f"{Path(model)} has no validation split; name the text files to evaluate")
     corpus = corpus.without_rejected()
     if not corpus.targets:
-        raise InputError("the data is too short to hold a target, which takes two tokens")
+        raise InputError("the data is too short to evaluate, which takes at least two tokens")
     # The run's own microbatch is known to fit, and gives the bits of its journal.
     if stored.run is not None and context is None and length == stored.config.context:
         rows = stored.run.record.recipe.batching.batch

@@ -42,10 +42,7 @@ class Budget:
         if used.peak > self.total:
             return f"it would take {size(used.peak)}, and the budget is {size(self.total)}"
         if used.host_bytes > self.host:
-            return (
-                f"its offload would take {size(used.host_bytes)} of the host's memory, "
-                f"and --host-memory is {size(int(self.host))}"
-            )
+            return f"its offload would take {size(used.host_bytes)} of RAM, and --host-memory is {size(int(self.host))}"
         return None
 
 

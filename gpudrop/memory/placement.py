@@ -114,8 +114,8 @@ class Placement:
             _log.warning("only %s of the card is free, so this uses %s", size(room.total), flags)
         if found.offload and self.chooses_offload:
             _log.warning(
-                "the card cannot hold the run, so --offload %s keeps %s on the host; that changes no bit, and the "
-                "card waits for transfers about %s of the time (modelled, not timed)",
+                "the card cannot hold the run, so --offload %s keeps %s in RAM; the results are identical, but "
+                "the card waits for transfers about %s of the time (an estimate, not a measurement)",
                 spelled(found.offload),
                 size(footprint(found).host_bytes),
                 f"{update_cost(found).waiting:.0%}",
@@ -123,7 +123,7 @@ class Placement:
         needed, available = footprint(found).host_bytes, available_memory()
         if needed > available:
             _log.warning(
-                "the offload takes %s of the host's memory, and only %s is free; close other programs",
+                "the offload takes %s of RAM, and only %s is free; close other programs",
                 size(needed),
                 size(available),
             )
@@ -135,7 +135,10 @@ def _shortfall(asked: JobSpec, budget: Budget, *, recompute: bool, offload: bool
     least = leanest(asked, recompute=recompute, offload=offload and budget.host > 0)
     if is_hopeless(asked, budget):
         state = least_state(replace(asked, offload=NO_PART))
-        cause = f"its weights, gradients and moments alone take {size(state)}, and the budget is {size(budget.total)}"
+        cause = (
+            "its weights, gradients and optimizer state alone take "
+            f"{size(state)}, and the budget is {size(budget.total)}"
+        )
         if budget.host:
             cause += f", with a --host-memory of {size(int(budget.host))}"
         return least, cause

@@ -46,7 +46,7 @@ class Decoder:
 
     The dtype defaults to float32 on the CPU, and on a GPU to bfloat16 (float16 before sm_80). The weights whose
     names match `freeze` are kept only in that dtype, and never train. With `lora`, only the adapters do.
-    `offload` names what lives in the host's memory and not in the card's, which changes no bit.
+    `offload` names what is kept in RAM and not on the GPU. The results are identical.
     """
 
     _base: files.Source | None = None  # of an adapter, the stored model that it adapts
@@ -128,7 +128,7 @@ class Decoder:
         return DecoderOutput(loss, batch.count, partial(self._logits_of, hidden, network.revision), record)
 
     def replay(self, batch: Batch, tickets: Sequence[Ticket], *, run: str | None = None) -> DecoderOutput:
-        """Run a training forward again from its tickets, with the same bits and no cursor."""
+        """Run a training forward again from its tickets, with identical results. It draws no new masks."""
         return self.forward_in(run, batch, dropout_of(tickets, self.network, batch, run))
 
     def logits(self, inputs: ArrayLike, *, dropout: Dropout | None = None) -> Tensor:

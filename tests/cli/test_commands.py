@@ -100,7 +100,7 @@ def test_text_is_shown_as_it_is_and_cannot_drive_the_terminal(gpudrop):
         ("train book.txt --val-fraction 1e-30", "a larger --val-fraction"),
         ("train book.txt --val-fraction 1", "--val-fraction must be"),
         ("train book.txt --val book.txt --val-fraction 0.1", "not both"),
-        ("train --model production", "gradients and moments alone"),
+        ("train --model production", "gradients and optimizer state alone"),
         ("train --model huge", "--model must be one of"),
         ("train --tokenizer words", "--tokenizer must be one of"),
         ("train --steps 0", "--steps must be"),

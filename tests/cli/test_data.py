@@ -65,7 +65,7 @@ def test_train_prints_the_summary_warns_of_data_that_it_will_not_see_and_counts_
 ):
     flags = f"{saved(SUMS)} --model bridge --context 25 --batch 1 --steps 3 --device cpu"
     err = gpudrop(f"train {flags} --out run").err
-    assert "480, with 160 targets (33%)" in err
+    assert "480, with 160 targets to learn (33%)" in err
     assert "4.0% of 18 rows" in err
     warning = "the run will see only 17% of the data, as it makes 3 of the 18 updates of an epoch"
     assert warning in err

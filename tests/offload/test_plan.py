@@ -168,7 +168,7 @@ def flags_of(text):
         ({"offload": "kv_cache"}, "fits with .*--offload auto"),
         (
             {"host_memory": "34MB"},
-            "would take .* of the host's memory, and --host-memory is 34.00 MB; it fits with --lanes 1",
+            "would take .* of RAM, and --host-memory is 34.00 MB; it fits with --lanes 1",
         ),
     ],
 )
@@ -193,8 +193,10 @@ def test_the_command_shows_the_host_the_transfers_and_a_labelled_model(capsys):
         cli.main(["plan", "--offload", "moments,masters", "--host-memory", "1GB"])
     shown = " ".join(capsys.readouterr().out.split())
     assert "--offload masters,moments" in shown
-    assert re.search(r"host 9\.\d+ MB of 1\.00 GB: masters 3\.\d+ MB, moments 6\.\d+ MB transfers", shown)
-    assert "waiting; a model, at " in shown
+    assert re.search(
+        r"host 9\.\d+ MB of 1\.00 GB of RAM: masters 3\.\d+ MB, moments 6\.\d+ MB transfers", shown
+    )
+    assert "waiting for transfers; estimated for " in shown
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_ranks_share_the_host_s_budget(wide):
 def test_what_fits_nowhere_is_refused_before_anything_is_made(wide, tmp_path):
     workspace = workspace_bytes(select("cuda").card)  # on some cards, most of the peak
     memory = workspace + (gd.plan(**wide).peak_bytes - workspace) * 2 // 3
-    with pytest.raises(gd.InputError, match=r"of the host's memory, and --host-memory is 1\.00 MB"):
+    with pytest.raises(gd.InputError, match=r"of RAM, and --host-memory is 1\.00 MB"):
         gd.train(**wide, out=tmp_path / "run", memory=memory, host_memory="1MB")
     assert not (tmp_path / "run").exists()
 

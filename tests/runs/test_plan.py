@@ -122,7 +122,7 @@ def test_production_is_planned_and_is_refused_before_any_allocation(device, trai
         return reserve(backend, *arguments)
 
     monkeypatch.setattr(Backend, "reserve", only_dry)
-    with pytest.raises(gd.InputError, match=r"moments alone take .* smaller --model"):
+    with pytest.raises(gd.InputError, match=r"optimizer state alone take .* smaller --model"):
         train(model="production", device=device, batch=1)
 
 
@@ -145,7 +145,7 @@ def test_a_plan_needs_no_cupy():
     ).stdout
     assert "in bfloat16, planned for the 8 GB card" in shown
     assert "6.37 GB" in shown  # the budget of an RTX 4060, of which CUDA sees 7.62
-    assert "explicit masks would hold 16.00 MB" in shown
+    assert "storing them would take 16.00 MB" in shown
     assert shown.endswith("It fits.\n")
 
 
