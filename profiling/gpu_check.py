@@ -115,9 +115,7 @@ def doctor(runner):
 def fine_tune(runner):
     step = runner.run(runner.sized("profiling.fine_tune"), prints_json=True)
     if step["status"] == PASSED:
-        step["note"] = "QLoRA in {dtype} resumes to the same bits, and answers {answer!r}".format(
-            **step["result"]
-        )
+        step["note"] = "QLoRA in {dtype} resumes exactly, and answers {answer!r}".format(**step["result"])
     return step
 
 
@@ -149,7 +147,11 @@ def fingerprints(runner):
     for ways in found.values():
         first = next(iter(ways.values()))
         if differing := [way for way, values in ways.items() if values != first]:
-            return {"status": FAILED, "note": f"other bits when {', '.join(differing)}", "result": found}
+            return {
+                "status": FAILED,
+                "note": (f"different numbers when {', '.join(differing)}"),
+                "result": found,
+            }
         if len(set(first)) <= 1:
             return {"status": FAILED, "note": "the weights never changed", "result": found}
     return {"status": PASSED, "note": f"{sum(map(len, found.values()))} runs agree", "result": found}
@@ -202,7 +204,7 @@ def offload(runner):
     options = ["--shape", "toy"] if runner.emulated else []
     step = runner.run(runner.python("profiling.offload", "--json", *options), prints_json=True)
     if step["status"] == PASSED:
-        step["note"] = f"{len(step['result']['rows'])} runs have the bits of no offload"
+        step["note"] = f"{len(step['result']['rows'])} runs are identical to one with no offload"
     return step
 
 

@@ -86,7 +86,9 @@ class Graphs:
         self.drop()
         for holder in list(self.holders):
             holder.takes_graphs = False
-        _log.warning("going on without graphs, which is slower and gives the same bits, because %s", cause)
+        _log.warning(
+            "going on without graphs, which is slower and gives identical results, because %s", cause
+        )
 
     def _live(self) -> Iterator[tuple[Graph, Shelf, Hashable]]:
         for holder in list(self.holders):

@@ -183,8 +183,12 @@ def test_a_fine_tune_on_other_kernels_than_the_tuned_ones_fails(launched, cause)
 @pytest.mark.parametrize(
     ("first", "second", "note"),
     [
-        ({"straight": ["a", "b"]}, {"straight": ["a", "c"]}, "other bits when straight in process 2"),
-        ({"straight": ["a", "b"], "restored": ["a", "c"]}, {}, "other bits when restored in process 1"),
+        ({"straight": ["a", "b"]}, {"straight": ["a", "c"]}, "different numbers when straight in process 2"),
+        (
+            {"straight": ["a", "b"], "restored": ["a", "c"]},
+            {},
+            "different numbers when restored in process 1",
+        ),
         ({"straight": ["a", "a"]}, {"straight": ["a", "a"]}, "the weights never changed"),
     ],
 )

@@ -37,8 +37,8 @@ class Transfers:
             if not self._has_warned:
                 self._has_warned = True
                 _log.warning(
-                    "the system will not pin %s more bytes for the %s, as happens under WSL2, so the run is slower: "
-                    "the card waits for each transfer and runs no graphs; the bits are the same",
+                    "the system will not pin %s more bytes for the %s, as happens under WSL2, so the run is "
+                    "slower: the card waits for each transfer and runs no graphs; the results are identical",
                     f"{nbytes:,}",
                     memory.part,
                 )
