@@ -14,13 +14,11 @@ from gpudrop.autograd.activations import (
     tanh,
 )
 from gpudrop.autograd.arithmetic import add, div, matmul, mean, mul, reshape, sub, sum
-from gpudrop.autograd.attention import attention, document_sums
+from gpudrop.autograd.attention import attention
 from gpudrop.autograd.choices import clip, maximum, minimum, where
-from gpudrop.autograd.convolution import causal_convolution
 from gpudrop.autograd.creation import from_dlpack, he, tensor, xavier
 from gpudrop.autograd.custom import Function
-from gpudrop.autograd.delta import gated_delta_rule, gated_rms_norm
-from gpudrop.autograd.documents import document_bounds
+from gpudrop.autograd.documents import document_bounds, document_sums
 from gpudrop.autograd.embedding import embedding
 from gpudrop.autograd.layout import concatenate, transpose
 from gpudrop.autograd.losses import cross_entropy, mse
@@ -29,6 +27,7 @@ from gpudrop.autograd.norms import layer_norm, rms_norm
 from gpudrop.autograd.own_kernel import empty_like, launch
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.autograd.recompute import recomputable
+from gpudrop.autograd.recurrent import causal_convolution, gated_delta_rule, gated_rms_norm
 from gpudrop.autograd.rope import rope
 from gpudrop.autograd.softmax import OnlineSoftmax, log_probabilities, log_softmax, softmax
 from gpudrop.autograd.tape import Tape

@@ -261,3 +261,23 @@ def sum_to(x: Array, shape: Shape) -> Array:
         else:
             outer *= length
     return x.reshape(*shape)
+
+
+def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    """A bias that no neighbouring kernel adds, in the dtype of `x`.
+
+    It and its gradients have the bits that a fused norm gives them.
+    """
+    if bias is None:
+        return x
+    out = x.data.like()
+    ops.binary(x.data, bias.wide_data, out, "add")
+    return record(_Biased(), [x, bias], out)
+
+
+class _Biased:
+    def backward(self, dy: Slot, dx: Slot, dbias: Slot) -> None:
+        dx.add(gradient := dy.take())
+        if dbias.wanted:
+            with dbias.accumulator() as (total, add):
+                ops.bias_backward(gradient.matrix(), total, add)

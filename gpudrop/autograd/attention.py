@@ -8,17 +8,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpudrop.autograd.arithmetic import alike
+from gpudrop.autograd.documents import extents
 from gpudrop.autograd.masks import Draw, arguments_of
 from gpudrop.autograd.recompute import in_forward
 from gpudrop.autograd.recording import record
 from gpudrop.autograd.slot import Slot
-from gpudrop.autograd.states import Kept, States
 from gpudrop.autograd.tensor import Tensor
-from gpudrop.autograd.tiles import outside_tiles
-from gpudrop.autograd.tokens import Tokens, as_ids, visibility
+from gpudrop.autograd.tokens import Kept, States, Tokens
 from gpudrop.backend import ops
 from gpudrop.backend.array import Array, Shape
-from gpudrop.backend.dtypes import INT32, wide
+from gpudrop.backend.dtypes import wide
 from gpudrop.backend.ops import Heads, Mask, Scoring
 from gpudrop.base import checks
 from gpudrop.base.errors import InputError
@@ -60,7 +59,7 @@ def attention(
     layout = _layout(qkv, heads, heads if kv_heads is None else kv_heads)
     scoring = _scoring(causal, window, scale)
     rows, length, _ = qkv.shape
-    starts, ends = _bounds("attention", qkv, documents)
+    starts, ends = extents("attention", qkv, documents)
     cursor, mask, flag = arguments_of(_draw(dropout, (rows, layout.query, length, length)))
     values = qkv.data
     out = values.like((rows, length, layout.query * layout.size))
@@ -161,38 +160,3 @@ def _scoring(causal: bool, window: int | None, scale: float | None) -> Scoring:
         None if window is None else checks.whole("window", window),
         None if scale is None else checks.real("scale", scale, least=_LEAST_SCALE, most=_MOST_SCALE),
     )
-
-
-def document_sums(x: Tensor, documents: Tokens | ArrayLike) -> Tensor:
-    """For each token of `x` `[rows, length]`, the sum over its document, in float32 or better. Padding gets 0."""
-    alike("document_sums", x)
-    if x.ndim != 2 or not x.size:
-        raise InputError(f"document_sums: needs a tensor [rows, length], not one of shape {x.shape}")
-    node = _DocumentSums(*_bounds("document_sums", x, documents))
-    return record(node, [x], node.of(x.wide_data))
-
-
-@dataclass
-class _DocumentSums:
-    starts: Array
-    ends: Array
-
-    def of(self, x: Array) -> Array:
-        out = x.like()
-        ops.document_sums(x, self.starts, self.ends, out)
-        return out
-
-    def backward(self, dout: Slot, dx: Slot) -> None:
-        dx.add(self.of(dout.take()))
-
-
-def _bounds(name: str, x: Tensor, documents: Tokens | ArrayLike | None) -> tuple[Array, Array]:
-    outside_tiles(name)
-    given = np.zeros(x.shape[:2], INT32) if documents is None else documents
-    labels = given if isinstance(given, Tokens) else as_ids("documents", given)
-    if labels.shape != x.shape[:2]:
-        raise InputError(f"{name}: documents of shape {labels.shape} do not go with a tensor of {x.shape}")
-    if isinstance(labels, Tokens):
-        return labels.starts, labels.ends
-    _, starts, ends = visibility(labels)
-    return x.backend.upload(starts.astype(INT32)), x.backend.upload(ends.astype(INT32))

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpudrop.autograd.arithmetic import alike, astype, mean
-from gpudrop.autograd.bias import add_bias
+from gpudrop.autograd.arithmetic import add_bias, alike, astype, mean
 from gpudrop.autograd.masks import Draw, arguments_of, drop
 from gpudrop.autograd.recompute import offering, when_needed
 from gpudrop.autograd.recording import record, record_several, recording_to

@@ -61,9 +61,8 @@ def launch(
     if is_raw:
         geometry = _geometry(grid, block, shared_mem)
     else:
-        kernel = backend.using(None)(
-            kernel
-        )  # the dry run never calls it, so its tensors have no place in an arena
+        # The dry run never calls it, so its tensors have no place in an arena.
+        kernel = backend.using(None)(kernel)
     named = {f"argument {index}": value for index, value in enumerate(arguments)}
     outputs = {name for name, value in named.items() if isinstance(value, _Output)}
     given = {name: value.data if isinstance(value, Tensor) else value for name, value in named.items()}

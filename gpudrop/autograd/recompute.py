@@ -8,8 +8,8 @@ With a number, only the first so many do: backward reaches those last, when the 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from gpudrop.autograd.tensor import Recipe, Tensor
 from gpudrop.backend import watch
 from gpudrop.backend.array import Array
 from gpudrop.backend.offload.pager import together
+from gpudrop.backend.watch import setting
 from gpudrop.base.checks import recomputed_blocks
 from gpudrop.base.errors import InputError, StateError
 
@@ -145,14 +146,9 @@ class _Rerun:
         second.run_backward()
 
 
-@contextmanager
-def remembering(drawn: deque[Any], *, again: bool) -> Iterator[None]:
+def remembering(drawn: deque[Any], *, again: bool) -> AbstractContextManager[None]:
     """`once` adds to what is `drawn` or, `again`, takes from it."""
-    outer = _draws.set((drawn, again))
-    try:
-        yield
-    finally:
-        _draws.reset(outer)
+    return setting(_draws, (drawn, again))
 
 
 def returned(result: object, by: str = "a recomputable function") -> Sequence[Tensor]:

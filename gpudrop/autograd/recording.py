@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -14,6 +14,7 @@ from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend import watch
 from gpudrop.backend.array import Array
 from gpudrop.backend.offload.pager import together
+from gpudrop.backend.watch import setting
 from gpudrop.base.checks import Recompute
 from gpudrop.base.errors import StateError
 
@@ -100,14 +101,9 @@ def current() -> Recording | None:
     return _current.get()
 
 
-@contextmanager
-def recording_to(recording: Recording | None) -> Iterator[None]:
+def recording_to(recording: Recording | None) -> AbstractContextManager[None]:
     """With None, nothing inside is recorded, even within a tape's block."""
-    outer = _current.set(recording)
-    try:
-        yield
-    finally:
-        _current.reset(outer)
+    return setting(_current, recording)
 
 
 def record_several(node: Node, inputs: Inputs, outputs: Sequence[Array]) -> list[Tensor]:

@@ -5,7 +5,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
@@ -23,6 +23,7 @@ from gpudrop.backend.offload.parts import NO_PART, Offload
 from gpudrop.backend.offload.schedule import Schedule, Use, Uses
 from gpudrop.backend.scratch import Scratch
 from gpudrop.backend.table import Op
+from gpudrop.backend.watch import setting
 from gpudrop.base.errors import InputError, StateError
 
 # What "auto" means while a model's own code runs. In a plan it is a dry backend, which also stands for its device.
@@ -70,20 +71,11 @@ class Backend(ABC):
 
     @contextmanager
     def using(self, scratch: Scratch | None) -> Iterator[None]:
-        token = self._scratch.set(scratch)
-        try:
-            with self.as_default():
-                yield
-        finally:
-            self._scratch.reset(token)
-
-    @contextmanager
-    def as_default(self) -> Iterator[None]:
-        token = default.set(self)
-        try:
+        with setting(self._scratch, scratch), self.as_default():
             yield
-        finally:
-            default.reset(token)
+
+    def as_default(self) -> AbstractContextManager[None]:
+        return setting(default, self)
 
     @property
     def in_dry_run(self) -> bool:

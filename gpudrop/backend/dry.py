@@ -102,9 +102,8 @@ class DryBackend(Backend):
     def run(self, op: Op, arguments: dict[str, Any]) -> None:
         if self.card is None:
             return
-        implementation(self.name, op)(
-            launcher := DryLauncher(self.card), **arguments
-        )  # it may take workspace
+        launcher = DryLauncher(self.card)
+        implementation(self.name, op)(launcher, **arguments)  # it may take workspace
         if self.timeline is None or self.in_dry_run:
             return
         self.timeline.compute(launcher.flops)

@@ -181,7 +181,7 @@ class _Peft(StoredModel):
         return self._base.usual_context
 
     def tokenizer(self) -> Tokenizer:
-        """PEFT saves no generation config, which is which has a model's end tokens and its settings for sampling."""
+        """PEFT saves no generation config, which is what has a model's end tokens and its settings for sampling."""
         of_base = self._base.tokenizer()
         if not self._folder.has(TOKENIZER):
             return of_base

@@ -180,9 +180,8 @@ def _rows_for(
 
     least = peak(1)
     room = least + _CPU_ROOM if backend.card is None else Budget.of(backend.card).total
-    if (
-        least > room
-    ):  # the weights must cross for each step, so it is best shared, and the cache may follow them
+    if least > room:
+        # The weights must cross for each step, so it is best shared, and the cache may follow them.
         return _OFFLOADED_ROWS
     rows = _MOST_ROWS
     while rows > 1 and peak(rows) > room:

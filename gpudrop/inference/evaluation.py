@@ -139,9 +139,8 @@ def score(
     losses = {number: evaluate(decoder, batches(number), objective=CROSS_ENTROPY).loss for number in scored}
     weights = [shares[number] for number in scored]
     result = Evaluation(fmean(losses.values(), weights), done)
-    size = fmean(
-        [predicted[number] / part.targets for number, part in scored.items()], weights
-    )  # of a target
+    # The size of a target.
+    size = fmean([predicted[number] / part.targets for number, part in scored.items()], weights)
     by_source = tuple(map(losses.get, range(len(parts)))) if len(parts) > 1 else ()
     return Score(
         result.loss, result.perplexity, result.loss / math.log(2) / size if size else None, done, by_source

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from gpudrop.autograd.recording import recording_to
-from gpudrop.autograd.states import Kept, States
 from gpudrop.autograd.tensor import Tensor
+from gpudrop.autograd.tokens import Kept, States
 from gpudrop.backend.array import ALIGNMENT, Array, Shape
 from gpudrop.backend.dtypes import INT32, HostArray, wide
 from gpudrop.backend.program import Programs

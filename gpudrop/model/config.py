@@ -15,12 +15,8 @@ from gpudrop.model.outline import Layer, Outline
 from gpudrop.model.sizes import FIELDS, REQUIRED, Sizes, checked
 from gpudrop.model.transformer import Transformer
 
-__all__ = [
-    "FIELDS",
-    "PRESETS",
-    "DecoderConfig",
-    "checked",
-]  # `checked` knows the families that are imported here
+# `checked` knows the families that are imported here.
+__all__ = ["FIELDS", "PRESETS", "DecoderConfig", "checked"]
 
 PRESETS = {
     "reference": (266, 4, 1, 1, 1, 4, 4),

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from gpudrop.autograd.arithmetic import product
-from gpudrop.autograd.bias import add_bias
+from gpudrop.autograd.arithmetic import add_bias, product
 from gpudrop.autograd.frozen import Dense, Frozen, SideBySide, frozen_product
 from gpudrop.autograd.layout import concatenate
 from gpudrop.autograd.tensor import Tensor

@@ -13,9 +13,8 @@ from gpudrop.autograd.masks import Draw
 from gpudrop.autograd.parameter import Parameter
 from gpudrop.autograd.recompute import in_forward
 from gpudrop.autograd.recording import recording_to
-from gpudrop.autograd.states import Kept, States
 from gpudrop.autograd.tensor import Tensor
-from gpudrop.autograd.tokens import Tokens, check_ids
+from gpudrop.autograd.tokens import Kept, States, Tokens, check_ids
 from gpudrop.backend.arena import Arena, dry_run
 from gpudrop.backend.array import Array, Shape
 from gpudrop.backend.base import Backend

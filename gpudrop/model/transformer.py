@@ -8,8 +8,8 @@ from typing import TypeGuard
 import numpy as np
 
 from gpudrop.autograd.activations import activate
+from gpudrop.autograd.arithmetic import add_bias
 from gpudrop.autograd.attention import attention
-from gpudrop.autograd.bias import add_bias
 from gpudrop.autograd.masks import Draw
 from gpudrop.autograd.norms import Branch
 from gpudrop.autograd.recompute import recomputable

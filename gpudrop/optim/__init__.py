@@ -1,1 +1,1 @@
-"""Optimizers, schedules, clipping and the loss scale."""
+"""Optimizers, and the schedules of their rates."""

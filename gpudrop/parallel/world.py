@@ -228,9 +228,8 @@ class Meetings:
             words = self._exchange(_FAILED, pickle.dumps(_reported(error, self._comm.Get_rank())))
             if any(word.purpose != _FAILED for word in words):
                 return False
-            return (
-                len({str(pickle.loads(word.value)).partition(":")[2] for word in words}) == 1
-            )  # less the rank
+            reports = {str(pickle.loads(word.value)).partition(":")[2] for word in words}  # less the rank
+            return len(reports) == 1
 
         return self.insist(self._courier.submit(job), error)
 

@@ -1,1 +1,1 @@
-"""Optimizers, schedules, the trainer and its snapshots."""
+"""The trainer: objectives, the passes and the update of one step, and snapshots of its state."""

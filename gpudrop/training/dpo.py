@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from gpudrop.autograd.activations import log_sigmoid
-from gpudrop.autograd.attention import document_sums
+from gpudrop.autograd.documents import document_sums
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.backend.dtypes import HostArray
 from gpudrop.backend.ops import IGNORE

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpudrop as gd
-from gpudrop.autograd.gradient import Gradient
+from gpudrop.autograd.parameter import Gradient
 from gpudrop.backend.dtypes import FLOAT32
 from gpudrop.backend.select import select
 from tests.support import GROUPED, backward, bits, gradients, random_batch, state

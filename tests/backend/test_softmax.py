@@ -32,15 +32,15 @@ def test_steps_and_merges_give_the_plain_softmax(seed, widths, merging):
         block = scores[:, cells]
         if merging:
             part = OnlineSoftmax((6,), scores.dtype)
-            part.step(block, 0.5, bias[:, cells])
+            part.step(block, bias[:, cells])
             ours, theirs = state.merge(part)
         else:
-            ours, theirs = state.step(block, 0.5, bias[:, cells]), 1
+            ours, theirs = state.step(block, bias[:, cells]), 1
         assert not block[~visible[:, cells]].any()
         mixed = mixed * ours + block @ values[cells] * theirs
-    expected = plain_softmax(scores * 0.5 + np.where(visible, bias, 0), visible)
+    expected = plain_softmax(scores + np.where(visible, bias, 0), visible)
     np.testing.assert_allclose(mixed * state.reciprocal(), expected @ values, atol=1e-12)
-    probabilities(scores, state.log_sum_exp(), 0.5, bias)
+    probabilities(scores, state.log_sum_exp(), bias)
     np.testing.assert_allclose(scores, expected, atol=1e-12)
 
 

@@ -6,9 +6,8 @@ from msgspec.structs import asdict
 
 import gpudrop as gd
 from gpudrop.checkpoints.folder import open_run
-from gpudrop.data.read.finding import expand
 from gpudrop.runs.config_file import with_config
-from tests.data.tools import chat, jsonl, write
+from tests.data.tools import chat, expand, jsonl, write
 
 CLEAN = """# Café
 data = ["../book.txt"]

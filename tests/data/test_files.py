@@ -12,9 +12,8 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.data.read import formats, text
-from gpudrop.data.read.finding import expand
 from gpudrop.data.tokenize.tokenizer import END, ByteTokenizer, Conventions, NoTokenizer
-from tests.data.tools import chat, documents, jsonl, prepared, write
+from tests.data.tools import chat, documents, expand, jsonl, prepared, write
 
 TEXTS = ["Café, 日本語", "one\u2028record\x85still", "two\nlines 🙂"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]

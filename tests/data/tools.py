@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 
-from gpudrop.data.read.finding import Finder
+from gpudrop.data.read.finding import Finder, _Listing
 from gpudrop.data.read.records import Fields
+from gpudrop.data.read.sets import TRAINING
 from gpudrop.data.store import prepare
 from gpudrop.data.tokenize.tokenizer import ByteTokenizer, of_bytes
 from gpudrop.data.tokenize.vocabulary import suited
@@ -22,6 +23,11 @@ def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     return path
+
+
+def expand(names):
+    """The files that paths and globs name, whatever is in them."""
+    return [path for name in names for path in _Listing(name, bool).paths(TRAINING)]
 
 
 def chat(*turns):

@@ -63,9 +63,8 @@ def _each_nf4_piece(
     """`use` is told which of our rows a piece is, and its values in float32."""
     (rows, width), levels = shape, tables[NF4_NESTED:-1]
     scales = maxima if nested is None else plain_maxima(maxima, nested, tables)
-    pairs = (
-        np.stack(np.meshgrid(levels, levels, indexing="ij"), axis=-1).view(np.uint64).ravel()
-    )  # by their byte
+    # Each pair of levels, by its byte.
+    pairs = np.stack(np.meshgrid(levels, levels, indexing="ij"), axis=-1).view(np.uint64).ravel()
     run = math.lcm(halves.head_size, NF4_BLOCK // math.gcd(width, NF4_BLOCK))  # whole heads and whole blocks
     places = halves.stored_rows(rows)
 

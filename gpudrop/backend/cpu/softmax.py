@@ -45,13 +45,13 @@ class OnlineSoftmax:
 
     def begin(self, block: HostArray, bias: HostArray | None = None) -> None:
         """The first `step`, which has no earlier sums to correct."""
-        _bias(block, 1, bias)
+        _bias(block, bias)
         np.maximum.reduce(block, axis=-1, keepdims=True, initial=masked(block.dtype), out=self.maximum)
         np.matmul(_exp_below(block, self.maximum), _ones(block.shape[-1], block.dtype), out=self.total)
 
-    def step(self, block: HostArray, scale: float = 1.0, bias: HostArray | None = None) -> HostArray:
+    def step(self, block: HostArray, bias: HostArray | None = None) -> HostArray:
         """Overwrite scores with their unnormalised probabilities; return the factor for earlier sums."""
-        _bias(block, scale, bias)
+        _bias(block, bias)
         maximum = np.maximum(self.maximum, block.max(axis=-1, keepdims=True))
         _exp_below(block, maximum)
         correction = self._raise_to(maximum)
@@ -86,11 +86,9 @@ class OnlineSoftmax:
         return correction
 
 
-def probabilities(
-    block: HostArray, lse: HostArray, scale: float = 1.0, bias: HostArray | None = None
-) -> None:
+def probabilities(block: HostArray, lse: HostArray, bias: HostArray | None = None) -> None:
     """Overwrite scores with their final probabilities, rebuilt from the rows' log-sum-exp."""
-    _bias(block, scale, bias)
+    _bias(block, bias)
     _exp_below(block, lse)
 
 
@@ -186,9 +184,7 @@ def _state_of(maximum: HostArray, total: HostArray) -> OnlineSoftmax:
     return state
 
 
-def _bias(block: HostArray, scale: float, bias: HostArray | None) -> None:
-    if scale != 1:
-        block *= scale
+def _bias(block: HostArray, bias: HostArray | None) -> None:
     if bias is not None:
         block += bias  # any score is lost in the rounding of a masked cell
 

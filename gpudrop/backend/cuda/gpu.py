@@ -125,10 +125,8 @@ class Gpu:
                 self._uploads.popleft()
         pinned = None
         if array.nbytes <= _PINNED_BYTES:
-            with (
-                suppress(OutOfMemoryError),
-                self.current(),
-            ):  # an offload may have all that the system will pin
+            # An offload may have all that the system will pin.
+            with suppress(OutOfMemoryError), self.current():
                 pinned = self.cupy.cuda.alloc_pinned_memory(array.nbytes)
         if pinned is None:
             self._transfer(address(array), values.ctypes.data, array.nbytes, kind)

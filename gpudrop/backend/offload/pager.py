@@ -23,11 +23,8 @@ _PIECES, _LARGEST, _GRAIN = 32, 2**23, 2**8
 @contextmanager
 def together() -> Iterator[None]:
     """The ops within share a stage: all that they need of the host's is on the card at once, and comes only once."""
-    outer = _unit.set(_unit.get() or object())
-    try:
+    with watch.setting(_unit, _unit.get() or object()):
         yield
-    finally:
-        _unit.reset(outer)
 
 
 def apart() -> AbstractContextManager[None]:

@@ -35,10 +35,7 @@ _LIKE_JSON = (
 )
 
 _RUN = {"run.json", "metrics.jsonl"}  # a folder with these is one of our own runs, and not data
-_SAVED = {
-    "state.json",
-    "dataset_info.json",
-}  # `save_to_disk` of the library datasets leaves these in each split
+_SAVED = {"state.json", "dataset_info.json"}  # datasets' `save_to_disk` leaves these in each split
 
 _log = logging.getLogger(__name__)
 
@@ -170,10 +167,6 @@ def _no_columns(file: DataFile) -> InputError:
 
 def may_exist(name: str) -> bool:
     return os.path.exists(name) or _as_glob(name) is not None
-
-
-def expand(names: Iterable[str]) -> list[Path]:
-    return [path for name in names for path in _Listing(name, bool).paths(TRAINING)]
 
 
 class _Listing:

@@ -418,9 +418,8 @@ class Record:
 
     def _answered(self, prompt: list[Any]) -> Chat:
         answer = self._turns(self._answer, "assistant") or [said("assistant", self._own_words(as_turn=True))]
-        if (
-            self._answer == "chosen" and len(answer) > 1 and not turns.is_answer(answer[0])
-        ):  # it is the whole chat
+        is_whole_chat = self._answer == "chosen" and len(answer) > 1 and not turns.is_answer(answer[0])
+        if is_whole_chat:
             rejected = self._turns("rejected", "assistant") or answer[: len(prompt)]
             shared = _in_common(answer[:-1], rejected)
             adds_system = self._is_compared and shared and prompt[1:] == answer[:shared]

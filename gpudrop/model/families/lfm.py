@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from gpudrop.autograd.activations import sigmoid
-from gpudrop.autograd.convolution import causal_convolution
+from gpudrop.autograd.recurrent import causal_convolution
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tiles import tiled
 from gpudrop.autograd.tokens import Tokens

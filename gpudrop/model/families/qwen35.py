@@ -6,8 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from gpudrop.autograd.activations import exp, sigmoid, softplus
-from gpudrop.autograd.convolution import causal_convolution
-from gpudrop.autograd.delta import gated_delta_rule, gated_rms_norm
+from gpudrop.autograd.recurrent import causal_convolution, gated_delta_rule, gated_rms_norm
 from gpudrop.autograd.tensor import Tensor
 from gpudrop.autograd.tiles import tiled
 from gpudrop.autograd.tokens import Tokens
