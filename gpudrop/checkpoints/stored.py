@@ -112,9 +112,12 @@ class StoredModel(ABC):
         return self.run.record.settings
 
     def dtype_on(self, backend: Backend, asked: str | None) -> str:
-        """By default the backend's own, unless that would overflow."""
-        dtype = backend.dtype(asked).name
-        if asked is None and _overflows(self.family, dtype):
+        """By default the backend's own, unless that would overflow, as only weights from elsewhere are known to."""
+        dtype, family = backend.dtype(asked).name, self.family
+        if family is None and dtype == "float16" and (self.run is None or self.run.record.base is not None):
+            with suppress(InputError):  # a saved model does not say where it came from
+                family = family_for(self.config).model_type
+        if asked is None and _overflows(family, dtype):
             return "float32"
         return dtype
 

@@ -226,9 +226,23 @@ def test_it_learns_from_scratch_by_a_settings_file(tmp_path):
     assert gd.load(exported, device="cpu").config == run.record.config
 
 
-def test_it_takes_float32_on_a_card_with_no_bfloat16(base):
+def test_it_takes_float32_on_a_card_with_no_bfloat16_even_once_it_is_saved(base, tmp_path):
     old = DryBackend(Card(**DESIGN_CARD._asdict() | {"arch": 75}))
-    assert open_model(base).dtype_on(old, None) == "float32"
+    gd.load(base, device="cpu").save(tmp_path / "saved")
+    assert [open_model(one).dtype_on(old, None) for one in (base, tmp_path / "saved")] == ["float32"] * 2
+
+
+def test_a_new_model_s_gradient_is_right_in_float16():
+    family = {"name": "gemma4", "layer_width": 4}
+    config = gd.DecoderConfig.preset("bridge", width=128, layers=4, context=64, family=family)
+    found = []
+    for dtype in ("float32", "float16"):
+        model = gd.Decoder(config, device="cpu", dtype=dtype)
+        with gd.Tape() as tape:
+            loss = model.forward(gd.Batch(IDS[None, :64], IDS[None, 1:65]), mode="eval").loss * 1024
+        tape.backward(loss)
+        found.append(model.parameters()["blocks.0.query"].grad.numpy())
+    assert np.linalg.norm(found[1] - found[0]) < 0.05 * np.linalg.norm(found[0])
 
 
 @pytest.mark.parametrize(

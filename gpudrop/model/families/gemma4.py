@@ -85,6 +85,9 @@ class SharingAttention(Attention):
     def __init__(self, config: Sizes, lender: "SharingAttention | None") -> None:
         super().__init__(config)
         self.lender, self.earlier = lender, State()
+        # The scores have no scale but these. From gains of 1, a new model's gradient would be noise in 16 bits.
+        for norm in self.norms:
+            norm.gain.start = config.head_layout.size**-0.25
         if lender is not None:
             lender.lends, (query, *_) = True, self.qkv.weights
             self.qkv = Linear(config.width, {"query": query.shape[1]}, bias=config.qkv_bias).named("")
