@@ -61,6 +61,9 @@ def opened(tokenizer: Tokenizer, text: str) -> HostArray:
 def _records(file: DataFile) -> Iterator[tuple[int, Any]]:
     if file.form == Form.TOKENS:
         raise InputError(f"{file} holds token ids, and no prompts")
+    if file.header is not None:  # a reward takes a column by its name, and a last delimiter makes none
+        rows = ((line, as_object(row, "a row").items()) for line, row in file.values(lambda name: True))
+        return ((line, {name.strip(): cell for name, cell in row if name or cell}) for line, row in rows)
     if file.has_records:
         return file.values(lambda name: True)
     lines = enumerate("".join(file.text()).split("\n"), 1)

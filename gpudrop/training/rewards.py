@@ -5,6 +5,8 @@ import copy
 import inspect
 import math
 import os
+import re
+import unicodedata
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache, partial
 from threading import Thread
@@ -144,5 +146,6 @@ def _as_scores(result: Any) -> list[float | None] | None:
 
 
 def _gist(answer: str) -> str:
-    """Without any reasoning before it, and the spaces around it."""
-    return answer.rpartition("</think>")[2].strip()
+    """Without any reasoning before it, and the spaces around it. A table may have written 12 as 12.0."""
+    words = unicodedata.normalize("NFC", answer.rpartition("</think>")[2].strip())
+    return re.sub(r"^(-?\d+)\.0$", r"\1", words)

@@ -81,6 +81,14 @@ def test_tables_and_lines_are_prompts(name, content, fields):
     assert (question.shown, question.place) == ("the", f"{name}, line 2")
 
 
+def test_a_table_s_columns_reach_a_reward_by_their_names_and_its_answers_however_they_are_spelt():
+    asked = questions_of("a.csv", "prompt, answer, level ,\nthe, 12.0, 1,\nthe, e\u0301, 2,\n".encode())
+    assert asked[0].record == {"prompt": "the", "answer": "12.0", "level": "1"}
+    exact = Rewards("exact", asked)
+    assert exact.of(asked[0], ["12", "12.0", "120"], [[]] * 3) == [{"exact": score} for score in (1, 1, 0)]
+    assert exact.of(asked[1], ["\u00e9", "e"], [[]] * 2) == [{"exact": 1}, {"exact": 0}]
+
+
 def test_the_command_writes_each_record_in_order_with_the_answer_that_it_gets_alone(gpudrop):
     records = [{"id": n, "question": "the " * (n * 7 % 5) + "é", "answer": "no"} for n in range(5)]
     model, tokenizer = gd.load("base", device="cpu"), open_model("base").tokenizer()
