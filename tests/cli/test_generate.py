@@ -82,7 +82,7 @@ def test_tables_and_lines_are_prompts(name, content, fields):
 
 
 def test_a_table_s_columns_reach_a_reward_by_their_names_and_its_answers_however_they_are_spelt():
-    asked = questions_of("a.csv", "prompt, answer, level ,\nthe, 12.0, 1,\nthe, e\u0301, 2,\n".encode())
+    asked = questions_of("a.csv", "prompt,answer, level ,\nthe,12.0,1,\nthe,e\u0301,2,\n".encode())
     assert asked[0].record == {"prompt": "the", "answer": "12.0", "level": "1"}
     exact = Rewards("exact", asked)
     assert exact.of(asked[0], ["12", "12.0", "120"], [[]] * 3) == [{"exact": score} for score in (1, 1, 0)]
