@@ -1,6 +1,7 @@
-"""SIGKILL at random moments of full, LoRA and branched runs and of their exports: `python -m tests.runs.kills 1000`.
+"""SIGKILL at random moments of each kind of run and of their exports: `python -m tests.runs.kills 1000`.
 
 A trial gives one command in a new place, kills it and its retries up to four times, and lets the last retry end.
+Nine kills in ten wait until the process begins to write its result, and the rest may fall while it reads the data.
 All that is then on the disk must be what the unbroken command left.
 """
 
@@ -18,12 +19,16 @@ from pathlib import Path
 from tests.data.tools import PROSE, chat, jsonl, write
 from tests.formats.tools import write_random
 from tests.formats.vocabularies import LIBRARIES, as_ours
+from tests.runs import hybrids
+from tests.runs.objectives import PAIRS, PROMPTS, REWARDS
 from tests.runs.processes import AtChange, AtTime, gpudrop
 from tests.runs.tools import BOOK, contents
 
 _RUN = "--device cpu --batch 2 --every 2 --steps 6 --save-every 2 --eval-every 3 --keep 1 --dropout 0.25"
-# A command may name what an earlier one made, unbroken. Each ends with the place of its own result.
-COMMANDS = {
+_TUNING = f"{_RUN} --context 24 --lr 0.01 --val-fraction 0.2"
+_ON_PROSE = f"{_RUN} --context 16 --lr 0.01 --val-fraction 0.01"
+# A command may name what an earlier one of its table made, unbroken. Each ends with the place of its own result.
+BASIC = {
     "full run": f"train {{0}}/book.txt --model bridge {_RUN} --val-fraction 0.03 --out",
     "fine-tune": f"train {{0}}/prose.txt --model {{0}}/base --context 16 {_RUN} --val-fraction 0.01 --out",
     "LoRA run": f"train {{0}}/chats.jsonl --model {{0}}/base --context 48 {_RUN} --lr 0.01"
@@ -36,29 +41,53 @@ COMMANDS = {
     "full branch export": "export {0}/full-branch --device cpu --format gguf",
     "LoRA branch export": "export {0}/lora-branch --device cpu --dtype bfloat16",
 }
+FURTHER = {
+    "int8 run": f"train {{0}}/prose.txt --model {{0}}/base {_ON_PROSE} --lora 2 --quantize int8 --out",
+    "Qwen3.5 run": f"train {{0}}/prose.txt --model {{0}}/qwen {_ON_PROSE} --lora 2 --out",
+    "LFM run": f"train {{0}}/prose.txt --model {{0}}/lfm {_ON_PROSE} --out",
+    "mixed run": f"train {{0}}/book.txt {{0}}/prose.txt --model {{0}}/base {_ON_PROSE} --mix 0.7,0.3 --out",
+    "DPO run": f"train {{0}}/pairs.jsonl --model {{0}}/base {_TUNING} --out",
+    "GRPO run": f"train {{0}}/prompts.jsonl --model {{0}}/base {_TUNING} --lora 2"
+    " --reward {0}/rewards.py --generations 3 --max-tokens 3 --out",
+    # Its rate is so high that it loses patience.
+    "watched run": f"train {{0}}/prose.txt --model {{0}}/base {_ON_PROSE} --lr 1 --steps 20 --eval-every 2"
+    " --patience 2 --sample-prompt the --log tensorboard --out",
+    "DPO branch": "train --from {0}/dpo-run --steps 10 --out",
+    "Qwen3.5 export": "export {0}/qwen3.5-run --device cpu --format gguf",
+    "GRPO export": "export {0}/grpo-run --format peft",
+}
+COMMANDS = BASIC | FURTHER
+_SHAPE = {"width": 32, "ffn_width": 32, "layers": 1}
 _MOST_IN_A_TRIAL = 4
 
 
 class Trials:
-    def __init__(self, folder, seed):
+    def __init__(self, folder, seed, names):
         self._made, self._trial, self._random = folder / "made", folder / "trial", random.Random(seed)
         write(self._made / "book.txt", BOOK.decode(errors="ignore"))
         write(self._made / "prose.txt", PROSE)
         write(self._made / "chats.jsonl", jsonl(chat("the " * (1 + n % 4), f"{n}") for n in range(20)))
-        write_random(self._made / "base", as_ours(LIBRARIES["gpt2"]()), width=32, ffn_width=32, layers=1)
-        self._unbroken = {name: self._make(name) for name in COMMANDS}
+        write(self._made / "pairs.jsonl", jsonl(PAIRS))
+        write(self._made / "prompts.jsonl", jsonl(PROMPTS))
+        write(self._made / "rewards.py", REWARDS)
+        tokenizer = as_ours(LIBRARIES["gpt2"]())
+        for name, changes in {"base": {}, "qwen": hybrids.QWEN, "lfm": hybrids.LFM}.items():
+            write_random(self._made / name, tokenizer, **_SHAPE | changes)
+        self._unbroken = {name: self._make(name) for name in names}
         self._inputs = contents(self._made)
 
     def kill(self, name, most):
-        """The moments at which the command was killed."""
-        (unbroken, expected), fell = self._unbroken[name], []
+        """For each kill, whether it fell within the work: the process had changed its result, and not finished it."""
+        (unbroken, expected), fell, within = self._unbroken[name], [], []
         self._clear()
         while True:
             dying = self._moment(unbroken) if len(fell) < most else None
-            ending = self._retry(name, dying)
+            before = self._tree()
+            ending = self._retry(name, dying, waits=self._random.random() < 0.9)
             if not ending.killed:
                 break
             fell.append(dying)
+            within.append(self._tree() != before and self._left() != expected)
         story = f"the {name}, killed at {fell}"
         # An export that was killed only as it left is finished, and like any other it is not overwritten.
         is_over = fell and "export" in name and "is already in use" in ending.output
@@ -66,7 +95,7 @@ class Trials:
         found = self._left()
         assert found.keys() == expected.keys(), f"{story}, differs in {found.keys() ^ expected.keys()}"
         assert found == expected, f"{story}, differs in {[k for k in found if found[k] != expected[k]]}"
-        return fell
+        return within
 
     def check_inputs(self):
         assert contents(self._made) == self._inputs, "a parent, a base or the data was changed"
@@ -89,38 +118,59 @@ class Trials:
         later = self._random.choice([0, self._random.randint(1, 30)])
         return AtChange(self._random.randint(1, unbroken.changes), later)
 
-    def _retry(self, name, dying):
+    def _retry(self, name, dying, waits=True):
         """As a person would: the same command, and if that is refused, the one that it advises."""
         words = [word.format(self._made) for word in COMMANDS[name].split()]
         out = self._trial / "place" / "out"
-        ending = gpudrop(*words, out, home=self._trial, dying=dying)
+        options = {"home": self._trial, "dying": dying, "place": out.parent if waits else None}
+        ending = gpudrop(*words, out, **options)
         if not ending.killed and (advised := re.search("Error: .*`gpudrop (.*)`", ending.output)):
-            return gpudrop(*shlex.split(advised[1]), home=self._trial, dying=dying)
+            return gpudrop(*shlex.split(advised[1]), **options)
         return ending
+
+    def _tree(self):
+        place = self._trial / "place"
+        return {path.relative_to(place): None for path in place.rglob("*") if path.is_dir()} | contents(place)
 
     def _left(self):
         """Every file and folder, less what tells of the time and of the resumes."""
-        place = self._trial / "place"
-        left = {path.relative_to(place): None for path in place.rglob("*") if path.is_dir()} | contents(place)
-        for path, content in left.items():
+        left = {}
+        for path, content in self._tree().items():
             if path.name == "metrics.jsonl":
                 left[path] = re.sub(rb'"seconds":[^,]*', b"", content)
             elif path.name == "run.json":
                 left[path] = json.loads(content) | {"resumes": None}
+            elif path.name == "tensorboard":
+                left[path] = _logged(self._trial / "place" / path)
+            elif path.parent.name != "tensorboard":
+                left[path] = content
         return left
 
 
-def survive(folder, kills, seed=0):
-    """Spread the kills evenly over the commands. Return how many fell on each, and at which kind of moment."""
-    trials, fell = Trials(folder, seed), Counter()
-    for number, name in enumerate(COMMANDS):
-        left = len(range(number, kills, len(COMMANDS)))
+def _logged(folder):
+    """Each figure and sample but the speed. Every process has a file, and what it logs again must be the same."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader  # which is slow
+
+    events = (event for file in folder.iterdir() for event in LegacyEventFileLoader(str(file)).Load())
+    return {
+        (event.step, value.SerializeToString())
+        for event in events
+        for value in event.summary.value
+        if value.tag != "tokens_per_second"
+    }
+
+
+def survive(folder, kills, seed=0, names=COMMANDS):
+    """Spread the kills evenly over the commands. Count them by command, and by whether they fell within the work."""
+    trials, fell = Trials(folder, seed, names), Counter()
+    for number, name in enumerate(names):
+        left = len(range(number, kills, len(names)))
         for most in itertools.cycle(range(_MOST_IN_A_TRIAL, 0, -1)):
             if not left:
                 break
-            moments = trials.kill(name, min(most, left))
-            fell.update((name, type(moment).__name__) for moment in moments)
-            left -= len(moments)
+            within = trials.kill(name, min(most, left))
+            fell.update((name, one) for one in within)
+            left -= len(within)
     trials.check_inputs()
     return fell
 
@@ -132,5 +182,10 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         counts = survive(Path(scratch), **vars(parser.parse_args()))
     for command in COMMANDS:
-        print(f"{command}: {counts[command, 'AtTime']} at a time, {counts[command, 'AtChange']} at a change")
-    print(f"After {counts.total():,} kills, every result equals the unbroken one.")
+        print(
+            f"{command}: {counts[command, True]} within the work, {counts[command, False]} before or after it"
+        )
+    inside = sum(counts[command, True] for command in COMMANDS)
+    print(
+        f"After {counts.total():,} kills, {inside:,} within the work, every result equals the unbroken one."
+    )

@@ -24,14 +24,18 @@ import pytest
 import gpudrop as gd
 from gpudrop.backend.cuda import compiler
 from gpudrop.backend.cuda.device import Kernel
+from gpudrop.checkpoints.folder import open_run
 from gpudrop.checkpoints.journal import read_journal, validations
-from gpudrop.checkpoints.snapshots import find_snapshot
+from gpudrop.checkpoints.snapshots import Snapshots, find_snapshot
 from gpudrop.data import store
 from gpudrop.data.tokenize.tokenizer import ByteTokenizer
-from gpudrop.runs import loop
+from gpudrop.runs import live, loop
 from gpudrop.selfcheck.check import Checker
-from tests.data.tools import chat, jsonl, prepared, write
+from tests.data.tools import PROSE, chat, jsonl, prepared, write
 from tests.formats.tools import write_random
+from tests.formats.vocabularies import LIBRARIES, as_ours
+from tests.runs import hybrids
+from tests.runs.objectives import PAIRS, PROMPTS, REWARDS
 from tests.runs.recording import STALE, Recording, Sync, read_tree, write_tree
 from tests.runs.tools import BOOK
 
@@ -73,13 +77,15 @@ class Training(Job):
     def __init__(self, out, data, **settings):
         self._out, self._stop = Path(out), settings["steps"] - 2
         self._train = functools.partial(gd.train, data, **settings)
+        self._reward = settings.get("reward")
+        self._resume = functools.partial(gd.resume, self._out, reward=self._reward)
         self._whole = []  # the files of each snapshot, as it was saved
 
     def work(self, report):
         saving = [Saving(functools.partial(self._saved, report))]
         out = None if self._out.parts[0] == "runs" else self._out
-        run = self._train(out=out, stop_after=self._stop, callbacks=saving)
-        gd.resume(run, callbacks=saving)
+        self._train(out=out, stop_after=self._stop, callbacks=saving)
+        self._resume(callbacks=saving)
 
     def look(self, left, reports):
         for folder in Path(self._out, "snapshots").glob("*"):
@@ -94,7 +100,7 @@ class Training(Job):
         assert list(journal) == list(range(1, step + 1)), "the journal has lost lines"
         if STALE not in path.read_bytes():  # `report` and `diff` read all of it
             assert read_journal(path).items() >= journal.items()
-        losses = validations(journal)
+        losses = validations(journal, first=1)  # what has learned nothing is never the best
         if losses.keys() & set(reports):
             _, best = find_snapshot(f"{self._out}@best")
             assert losses[best] <= min(losses[saved] for saved in reports if saved in losses)
@@ -103,9 +109,10 @@ class Training(Job):
         try:
             self._train(out=self._out)
         except gd.InputError as refusal:
-            if f"`gpudrop resume {self._out}`" not in str(refusal):
+            flags = f" --reward {self._reward}" if self._reward else ""
+            if f"`gpudrop resume {self._out}{flags}`" not in str(refusal):
                 raise
-            gd.resume(self._out)
+            self._resume()
 
     def result(self):
         """Less what tells of the time and of the resumes. The lock's library may leave its file or not."""
@@ -143,7 +150,16 @@ class DamagedTraining(Training):
         self._whole += map(read_tree, newest.parent.iterdir())
 
     def work(self, report):
-        gd.resume(self._out, callbacks=[Saving(functools.partial(self._saved, report))])
+        self._resume(callbacks=[Saving(functools.partial(self._saved, report))])
+
+
+class WatchedTraining(Training):
+    """It is stopped after update 2, and once resumed it loses patience."""
+
+    def work(self, report):
+        self._stop = 2
+        super().work(report)
+        assert Snapshots(open_run(self._out)).has_lost_patience(find_snapshot(self._out)[1])
 
 
 class Save(Job):
@@ -283,7 +299,7 @@ class Marks(Job):
         assert not (reports and self._Card().has_passed("second")), "a kernel that failed counts as passed"
 
 
-def _jobs(made):
+def basic_jobs(made):
     book = write(made / "book.txt", BOOK.decode(errors="ignore")[:200])
     chats = write(made / "chats.jsonl", jsonl(chat("the " * (1 + n % 4), f"{n}") for n in range(20)))
     base = write_random(made / "base", ByteTokenizer(), **_SHAPE)
@@ -315,6 +331,36 @@ def _jobs(made):
         "token store": Tokens(chats),
         "kernel cache": Kernels(),
         "self-check marks": Marks(),
+    }
+
+
+def further_jobs(made):
+    book = write(made / "book.txt", BOOK.decode(errors="ignore")[:200])
+    prose = write(made / "prose.txt", PROSE[:200])
+    pairs = write(made / "pairs.jsonl", jsonl(PAIRS[:6]))
+    prompts = write(made / "prompts.jsonl", jsonl(PROMPTS[:6]))
+    tokenizer = as_ours(LIBRARIES["gpt2"]())
+    base, qwen, lfm = (
+        write_random(made / name, tokenizer, **_SHAPE | changes)
+        for name, changes in {"chat base": {}, "qwen": hybrids.QWEN, "lfm": hybrids.LFM}.items()
+    )
+    tuned = _RUN | {"model": base, "lr": 0.01, "val_fraction": 0.05}
+    dpo = tuned | {"context": 24, "val_fraction": 0.2, "lora": 2}
+    grpo = dpo | {"reward": write(made / "rewards.py", REWARDS), "generations": 3, "max_tokens": 2}
+    watched = tuned | {"steps": 12, "lr": 1.0, "eval_every": 1, "patience": 3, "sample_prompt": "the"}
+    gd.train(pairs, out=made / "dpo", **dpo)
+    return {
+        "int8 run": Training("run", book, **tuned, lora=2, quantize="int8"),
+        "Qwen3.5 run": Training("run", book, **tuned | {"model": qwen}, lora=2),
+        "LFM run": Training("run", book, **tuned | {"model": lfm}),
+        "mixed run": Training("run", [book, prose], **tuned, mix=[0.7, 0.3]),
+        "DPO run": Training("run", pairs, **dpo),
+        "DPO branch": Training("run", (), from_run=made / "dpo", steps=8),
+        "failed DPO run": FailedTraining("run", pairs, **dpo),
+        "GRPO run": Training("run", prompts, **grpo),
+        "watched run": WatchedTraining("run", book, **watched),
+        "merged DPO export": Export(made / "dpo", "out"),
+        "gguf export with a template": Export(made / "dpo", "out.gguf"),
     }
 
 
@@ -368,8 +414,8 @@ class LossError(AssertionError):
 
 
 @contextmanager
-def recorded(scratch):
-    """A trial of each job. Nothing here is really synced, and no report is drawn."""
+def recorded(scratch, *tables):
+    """A trial of each job in the tables. Nothing here is really synced, no report is drawn, and samples are short."""
     root = scratch / "disk"
     root.mkdir()
     with chdir(root), pytest.MonkeyPatch.context() as patch:
@@ -377,7 +423,8 @@ def recorded(scratch):
         patch.setattr(os, "link", mock.Mock(side_effect=OSError))  # a copy has more to lose
         patch.setattr(loop, "report", lambda run: None)
         patch.setattr(store, "home", lambda: scratch / "tokens")
-        yield [Trial(name, job, root) for name, job in _jobs(scratch / "made").items()]
+        patch.setattr(live, "DEFAULT_SHOWN_TOKENS", 2)
+        yield [Trial(name, job, root) for table in tables for name, job in table(scratch / "made").items()]
 
 
 def survive(trials, cuts, seed=0):
@@ -414,7 +461,10 @@ def main():
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     in_memory = "/dev/shm" if os.path.isdir("/dev/shm") else None
-    with tempfile.TemporaryDirectory(dir=in_memory) as scratch, recorded(Path(scratch)) as trials:
+    with (
+        tempfile.TemporaryDirectory(dir=in_memory) as scratch,
+        recorded(Path(scratch), basic_jobs, further_jobs) as trials,
+    ):
         made, different = survive(trials, arguments.cuts, arguments.seed)
     for trial in trials:
         name, calls = trial.name, len(trial.recording.calls)

@@ -49,41 +49,60 @@ class AtChange(NamedTuple):
 class Ending(NamedTuple):
     status: int
     output: str
-    seconds: float
-    changes: int  # to the disk
+    seconds: float  # until its last change to the disk
+    changes: int
 
     @property
     def killed(self):
         return self.status in _KILLED
 
 
-def gpudrop(*arguments, home, dying=None):
-    """The folder `home` gets its output and its store of tokens."""
-    output, changes, ready = Path(home, "output.txt"), _context.RawValue("i"), _context.Semaphore(0)
+def gpudrop(*arguments, home, dying=None, place=None):
+    """The folder `home` gets its output and its store of tokens.
+
+    With a `place`, its time and its changes count from the first change to something there.
+    """
+    output, ready = Path(home, "output.txt"), _context.Semaphore(0)
+    changes, seconds = _context.RawValue("i"), _context.RawValue("d")
     at_change = dying if isinstance(dying, AtChange) else None
-    process = _context.Process(target=_run, args=([*map(str, arguments)], output, changes, ready, at_change))
+    process = _context.Process(
+        target=_run, args=([*map(str, arguments)], output, place, ready, changes, seconds, at_change)
+    )
     process.start()
-    assert ready.acquire(timeout=120)
-    start = time.monotonic()
+    while not ready.acquire(timeout=0.02) and process.is_alive():
+        pass
     if isinstance(dying, AtTime):
         process.join(dying.seconds)
         process.kill()
     process.join()
-    return Ending(process.exitcode, output.read_text(), time.monotonic() - start, changes.value)
+    return Ending(process.exitcode, output.read_text(), seconds.value, changes.value)
 
 
-def _run(arguments, output, changes, ready, dying):
+def _run(arguments, output, place, ready, changes, seconds, dying):
+    start = None
+
+    def begin():
+        nonlocal start
+        start = time.monotonic()
+        ready.release()
+
     def count(event, details):
         if event in _CHANGES or (event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)):
+            if start is None:
+                if not str(details[0]).startswith(str(place)):
+                    return
+                begin()
             changes.value += 1
+            seconds.value = time.monotonic() - start
             if dying and changes.value == dying.number:
                 _die_after(dying.calls_later)
 
     sys.stdout = sys.stderr = output.open("w")
     store.home = lambda: output.with_name("tokens")
     loop.report = _report
+    if place is None:
+        begin()
     sys.addaudithook(count)
-    ready.release()
     main(arguments)
 
 

@@ -27,8 +27,11 @@ def lines_with(pattern):
     }
 
 
-def test_no_cut_loses_what_was_saved_or_blocks_a_retry(tmp_path):
-    with power_cuts.recorded(tmp_path) as trials:
+@pytest.mark.parametrize(
+    "table", [power_cuts.basic_jobs, pytest.param(power_cuts.further_jobs, marks=pytest.mark.slow)]
+)
+def test_no_cut_loses_what_was_saved_or_blocks_a_retry(tmp_path, table):
+    with power_cuts.recorded(tmp_path, table) as trials:
         for trial in trials:
             made, _ = power_cuts.survive([trial], 16)
             assert made.total() == 16
@@ -37,10 +40,21 @@ def test_no_cut_loses_what_was_saved_or_blocks_a_retry(tmp_path):
 
 
 def test_removing_any_one_sync_loses_something(tmp_path):
-    with power_cuts.recorded(tmp_path) as trials:
+    with power_cuts.recorded(tmp_path, power_cuts.basic_jobs) as trials:
         sites = power_cuts.sync_sites(trials)
         assert lines_with(r"(?<!def )\bf?sync\(") - {line for site in sites for line in site} == set()
         assert [site for site in sites if power_cuts.loss_without(trials, site) is None] == []
+
+
+@pytest.mark.slow
+def test_the_syncs_of_dpo_and_grpo_are_needed_but_for_those_of_the_run_s_own_folder(tmp_path):
+    """The next snapshot makes the names of the reference and of `samples` last, and nothing needs them before."""
+    with power_cuts.recorded(tmp_path, power_cuts.further_jobs) as trials:
+        trials = [trial for trial in trials if trial.name in ("DPO run", "GRPO run")]
+        sites = [site for site in power_cuts.sync_sites(trials) if re.search("dpo|rollouts", site[0])]
+        needed = [site[0].partition(":")[0] for site in sites if power_cuts.loss_without(trials, site)]
+        assert needed == ["runs/rollouts.py", "runs/rollouts.py", "training/dpo.py"]
+        assert len(sites) == len(needed) + 2
 
 
 def test_only_the_disk_module_renames_syncs_or_makes_partial_names():

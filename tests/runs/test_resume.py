@@ -62,7 +62,12 @@ def test_a_run_stopped_at_every_update_and_resumed_in_new_processes_equals_the_u
 
 
 def test_runs_and_exports_that_are_killed_again_and_again_equal_the_unbroken_ones(tmp_path):
-    assert kills.survive(tmp_path, 20).total() == 20
+    assert kills.survive(tmp_path, 20, names=kills.BASIC).total() == 20
+
+
+@pytest.mark.slow
+def test_so_do_quantized_hybrid_mixed_watched_and_rewarded_ones(tmp_path):
+    assert kills.survive(tmp_path, 20, names=kills.FURTHER).total() == 20
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"], indirect=True)
