@@ -1,4 +1,4 @@
-"""A Hub of our own on this machine, at which every repository of `owner` has the same files."""
+"""A Hub of our own on this machine, at which every repository of `owner` has the same files, but for any `others`."""
 
 import hashlib
 import json
@@ -40,8 +40,9 @@ class Hub(BaseHTTPRequestHandler):
     def _answer(self, path):
         if "/owner/" not in path:
             return 404, {}, b""
-        model, files = path.split("/owner/")[1].split("/")[0], self.server.files
-        if (refusal := REFUSALS[model]) and refusal[0] in path:
+        model = path.split("/owner/")[1].split("/")[0]
+        files = self.server.others.get(model, self.server.files)
+        if (refusal := REFUSALS.get(model)) and refusal[0] in path:
             return *refusal[1:], b""
         commit = COMMIT
         if "/refs%2Fconvert%2Fparquet" in path or CONVERTED in path:
@@ -67,10 +68,10 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def local_hub(files, folder, converted=None):
+def local_hub(files, folder, converted=None, others=None):
     """Gives a function that runs a Python program in the folder, with this for its Hub, and returns what it prints."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.converted = files, converted
+        server.files, server.converted, server.others = files, converted, others or {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {
             name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))

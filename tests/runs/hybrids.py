@@ -10,5 +10,5 @@ GEMMA = {
     "family": {"name": "gemma4", "full_head_size": 8, "shared_layers": 1, "layer_width": 2},
     "layers": 3,
     "window": 4,
-    "full_layers": [1],
+    "full_layers": [1, 2],
 }
