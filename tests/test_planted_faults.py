@@ -20,16 +20,16 @@ FAULTS = {
         (
             "gpudrop/training/updater.py",
             "[self.loss_weight(group.count)",
-            "[self.loss_weight(group.count) * (group.every / group.steps)",
+            "[self.loss_weight(group.count) * (group.every / group.microbatches)",
         ),
         GROUPS + "test_seven_microbatches_in_fours_make_two_rightly_scaled_updates[cpu]",
     ),
     "updating every step": (
-        ("gpudrop/training/updater.py", "group.steps == group.every", "group.steps"),
+        ("gpudrop/training/updater.py", "group.microbatches == group.every", "group.microbatches"),
         GROUPS + "test_the_optimizer_and_the_schedule_move_once_a_group[cpu]",
     ),
     "not counting": (
-        ("gpudrop/training/updater.py", "self.steps += 1", "self.steps = 1"),
+        ("gpudrop/training/updater.py", "self.microbatches += 1", "self.microbatches = 1"),
         GROUPS + "test_the_optimizer_and_the_schedule_move_once_a_group[cpu]",
     ),
     "redrawing in backward": (
