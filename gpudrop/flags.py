@@ -312,8 +312,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         f"By default {DEFAULT_VAL_FRACTION}, up to {DEFAULT_VAL_TOKENS:,} tokens.",
         _share, "data.val_fraction")] = None
     context: Annotated[int | None, Flag(
-        DATA, f"Tokens in a row. By default the model's, up to {DEFAULT_TUNING_CONTEXT:,} of an imported one, and more "
-        "if the examples need it.",
+        DATA, f"Tokens in a row. By default the model's, up to {DEFAULT_TUNING_CONTEXT:,} of an imported one; more "
+        "if the examples need it, and less in a fine-tune on few examples.",
         _count, "model.config.context")] = None
 
     objective: Annotated[str | None, Flag(

@@ -145,9 +145,8 @@ class Branch:
         return all(getattr(objective, name) == getattr(theirs, name) for name in names)
 
     def check_objective(self, kind: str | None) -> None:
-        """The rate and the moments that suit one of these would spoil another."""
         theirs = self.run.record.recipe.objective.kind
-        if kind != theirs and not {kind, theirs} <= {None, "sft", "own"}:
+        if not may_follow(theirs, kind):
             raise InputError(
                 f"a branch cannot go from {theirs or 'sft'} to {kind or 'sft'}; "
                 "fine-tune it with --model in place of --from"
@@ -236,3 +235,8 @@ def _check_not_pruned(path: Path) -> None:
     if run is not None:
         kept = ", ".join(Snapshots(run).path(step).name for step in Snapshots(run).steps())
         raise InputError(f"there is no snapshot {path}; those of {run.folder} are {kept or 'gone'}")
+
+
+def may_follow(theirs: str | None, kind: str | None) -> bool:
+    """Whether a branch may have this kind of objective. The rate and the moments that suit one would spoil another."""
+    return kind == theirs or {kind, theirs} <= {None, "sft", "own"}

@@ -11,6 +11,7 @@ from gpudrop.data.mixing import Mixed
 from gpudrop.data.order import Shuffled
 from gpudrop.data.splits import Files, Splits, changes_since
 from gpudrop.flags import DROPOUTS, Settings
+from gpudrop.runs.branch import may_follow
 from gpudrop.training.recipe import Recipe
 
 _LITTLE = 0.5  # of an epoch
@@ -82,7 +83,8 @@ def warn_of_fine_tuning(asked: Settings, tuned: StoredModel, recipe: Recipe, spl
             )
         return
 
-    if run.record.adaptation or not asked.lora:  # a new adapter could keep nothing of it
+    has_new_adapter = asked.lora and not run.record.adaptation
+    if may_follow(run.record.recipe.objective.kind, recipe.objective.kind) and not has_new_adapter:
         then, now, size = run.record.recipe.batching, recipe.batching, ""
         if (now.every, now.batch) != (then.every, then.batch):
             size = f", with updates of {now.every} x {now.batch} rows for its {then.every} x {then.batch}"

@@ -94,6 +94,7 @@ _OF_OBJECTIVES: dict[str, dict[str, float | None]] = {
     },
 }
 _USUAL_PROMPT = 256  # tokens, for a plan with no data
+_FEWEST_ROWS, _SHORTEST_ROW = 16, 64  # that a fine-tune on few examples aims at for an epoch, and will go to
 
 _log = logging.getLogger(__name__)
 
@@ -219,12 +220,21 @@ class Resolution:
             most = max(self.origin.most_context, model.config.context)
             return model.with_context(min(context_for(self._corpora, 1, most) + self.asked.max_tokens, most))
         power_of_two = self.asked.tokens_per_update is not None  # which a row must divide
-        context = context_for(
-            self._corpora, model.config.context, self.origin.most_context, power_of_two=power_of_two
-        )
+        most = max(self.origin.most_context, model.config.context)
+        context = context_for(self._corpora, self._usual_row(model), most, power_of_two=power_of_two)
         if context == model.config.context:
             return model
         return model.with_context(context)
+
+    def _usual_row(self, model: Architecture) -> int:
+        """A few examples fill so few long rows that some epochs of a fine-tune would end before it has learned."""
+        row, asked = model.config.context, self.asked
+        if self.origin.stored is None or model.code is not None or asked.steps or asked.tokens_per_update:
+            return row
+        if all(file.has_answers for file in self.files.all):
+            while row >= 2 * _SHORTEST_ROW and len(self._whole.corpus) < _FEWEST_ROWS * row:
+                row //= 2
+        return row
 
     def foreseen(self) -> Architecture:
         """The model, with no pass over the data unless its context or its adapter's rows depend on that."""

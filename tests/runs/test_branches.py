@@ -257,6 +257,14 @@ def test_fine_tuning_a_run_warns_of_what_it_loses(train, settings, warnings, cap
     assert all(map(re.search, warnings, caplog.messages))
 
 
+def test_a_fine_tune_with_another_objective_is_not_told_to_branch(train, tmp_path, caplog):
+    chats, pairs = tmp_path / "chats.csv", tmp_path / "pairs.csv"
+    chats.write_text("question,answer\n" + "".join(f"{n},yes\n" for n in range(10)))
+    pairs.write_text("question,chosen,rejected\n" + "".join(f"{n}?,yes,no\n" for n in range(10)))
+    run = train(pairs, model=train(chats, steps=3), steps=3)
+    assert (run.record.recipe.objective.kind, caplog.messages) == ("dpo", [])
+
+
 def test_a_fine_tune_takes_a_shape_that_agrees_with_its_base(train):
     shape = {"width": 16, "layers": 1, "heads": 2, "vocab_size": 300, "rope_base": 500}
     base = train(steps=1, shape=shape)

@@ -137,7 +137,7 @@ def test_each_argument_gives_its_share_and_a_resume_a_branch_and_a_replay_agree(
             assert one.source.endswith({"A": "A.txt", "B": "B.txt", "C": "alone.txt"}[one.text[0]])
 
 
-def test_rows_grow_to_hold_every_example_and_never_shrink(records, base):
+def test_rows_grow_to_hold_every_example(records, base):
     long = records([pair(n, "word " * (300 + n)) for n in range(20)])
     found = gd.inspect_data(long, model=base)
     assert (found.records_cut, found.records_left_out, found.warnings) == (0, 0, [])
@@ -146,11 +146,21 @@ def test_rows_grow_to_hold_every_example_and_never_shrink(records, base):
     assert gd.plan(long, model=base).context == found.context
     assert gd.plan(long, model=base, tokens_per_update=4096).context == 2048
     assert gd.score(base, long, device="cpu").targets == found.targets
-    assert (
-        gd.inspect_data(records([pair(n, "short") for n in range(20)], "short.jsonl"), model=base).context
-        == 1024
-    )
     assert gd.inspect_data(long, model=base, context=512).records_cut == 20
+
+
+@pytest.mark.parametrize(("count", "context"), [(20, 64), (300, 256), (1500, 1024)])
+def test_a_fine_tune_on_few_examples_takes_shorter_rows_and_so_makes_enough_updates(
+    records, base, book, count, context
+):
+    data = records([pair(f"{n:04}", "short answer") for n in range(count)])
+    found = gd.inspect_data(data, model=base)
+    assert (found.context, found.records_cut, found.records_left_out) == (context, 0, 0)
+    assert gd.plan(data, model=base).context == context
+    assert context == 64 or steps_of(data, model=base)[0] >= 40
+    for flags in ({"steps": 5}, {"tokens_per_update": 1024}):  # which say what an update is, or how many
+        assert gd.inspect_data(data, model=base, **flags).context == 1024
+    assert gd.inspect_data([data, book], model=base).context == 1024
 
 
 def test_an_outlier_is_left_out_whole_and_counted_also_on_a_resume_and_in_a_branch(records, train, tmp_path):

@@ -102,7 +102,7 @@ def test_laptop_trains_a_bpe_and_bytes_have_an_end_token_only_for_records(train)
 def test_a_fine_tune_has_its_own_defaults_and_keeps_its_bases_context_for_export():
     run = gd.train("chats.jsonl", model="base", device="cpu")
     used = run.record.settings
-    assert (run.folder.name, used.lr, used.context, used.steps) == ("base-1", 5e-5, 1024, 3)
+    assert (run.folder.name, used.lr, used.context, used.steps) == ("base-1", 5e-5, 64, 54)
     assert gd.load(gd.export(run, "exported"), device="cpu").config.context == 4096
 
 
