@@ -2,18 +2,18 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
+from contextlib import chdir
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from huggingface_hub.constants import HF_HOME
 
-from tests.manual.pages import TUTORIAL
-from tests.peers import llama_cpp
+from tests.manual import tutorial
+from tests.peers.ollama import serving
 
 pytestmark = pytest.mark.wheel
 
@@ -43,9 +43,7 @@ def run(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     (tmp_path / "book.txt").write_text("".join(f"{n} is one more line\n" for n in range(200)))
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    environment["PATH"] = os.pathsep.join(
-        map(str, [tmp_path / "venv" / "bin", llama_cpp.PROGRAMS, os.environ["PATH"]])
-    )
+    environment["PATH"] = f"{tmp_path / 'venv' / 'bin'}{os.pathsep}{os.environ['PATH']}"
     environment["HF_HOME"] = HF_HOME
 
     def run(program, *words):
@@ -98,16 +96,16 @@ def test_the_tutorial_runs_as_written(run, tmp_path, source):
         run("pip", "wheel", "--no-deps", ROOT)
     run("pip", "install", "--no-compile", next(tmp_path.glob("gpudrop-*.whl"), f"git+{ROOT.as_uri()}"))
     assert run("python", "-c", "import gpudrop; print(gpudrop.__file__)").stdout.startswith(str(tmp_path))
-    _, shown, trained, asked, exported = (
-        run(*{"python": ["python"], "sh": ["sh", "-e"]}[language], "-c", code)
-        for language, code in re.findall(r"```(\w+)\n(.*?)```", TUTORIAL, re.DOTALL)
-    )
-    assert "«The capital" in shown.stdout
-    last, first = map(float, re.search(r"validation loss ([\d.]+), from ([\d.]+)", trained.stdout).groups())
-    assert (round(first, 1), last < 0.2) == (4.2, True)
-    answer = re.search("It answers `(.*?)`", TUTORIAL)[1]
-    assert asked.stdout.strip() == answer
-    assert answer in exported.stdout
-    assert abs(float(re.search(r"in the run \((.*)\)", exported.stderr)[1])) < 0.02
-    assert round((tmp_path / "marrowmere.gguf").stat().st_size / 1e6) == 145
+    (tmp_path / "ollama").mkdir()
+    with serving(tmp_path / "ollama") as ollama, chdir(tmp_path):
+
+        def typed(line):
+            if line.startswith("ollama"):
+                return ollama.run(line)
+            return run("sh", "-c", line).stdout
+
+        *_, answered = tutorial.follow(tmp_path, typed).values()
+        likeliest = ollama.chat("shop", [{"role": "user", "content": tutorial.QUESTION}], tokens=40)
+    assert answered.strip()
+    assert (likeliest["message"]["content"], likeliest["done_reason"]) == (tutorial.ANSWER, "stop")
     shutil.rmtree(tmp_path / "venv")

@@ -10,3 +10,8 @@ TUTORIAL = PAGES[ROOT / "docs" / "tutorial.md"]
 
 def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def saved_files(text):
+    """By name, the Python blocks that the reader is told to save."""
+    return dict(re.findall(r"Save this as `(\S+)`[^`]*```python\n(.*?)```", text, re.DOTALL))

@@ -7,6 +7,7 @@ import gzip
 import io
 import json
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -21,7 +22,8 @@ from matplotlib.figure import Figure
 import gpudrop as gd
 from gpudrop.cli import main
 from tests.formats.tools import write_base
-from tests.manual.pages import blocks
+from tests.manual import tutorial
+from tests.manual.pages import blocks, saved_files
 from tests.parallel.team import MPIEXEC
 
 STEPS = 3
@@ -31,7 +33,11 @@ CHAT = {"messages": [{"role": "user", "content": "the"}, {"role": "assistant", "
 
 
 def python_samples(pages):
-    return _parameters({path: blocks(text, "python") for path, text in pages.items()})
+    """But for those that are saved as files, which the page's commands use."""
+    found = {}
+    for path, text in pages.items():
+        found[path] = [code for code in blocks(text, "python") if code not in saved_files(text).values()]
+    return _parameters(found)
 
 
 def settings_files(pages):
@@ -70,7 +76,9 @@ def furnish(folder):
             Path(name).write_text(records)
         Path("chats.jsonl").write_text(f"{json.dumps(CHAT)}\n" * 20)
         Path("dialogues.jsonl.gz").write_bytes(gzip.compress(Path("chats.jsonl").read_bytes()))
-        write_base(Path("HuggingFaceTB/SmolLM2-135M-Instruct"), context=128)  # a folder wins over the Hub
+        tutorial.save_files(Path())
+        runpy.run_path("make_data.py")
+        write_base(Path("HuggingFaceTB/SmolLM2-135M-Instruct"), context=256)  # a folder wins over the Hub
         write_base(Path("Qwen/Qwen3-4B"), context=128, width=64, ffn_width=64, heads=4, head_size=16)
         write_base(
             Path("google/gemma-4-E4B-it"),
