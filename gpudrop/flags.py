@@ -73,9 +73,7 @@ MODEL, ADAPTERS, DATA, UPDATES, OPTIMIZER = "Model", "Adapters", "Data", "Update
 RECORDS, OBJECTIVE, DROPOUT = "Records and chats", "Objective", "Dropout and seed"
 SAVING, DEVICE = "Validation, snapshots and logs", "Device and memory"
 
-QUANTIZE_HELP = (
-    "int8 keeps the frozen matrices in 8 bits and multiplies them so, which is fastest; nf4, in 4 bits."
-)
+QUANTIZE_HELP = "Hold the frozen weights in int8 (8 bits, the fastest) or nf4 (4 bits, the smallest)."
 
 
 class Flag(NamedTuple):
@@ -118,13 +116,13 @@ def cut_blocks(text: str | None) -> range | None:
     match = re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", text)
     if match and int(match[1]) < int(match[2]):
         return range(int(match[1]), int(match[2]))
-    raise InputError(f"--cut must be none, or a run of blocks such as 4:8 for 4 to 7, not {text!r}")
+    raise InputError(f"--cut must be none, or a range of blocks such as 4:8 for 4 to 7, not {text!r}")
 
 
 def check_cut(text: object, ranks: int) -> None:
     """A cut that is asked for needs its two ranks. One that a run has stored waits until it has them again."""
     if text is not None and cut_blocks(str(text)) and ranks != 2:
-        raise InputError(f"--cut takes two ranks, not {ranks}; launch it with `mpiexec -n 2`")
+        raise InputError(f"--cut takes two processes, not {ranks}; launch it with `mpiexec -n 2`")
 
 
 def _cut(name: str, value: object) -> str:
@@ -254,125 +252,127 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     # fmt: off
     data: Annotated[tuple[str, ...], Flag(None, "", lambda name, data: as_paths(data))] = ()
     model: Annotated[str, Flag(
-        MODEL, "A preset (tiny, laptop, production, bridge or reference), or a model to fine-tune: "
-        "a run, a folder or a Hugging Face id.", _name)] = "tiny"
+        MODEL, "The model to fine-tune: a Hugging Face id, a model's folder or a run. Or a preset to train from "
+        "scratch: tiny, laptop, production, bridge or reference.", _name)] = "tiny"
     shape: Annotated[dict[str, Any] | None, Flag(None, "Changes to a preset, by its config's names.", _shape)] = None
     freeze: Annotated[list[str] | None, Flag(
-        MODEL, "Weights to leave as they are, such as embedding or 'blocks.[0-3]'. It may be repeated.",
+        MODEL, "Weights not to train, such as embedding or 'blocks.[0-3]'. It may be repeated.",
         _globs, "model.freeze")] = None
 
     lora: Annotated[int | None, Flag(
-        ADAPTERS, "Train adapters of this rank, such as 16, and freeze the model.",
+        ADAPTERS, "Train a LoRA adapter of this rank, such as 16, in place of the model's own weights.",
         _count, "model.adaptation.adapter.rank")] = None
     lora_alpha: Annotated[float | None, Flag(
-        ADAPTERS, "Scales the adapters by this over the rank. By default the rank.",
+        ADAPTERS, "LoRA's alpha: the adapter's output is scaled by alpha / rank. By default equal to the rank.",
         _positive, "model.adaptation.adapter.alpha")] = None
     lora_dropout: Annotated[float | None, Flag(
-        ADAPTERS, "The dropout probability of the adapters' inputs.",
+        ADAPTERS, "The dropout probability of the adapter's inputs.",
         _share, "model.adaptation.adapter.dropout")] = None
     lora_targets: Annotated[str | None, Flag(
-        ADAPTERS, "The matrices to adapt, such as query,value. By default those of every large linear layer.",
+        ADAPTERS, "The matrices to adapt, such as query,value. By default every large linear layer.",
         _targets)] = None
-    quantize: Annotated[str | None, Flag(ADAPTERS, f"With adapters, {QUANTIZE_HELP}",
-        _one_of("int8", "nf4"))] = None
+    quantize: Annotated[str | None, Flag(
+        ADAPTERS, f"{QUANTIZE_HELP} It needs --lora; with nf4, that is QLoRA.", _one_of("int8", "nf4"))] = None
     base: Annotated[str | None, Flag(
-        ADAPTERS, "Where an adapter's base is now: any folder or Hugging Face id that has the same weights.",
-        _name, changeable=True)] = None
+        ADAPTERS, "Where an adapter's base model is, if it has moved: a folder or Hugging Face id with the same "
+        "weights.", _name, changeable=True)] = None
 
     tokenizer: Annotated[str | None, Flag(
-        DATA, "bytes, bpe (trained on the data), a tokenizer.json, or a model that has one. "
-        "By default bytes, for laptop bpe, and in a fine-tune the model's own.", _name)] = None
+        DATA, "bytes, bpe (trained on the data), a tokenizer.json, or a model that has one. By default the model's "
+        "own in a fine-tune, bpe for the laptop preset, and otherwise bytes.", _name)] = None
     chat_template: Annotated[str | None, Flag(
-        RECORDS, "A file of Jinja that takes the place of the tokenizer's chat templates.", checks.path)] = None
+        RECORDS, "A Jinja file to use in place of the tokenizer's chat template.", checks.path)] = None
     template_option: Annotated[list[str] | None, Flag(
-        RECORDS, "NAME=VALUE for the chat template, such as enable_thinking=false. It may be repeated.",
-        _options)] = None
+        RECORDS, "Set a variable of the chat template, as NAME=VALUE, such as enable_thinking=false. "
+        "It may be repeated.", _options)] = None
     text_field: Annotated[str | None, Flag(
-        RECORDS, "The field of each record to take as its text. By default the usual layouts are found.",
+        RECORDS, "The field or column that holds plain text to learn. By default the usual names are recognized.",
         _name, "data.text_field")] = None
     prompt_field: Annotated[str | None, Flag(
-        RECORDS, "The field of each record that holds its prompt, which is not learned.",
+        RECORDS, "The field or column that holds the prompt, which is not learned.",
         _name, "data.prompt_field")] = None
     completion_field: Annotated[str | None, Flag(
-        RECORDS, "The field of each record that holds the answer to its prompt.",
+        RECORDS, "The field or column that holds the answer.",
         _name, "data.completion_field")] = None
     ignore: Annotated[list[str] | None, Flag(
-        RECORDS, "A field of the records, or a part of a chat, that is not wanted: such as system, tools, calls, "
-        "reasoning, images, or dropped for all that the template drops. It may be repeated.",
+        RECORDS, "Leave out a field of the records or a part of a chat, such as system, tools, calls, reasoning or "
+        "images; `dropped` means whatever the chat template drops. It may be repeated.",
         _ignored, "data.ignore")] = None
     encoding: Annotated[str | None, Flag(
-        DATA, "Of files with no byte-order mark, such as cp1252 for Excel's. By default UTF-8.",
-        _name, "data.encoding")] = None
+        DATA, "The encoding of the data files, such as cp1252 for Excel's CSV. By default UTF-8, or what a "
+        "byte-order mark says.", _name, "data.encoding")] = None
     mix: Annotated[str | None, Flag(
-        DATA, "Each DATA's share of the tokens, such as 0.7,0.3. A small one is repeated as needed.",
+        DATA, "The share of the tokens to take from each DATA, such as 0.7,0.3. Small ones are repeated as needed.",
         _mix, "data.mix")] = None
-    val: Annotated[str | None, Flag(DATA, "Data to validate on, in place of a held-out share.", checks.path)] = None
+    val: Annotated[str | None, Flag(
+        DATA, "Data to validate on, in place of holding out part of DATA.", checks.path)] = None
     val_fraction: Annotated[float | None, Flag(
-        DATA, "The share of the data that is held out: records by their hashes, and a text's end; 0 for none. "
-        f"By default {DEFAULT_VAL_FRACTION}, up to {DEFAULT_VAL_TOKENS:,} tokens.",
-        _share, "data.val_fraction")] = None
+        DATA, f"The share of the data to hold out for validation; 0 for none. By default {DEFAULT_VAL_FRACTION}, up "
+        f"to {DEFAULT_VAL_TOKENS:,} tokens.", _share, "data.val_fraction")] = None
     context: Annotated[int | None, Flag(
-        DATA, f"Tokens in a row. By default the model's, up to {DEFAULT_TUNING_CONTEXT:,} of an imported one; more "
-        "if the examples need it, and less in a fine-tune on few examples.",
+        DATA, "The sequence length: the tokens in one row of a batch. By default the model's, up to "
+        f"{DEFAULT_TUNING_CONTEXT:,} for a Hugging Face model; more if the examples need it, and less if they are few.",
         _count, "model.config.context")] = None
 
     objective: Annotated[str | None, Flag(
-        OBJECTIVE, "sft learns the answers, and of a pair the chosen one. dpo prefers that to the rejected one. "
-        "grpo learns from rewards. FILE.py has a gpudrop.Objective of your own, and is never run unless it is given. "
-        "By default dpo for pairs, grpo with --reward, and else sft.", _objective, "objective.kind")] = None
+        OBJECTIVE, "sft learns the answers, dpo learns to prefer chosen answers to rejected ones, and grpo learns "
+        "from rewards. Or a FILE.py with your own gpudrop.Objective, which `resume` needs again. By default dpo for "
+        "chosen and rejected pairs, grpo with --reward, and otherwise sft.", _objective, "objective.kind")] = None
     dpo_beta: Annotated[float | None, Flag(
-        OBJECTIVE, f"The higher, the closer DPO keeps to the model that it began from. By default {DEFAULT_DPO_BETA}.",
+        OBJECTIVE, f"DPO's beta. Higher keeps the model closer to where it began. By default {DEFAULT_DPO_BETA}.",
         _positive, "objective.beta")] = None
     sft_weight: Annotated[float | None, Flag(
-        OBJECTIVE, "Adds so much of the chosen answers' cross-entropy to DPO's loss. By default 0.",
+        OBJECTIVE, "The weight of an SFT loss on the chosen answers, added to DPO's loss. By default 0.",
         _size, "objective.sft_weight")] = None
     reward: Annotated[str | None, Flag(
-        OBJECTIVE, "Train by GRPO. exact compares with each record's own answer, and FILE.py has functions named "
-        "reward*. It is never run unless it is given.", _name, "objective.reward")] = None
+        OBJECTIVE, "Train by GRPO with this reward: `exact` for matching the record's own answer, or a FILE.py with "
+        "functions named reward*, which `resume` needs again.", _name, "objective.reward")] = None
     generations: Annotated[int | None, Flag(
         OBJECTIVE, f"The answers that GRPO samples for each prompt. By default {DEFAULT_GENERATIONS}.",
         partial(checks.whole, least=2, most=2**12), "objective.generations")] = None
     max_tokens: Annotated[int | None, Flag(
-        OBJECTIVE, f"The most tokens of one of those. By default {DEFAULT_SAMPLED_TOKENS}.",
+        OBJECTIVE, f"The most tokens in an answer that GRPO samples. By default {DEFAULT_SAMPLED_TOKENS}.",
         _count, "objective.max_tokens")] = None
     temperature: Annotated[float | None, Flag(
-        OBJECTIVE, "Divides the logits that they are drawn from. By default 1, whatever the model's own.",
+        OBJECTIVE, "The temperature at which GRPO samples. By default 1.",
         partial(checks.real, least=0.01, most=100), "objective.temperature")] = None
 
     batch: Annotated[int | None, Flag(
-        UPDATES, "Rows in a microbatch. By default the preset's.", _count, "batching.batch")] = None
-    every: Annotated[int, Flag(UPDATES, "Microbatches in an update.", _count, "batching.every")] = 1
+        UPDATES, "The batch size: the rows in one microbatch. By default 1 in a fine-tune; a preset has its own.",
+        _count, "batching.batch")] = None
+    every: Annotated[int, Flag(
+        UPDATES, "Gradient accumulation: the microbatches in one update.", _count, "batching.every")] = 1
     tokens_per_update: Annotated[int | None, Flag(
         UPDATES, "Tokens in an update, in place of --every. --batch is then the largest that fits.", _count)] = None
     lanes: Annotated[int | None, Flag(
-        UPDATES, "Runs of microbatches that an update sums apart. By default --every, up to 8.",
+        UPDATES, "The number of partial sums in which an update's gradients are added up, which is also the most "
+        "GPUs that can share the run. By default equal to --every, up to 8.",
         partial(_count, most=2**16), "batching.lanes")] = None
     steps: Annotated[int | None, Flag(
-        UPDATES, f"Updates to make. By default {DEFAULT_STEPS}, but at most {DEFAULT_EPOCHS} epochs, or "
-        f"{DEFAULT_TUNING_EPOCHS} of a fine-tune; and at least one epoch of a fine-tune or of records.",
-        _count, "schedule.steps")] = None
+        UPDATES, f"The number of updates (optimizer steps). By default {DEFAULT_STEPS}, adjusted so that a fine-tune "
+        f"makes 1 to {DEFAULT_TUNING_EPOCHS} epochs. A new model makes at most {DEFAULT_EPOCHS} epochs, and at least "
+        "1 of records.", _count, "schedule.steps")] = None
     epochs: Annotated[float | None, Flag(
         UPDATES, "Passes over the data, such as 3 or 0.5, in place of --steps.",
         partial(_positive, below=2**31))] = None
 
     optimizer: Annotated[str, Flag(
-        OPTIMIZER, "adamw, or muon: the blocks' matrices take Muon, which has one moment where AdamW has two.",
+        OPTIMIZER, "adamw, or muon, which uses Muon for the blocks' matrices and keeps half as much state for them.",
         _one_of("adamw", "muon"), "optimizer.kind")] = "adamw"
     lr: Annotated[float | None, Flag(
-        OPTIMIZER, f"The peak learning rate. By default {DEFAULT_LR}, {DEFAULT_TUNING_LR} in a fine-tune, and "
-        f"{DEFAULT_LORA_LR} with adapters; under DPO and GRPO, {DEFAULT_PREFERENCE_LR} and "
-        f"{DEFAULT_PREFERENCE_LORA_LR}. A new model with Muon takes {DEFAULT_MUON_LR} * sqrt(128 / width).",
-        _positive, "schedule.lr")] = None
+        OPTIMIZER, f"The peak learning rate. By default {DEFAULT_LORA_LR} with --lora and {DEFAULT_TUNING_LR} for a "
+        f"full fine-tune (for DPO and GRPO, {DEFAULT_PREFERENCE_LORA_LR} and {DEFAULT_PREFERENCE_LR}). A new model "
+        f"takes {DEFAULT_LR}, or with Muon {DEFAULT_MUON_LR} * sqrt(128 / width).", _positive, "schedule.lr")] = None
     schedule: Annotated[str | None, Flag(
-        OPTIMIZER, "How the rate falls after the warm-up: cosine, linear, constant, or wsd (constant, then linear "
-        "in the last fifth). By default cosine, and linear with Muon.",
+        OPTIMIZER, "How the learning rate falls after the warm-up: cosine, linear, constant, or wsd (constant, then "
+        "linear in the last fifth). By default cosine, and linear with Muon.",
         _one_of("cosine", "linear", "constant", "wsd"), "schedule.kind")] = None
     min_lr: Annotated[float | None, Flag(
-        OPTIMIZER, "The rate at the last update. By default a tenth of --lr after a cosine, else just above 0.",
-        _size, "schedule.min_lr")] = None
+        OPTIMIZER, "The learning rate at the last update. By default a tenth of --lr for cosine, otherwise just "
+        "above 0.", _size, "schedule.min_lr")] = None
     warmup: Annotated[float | None, Flag(
-        OPTIMIZER, "Updates in which the rate rises, or their share of all, such as 0.05. By default a tenth, up to "
-        f"{DEFAULT_WARMUP}, or {DEFAULT_MUON_WARMUP} with Muon.", _warmup, "schedule.warmup")] = None
+        OPTIMIZER, "The warm-up, as a number of updates or as a share of the run, such as 0.05. By default a tenth "
+        f"of the run, up to {DEFAULT_WARMUP}, or {DEFAULT_MUON_WARMUP} with Muon.", _warmup, "schedule.warmup")] = None
     beta1: Annotated[float, Flag(OPTIMIZER, "AdamW's decay of the mean gradient.", _share, "optimizer.beta1")] = 0.9
     beta2: Annotated[float, Flag(
         OPTIMIZER, "AdamW's decay of the mean squared gradient.", _share, "optimizer.beta2")] = 0.99
@@ -380,38 +380,37 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         OPTIMIZER, f"Muon's decay of the mean gradient. By default {DEFAULT_MOMENTUM}.",
         _share, "optimizer.momentum")] = None
     weight_decay: Annotated[float, Flag(
-        OPTIMIZER, "The decay of the weights. Gains are exempt.", _size, "optimizer.weight_decay")] = 0.1
+        OPTIMIZER, "The weight decay. The norms' weights are exempt.", _size, "optimizer.weight_decay")] = 0.1
     clip: Annotated[float, Flag(
-        OPTIMIZER, "A ceiling on the gradient norm; 0 for none.", _size, "optimizer.clip")] = 1.0
+        OPTIMIZER, "Clip the gradient norm to this; 0 for no clipping.", _size, "optimizer.clip")] = 1.0
 
     dropout: Annotated[float | str, Flag(
-        DROPOUT, "The dropout probability of each block's two branches, or a schedule of UPDATE:P, such as "
-        "1:0,500:0.1.", _probability, "dropout.residual")] = 0.0
+        DROPOUT, "The dropout probability after each block's attention and feed-forward. Or a schedule of UPDATE:P "
+        "points, such as 1:0,500:0.1.", _probability, "dropout.residual")] = 0.0
     attention_dropout: Annotated[float | str, Flag(
-        DROPOUT, "The same, of attention's probabilities.", _probability, "dropout.attention")] = 0.0
+        DROPOUT, "The same, for the attention probabilities.", _probability, "dropout.attention")] = 0.0
     embedding_dropout: Annotated[float | str, Flag(
-        DROPOUT, "The same, of the embedding's output.", _probability, "dropout.embedding")] = 0.0
+        DROPOUT, "The same, for the embedding's output.", _probability, "dropout.embedding")] = 0.0
     seed: Annotated[int, Flag(
         DROPOUT, "Seeds the weights, the data order and the dropout.",
         partial(checks.whole, least=0, most=2**64 - 1), "seed")] = 0
 
     eval_every: Annotated[int | None, Flag(
-        SAVING, "Validate after this many updates, and after the last; 0 for never. "
-        f"By default about {DEFAULT_VALIDATIONS} times, and at least every {DEFAULT_EVAL_EVERY}.",
-        _count_or_0, changeable=True)] = None
+        SAVING, "Validate every this many updates, and after the last; 0 for never. By default about "
+        f"{DEFAULT_VALIDATIONS} times, and at least every {DEFAULT_EVAL_EVERY}.", _count_or_0, changeable=True)] = None
     save_every: Annotated[int | None, Flag(
-        SAVING, f"Save after this many updates; 0 for never. By default every {DEFAULT_SAVE_MINUTES} minutes.",
-        _count_or_0, changeable=True)] = None
+        SAVING, "Save a snapshot (a checkpoint) every this many updates; 0 for never. By default every "
+        f"{DEFAULT_SAVE_MINUTES} minutes.", _count_or_0, changeable=True)] = None
     keep: Annotated[int, Flag(
         SAVING, "Snapshots to keep, besides the best by validation loss.", _count, changeable=True)] = 2
     patience: Annotated[int | None, Flag(
-        SAVING, "Save and stop when so many validations in a row have not improved; 0 for never.",
+        SAVING, "Early stopping: save and stop when this many validations in a row have not improved; 0 for never.",
         _count_or_0, changeable=True)] = None
     sample_prompt: Annotated[list[str] | None, Flag(
-        SAVING, "Show the model's answer to this at each validation, and keep it in the journal. It may be repeated.",
-        _prompts, changeable=True)] = None
+        SAVING, "Show the model's answer to this prompt at each validation, and keep it with the run. It may be "
+        "repeated.", _prompts, changeable=True)] = None
     log: Annotated[str | None, Flag(
-        SAVING, "Also write the figures for tensorboard, wandb or both, as in tensorboard,wandb; or none.",
+        SAVING, "Also log the metrics to tensorboard, to wandb, or to both (tensorboard,wandb). none turns that off.",
         _logs, changeable=True)] = None
 
     # Of the changeable ones, only this can move a bit, and that is drift.
@@ -420,23 +419,25 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         DEVICE, "float64, float32, bfloat16 or float16. By default float32 on the CPU, and 16 bits on a GPU.",
         _name, "model.dtype")] = None
     recompute: Annotated[str | None, Flag(
-        DEVICE, "none, cheap, block or a number of blocks. It saves memory, and changes no bit. "
-        "By default the least that fits.", lambda name, level: str(as_level(name, level)), changeable=True)] = None
+        DEVICE, "Gradient checkpointing, which saves memory with identical results: none, cheap (norms and "
+        "activations), block (every block) or a number of blocks. By default the least that fits.",
+        lambda name, level: str(as_level(name, level)), changeable=True)] = None
     offload: Annotated[str | None, Flag(
-        DEVICE, f"What a card keeps on the host, which changes no bit: auto, none, all, or some of {', '.join(PARTS)}. "
-        "By default auto, which takes what it must.", _offload, changeable=True)] = None
+        DEVICE, "What to keep in RAM and not on the GPU, which is slower and gives identical results: auto, none, "
+        f"all, or some of {', '.join(PARTS)}. By default auto, which moves only what does not fit.",
+        _offload, changeable=True)] = None
     memory: Annotated[str | None, Flag(
-        DEVICE, "The budget, such as 6GB or 500MB. By default the card's total, less 1.25 GB.",
-        _memory, changeable=True)] = None
+        DEVICE, "The GPU memory that the run may use, such as 6GB or 500MB. By default the card's total, less 1.25 "
+        "GB.", _memory, changeable=True)] = None
     host_memory: Annotated[str | None, Flag(
-        DEVICE, "The host's budget for --offload, such as 24GB. By default 7/8 of the memory that can be pinned.",
-        _memory, changeable=True)] = None
+        DEVICE, "The RAM that --offload may use, such as 24GB. By default 7/8 of the machine's, and half of that on "
+        "Windows.", _memory, changeable=True)] = None
     cut: Annotated[str | None, Flag(
-        DEVICE, "With two ranks: blocks such as 4:8 (4 to 7) that live on the second, or none. It changes no bit.",
-        _cut, changeable=True)] = None
+        DEVICE, "Split the model between two processes, with identical results: 4:8 puts blocks 4 to 7 on the second "
+        "GPU, and none turns that off.", _cut, changeable=True)] = None
     resource_profile: Annotated[str | None, Flag(
-        DEVICE, "8gb-gpu-core: the laptop model at 64 x 1 x 512 tokens, with a limit on each part.",
-        _one_of("8gb-gpu-core"))] = None
+        DEVICE, "8gb-gpu-core: the laptop preset with --every 64 --batch 1 --context 512, and a fixed limit on each "
+        "part of its memory.", _one_of("8gb-gpu-core"))] = None
     # fmt: on
 
     def __post_init__(self) -> None:

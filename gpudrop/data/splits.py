@@ -198,7 +198,7 @@ class Splits(NamedTuple):
                     return f"DATA {number} of the mix has nothing left to train on"
         if self.validation is not None and not any(one.targets for one in self.validations()):
             fix = "a larger --val-fraction, or 0 for none" if self.fraction else "a longer --val file"
-            return f"the validation split is too short to hold a target; give {fix}"
+            return f"the validation split is too short to measure a loss on; give {fix}"
         return None
 
 
@@ -257,7 +257,9 @@ def within(corpus: Corpus, context: int) -> Corpus:
 def warn_of_outliers(count: int, context: int) -> None:
     if count:
         _log.warning(
-            "examples that are left out, as no row of %s tokens holds them: %s", f"{context:,}", f"{count:,}"
+            "examples that are left out, as they are longer than the context of %s tokens: %s",
+            f"{context:,}",
+            f"{count:,}",
         )
 
 

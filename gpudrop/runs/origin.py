@@ -160,8 +160,8 @@ class Preset(Origin):
             tokenizer = open_tokenizer(name)
             if self._vocab_size_asked not in (0, tokenizer.vocab_size):
                 _log.warning(
-                    "the shape's vocab_size yields to the %s ids of the tokenizer %s; "
-                    "--tokenizer bpe trains one to size",
+                    "the shape's vocab_size is replaced by the %s ids of the tokenizer %s; "
+                    "--tokenizer bpe trains a tokenizer of the size asked for",
                     f"{tokenizer.vocab_size:,}",
                     name,
                 )
@@ -341,8 +341,8 @@ class Inherited(Origin):
         tokens = untrained(model, base, sorted(frozen))
         if tokens:
             raise InputError(
-                f"this data uses {named(tokens, self.tokenizer)}, which {self._parent.folder} was never taught "
-                "and has no rows to train for; fine-tune it with --model in place of --from"
+                f"this data uses {named(tokens, self.tokenizer)}, which {self._parent.folder} was never taught, "
+                "and whose embeddings its adapter does not train; fine-tune it with --model in place of --from"
             )
         return model
 

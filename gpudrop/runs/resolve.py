@@ -456,7 +456,9 @@ class Resolution:
             for name, default in defaults.items():
                 is_given = getattr(asked, name) is not None
                 if is_given and kind != owner:
-                    raise InputError(f"{flag(name)} is a setting of {owner.upper()}, which this run is not")
+                    raise InputError(
+                        f"{flag(name)} is a setting of {owner.upper()}, which this run does not use"
+                    )
                 if not is_given and kind == owner:
                     chosen[name] = default
         return asked.replaced(**chosen)
@@ -541,7 +543,9 @@ class Resolution:
 
 def _check_for_grpo(asked: Settings, files: Files) -> None:
     if asked.tokens_per_update is not None:
-        raise InputError("an update of GRPO has --batch times --every prompts, and no set count of tokens")
+        raise InputError(
+            "GRPO does not take --tokens-per-update: an update of GRPO has --batch times --every prompts"
+        )
     for file in files.all:
         if not file.has_answers:
             raise InputError(f"GRPO takes records with a `prompt`, and {file} has plain text")

@@ -114,7 +114,7 @@ def test_the_ranks_never_choose_the_batch_or_the_lanes():
 @pytest.mark.parametrize("ranks", [3])
 @on_ranks
 def test_a_cut_needs_two_ranks_and_blocks_that_exist(ranks, tmp_path):
-    with pytest.raises(gd.InputError, match="--cut takes two ranks, not 3"):
+    with pytest.raises(gd.InputError, match="--cut takes two processes, not 3"):
         gd.train(out=tmp_path / "run", cut="0:1")
     with pytest.raises(gd.InputError, match="reaches block 4, but the model's are 0 to 3"):
         gd.plan(cut="2:5", ranks=2)

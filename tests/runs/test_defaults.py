@@ -167,7 +167,7 @@ def test_an_outlier_is_left_out_whole_and_counted_also_on_a_resume_and_in_a_bran
     data = records([pair("odd", "z" * 900), *(pair(n, "x" * (20 + n % 30)) for n in range(200))])
     found = gd.inspect_data(data, model="bridge")
     assert (found.context, found.records_left_out, found.records_cut) == (64, 1, 0)
-    assert "left out, as no row of 64 tokens holds them: 1" in found.warnings[0]
+    assert "left out, as they are longer than the context of 64 tokens: 1" in found.warnings[0]
     splits = resolved(data).splits
     assert "z" not in "".join(documents(splits.training) + documents(splits.validation))
     unbroken, stopped = train(data), train(data, stop_after=3)

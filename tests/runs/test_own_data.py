@@ -199,4 +199,4 @@ def test_a_score_takes_the_runs_field_where_it_can_and_refuses_a_field_of_no_use
 
 def test_a_vocabulary_size_that_the_tokenizer_overrules_gets_a_warning(caplog):
     gd.plan("lines.txt", shape={"vocab_size": 1000}, device="cpu")
-    assert "vocab_size yields to the 256 ids of the tokenizer bytes" in caplog.text
+    assert "vocab_size is replaced by the 256 ids of the tokenizer bytes" in caplog.text
