@@ -53,8 +53,8 @@ class Branch:
             found = find_snapshot(name)
         if found is None:
             raise InputError(
-                f"--from takes a run, RUN@best or one of a run's snapshots, and {name} is none; "
-                "any other model is fine-tuned with --model"
+                f"--from takes a run, RUN@best or one of a run's snapshots, and {name} is none "
+                "of those; any other model is fine-tuned with --model"
             )
         check_record(*found)
         return cls(*found, names_data)
@@ -116,8 +116,8 @@ class Branch:
             start = pace.after(self.step)
         else:
             _log.warning(
-                "the data, its mix, its held-out share, --context or --seed is not the parent's, "
-                "so the branch begins at epoch 1"
+                "the data, its mix, its held-out share, --context or --seed differs from "
+                "the original run's, so this run begins at epoch 1"
             )
             start = Place(self.step, read_state(self.snapshot, recipe).batches)
         validation = None
@@ -148,8 +148,8 @@ class Branch:
         theirs = self.run.record.recipe.objective.kind
         if not may_follow(theirs, kind):
             raise InputError(
-                f"a branch cannot go from {theirs or 'sft'} to {kind or 'sft'}; "
-                "fine-tune it with --model in place of --from"
+                f"--from cannot change the objective from {theirs or 'sft'} to "
+                f"{kind or 'sft'}; fine-tune it with --model in place of --from"
             )
 
     def check_length(self, asked: Settings, steps: int, pace: Pace) -> None:
@@ -171,7 +171,7 @@ class Branch:
         if not changed:
             return
         name = "[shape]" if min(changed) == "shape" else flag(min(changed))
-        refusal = f"a branch keeps its parent's {name}; leave that out"
+        refusal = f"--from keeps the original run's {name}; leave that out"
         a_fine_tune_may_change = {"freeze", *TEMPLATE}
         if "lora" in changed and self.run.record.adaptation is None:
             a_fine_tune_may_change.update(LORA)
@@ -183,22 +183,28 @@ class Branch:
 def maker(run: Run, step: int) -> Run:
     """The run that made an update: this one, or one that it descends from."""
     while run.record.parent is not None and step <= run.record.parent.start.updates:
-        run = _open(run.record.parent, run, f"update {step:,} of {run.folder} is its parent's")
+        run = _open(
+            run.record.parent,
+            run,
+            f"update {step:,} of {run.folder} was made by the run that it started from",
+        )
     return run
 
 
 def state_at_fork(parent: Parent, near: Run | None, own: Snapshot) -> tuple[Run, Snapshot]:
     """The parent, and its state for the new trainer whose `own` is given. It may have moved with a run `near` it."""
-    need = "the branch has no snapshot yet, so it needs its parent's"
+    need = "the run has no snapshot yet, so it needs the one that it started from"
     run = _open(parent, near, need)
     folder = Snapshots(run).path(parent.start.updates)
     if damage(folder) or seal(folder) != parent.snapshot:
-        raise InputError(f"{need}, and {folder} is gone or has changed; put it back, or start a new branch")
+        raise InputError(f"{need}, and {folder} is gone or has changed; put it back, or start a new run")
     theirs = read_snapshot(folder, run.record.recipe, like=own)
 
     (optimizer,), (new,) = theirs.optimizers, own.optimizers
     if _shapes(optimizer) != _shapes(new):
-        _log.warning("the parent had another optimizer, so %s starts with no moments", new.settings["kind"])
+        _log.warning(
+            "the original run had another optimizer, so %s starts with no state", new.settings["kind"]
+        )
         optimizer = replace(new, buffers={kind: _zeros(shapes) for kind, shapes in _shapes(new).items()})
     return run, replace(
         theirs,

@@ -42,8 +42,8 @@ def warn_of_many_passes(steps: int, batches: Shuffled) -> None:
     for number, count in enumerate(passes, 1):
         if count >= _MANY * max(min(passes), 1):
             _log.warning(
-                "to keep its share, DATA %d is seen %.0f times, and may be learned by heart; "
-                "a shorter run or a smaller share repeats it less",
+                "to keep its share of --mix, DATA number %d is seen %.0f times, and may be learned "
+                "by heart; a shorter run or a smaller share repeats it less",
                 number,
                 count,
             )
@@ -65,7 +65,9 @@ def warn_of_repeats(splits: Splits) -> None:
 def warn_of_fine_tuning(asked: Settings, tuned: StoredModel, recipe: Recipe, splits: Splits) -> None:
     if tuned.base.dropouts and not any(getattr(asked, name) for name in DROPOUTS):
         flags = " ".join(f"{flag(name)} {p}" for name, p in tuned.base.dropouts.items())
-        _log.warning("the config of %s names dropout, which is off here; %s turns it on", asked.model, flags)
+        _log.warning(
+            "the config of %s asks for dropout, which is off here; %s turns it on", asked.model, flags
+        )
     run, context = tuned.run, recipe.model.config.context
     takes_long_factors = recipe.model.config.rope_scaling != tuned.config.rope_scaling
     if takes_long_factors:
@@ -87,7 +89,7 @@ def warn_of_fine_tuning(asked: Settings, tuned: StoredModel, recipe: Recipe, spl
     if may_follow(run.record.recipe.objective.kind, recipe.objective.kind) and not has_new_adapter:
         then, now, size = run.record.recipe.batching, recipe.batching, ""
         if (now.every, now.batch) != (then.every, then.batch):
-            size = f", with updates of {now.every} x {now.batch} rows for its {then.every} x {then.batch}"
+            size = f", with updates of {now.every} x {now.batch} rows in place of its {then.every} x {then.batch}"
         _log.warning(
             "--model takes only the weights of %s: the optimizer, the schedule and the data start anew%s; "
             "--from goes on with all of them",

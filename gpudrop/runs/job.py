@@ -38,7 +38,8 @@ from gpudrop.training.rewards import GivenReward
 from gpudrop.training.spec import Cut, JobSpec
 
 _READ_OTHERWISE = (
-    "the data now reads otherwise (gpudrop reads such files in a new way, or they have changed): its hash"
+    "the data now gives different tokens "
+    "(gpudrop reads such files in a new way, or they have changed): its hash"
 )
 
 
@@ -213,7 +214,7 @@ def over_ranks(spec: JobSpec, settings: Settings, ranks: int) -> JobSpec:
     if blocks and ranks == 2:
         if spec.objective is not NEXT_TOKEN:
             raise InputError(
-                "--cut trains by next-token loss alone; leave it out, and the ranks share the batches"
+                "--cut trains by next-token loss alone; leave it out, and the processes share the batches"
             )
         return replace(spec, ranks=ranks, cut=Cut(blocks))
     return replace(spec, ranks=ranks)
@@ -243,7 +244,7 @@ def _splits_again(run: Run, whole: Prepared) -> Splits:
     changes = changes_since(run.record.sources, recipe.reading, whole)
     if changes:
         raise InputError(
-            f"the data has changed: {changes}; give --data the run's own files, in their first order"
+            f"the data has changed: {changes}; give --data the run's own files, in their original order"
         )
 
     if (recipe.held_out in ("shares", "each") or recipe.mix) and sum(recipe.counts) != len(whole.files):

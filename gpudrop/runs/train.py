@@ -61,12 +61,12 @@ def train(
     from_run: AnyPath | None = None,
     **settings: Any,
 ) -> Run:
-    """Train a decoder on some data, or with none on Python's manual, in the folder `out`.
+    """Fine-tune a model or train a new one, as a run in the folder `out`. With no data it uses Python's manual.
 
     The settings are the flags of `gpudrop train`, as in `min_lr=1e-4`, and win over those of a `config` file.
     `code` is a Python file with a `build` function, or such a function, that makes a model of your own.
     `stop_after` saves and stops after that update. Ctrl-C does the same after the update in hand, and then the
-    `KeyboardInterrupt` goes on. Under `mpiexec`, the ranks share the one run, and only rank 0 calls back.
+    `KeyboardInterrupt` goes on. Under `mpiexec`, the processes share the run, and the first calls back.
     With `profile`, it ends by printing the time of an update, by op and by block.
     `from_run` is a run or a snapshot to go on from, with its state, its data, and the settings that are not given.
     """
@@ -87,11 +87,11 @@ def resume(
     reward: GivenReward | None = None,
     **changes: Any,
 ) -> Run:
-    """Go on from a run's newest whole snapshot, with the bits that it would have had unbroken.
+    """Continue a run from its last complete snapshot, with exactly the results of an uninterrupted run.
 
     `data` says where the training files are now. `changes` are the settings that may differ from here on,
-    such as `save_every`. Another device or library gives other bits, so it needs `allow_drift`.
-    A run's own `code`, `objective` and `reward` must be given again.
+    such as `save_every`. Another device or library gives slightly different results, so it needs
+    `allow_drift`. A run's own `code`, `objective` and `reward` must be given again.
     """
     work = partial(_resume, run, data, stop_after, allow_drift, callbacks, code, objective, reward, changes)
     return lead(work, arguments=(run, data, stop_after, changes))
@@ -120,7 +120,8 @@ def _train(config: AnyPath | None, callbacks: Sequence[Callback], given: dict[st
         drifted = drift_between(then, job.environment)
         if drifted:
             _log.warning(
-                "the bits may differ from those that the parent would reach, as %s", then_and_now(drifted)
+                "the results may differ slightly from those that the original run would reach, as %s",
+                then_and_now(drifted),
             )
     if callbacks:
         summary = summarize(job.splits, job.batches.windows)
@@ -190,9 +191,7 @@ def _resume(
                 return run
             stale = stale_validations(journal, start)
             if settings.patience and stale >= settings.patience:
-                _log.warning(
-                    "the last %d validations did not improve; --patience 0 goes on all the same", stale
-                )
+                _log.warning("the last %d validations did not improve; --patience 0 goes on anyway", stale)
                 _tidy(run, journal)
                 return run
 
@@ -200,7 +199,7 @@ def _resume(
         if run.record.recipe.objective.kind == "grpo":
             reward = needed_reward(reward, run.record.recipe.objective.reward)
         elif reward is not None:
-            raise InputError("--reward is a setting of GRPO, which this run is not")
+            raise InputError("--reward is a setting of GRPO, which this run does not use")
         job = reopen(
             run,
             snapshot or 0,
@@ -215,11 +214,14 @@ def _resume(
         drifted = job.drift_from(run, snapshot or 0)
         if drifted and not allow_drift:
             raise InputError(
-                f"the bits will differ from those of an unbroken run, as {then_and_now(drifted)}; "
-                "to go on all the same, add --allow-drift"
+                "the results will not be identical to those of an uninterrupted run, as "
+                f"{then_and_now(drifted)}; to go on anyway, add --allow-drift"
             )
         if drifted:
-            _log.warning("the bits will differ from those of an unbroken run, as %s", then_and_now(drifted))
+            _log.warning(
+                "the results will not be identical to those of an uninterrupted run, as %s",
+                then_and_now(drifted),
+            )
         if snapshot is None:
             _log.warning("%s has no whole snapshot, so it starts again from update %d", run.folder, start + 1)
         return _on_the_device(job, partial(_go_on, run, job, snapshot, journal, stop_after, callbacks))

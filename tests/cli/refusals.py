@@ -213,7 +213,7 @@ OF_RUNS = [
         ["{0}", "{line} --lr 0.1 --out other"],
     ),
     Refusal(
-        "; to go on all the same, add --allow-drift",
+        "; to go on anyway, add --allow-drift",
         f"resume run --data moved.txt {CODE}",
         ["{line} --allow-drift"],
         (f"{OWN} --stop-after 1", MOVED, older_numpy),
@@ -223,7 +223,7 @@ OF_RUNS = [
         for line in ("resume run", "replay run --step 1")
     ),
     Refusal(
-        "; give --data the run's own files, in their first order",
+        "; give --data the run's own files, in their original order",
         "resume run",
         ["{line} --data moved.txt"],
         (STOPPED, MOVED, text("book.txt", BOOK.upper())),
@@ -330,7 +330,7 @@ OF_BRANCHES = [
     ),
     *(
         Refusal(
-            "a branch keeps its parent's …; leave that out\n",
+            "--from keeps the original run's …; leave that out\n",
             f"train --from run {flag}",
             ["train --from run"],
             (f"{run} --stop-after 1",),

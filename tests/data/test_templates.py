@@ -385,7 +385,7 @@ def test_a_run_keeps_its_template_and_options_and_other_commands_can_change_them
         gd.score(run, template_option="mood=sad")
     with pytest.raises(gd.InputError, match="go with --chat"):
         gd.sample(run, template_option="mood=sad")
-    with pytest.raises(gd.InputError, match="a branch keeps its parent's --chat-template"):
+    with pytest.raises(gd.InputError, match="--from keeps the original run's --chat-template"):
         gd.train(from_run=run, chat_template=other, steps=2, out=tmp_path / "branch")
 
 

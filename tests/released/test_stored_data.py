@@ -47,7 +47,7 @@ def made(once, package_of):
 @pytest.mark.parametrize("name", CORRECTED)
 def test_it_is_told_so_and_goes_on_with_allow_drift(made, tmp_path, name):
     run = shutil.copytree((made / name).with_suffix(".run"), tmp_path / "run")
-    with pytest.raises(gd.InputError, match=r"the data now reads otherwise .* --allow-drift"):
+    with pytest.raises(gd.InputError, match=r"the data now gives different tokens .* --allow-drift"):
         gd.resume(run)
     gd.resume(run, allow_drift=True, stop_after=6)
     record = gd.resume(run).record

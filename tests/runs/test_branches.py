@@ -164,10 +164,13 @@ def test_a_branch_keeps_its_first_snapshot_and_needs_its_parent_only_for_earlier
     branch = gd.train(from_run=snapshot(parent, 2), save_every=1, keep=1, eval_every=0, lr=0.01)
     assert snapshots(branch) == [2, 6]
     assert gd.replay(branch, 2).metrics.fingerprint == column(parent, "fingerprint")[1]
-    assert f"replays it in {parent.folder}" in caplog.text
+    assert f"is replayed in {parent.folder}" in caplog.text
     shutil.rmtree(parent.folder)
     assert gd.replay(branch, 3).mismatch is None
-    with pytest.raises(gd.InputError, match=r"update 2 of .* is its parent's, and that run is not at"):
+    with pytest.raises(
+        gd.InputError,
+        match=r"update 2 of .* was made by the run that it started from, and that run is not at",
+    ):
         gd.replay(branch, 2)
 
 
@@ -207,8 +210,8 @@ def test_diff_and_report_show_the_fork(parent):
     [
         ({}, "none is left; ask for more, as with `--steps 12`"),
         ({"steps": 9, "stop_after": 6}, "--stop-after must be .* 7"),
-        ({"steps": 9, "model": "tiny"}, "keeps its parent's --model"),
-        ({"steps": 9, "lora": 4}, "keeps its parent's --lora"),
+        ({"steps": 9, "model": "tiny"}, "keeps the original run's --model"),
+        ({"steps": 9, "lora": 4}, "keeps the original run's --lora"),
         ({"steps": 9, "lora_dropout": 0.1}, "has no adapter"),
         ({"steps": 9, "data": "chats.jsonl"}, "need an end token"),
         ({"step": 9}, "no setting 'step'"),
@@ -243,7 +246,7 @@ def test_every_setting_is_inherited_and_a_file_and_plan_and_data_take_the_flag(p
 @pytest.mark.parametrize(
     ("settings", "warnings"),
     [
-        ({}, ["start anew, with updates of 1 x 1 rows for its 1 x 4; --from"]),
+        ({}, ["start anew, with updates of 1 x 1 rows in place of its 1 x 4; --from"]),
         ({"batch": 4, "val_fraction": 0.05}, ["start anew; --from", "trains on what .* held out"]),
         ({"val_fraction": 0.2}, ["--from", "trained on some of what is now held out"]),
         ({"data": ["book.txt"] * 2}, ["--from"]),  # each holds out its own tail

@@ -151,7 +151,7 @@ def test_a_source_that_is_repeated_often_gets_a_warning(sources):
     assert gd.inspect_data(sources, mix="1,9", epochs=1).warnings == []
     assert gd.inspect_data(sources, mix="1,9", epochs=0.1).warnings == []
     (warning,) = gd.inspect_data(sources, mix="9,1", epochs=1).warnings
-    assert "DATA 1 is seen" in warning
+    assert "DATA number 1 is seen" in warning
 
 
 @pytest.mark.parametrize("mix", ["1", "1,0", "1,-1", "a,b", "1,nan", "", 3])

@@ -39,7 +39,7 @@ def test_a_branch_with_the_other_optimizer_takes_its_defaults_and_keeps_the_sche
     )
     branch = gd.train(from_run=parent, optimizer=new, steps=4, out=tmp_path / "branch")
     assert branch.record.settings == fresh.record.settings
-    assert "starts with no moments" in caplog.text
+    assert "starts with no state" in caplog.text
     assert gd.replay(branch, 4).mismatch is None
 
 

@@ -78,7 +78,7 @@ def test_an_unchanged_file_that_gives_other_tokens_is_drift_and_a_changed_one_is
     with pytest.raises(gd.InputError, match="the data has changed"):
         gd.resume(run, allow_drift=True)
     book.write_bytes(BOOK)
-    with pytest.raises(gd.InputError, match=r"the data now reads otherwise .* --allow-drift"):
+    with pytest.raises(gd.InputError, match=r"the data now gives different tokens .* --allow-drift"):
         gd.resume(run)
     gd.resume(run, allow_drift=True, stop_after=4)
     record = gd.resume(run).record

@@ -67,7 +67,7 @@ def test_another_environment_gets_a_warning(grouped, monkeypatch, caplog):
     run = grouped()
     monkeypatch.setitem(environment.ARITHMETIC, "cpu", 99)
     gd.replay(run, 1)
-    assert "the bits may differ" in caplog.text
+    assert "the results may differ" in caplog.text
 
 
 def test_it_shows_what_the_same_update_gives_by_hand(grouped):

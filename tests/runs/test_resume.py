@@ -266,7 +266,7 @@ def test_another_version_goes_on_only_when_allowed_and_the_run_records_it(groupe
     before = contents(run)
     monkeypatch.setattr(environment.np, "__version__", "99.0")
     with pytest.raises(
-        gd.InputError, match=r"bits will differ.*NumPy was [\d.]+ and is now 99.0.*--allow-drift"
+        gd.InputError, match=r"results will not be identical.*NumPy was [\d.]+ and is now 99.0.*--allow-drift"
     ):
         gd.resume(run)
     assert contents(run) == before

@@ -80,7 +80,11 @@ def replay(
     named, tell = open_run(run), progress or unwatched
     run = maker(named, checks.whole("--step", step))
     if run is not named:
-        _log.warning("update %d came before the fork, so this replays it in %s", step, run.folder)
+        _log.warning(
+            "update %d was made by the run that this one started from, so it is replayed in %s",
+            step,
+            run.folder,
+        )
     journal = read_journal(run.folder / JOURNAL)
     last = max(journal, default=0)
     # An update that failed has no line, so the one after the last can be replayed too.
@@ -90,7 +94,7 @@ def replay(
     start = again.trainer.updates
     drifted = again.job.drift_from(run, step)
     if drifted:
-        _log.warning("the bits may differ from the journal's, as %s", then_and_now(drifted))
+        _log.warning("the results may differ slightly from the journal's, as %s", then_and_now(drifted))
     again.advance_through(step - 1, lambda done: tell(done - start, step - start))
     tell(step - 1 - start, step - start)
 
