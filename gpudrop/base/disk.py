@@ -13,8 +13,9 @@ import logging
 import os
 import shutil
 import tempfile
+import time
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +32,8 @@ _JSON_BYTES = 2**26
 # How Windows and some mounted drives say that they do not sync folders, or have no locks.
 _NO_SYNC = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM}
 _NO_LOCKS = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP}
+# Windows renames nothing that is open, and its virus scanner and its indexer open each new file for a moment.
+_PATIENCE = 10 if os.name == "nt" else 0  # seconds
 
 Value = TypeVar("Value")
 
@@ -82,7 +85,7 @@ def whole_file(path: Path, *, lasting: bool = True) -> Iterator[Path]:
         yield partial
         if lasting:
             sync(partial)
-        partial.replace(path)
+        _patiently(partial.replace, path)
     finally:
         partial.unlink(missing_ok=True)
     if lasting:
@@ -100,7 +103,7 @@ def whole_folder(path: Path, *, lasting: bool = True, mode: int = 0o777) -> Iter
             for file in partial.iterdir():
                 sync(file)
             sync(partial)
-        partial.rename(path)
+        _patiently(partial.rename, path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     if lasting:
@@ -162,6 +165,16 @@ def sync(path: Path) -> None:
             raise
 
 
+def _patiently(rename: Callable[[Path], object], path: Path) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            rename(path)
+            return
+        time.sleep(0.02)
+    rename(path)
+
+
 def _partial(path: Path) -> Path:
     """No two writers share one."""
     return path.with_name(f"{path.name}.{os.urandom(4).hex()}{PARTIAL}")
@@ -186,13 +199,14 @@ def remove(path: Path) -> None:
 def set_aside(path: Path, aside: Path) -> None:
     """Give it another name, in place of whatever has that. A power cut may undo this."""
     _delete(aside)
-    path.rename(aside)
+    _patiently(path.rename, aside)
 
 
 def sweep(folder: Path, pattern: str = "*") -> None:
     """Delete what dead writers left in a folder. The caller knows that no living one is at work there."""
     for leftover in folder.glob(pattern + PARTIAL):
-        _delete(leftover)
+        with suppress(PermissionError):  # Windows, while something reads it; it is in nobody's way
+            _delete(leftover)
 
 
 def _delete(path: Path) -> None:
@@ -297,7 +311,7 @@ class Staging:
 
             def move(names: list[str]) -> None:
                 for name in names:
-                    (self.folder / name).rename(place / name)
+                    _patiently((self.folder / name).rename, place / name)
                     undo.callback(_delete, place / name)
 
             move([name for name in new if name not in last])

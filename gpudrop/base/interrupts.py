@@ -24,8 +24,8 @@ def uninterrupted() -> Iterator[None]:
             handler(number, None)
 
 
-# Windows has no SIGHUP.
-_STOPS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+# Windows has no SIGHUP, and only it has SIGBREAK, which is Ctrl-Break.
+_STOPS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Commands that a person can paste."""
 
 import os
+import re
 import shlex
 
 
@@ -15,8 +16,10 @@ def code_flags(code: object) -> list[object]:
     return ["--code", os.fspath(code)] if isinstance(code, str | os.PathLike) else []
 
 
-def quoted(path: str) -> str:
+def quoted(word: str) -> str:
     if os.name != "nt":
-        return shlex.quote(path)
-    # Both of Windows' shells take double quotes, which no path there can hold.
-    return path if all(character.isalnum() or character in "\\:._-" for character in path) else f'"{path}"'
+        return shlex.quote(word)
+    if re.fullmatch(r"[\w\\/:.-][\w\\/:.@=-]*", word):
+        return word
+    # Both of Windows' shells take double quotes. Within them a quote is doubled, and so is a backslash before one.
+    return '"' + re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""') + '"'

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from gpudrop.base import disk
 from gpudrop.base.checks import AnyPath
@@ -160,6 +160,8 @@ def open_run(folder: AnyPath) -> Run:
 def moved_with(folder: Path, address: str) -> Iterator[Path]:
     """Where a folder that was at an `address` may be, if it has moved along with this one. The likeliest first."""
     names = Path(address).parts
+    if PureWindowsPath(address).drive:  # as WSL may read a run that Windows began
+        names = PureWindowsPath(address).parts
     for first in range(len(names)):
         for above in Path(os.path.abspath(folder)).parents:
             place = above.joinpath(*names[first:])

@@ -152,9 +152,10 @@ class StoredModel(ABC):
             return files.Source(self.reference, self.address, None)
         if self.run is not None or folder == files.kept_base(folder.parent, self.reference):
             name = files.kept_base(Path(), self.reference).name
-            return files.Source(self.reference, os.path.join(".", name), Held(folder / files.FILE))
+            return files.Source(self.reference, f"./{name}", Held(folder / files.FILE))
         # With the dot, no path is taken for a Hub id.
-        return files.Source(self.reference, os.path.join(".", self.typed or typed or folder.name), None)
+        name = os.path.join(".", self.typed or typed or folder.name)
+        return files.Source(self.reference, name.replace(os.sep, "/"), None)  # which every system reads
 
     def architecture(self, code: GivenCode | None, quantize: str | None = None) -> Architecture:
         model = Architecture(

@@ -29,7 +29,11 @@ from gpudrop.cli.options import (
 )
 from gpudrop.flags import DEFAULT_ANSWER_TOKENS, DEFAULT_SAMPLE_TOKENS
 
-_KEYS = "Ctrl-C stops an answer, /clear starts a new chat, and Ctrl-D or /exit leaves. End a line with \\ to type more."
+_END = "Ctrl-Z" if sys.platform == "win32" else "Ctrl-D"
+_KEYS = (
+    f"Ctrl-C stops an answer, /clear starts a new chat, and {_END} or /exit leaves. "
+    "End a line with \\ to type more."
+)
 
 
 @with_flags(*READING_FLAGS, *TEMPLATING, *LOADING_FLAGS)

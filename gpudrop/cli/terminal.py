@@ -3,6 +3,8 @@
 Either can go away under a command: a reader leaves, a terminal closes, a disk fills.
 """
 
+import errno
+import io
 import json
 import logging
 import os
@@ -30,6 +32,7 @@ _LINE_SECONDS = 20  # of silence, after which a meter's next figures get a plain
 _MOST_SILENCE = 25  # seconds, after which a line comes with no new figures
 _BAR_WIDTH = 60
 _SLOW_MEGABYTES = 4  # less data is read before a bar could be seen
+_UNREAD = (errno.EPIPE, errno.EINVAL) if os.name == "nt" else (errno.EPIPE,)
 
 _noted_at = time.monotonic()
 
@@ -110,9 +113,9 @@ def note_device(device: str) -> None:
 def _deliver(text: str) -> None:
     try:
         _write(sys.stdout, text)
-    except BrokenPipeError as error:
-        raise UnreadError(f"standard output cannot be written: {error.strerror}") from error
     except OSError as error:
+        if error.errno in _UNREAD:
+            raise UnreadError(f"standard output cannot be written: {error.strerror}") from error
         raise OutputError(f"standard output cannot be written: {error.strerror}") from error
 
 
@@ -243,6 +246,9 @@ def outlasting_the_streams() -> Iterator[None]:
         out, err = sys.stdout or nowhere, sys.stderr or nowhere
         for stream in (out, err):
             stack.callback(_drop_unwritten, stream, nowhere)
+            # Windows gives a pipe or a file a code page, which lacks most characters and which `chat` does not read.
+            if os.name == "nt" and isinstance(stream, io.TextIOWrapper) and not os.getenv("PYTHONIOENCODING"):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
         with redirect_stdout(out), redirect_stderr(cast(TextIO, _Lossy(err))):
             yield
 

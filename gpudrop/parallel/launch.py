@@ -78,7 +78,7 @@ def world() -> World | None:
     except (ImportError, RuntimeError) as error:  # the latter if it finds no MPI library
         raise InputError(
             f"{size} processes were launched, and they need MPI, which does not load ({error}); from gpudrop's "
-            "folder run `pip install '.[mpi]'`, and `pip install mpich` if this system has no MPI of its own"
+            'folder run `pip install ".[mpi]"`, and `pip install mpich` if this system has no MPI of its own'
         ) from None
     if MPI.COMM_WORLD.Get_size() != size:
         raise InputError(

@@ -56,7 +56,7 @@ class TensorBoard(_Log):
             from tensorboard.summary.writer.event_file_writer import EventFileWriter
         except ImportError:
             raise InputError(
-                "TensorBoard is not installed; from gpudrop's folder run `pip install '.[tensorboard]'`"
+                'TensorBoard is not installed; from gpudrop\'s folder run `pip install ".[tensorboard]"`'
             ) from None
         self._folder, self._event, self._open = folder, Event, EventFileWriter
 
@@ -96,7 +96,7 @@ class WandB(_Log):
             import wandb
         except ImportError:
             raise InputError(
-                "W&B is not installed; from gpudrop's folder run `pip install '.[wandb]'`"
+                'W&B is not installed; from gpudrop\'s folder run `pip install ".[wandb]"`'
             ) from None
         self._wandb = wandb
 

@@ -119,6 +119,6 @@ def test_each_refusal_that_advises_a_flag_or_a_command_has_a_case(advice):
 
 def test_the_extras_that_refusals_advise_exist(advice):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    advised = {name for text in advice for name in re.findall(r"pip install '\.\[([\w{}]+)\]'", text)}
+    advised = {name for text in advice for name in re.findall(r'pip install "\.\[([\w{}]+)\]"', text)}
     assert {"parquet", "cuda{}"} <= advised
     assert {name.format(cuda) for name in advised for cuda in (12, 13)} <= set(extras)

@@ -123,7 +123,7 @@ def test_parquet_gives_the_tokens_of_the_same_jsonl_and_names_a_bad_row(tmp_path
     with pytest.raises(gd.InputError, match=r"cannot read .* as Parquet"):
         prepared(write(path, path.read_bytes()[:-5]))
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(gd.InputError, match=r"pip install '\.\[parquet\]'"):
+    with pytest.raises(gd.InputError, match=r'pip install "\.\[parquet\]"'):
         prepared(path)
 
 
@@ -150,7 +150,7 @@ def test_a_glob_may_begin_with_a_folder_that_has_brackets(tmp_path):
         expand([str(path.parent / "gone.txt")])
 
 
-@pytest.mark.skipif(os.name == "nt", reason="links need a privilege")
+@pytest.mark.posix("they make symbolic links")
 def test_a_folder_gives_what_it_links_to_once(tmp_path):
     write(tmp_path / "elsewhere" / "b.txt", "text")
     data = write(tmp_path / "data" / "a.txt", "text").parent

@@ -147,7 +147,7 @@ def test_one_process_needs_no_mpi_and_several_say_how_to_get_it(tmp_path):
     line = [sys.executable, "-c", WITHOUT_MPI, "train", write_answers(tmp_path), *flags(SETTINGS), "--out"]
     assert run(*line, tmp_path / "one", SLURM_PROCID="0", SLURM_NTASKS="4").returncode == 0
     ended = run(*line, tmp_path / "two", SLURM_PROCID="0", SLURM_STEP_NUM_TASKS="2")
-    assert (ended.returncode, ended.stderr.count("pip install '.[mpi]'")) == (2, 1)
+    assert (ended.returncode, ended.stderr.count('pip install ".[mpi]"')) == (2, 1)
 
 
 def test_a_launcher_of_another_mpi_is_refused():

@@ -98,6 +98,7 @@ def test_two_ranks_sample_and_lose_patience_as_one_does(book, tmp_path, monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.cuda
 def test_sampling_changes_no_bit_on_a_card_with_graphs_or_offload(grouped):
     small = {"device": "cuda", "dtype": "float16", "steps": 4, "eval_every": 2}
     sampled = grouped(**small, sample_prompt="01")
@@ -194,7 +195,7 @@ def test_a_resume_goes_on_with_tensorboard_unasked(grouped):
 def test_a_missing_extra_is_named_before_any_work(grouped, tmp_path, monkeypatch, name):
     monkeypatch.setitem(sys.modules, "wandb", None)
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
-    with pytest.raises(gd.InputError, match=rf"pip install '\.\[{name}\]'"):
+    with pytest.raises(gd.InputError, match=rf'pip install "\.\[{name}\]"'):
         grouped(log=name, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

@@ -42,7 +42,7 @@ def what_to_install() -> str:
     driver = installed_driver()
     if driver is None:
         return (
-            "from gpudrop's folder run `pip install '.[cuda13]'`, or `pip install '.[cuda12]'` if the driver "
+            'from gpudrop\'s folder run `pip install ".[cuda13]"`, or `pip install ".[cuda12]"` if the driver '
             "is older than 580 or the card older than sm_75"
         )
     if driver.arch < FIRST_ARCH[12]:
@@ -51,5 +51,5 @@ def what_to_install() -> str:
         if int(driver.release.split(".")[0]) >= _FIRST_RELEASE[cuda] and driver.arch >= FIRST_ARCH[cuda]:
             # Two builds of CuPy overwrite each other's files, so neither may stay.
             remove = f"pip uninstall -y cupy-cuda{other}x cupy-cuda{cuda}x"
-            return f"from gpudrop's folder run `{remove}` and then `pip install '.[cuda{cuda}]'`"
+            return f'from gpudrop\'s folder run `{remove}` and then `pip install ".[cuda{cuda}]"`'
     return f"update the NVIDIA driver from {driver.release} to {_FIRST_RELEASE[12]} or later"

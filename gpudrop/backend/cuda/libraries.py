@@ -36,7 +36,7 @@ def cupy() -> Any:
     if int(cupy.__version__.partition(".")[0]) < _FIRST_CUPY:
         build = packages_distributions().get("cupy", ["cupy"])[0]  # a second build would overwrite its files
         raise DeviceError(
-            f"CuPy {cupy.__version__} is too old; run `pip install --upgrade '{build}>={_FIRST_CUPY}'`"
+            f'CuPy {cupy.__version__} is too old; run `pip install --upgrade "{build}>={_FIRST_CUPY}"`'
         )
     return cupy
 
@@ -83,7 +83,7 @@ def nccl() -> Any:
 
     if not nccl.available:
         raise DeviceError(
-            f"several GPUs need NCCL, which does not load; from gpudrop's folder run `pip install '.[nccl{major}]'`"
+            f'several GPUs need NCCL, which does not load; from gpudrop\'s folder run `pip install ".[nccl{major}]"`'
         )
     with as_ours(cupy(), "GPU"):
         found = wheels.nccl_major(_path("nccl"))

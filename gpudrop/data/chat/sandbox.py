@@ -173,7 +173,7 @@ def _start_the_clock(messages: int) -> None:
     """Anew for each rendering. It ends the process from outside the interpreter, which may be stuck in one long sum."""
     seconds = SECONDS + SECONDS_A_MESSAGE * messages
     if sys.platform == "win32":
-        faulthandler.dump_traceback_later(seconds, exit=True)
+        faulthandler.dump_traceback_later(5 * seconds, exit=True)  # time of day, which a busy machine uses up
     else:
         signal.setitimer(signal.ITIMER_PROF, seconds)  # processor time, which a busy machine does not use up
 

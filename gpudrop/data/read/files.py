@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
+from gpudrop.base import shell
 from gpudrop.base.errors import InputError
 from gpudrop.data.read import formats
 from gpudrop.data.read.records import ANSWERING, ASKING, Content, Fields, Form, Layout, Pair, Record
@@ -132,7 +132,7 @@ class DataFile:
             line,
             f"each {answer!r} begins with its {prompt!r}; if it is the whole text, call the two 'prompt' and "
             "'completion', or if a model is to repeat the prompt, "
-            f"give --completion-field {shlex.quote(answer.strip())}",
+            f"give --completion-field {shell.quoted(answer.strip())}",
         )
 
     def _may_have_answers(self, columns: Iterable[str]) -> bool:

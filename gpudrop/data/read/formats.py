@@ -254,7 +254,7 @@ def columnar_rows(path: Path, wanted: Callable[[str], bool], seen: Seen) -> Iter
         import pyarrow
     except ImportError:
         raise InputError(
-            f"{path} is {kind}, which needs pyarrow; from gpudrop's folder run `pip install '.[parquet]'`"
+            f'{path} is {kind}, which needs pyarrow; from gpudrop\'s folder run `pip install ".[parquet]"`'
         ) from None
     try:
         with path.open("rb") as file:

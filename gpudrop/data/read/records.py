@@ -4,12 +4,12 @@ Each record is read by itself, by the names of its fields. A field whose role is
 is refused with the flag that settles it. Any other field is passed over.
 """
 
-import shlex
 from collections.abc import Collection, Iterable, Sequence
 from enum import StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from gpudrop.base import shell
 from gpudrop.base.errors import InputError
 from gpudrop.data.chat.messages import REASONING, Chat, Message
 from gpudrop.data.read import turns
@@ -606,7 +606,7 @@ class Record:
         return ""
 
     def _quoted(self, name: str) -> str:
-        return shlex.quote(self._names[name].strip())
+        return shell.quoted(self._names[name].strip())
 
     def _ask(self, question: str) -> None:
         if not self._asked.settled:

@@ -129,7 +129,11 @@ class _Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the caller to handle
+                # Ctrl-C is for the caller to handle. Each system has its own way to say so.
+                start_new_session=True,
+                creationflags=getattr(
+                    subprocess, "CREATE_NO_WINDOW", 0
+                ),  # and with that, a console of its own
             )
         except OSError as error:
             raise InputError(f"cannot start a process for {name}: {error.strerror}") from error

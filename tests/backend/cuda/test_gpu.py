@@ -111,7 +111,7 @@ def test_a_side_too_long_for_cublas_is_refused(backend):
     ("driver", "status", "message"),
     [
         (0, INSUFFICIENT_DRIVER, "no NVIDIA driver was found"),
-        (12040, INSUFFICIENT_DRIVER, r"stops at CUDA 12\.4.*pip install '\.\[cuda12\]'"),
+        (12040, INSUFFICIENT_DRIVER, r'stops at CUDA 12\.4.*pip install "\.\[cuda12\]"'),
         (13000, NO_DEVICE, "cudaErrorNoDevice.*CUDA_VISIBLE_DEVICES"),
     ],
 )
@@ -127,13 +127,13 @@ def test_cuda_that_does_not_start_is_explained(driver, status, message, nvidia_s
 def test_missing_cupy_comes_with_the_command_that_installs_it(nvidia_smi, monkeypatch):
     nvidia_smi("580.65.06, NVIDIA GeForce RTX 3060, 8.6")
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(gd.DeviceError, match=r"CuPy is not installed.*pip install '\.\[cuda13\]'`$"):
+    with pytest.raises(gd.DeviceError, match=r'CuPy is not installed.*pip install "\.\[cuda13\]"`$'):
         Gpu()
 
 
 def test_an_old_cupy_is_to_be_upgraded_and_not_joined_by_another_build(monkeypatch):
     monkeypatch.setattr(libraries.cupy(), "__version__", "13.6.0")
-    with pytest.raises(gd.DeviceError, match=r"13\.6\.0 is too old.*--upgrade 'cupy-cuda1\dx>=14'`$"):
+    with pytest.raises(gd.DeviceError, match=r'13\.6\.0 is too old.*--upgrade "cupy-cuda1\dx>=14"`$'):
         Gpu()
 
 
@@ -148,7 +148,7 @@ def cupy_for_cuda_12(nvidia_smi, monkeypatch):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(
-    ("installed", "fix"), [(True, "before importing PyTorch"), (False, r"pip install '\.\[cuda12\]'")]
+    ("installed", "fix"), [(True, "before importing PyTorch"), (False, r'pip install "\.\[cuda12\]"')]
 )
 def test_libraries_beyond_the_driver_are_refused_and_no_installed_one_is_asked_for(
     installed, fix, cupy_for_cuda_12, monkeypatch
@@ -200,17 +200,17 @@ def test_sm_121_computes_whether_or_not_nvrtc_knows_it(newest, monkeypatch):
 def test_sm_121_with_an_old_nvrtc_is_sent_to_the_extra_that_compiles_for_it(nvidia_smi, monkeypatch):
     nvidia_smi("580.95.05, NVIDIA GB10, 12.1")
     monkeypatch.setattr(libraries.nvrtc(), "getSupportedArchs", lambda: (75, 90))
-    with emulator.imitating("sm_121"), pytest.raises(gd.DeviceError, match=r"sm_121.*install '\.\[cuda13\]'"):
+    with emulator.imitating("sm_121"), pytest.raises(gd.DeviceError, match=r'sm_121.*install "\.\[cuda13\]"'):
         Gpu()
 
 
 @pytest.mark.parametrize(
     ("answer", "fix"),
     [
-        ("580.65.06, Tesla T4, 7.5", "and then `pip install '.[cuda13]'`"),
-        ("581.15, NVIDIA GeForce RTX 5070, 12.0", "and then `pip install '.[cuda13]'`"),
-        ("580.65.06, NVIDIA GeForce GTX 1080, 6.1", "and then `pip install '.[cuda12]'`"),
-        ("550.54.15, Tesla T4, 7.5", "and then `pip install '.[cuda12]'`"),
+        ("580.65.06, Tesla T4, 7.5", 'and then `pip install ".[cuda13]"`'),
+        ("581.15, NVIDIA GeForce RTX 5070, 12.0", 'and then `pip install ".[cuda13]"`'),
+        ("580.65.06, NVIDIA GeForce GTX 1080, 6.1", 'and then `pip install ".[cuda12]"`'),
+        ("550.54.15, Tesla T4, 7.5", 'and then `pip install ".[cuda12]"`'),
         ("515.43.04, Tesla T4, 7.5", "update the NVIDIA driver from 515.43.04 to 525"),
         ("550.54.15, NVIDIA GeForce GTX 970, 5.2", "use `--device cpu`"),
         ("No devices were found", "if the driver is older than 580"),
