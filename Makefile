@@ -24,7 +24,7 @@ FLOOR_TESTS := tests/cli tests/data tests/formats/test_import.py tests/formats/t
 	tests/runs/test_report.py tests/backend/test_threads.py tests/profiling/test_trace.py tests/parallel/test_scripts.py \
 	tests/autograd/test_interop.py::test_bfloat16_is_shared_both_ways_on_cuda
 
-.PHONY: demo test test-floors test-peers test-released test-slow test-thorough test-wheel lint
+.PHONY: demo test test-floors test-peers test-released test-slow test-thorough test-wheel test-windows lint
 
 demo: $(VENV)/installed-demo$(CUDA:%=-%)
 	$(VENV)/bin/gpudrop train
@@ -50,6 +50,9 @@ test-released: $(TEST_VENV)/installed-test
 
 test-wheel: $(TEST_VENV)/installed-test $(LLAMA_CPP)/llama-debug
 	$(TEST_VENV)/bin/pytest -m 'wheel and not thorough' tests/test_wheel.py tests/test_notebook.py
+
+test-windows: | $(VENV)/bin/pip
+	VENV='$(VENV)' CONDA='$(CONDA)' tests/windows/run
 
 lint: $(TEST_VENV)/installed-test
 	$(TEST_VENV)/bin/ruff check .

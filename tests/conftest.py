@@ -1,13 +1,19 @@
-"""Every backend test takes its device from here: "cuda" is a real GPU if there is one, else the emulated one."""
+"""Every backend test takes its device from here: "cuda" is a real GPU if there is one, else the emulated one.
 
+The emulator needs Linux. Any other machine with no GPU leaves out the tests that need CUDA, and says how many.
+"""
+
+import os
+import sys
 import uuid
+from collections import Counter
 from importlib.util import find_spec
 
 import pytest
 
 from tests import emulator
 
-if not emulator.real_gpu_present():
+if sys.platform == "linux" and not emulator.real_gpu_present():
     emulator.install()
 
 from gpudrop.backend import dtypes
@@ -26,16 +32,50 @@ if find_spec("hypothesis"):  # see optional.py
 if emulator.installed():
     forget_reused_memory()
 
+HAS_CUDA = emulator.installed() or emulator.real_gpu_present()
+_left_out = Counter()
+collect_ignore = [] if os.name == "nt" else ["windows"]
+
 
 def pytest_report_header():
+    if not HAS_CUDA:
+        return "cuda: none"
     return f"cuda: {'emulated ' if emulator.installed() else ''}{select('cuda').description}"
 
 
-@pytest.hookimpl(tryfirst=True)
+def _why_left_out(item):
+    if item.get_closest_marker("emulated") and not emulator.installed():
+        return "they need the emulated GPU"
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    is_on_cuda = any(isinstance(value, str) and value == "cuda" for value in parameters)
+    if not HAS_CUDA and (is_on_cuda or item.get_closest_marker("cuda")):
+        return "they need CUDA"
+    posix = item.get_closest_marker("posix")
+    if posix and os.name != "posix":
+        return posix.args[0]
+    return None
+
+
+@pytest.hookimpl(trylast=True)  # so that it counts only what was asked for
 def pytest_collection_modifyitems(config, items):
-    if not emulator.installed():  # what only the emulator can do is no test of a real card
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("emulated")])
-        items[:] = [item for item in items if not item.get_closest_marker("emulated")]
+    left_out = [item for item in items if _why_left_out(item)]
+    items[:] = [item for item in items if not _why_left_out(item)]
+    config.hook.pytest_deselected(items=left_out)
+    _left_out.update(map(_why_left_out, left_out))
+    if hasattr(config, "workeroutput"):
+        config.workeroutput["left out"] = dict(_left_out)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    """Each of xdist's workers collects the same tests."""
+    if not _left_out:
+        _left_out.update(getattr(node, "workeroutput", {}).get("left out"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    for reason, count in _left_out.most_common():
+        terminalreporter.write_line(f"{count:4} left out: {reason}")
 
 
 def pytest_runtest_setup(item):
@@ -50,7 +90,7 @@ def device(request):
 
 @pytest.fixture(scope="session", params=list(dtypes.FLOATS))
 def dtype(request):
-    if request.param == "bfloat16" and not select("cuda").card.has_bfloat16:
+    if request.param == "bfloat16" and HAS_CUDA and not select("cuda").card.has_bfloat16:
         pytest.skip("this card has no bfloat16")
     return request.param
 

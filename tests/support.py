@@ -1,6 +1,8 @@
 """What many tests share: the published figures, small models, and ways to compare bits."""
 
 import json
+import os
+import shlex
 import signal
 from contextlib import contextmanager
 from pathlib import Path
@@ -94,6 +96,15 @@ def reference_word(key, cursor):
 
 def reference_key(seed, purpose):
     return reference_word(seed ^ 0x9E3779B97F4A7C15 * purpose % 2**64, 0)
+
+
+def words_of(line):
+    """A command line's. On Windows a backslash is part of a path."""
+    reader = shlex.shlex(line, posix=True)
+    reader.whitespace_split, reader.commenters = True, ""
+    if os.name == "nt":
+        reader.escape = ""
+    return list(reader)
 
 
 @contextmanager

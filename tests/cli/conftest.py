@@ -1,10 +1,10 @@
-import shlex
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from gpudrop.cli import main
+from tests.support import words_of
 
 
 class Result(NamedTuple):
@@ -27,7 +27,7 @@ def gpudrop(capsys):
 
     def run(line: str) -> Result:
         with pytest.raises(SystemExit) as stop:
-            main(shlex.split(line))
+            main(words_of(line))
         return Result(stop.value.code, *capsys.readouterr())
 
     return run

@@ -238,7 +238,7 @@ gpudrop.cli.main()
 """
 
 
-@pytest.mark.skipif(os.name != "posix", reason="Windows has no pseudo-terminals")
+@pytest.mark.posix("they use a pseudo-terminal")
 def test_on_a_terminal_answers_stream_and_ctrl_c_stops_only_the_answer():
     base()
     with on_a_terminal("-c", PARROT, *CHAT.split(), "--system", "Be") as (screen, process):

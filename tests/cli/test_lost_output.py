@@ -14,7 +14,10 @@ import gpudrop as gd
 from gpudrop.runs import loop
 from tests.runs.tools import column, flags, saved_fingerprint, snapshots
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's signals and devices")
+pytestmark = [
+    pytest.mark.posix("they send signals"),
+    pytest.mark.skipif(sys.platform == "darwin", reason="these are Linux's devices"),
+]
 
 # Each update is validated, and so writes a line. A rate this low finds no better snapshot to save on the way.
 SETTINGS = {"model": "reference", "device": "cpu", "eval_every": 1, "val_fraction": 0.01, "lr": 1e-30}

@@ -30,7 +30,7 @@ def test_runs_have_the_same_fingerprints_at_any_thread_count():
     assert fingerprints("1") == fingerprints("2")
 
 
-@pytest.mark.skipif(os.name != "posix", reason="a signal cannot be sent to one process on Windows")
+@pytest.mark.posix("they send signals")
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 @pytest.mark.slow
 def test_a_signal_finishes_the_update_saves_and_prints_the_command_to_go_on(number, status):

@@ -2,8 +2,8 @@
 
 import contextlib
 import ctypes
+import sys
 
-from . import hooks
 from .cards import card_named
 from .copies import CopyOrder
 from .devices import Devices
@@ -45,7 +45,7 @@ stats = _gpu.stats
 def real_gpu_present():
     """Asks the driver directly, so that CuPy stays unimported and install() stays possible."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return False
     count = ctypes.c_int()
@@ -54,6 +54,8 @@ def real_gpu_present():
 
 def install(card="sm_86", cards=1):
     """Imports CuPy on top of the emulator. Calls after the first change nothing."""
+    from . import hooks  # it needs Linux, and tests that run anywhere import this package
+
     global _current_stream, _nccl
     if not installed():
         _gpu.card = card_named(card)
@@ -81,6 +83,8 @@ def forget(pointer, nbytes, stream=None):
 @contextlib.contextmanager
 def imitating(card):
     """Swaps the card. Kernels that were compiled for another one stop working meanwhile."""
+    from . import hooks
+
     try:
         with _setting("card", card_named(card)):
             hooks.forget_the_card()

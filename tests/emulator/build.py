@@ -9,7 +9,6 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cuda import pathfinder
 from filelock import FileLock
 
 from . import cache
@@ -35,6 +34,8 @@ OPTIONAL_FLAGS = ["-mmove-max=256", "-mstore-max=256"]
 
 
 def library_path():
+    from cuda import pathfinder  # it comes with CuPy, which a machine that runs no emulator may lack
+
     headers = Path(pathfinder.find_nvidia_header_directory("cublas"))
     inputs = [path.read_bytes() for path in [*sorted(SOURCES.iterdir()), headers / "cublas_api.h"]]
     flags = repr(FLAGS + OPTIONAL_FLAGS).encode()

@@ -3,9 +3,7 @@
 import itertools
 import math
 import os
-import resource
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -81,6 +79,7 @@ def losses(model, name, device="cpu", **flags):
 
 @pytest.mark.parametrize("name", ["out", "out.gguf"])
 @pytest.mark.slow
+@pytest.mark.posix("they fork")
 def test_an_export_that_is_killed_at_any_write_blocks_no_retry(made, name):
     ended = subprocess.run(
         [sys.executable, "-c", KILLER, made / "full", name], capture_output=True, text=True
@@ -100,7 +99,7 @@ def test_one_killed_while_it_validates_is_finished_and_no_later_one_replaces_it(
         "import os, sys, gpudrop; gpudrop.export(*sys.argv[1:], validate=lambda *_: os.kill(os.getpid(), 9))"
     )
     ended = subprocess.run([sys.executable, "-c", code, made / "lora", f"a/{name}"])
-    assert ended.returncode == -signal.SIGKILL
+    assert abs(ended.returncode) == 9  # which Windows gives as the status
     gd.export(made / "lora", f"whole/{name}")
     for later in ("full", "lora"):
         with pytest.raises(gd.InputError, match="already in use"):
@@ -109,7 +108,10 @@ def test_one_killed_while_it_validates_is_finished_and_no_later_one_replaces_it(
 
 
 @pytest.mark.parametrize("name", ["out", "out.gguf"])
+@pytest.mark.posix("they limit a process's resources")
 def test_a_write_that_the_disk_refuses_names_the_cause_and_leaves_nothing(made, name):
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:

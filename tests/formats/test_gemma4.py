@@ -128,6 +128,7 @@ def test_a_part_that_mixes_tokens_gets_whole_rows(base, monkeypatch):
     [{"optimizer": "muon"}, {"lora": 2, "lora_dropout": 0.1, "quantize": "nf4"}],
     ids=["whole", "nf4"],
 )
+@pytest.mark.cuda
 def test_the_bits_are_the_same_resumed_recomputed_offloaded_and_on_two_ranks(base, method, tmp_path):
     np.save(data := tmp_path / "ids.npy", IDS)
     settings = {
@@ -152,6 +153,7 @@ def test_a_cut_is_refused_by_name(base):
         gd.plan(model=base, device="cpu", ranks=2, cut="1:2")
 
 
+@pytest.mark.cuda
 def test_the_layers_tables_stay_on_the_host_when_frozen_and_give_the_same_bits(base):
     whole, adapted = (gd.load(base, device="cuda", lora=lora) for lora in (None, gd.LoRA(2)))
     on_host = [name for name, weight in adapted.network.weights.items() if weight.store.weights.on_host]

@@ -111,6 +111,7 @@ def settings(family, method, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "method"), METHODS)
+@pytest.mark.cuda
 def test_the_bits_are_the_same_resumed_recomputed_and_offloaded(settings, tmp_path):
     unbroken = gd.train(out=tmp_path / "unbroken", device="cuda", **settings)
     run = gd.train(out=tmp_path / "stopped", device="cuda", stop_after=1, recompute="cheap", **settings)

@@ -192,7 +192,7 @@ def test_a_saved_adapter_opens_after_a_chdir_and_holds_no_path_that_was_not_type
         assert b"private" not in file.read_bytes()
 
 
-@pytest.mark.skipif(os.name != "posix", reason="Windows has no such modes")
+@pytest.mark.posix("they read permission bits")
 @pytest.mark.parametrize(
     ("data", "val", "folder", "expected"),
     [

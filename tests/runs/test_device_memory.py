@@ -25,6 +25,7 @@ def held_bytes():
 
 
 @pytest.mark.slow
+@pytest.mark.cuda
 def test_any_allocation_can_fail_with_the_plan_and_no_half_update_saved(grouped, tmp_path, monkeypatch):
     unbroken, allocate, resumed_after = grouped(**ON_THE_GPU), Gpu.allocate, set()
     for failing in itertools.count():

@@ -133,7 +133,7 @@ def test_a_full_disk_at_any_call_is_named_and_the_run_ends_equal(grouped, tmp_pa
     assert "damaged" not in caplog.text
 
 
-@pytest.mark.skipif(os.name != "posix", reason="Windows syncs no folders")
+@pytest.mark.posix("they sync folders")
 def test_a_snapshot_and_its_journal_reach_the_disk_before_it_gets_its_name(grouped, monkeypatch):
     synced, checked, fsync, rename = [], [], os.fsync, os.rename
 
@@ -246,7 +246,7 @@ def test_a_second_writer_is_refused_and_touches_nothing(grouped, tmp_path):
     assert untouched == [True]
 
 
-@pytest.mark.skipif(os.name != "posix", reason="these are the calls of POSIX")
+@pytest.mark.posix("they make flock fail")
 @pytest.mark.filterwarnings("ignore:flock not supported")
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP])
 def test_a_drive_with_no_locks_and_no_folder_sync_still_works(grouped, monkeypatch, number):

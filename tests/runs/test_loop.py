@@ -159,6 +159,7 @@ def test_a_large_corpus_holds_out_a_bounded_tail_unless_asked(train, tmp_path):
     assert [run.record.validation.tokens for run in runs] == [2**17, 2**19]
 
 
+@pytest.mark.cuda
 def test_every_device_starts_from_the_same_weights_and_draws_the_same_rows_and_masks(grouped):
     def seen(device):
         run = grouped(device=device, dtype="float32", steps=2)

@@ -62,6 +62,7 @@ def test_two_ranks_have_the_bits_of_one(train, settings, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.cuda
 def test_offload_changes_no_bit_on_a_card(train):
     small = {"device": "cuda", "dtype": "float16", "steps": 3, "eval_every": 0}
     whole = train(**small)

@@ -55,6 +55,7 @@ def test_the_bits_are_the_same_resumed_recomputed_on_two_ranks_and_cut(train, bo
 
 
 @pytest.mark.parametrize("code", [OWN_BLOCK, OWN_KERNEL])
+@pytest.mark.cuda
 def test_on_a_gpu_too_it_resumes_and_recomputes_to_the_same_bits(train, code):
     settings = SETTINGS | {"code": code, "device": "cuda", "steps": 3}
     run = gd.resume(train(**settings, stop_after=1), code=code, recompute="block")

@@ -108,6 +108,7 @@ def test_the_bits_are_the_same_resumed_recomputed_and_on_two_ranks(adapt, base, 
     assert outcome(team(2).run(train_on_ranks, chats, **settings)) == unbroken
 
 
+@pytest.mark.cuda
 def test_a_gpu_chooses_the_same_rows_and_offload_changes_no_bit(adapt, caplog):
     run = adapt(device="cuda", quantize="nf4", offload="none")
     assert tokens(run) == [END, YES, NO]

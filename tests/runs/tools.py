@@ -28,7 +28,7 @@ def journal(run):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
 
-    lines = Path(run, "metrics.jsonl").read_text().splitlines()
+    lines = Path(run, "metrics.jsonl").read_text("utf-8").splitlines()
     return [json.loads(line, parse_constant=refuse) for line in lines]
 
 
@@ -74,7 +74,7 @@ def at(stored, place):
 
 
 def edit_json(path, change):
-    stored = json.loads(path.read_text())
+    stored = json.loads(path.read_bytes())
     change(stored)
     path.write_text(json.dumps(stored))
 
