@@ -48,7 +48,7 @@ test-peers: $(TEST_VENV)/installed-peers $(LLAMA_CPP)/llama-debug $(OLLAMA)
 test-released: $(TEST_VENV)/installed-test
 	$(PYTEST) -m 'released and not thorough' tests/released
 
-test-wheel: $(TEST_VENV)/installed-test $(LLAMA_CPP)/llama-debug
+test-wheel: $(TEST_VENV)/installed-test $(OLLAMA)
 	$(TEST_VENV)/bin/pytest -m 'wheel and not thorough' tests/test_wheel.py tests/test_notebook.py
 
 test-windows: | $(VENV)/bin/pip
