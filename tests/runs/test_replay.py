@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 
 import gpudrop as gd
+from gpudrop.backend.cpu.backend import CpuBackend
 from gpudrop.runs import environment
 from gpudrop.runs.job import reopen
 from gpudrop.runs.stepper import Stepper
 from gpudrop.training.spec import JobSpec
 from gpudrop.training.updater import LossScale
+from tests.formats.tools import write_base
 from tests.runs.tools import contents, edit_journal, journal
 
 
@@ -142,6 +144,23 @@ def test_a_planted_overflow_is_traced_to_its_op_and_layer(grouped, device, tmp_p
     assert replay.overflow == ("swiglu", "out", ("forward", "block 1"), 1, False)
     assert (replay.metrics, replay.journalled, replay.mismatch) == (None, False, None)
     assert [len(tickets) for tickets in replay.tickets] == [4, 4]
+
+
+def test_what_lay_in_a_half_filled_array_is_taken_for_no_overflow(grouped, tmp_path, monkeypatch):
+    """With heads of 8, int8 makes the query, the key and the value apart, and copies them into one array."""
+    empty = CpuBackend.empty
+
+    def stale(backend, shape, dtype):
+        array = empty(backend, shape, dtype)
+        if array.dtype.kind == "f" and not backend.in_dry_run:
+            array.write(np.full(shape, np.nan, dtype))
+        return array
+
+    write_base(tmp_path / "base")
+    run = grouped(model=tmp_path / "base", lora=2, quantize="int8", steps=1)
+    monkeypatch.setattr(CpuBackend, "empty", stale)
+    replay = gd.replay(run, 1)
+    assert (replay.overflow, replay.mismatch) == (None, None)
 
 
 def test_weights_that_overflowed_are_traced_to_the_update_before(grouped, tmp_path):

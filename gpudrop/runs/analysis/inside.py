@@ -72,7 +72,8 @@ class Observer:
                 self.gradient_norms[name] = float(np.sqrt(np.square(gradient).sum()) / divisor)
 
     def _check(self, op: Op, arguments: Mapping[str, Any], place: Place) -> None:
-        if self.overflow:
+        # A copy makes no new value, and the rest of the array that it copies into may not be written yet.
+        if self.overflow or op.name == "strided_copy":
             return
         for name in (*op.writes, *op.updates):
             if not self._is_finite(arguments[name]):
