@@ -7,6 +7,8 @@ from typing import NamedTuple
 from tests.data.tools import PROSE, chat, jsonl, write
 from tests.formats.tools import SCALING, write_base
 from tests.released import history
+from tests.runs import hybrids
+from tests.runs.objectives import PAIRS, PROMPTS, REWARDS
 
 # Heads of 32 take the tuned attention, and rows of 64 fill NF4's blocks.
 SHAPE = {"width": 64, "layers": 2, "heads": 2, "kv_heads": 1, "ffn_width": 64, "head_size": 32}
@@ -40,6 +42,9 @@ RECORDS = {
 TABLE = {"data": "table.csv", "prompt_field": "asked", "completion_field": "said", "encoding": "cp1252"}
 NO_DEFAULTS = {"lr": 2e-3, "min_lr": 1e-3, "warmup": 5, "beta1": 0.8, "beta2": 0.9, "weight_decay": 0.3}
 SCHEDULES = {"dropout": "1:0,6:0.2", "attention_dropout": "2:0.2,5:0", "embedding_dropout": "1:0.1,6:0.3"}
+LONG_ROWS = {"data": "long.txt", "context": 4100, "batch": 1, "val_fraction": 0.01}  # of two tiles
+SLIM = {"width": 8, "layers": 1, "heads": 1, "kv_heads": 1, "ffn_width": 8, "window": 16}
+GRPO = {"data": "prompts.jsonl", "reward": "rewards.py", "generations": 3, "max_tokens": 3}
 # By the release that first had them. `branch`, `tuned` and `killed` are no settings, but tell `program.py` what to do.
 CASES = {
     "0.1.0": {
@@ -65,9 +70,23 @@ CASES = {
         "table": TUNING | TABLE | {"lora": 4},
         "other-data": TEXT | {"branch": {"data": "other.txt", "optimizer": "muon"}},
     },
+    "0.3.0": {
+        "int8": TUNING | {"lora": 8, "quantize": "int8"},
+        "qwen3.5": TUNING | {"model": "qwen-base", "lora": 4},
+        "lfm": TUNING | {"model": "lfm-base"},
+        "gemma4": TUNING | {"model": "gemma-base", "lora": 4},
+        "mixed": TEXT | {"data": ["book.txt", "other.txt"], "mix": [0.7, 0.3], "warmup": 0.25},
+        "dpo": TUNING | {"data": "pairs.jsonl", "val_fraction": 0.2, "lora": 4, "sft_weight": 0.5},
+        "grpo": TUNING | GRPO | {"val_fraction": 0.2, "lora": 4},
+        "own-objective": TEXT | {"objective": "objective.py"},
+        "watched": TEXT | {"patience": 3, "sample_prompt": "the"},
+        "long-rows": TEXT | LONG_ROWS | {"shape": SLIM},
+    },
 }
 # A card's chunks of logits have 1,024 rows, which would take the emulator minutes. The rest store nothing of a device.
 CPU_ONLY = {"wide-head", "records", "no-defaults", "killed", "tuned-run", "table", "other-data"}
+CPU_ONLY |= {"mixed", "own-objective", "watched"}
+CPU_ONLY |= {"qwen3.5", "gemma4", "grpo", "long-rows"}  # which are slow on the emulator too
 LEFT_OUT = {"cpu": {"offload"}, "cuda": CPU_ONLY}
 OWN_CODE = """
 import gpudrop as gd
@@ -86,6 +105,14 @@ class Scaled(gd.Block):
 def build(config):
     return gd.Transformer(config, Scaled)
 """
+OWN_OBJECTIVE = """
+import gpudrop as gd
+
+
+class Doubting(gd.Objective):
+    def loss(self, targets):
+        return targets.cross_entropy(1 - gd.exp(targets.log_probabilities))
+"""
 
 
 class Maker(NamedTuple):
@@ -101,11 +128,11 @@ class Maker(NamedTuple):
 
     @property
     def cases(self):
-        """The settings of each run that it can make."""
+        """The settings of each run that it can make. What raised the revision may lack what came after the release."""
         found = {}
         for release, cases in CASES.items():
             found |= cases
-            if release == self.name:
+            if release in (self.name, history.LAST):
                 break
         return {name: found[name] for name in found if name not in LEFT_OUT[self.device]}
 
@@ -136,6 +163,13 @@ def furnish(folder, maker, names):
     write(folder / "unseen.txt", "the ship of the café sails.\n")
     write(folder / "unseen.jsonl", jsonl([chat("the ship?", "it's the café.")]))
     write(folder / "own.py", OWN_CODE)
+    write(folder / "long.txt", PROSE * 3)
+    write(folder / "pairs.jsonl", jsonl(PAIRS))
+    write(folder / "prompts.jsonl", jsonl(PROMPTS))
+    write(folder / "rewards.py", REWARDS)
+    write(folder / "objective.py", OWN_OBJECTIVE)
+    for name, changes in {"qwen": hybrids.QWEN, "lfm": hybrids.LFM, "gemma": hybrids.GEMMA}.items():
+        write_base(folder / f"{name}-base", TEMPLATE, **SHAPE | changes)
     write_base(folder / "base", TEMPLATE, rope_scaling=SCALING, **SHAPE)
     write_base(folder / "wide-base", TEMPLATE, vocab_size=65_544)
     cases = {}

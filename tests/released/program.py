@@ -24,10 +24,16 @@ def own_code(settings):
     return {"code": settings["code"]} if "code" in settings else {}
 
 
+def given_again(settings, *, rewarded=True):
+    """The keywords of all the code that a run needs to go on. A replay is not `rewarded`."""
+    names = ["code", "objective", "reward"] if rewarded else ["code", "objective"]
+    return {name: settings[name] for name in names if name in settings}
+
+
 def score(model, settings, *, stored_split=False):
     """In float32, where a change of rounding stays far below 1e-4."""
     data = ["unseen.jsonl" if settings["data"] == "chats.jsonl" else "unseen.txt"]
-    if stored_split and settings.get("val_fraction") != 0:
+    if stored_split and settings.get("val_fraction") != 0 and "reward" not in settings:
         data = []
     found = gd.score(model, *data, device=settings["device"], dtype="float32", **own_code(settings))
     return [found.loss, found.targets, found.bits_per_byte]
@@ -86,7 +92,7 @@ def train(folder, settings):
     gd.train(out=folder / "unbroken", **settings)
     gd.train(out=folder / "stopped", stop_after=STOP if "from_run" in settings else FORK, **settings)
     if "from_run" not in settings:  # so that its record has a resume
-        gd.resume(folder / "stopped", stop_after=STOP, **own_code(settings))
+        gd.resume(folder / "stopped", stop_after=STOP, **given_again(settings))
     return folder / "stopped"
 
 

@@ -32,6 +32,7 @@ STORED = [
 CPU_TEXTS = [one for one in STORED if one.id.endswith("-cpu-text")]
 FIRST_TEXT = CPU_TEXTS[:1]
 ROUNDED = {"loss", "val_loss", "val_loss_before", "grad_norm"}
+NEAR_ZERO = {"margin", "val_margin", "gap"}  # of DPO and GRPO
 MOVED = "a bit has moved: put it back, or raise the backend's revision in ARITHMETIC"
 
 
@@ -100,6 +101,8 @@ def assert_ends_as_the_unbroken_run(run, stored):
                 assert line[key] == expected[key], f"{where}: {MOVED}"
             elif key in ROUNDED and expected[key] is not None:
                 assert line[key] == pytest.approx(expected[key], rel=1e-2), where
+            elif key in NEAR_ZERO:
+                assert line[key] == pytest.approx(expected[key], abs=1e-3), where
             elif key != "fingerprint":
                 assert line[key] == expected[key], where
 
@@ -139,13 +142,15 @@ def test_a_run_exports_what_it_did_and_both_exports_open(stored, tmp_path):
         assert now.keys() == then.keys()
         for tensor in then:
             np.testing.assert_allclose(now[tensor], then[tensor], rtol=0, atol=1e-6, strict=True)
+        # An int8 run also rounds the inputs of its products, which no export does.
+        tolerance = 2e-2 if stored.settings.get("quantize") == "int8" else 1e-4
         for folder in exports:
             found = program.score(folder, stored.settings | {"device": "cpu"})
-            assert found == pytest.approx(stored.seen["unseen"], abs=1e-4)
+            assert found == pytest.approx(stored.seen["unseen"], abs=tolerance)
 
 
 def test_a_run_resumes(stored):
-    code = program.own_code(stored.settings)
+    code = program.given_again(stored.settings)
     if stored.drifts:
         with pytest.raises(gd.InputError, match=r"arithmetic .* --allow-drift"):
             gd.resume(stored.run, **code)
@@ -163,7 +168,7 @@ def test_a_run_resumes(stored):
 
 
 def test_a_run_branches(stored, tmp_path):
-    branch = gd.train(from_run=stored.run, out=tmp_path / "branch", **program.own_code(stored.settings))
+    branch = gd.train(from_run=stored.run, out=tmp_path / "branch", **program.given_again(stored.settings))
     assert_ends_as_the_unbroken_run(branch.folder, stored)
     if stored.repacked:
         resumed = gd.resume(stored.run, allow_drift=True)
@@ -171,7 +176,7 @@ def test_a_run_branches(stored, tmp_path):
 
 
 def test_a_run_replays(stored):
-    found = gd.replay(stored.run, program.STOP, **program.own_code(stored.settings))
+    found = gd.replay(stored.run, program.STOP, **program.given_again(stored.settings, rewarded=False))
     if stored.repacked:
         assert found.mismatch is not None
         return
