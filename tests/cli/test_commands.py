@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -62,7 +63,8 @@ def test_a_terminal_gets_a_live_bar(gpudrop, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     _, out, err = gpudrop(f"train book.txt {SMALL} --steps 3 --out '[red]run'")
-    assert all(part in err for part in ("━", "Update 3/3", "tokens/s", "Validation loss after update 3"))
+    bar = "-----" if sys.platform == "win32" else "━"  # where no console says that it can draw better
+    assert all(part in err for part in (bar, "Update 3/3", "tokens/s", "Validation loss after update 3"))
     assert out.startswith("Saved [red]run after")
 
 

@@ -35,7 +35,7 @@ def questions_of(name, content, **fields):
 
 
 def lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
 
 
 def test_each_layout_gives_its_prompt_without_the_last_answer():

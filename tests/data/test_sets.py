@@ -61,19 +61,19 @@ CASES = {
     "code-and-notes": ("a.py b/c.py notes.md", "About.", ["a.py b/c.py", "notes.md"]),
 }
 FOLLOW = """
-import json, logging, re, shlex, sys
+import json, logging, os, re, shlex, sys
 import gpudrop as gd
 from gpudrop.data.read.finding import Finder
 
 def found(case, *names):
-    return " ".join(file.location.split(f"/{case}/")[-1] for file in Finder().find(names))
+    return " ".join(file.location.replace(os.sep, "/").split(f"/{case}/")[-1] for file in Finder().find(names))
 
 def follow(root, case):
     try:
         return found(case, f"{root}/{case}")
     except gd.InputError as error:
         _, *choices = re.split(r"\\n  |to take them, name |, or for the rest ", str(error))
-        return [found(case, *shlex.split(choice)) for choice in choices]
+        return [found(case, *shlex.split(choice.replace(os.sep, "/"))) for choice in choices]
 
 outcomes = {root: {case: follow(root, case) for case in sys.argv[1:]} for root in ("sets", "hf://datasets/owner/open")}
 said = []

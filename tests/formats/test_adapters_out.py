@@ -63,6 +63,7 @@ def test_no_export_holds_a_path_that_was_not_typed(train, name):
         assert not [file for file, held in contents(folder).items() if held and b"private-name" in held]
 
 
+@pytest.mark.posix("they make symbolic links")
 def test_from_another_folder_the_base_is_named_by_what_was_typed(monkeypatch, caplog):
     run = on_a_folder().folder.absolute()
     Path("below").mkdir()

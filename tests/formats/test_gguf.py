@@ -235,7 +235,7 @@ def test_a_bad_export_leaves_nothing(tmp_path, name, flags, message):
     assert [path.name for path in tmp_path.iterdir()] == ["base"]
 
 
-@pytest.mark.skipif(os.name != "posix", reason="its stand-ins are shell scripts")
+@pytest.mark.posix("they run shell scripts")
 @pytest.mark.parametrize(
     ("script", "model", "message"),
     [

@@ -10,7 +10,6 @@ import itertools
 import json
 import random
 import re
-import shlex
 import shutil
 import tempfile
 from collections import Counter
@@ -23,6 +22,7 @@ from tests.runs import hybrids
 from tests.runs.objectives import PAIRS, PROMPTS, REWARDS
 from tests.runs.processes import AtChange, AtTime, gpudrop
 from tests.runs.tools import BOOK, contents
+from tests.support import words_of
 
 _RUN = "--device cpu --batch 2 --every 2 --steps 6 --save-every 2 --eval-every 3 --keep 1 --dropout 0.25"
 _TUNING = f"{_RUN} --context 24 --lr 0.01 --val-fraction 0.2"
@@ -125,7 +125,7 @@ class Trials:
         options = {"home": self._trial, "dying": dying, "place": out.parent if waits else None}
         ending = gpudrop(*words, out, **options)
         if not ending.killed and (advised := re.search("Error: .*`gpudrop (.*)`", ending.output)):
-            return gpudrop(*shlex.split(advised[1]), **options)
+            return gpudrop(*words_of(advised[1]), **options)
         return ending
 
     def _tree(self):

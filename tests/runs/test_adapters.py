@@ -1,7 +1,6 @@
 """Runs that train an adapter, and adapters as models."""
 
 import json
-import shlex
 
 import numpy as np
 import pytest
@@ -17,7 +16,7 @@ from tests.formats.tools import SHAPE, edit_weights, write_base
 from tests.parallel.team import team
 from tests.parallel.tools import write_answers
 from tests.runs.tools import column, edit_json, outcome, snapshot
-from tests.support import shaken
+from tests.support import shaken, words_of
 
 LORA = {"lora": 2, "lora_dropout": 0.2, "context": 24, "batch": 2, "every": 2, "steps": 3, "lr": 0.01}
 LORA["eval_every"] = 3
@@ -370,7 +369,7 @@ def test_a_model_that_does_not_fit_is_told_the_nearest_command_and_that_works(
     settings = {"model": tmp_path / "large", "context": 24, "steps": 1, "device": "cpu", "memory": memory}
     with pytest.raises(gd.InputError, match=f"fits with (.*, or with )?{advised}( --r.*)?$") as refusal:
         gd.train(chats, out=tmp_path / "run", **settings)
-    flags = [f"--{name}={value}" for name, value in settings.items()] + shlex.split(
+    flags = [f"--{name}={value}" for name, value in settings.items()] + words_of(
         str(refusal.value).split("with ")[-1]
     )
     with pytest.raises(SystemExit, match="0"):

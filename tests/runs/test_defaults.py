@@ -2,7 +2,6 @@
 
 import random
 import re
-import shlex
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from tests.data.tools import jsonl, write
 from tests.formats.tools import write_base
 from tests.runs.tools import column, outcome, saved_fingerprint, snapshot
 from tests.strictness import card
+from tests.support import words_of
 
 
 def pair(prompt, answer):
@@ -268,7 +268,7 @@ def test_a_run_that_has_saved_no_update_has_no_best_and_is_told_to_resume(train,
         train(out=tmp_path / "run", callbacks=[Killed()])
     with pytest.raises(gd.InputError, match="has saved no update yet") as error:
         gd.load(f"{tmp_path / 'run'}@best")
-    gd.resume(shlex.split(str(error.value).split("`")[1])[2])
+    gd.resume(words_of(str(error.value).split("`")[1])[2])
     assert saved_fingerprint(f"{tmp_path / 'run'}@best") == column(tmp_path / "run", "fingerprint")[-1]
 
 

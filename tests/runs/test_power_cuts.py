@@ -13,7 +13,7 @@ from gpudrop.base import disk
 from tests.runs import power_cuts
 from tests.runs.recording import Recording
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="Windows syncs no folders")
+pytestmark = pytest.mark.posix("they sync folders")
 
 PACKAGE = Path(gd.__file__).parent
 

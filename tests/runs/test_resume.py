@@ -71,6 +71,7 @@ def test_so_do_quantized_hybrid_mixed_watched_and_rewarded_ones(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"], indirect=True)
+@pytest.mark.cuda
 def test_a_resumed_run_on_the_gpu_equals_the_unbroken_one(grouped, dtype):
     settings = {"device": "cuda", "dtype": dtype, "steps": 4, "eval_every": 3}
     resumed = gd.resume(grouped(**settings, stop_after=2))
@@ -293,6 +294,7 @@ def test_a_bfloat16_run_on_an_older_card_is_refused_with_advice_that_works(group
         assert column(branch, "loss_scale")[1] > 1
 
 
+@pytest.mark.cuda
 def test_a_run_that_lost_its_gpu_can_drift_to_the_cpu(grouped, monkeypatch):
     settings = {"device": "cuda", "dtype": "float32", "steps": 3}
     unbroken, run = grouped(**settings), grouped(**settings, stop_after=1)
