@@ -434,9 +434,12 @@ OUT_OF_BOUNDS = {
     "takes too long over": "{{ 9 ** (9 ** (messages | length + 9)) }}",
     "takes more than 128 MB": "{{ 'x'.center(3000000000) | length }}",
 }
+*_ANYWHERE, _MEMORY = OUT_OF_BOUNDS
 
 
-@pytest.mark.parametrize("cause", OUT_OF_BOUNDS)
+@pytest.mark.parametrize(
+    "cause", [*_ANYWHERE, pytest.param(_MEMORY, marks=pytest.mark.posix("they limit a process's resources"))]
+)
 def test_a_template_out_of_bounds_is_refused_by_name_with_the_record_that_set_it_off(inspect, cause):
     template = f"{{% if messages[0].content == 'Now' %}}{OUT_OF_BOUNDS[cause]}{{% endif %}}{TAGGED}"
     before = psutil.Process().children()

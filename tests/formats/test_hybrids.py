@@ -120,6 +120,7 @@ def test_the_bits_are_the_same_resumed_recomputed_and_offloaded(settings, tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "method"), METHODS)
+@pytest.mark.posix("they start ranks with MPICH")
 def test_the_bits_are_the_same_on_two_ranks(settings, tmp_path):
     alone = gd.train(out=tmp_path / "alone", device="cpu", **settings)
     assert outcome(team(2).run(train, out=tmp_path / "ranks", device="cpu", **settings)) == outcome(alone)

@@ -52,6 +52,7 @@ def train_on_ranks(data, **settings):
     "quantize",
     [pytest.param(None, marks=pytest.mark.thorough), "nf4", pytest.param("int8", marks=pytest.mark.slow)],
 )
+@pytest.mark.posix("they start ranks with MPICH")
 def test_the_bits_are_the_same_resumed_recomputed_on_two_ranks_and_cut(
     adapt, base, chats, tmp_path, quantize
 ):
@@ -70,6 +71,7 @@ def test_the_bits_are_the_same_resumed_recomputed_on_two_ranks_and_cut(
 
 
 @pytest.mark.thorough
+@pytest.mark.posix("they start ranks with MPICH")
 def test_muon_trains_adapters_with_the_same_bits_on_two_ranks(adapt, base, chats, tmp_path):
     run = adapt(optimizer="muon")
     assert {

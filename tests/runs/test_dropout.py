@@ -31,6 +31,7 @@ def test_the_bits_are_the_same_resumed_recomputed_and_branched(train, device):
 
 
 @pytest.mark.parametrize("cut", ["none", "1:2"])
+@pytest.mark.posix("they start ranks with MPICH")
 def test_so_they_are_on_two_ranks_and_cut(train, book, tmp_path, cut):
     settings = EVERYWHERE | {"model": "bridge", "device": "cpu", "out": tmp_path / "ranks", "cut": cut}
     assert outcome(team(2).run(train_on_ranks, book, **settings)) == outcome(train(**EVERYWHERE))

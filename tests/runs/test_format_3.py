@@ -61,7 +61,7 @@ def used(tmp_path_factory):
 
 
 def seen(name):
-    return json.loads((FIXTURE / "seen.json").read_text())[name]
+    return json.loads((FIXTURE / "seen.json").read_bytes())[name]
 
 
 def rounding(kind):
@@ -92,7 +92,7 @@ def test_a_run_of_version_3_opens_whole_replays_and_exports(used, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_goes_on_as_it_would_have(used, kind):
     run = used[0] / kind / "run"
-    unbroken = [json.loads(line) for line in (FIXTURE / kind / "unbroken.jsonl").read_text().splitlines()]
+    unbroken = [json.loads(line) for line in (FIXTURE / kind / "unbroken.jsonl").read_bytes().splitlines()]
     for line, expected in zip(journal(run), unbroken, strict=True):
         assert_agrees(line, expected, kind)
     if not open_run(run).record.resumes[-1].drift:

@@ -19,7 +19,7 @@ def settings(tmp_path):
 
 def samples_of(run, step):
     return [
-        json.loads(line) for line in (run.folder / "samples" / f"{step:08}.jsonl").read_text().splitlines()
+        json.loads(line) for line in (run.folder / "samples" / f"{step:08}.jsonl").read_bytes().splitlines()
     ]
 
 

@@ -62,6 +62,7 @@ def test_a_leak_is_refused_and_the_remedy_works(train, mixer, notes, tmp_path, m
     assert len(outcome(train(notes, code=mixer(remedy), **settings))[0]) == 2
 
 
+@pytest.mark.posix("they start ranks with MPICH")
 def test_a_shift_may_train_on_one_text_and_the_trial_changes_no_bit(
     train, mixer, book, tmp_path, monkeypatch
 ):
@@ -72,6 +73,7 @@ def test_a_shift_may_train_on_one_text_and_the_trial_changes_no_bit(
     assert outcome(train(**settings)) == tried
 
 
+@pytest.mark.posix("they start ranks with MPICH")
 def test_ranks_find_a_leak(mixer, notes, tmp_path):
     with pytest.raises(AssertionError, match=r"InputError: .* another document"):
         team(2).run(train_on_ranks, notes, code=mixer(BEHIND), every=2, out=tmp_path / "run", **SMALL)

@@ -21,6 +21,7 @@ def train_on_ranks(data, **settings):
 
 
 @pytest.mark.slow
+@pytest.mark.posix("they start ranks with MPICH")
 def test_the_bits_are_the_same_on_two_ranks_and_cut(train, tmp_path):
     """With the real size of a tile, which the other rank has too."""
     data = write(tmp_path / "long.txt", BOOK.decode(errors="ignore") * 9)

@@ -122,6 +122,7 @@ def test_the_bits_are_the_same_resumed_branched_and_replayed(grouped, sources, t
 
 
 @pytest.mark.slow
+@pytest.mark.posix("they start ranks with MPICH")
 def test_two_ranks_have_the_bits_of_one(sources, tmp_path):
     settings = GROUPED | {"data": sources, "mix": "0.7,0.3"}
     shared = team(2).run(on_these_ranks, **settings, out=tmp_path / "shared")

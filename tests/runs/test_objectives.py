@@ -56,6 +56,7 @@ def on_these_ranks(**settings):
 
 
 @pytest.mark.slow
+@pytest.mark.posix("they start ranks with MPICH")
 def test_two_ranks_have_the_bits_of_one(train, settings, tmp_path):
     shared = team(2).run(on_these_ranks, **settings | DROPPING, out=tmp_path / "shared")
     assert outcome(shared) == outcome(train(**DROPPING))

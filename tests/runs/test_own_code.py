@@ -42,6 +42,7 @@ def train_on_ranks(data, **settings):
     ],
     ids=["own block", "own kernel", "frozen", "muon"],
 )
+@pytest.mark.posix("they start ranks with MPICH")
 def test_the_bits_are_the_same_resumed_recomputed_on_two_ranks_and_cut(train, book, tmp_path, asked):
     unbroken, code = train(**SETTINGS, **asked), asked.get("code")
     run = train(**SETTINGS, **asked, stop_after=1, recompute="block")

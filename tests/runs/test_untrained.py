@@ -101,6 +101,7 @@ def test_scattered_rows_have_the_gradients_of_a_table_that_trains(device, tied):
         assert expected.any()
 
 
+@pytest.mark.posix("they start ranks with MPICH")
 def test_the_bits_are_the_same_resumed_recomputed_and_on_two_ranks(adapt, base, chats, tmp_path):
     unbroken = outcome(adapt(quantize="nf4"))
     assert outcome(gd.resume(adapt(quantize="nf4", stop_after=1), recompute="block")) == unbroken

@@ -87,6 +87,7 @@ def test_sampling_changes_no_bit_of_an_objective(tmp_path, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.posix("they start ranks with MPICH")
 def test_two_ranks_sample_and_lose_patience_as_one_does(book, tmp_path, monkeypatch):
     monkeypatch.setattr(live, "DEFAULT_SHOWN_TOKENS", DEFAULT_SHOWN_TOKENS)  # as the ranks have it
     settings = GROUPED | {"data": book, "sample_prompt": "01", "patience": 1, "eval_every": 1, "lr": 3.0}
