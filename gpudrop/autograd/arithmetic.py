@@ -205,9 +205,9 @@ def alike(name: str, *operands: Operand) -> tuple[DType, list[Tensor]]:
     found = {operand.element for operand in given}
     if len(found) > 1 and (len(found) > 2 or FLOAT32 not in found or {*map(wide, found)} != {FLOAT32}):
         raise InputError(f"{name}: cannot mix {' and '.join(sorted(dtype.name for dtype in found))}")
-    constant = wide(first.element).name
     tensors = [
-        o if isinstance(o, Tensor) else tensor(o, dtype=constant, device=first.backend) for o in operands
+        o if isinstance(o, Tensor) else tensor(o, dtype=wide(first.element).name, device=first.backend)
+        for o in operands
     ]
     return first.element if len(found) == 1 else FLOAT32, tensors
 

@@ -46,6 +46,8 @@ def runner(entry: Op) -> Callable[[Backend, dict[str, Any]], None]:
         away = {
             name: value for name, value in arguments.items() if isinstance(value, Array) and value.on_host
         }
+        if not away:
+            return run_on_card(backend, arguments)
         with backend.on_card(
             [*away.values()], tuple(_use(entry, name, arguments) for name in away)
         ) as arrays:

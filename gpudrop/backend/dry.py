@@ -40,7 +40,7 @@ class DryBackend(Backend):
     Work is given up once its scratch and all that lasts are seen to pass the `limit`.
     """
 
-    holds_values = False
+    holds_values = _capturing = False
 
     def __init__(self, card: Card | None, timeline: Timeline | None = None, limit: float = math.inf) -> None:
         super().__init__()
@@ -104,23 +104,31 @@ class DryBackend(Backend):
             return
         launcher = DryLauncher(self.card)
         implementation(self.name, op)(launcher, **arguments)  # it may take workspace
-        if self.timeline is None or self.in_dry_run:
+        if self.timeline is None or not self._is_timed:
             return
         self.timeline.compute(launcher.flops)
         for table in (arguments[name] for name in op.gathers if arguments[name].on_host):
             self.timeline.gather(table.memory.part, arguments["out"].size * table.dtype.itemsize)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """The work is a program's dry run, which has all the ops and transfers of its graph."""
         if self.timeline is None:
+            work()
             return lambda: None
-        earlier = self.timeline.lap()
-        work()
-        cost = self.timeline.lap()
+        earlier, self._capturing = self.timeline.lap(), True
+        try:
+            work()
+        finally:
+            cost, self._capturing = self.timeline.lap(), False
         self.timeline.spend(earlier)
         return partial(self.timeline.spend, cost)
 
-    def _transfer(self, copies: Sequence[tuple[Array, Array]]) -> Callable[[], None]:
-        return self.timeline.transfer(copies) if self.timeline else lambda: None
+    def transfer(self, copies: Sequence[tuple[Array, Array]]) -> Callable[[], None]:
+        return self.timeline.transfer(copies) if copies and self.timeline and self._is_timed else lambda: None
+
+    @property
+    def _is_timed(self) -> bool:
+        return self._capturing or not self.in_dry_run
 
     def synchronize(self) -> None:
         """Nothing ever runs."""

@@ -65,6 +65,7 @@ class _Program:
     result: tuple[int, Shape, DType] | None  # where in the arena the work leaves it
     schedule: Schedule = field(default_factory=Schedule)
     outcomes: dict[States, _Outcome] = field(default_factory=dict)
+    dry_graph: Callable[[], None] | None = None  # on a backend that holds no values
 
 
 class Programs:
@@ -179,7 +180,7 @@ class Programs:
             capturing = replace(scratch, capturing=True)
             try:
                 with suppress(UncapturableError), backend.using(capturing):
-                    graphs[before] = Graph(backend.capture(call), outcome.kernels)
+                    graphs[before] = Graph(program.dry_graph or backend.capture(call), outcome.kernels)
             except DeviceError as error:
                 # Of any kind, since every call fails once a capture is spoiled. A lasting fault shows again.
                 raise NoGraphError(f"one could not be made: {_first(error)}") from None
@@ -212,23 +213,27 @@ def _measured(
     """Work that uses the host's arrays is run dry twice: to see when it does, and then with their stand-ins."""
     program, before = _Program(NOTHING, None), _states(stateful)
 
-    def need(pager: Pager | Tracer) -> Need:
+    def measure(pager: Pager | Tracer) -> None:
         def dry() -> None:
             if (result := _paged(pager, work, *_upload(arena.backend, inputs))) is not None:
                 program.result = result.offset, result.shape, result.dtype
 
+        def count() -> None:
+            program.need = dry_run(arena.backend, dry, arena.constants, arena.host, pager)
+
         try:
-            found = dry_run(arena.backend, dry, arena.constants, arena.host, pager)
-            if not arena.backend.holds_values:  # it has no kernels to load, and so needs no eager run
+            if arena.backend.holds_values:
+                count()
+            else:  # it has no kernels to load, and so needs no other run
+                program.dry_graph = arena.backend.capture(count)
                 program.outcomes[before] = _Outcome(after=_states(stateful))
-            return found
         finally:
             _set(stateful, before)
 
-    program.need = need(tracer := Tracer())
+    measure(tracer := Tracer())
     if tracer.units:
         program.schedule = Schedule(tracer.units)
-        program.need = need(Pager(arena.backend, program.schedule))
+        measure(Pager(arena.backend, program.schedule))
     return program
 
 

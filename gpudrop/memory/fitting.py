@@ -6,12 +6,19 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from gpudrop.backend.offload.parts import EVERY_PART, NO_PART, Offload, listed
 from gpudrop.backend.offload.timeline import Cost
 from gpudrop.base.checks import NAMED_LEVELS, Recompute
 from gpudrop.memory.budget import Budget
-from gpudrop.memory.footprint import Footprint, footprint, footprint_within, least_state, update_cost
+from gpudrop.memory.footprint import (
+    Footprint,
+    footprint,
+    footprint_within,
+    least_state,
+    update_cost,
+)
 from gpudrop.training.spec import JobSpec
 
 _AMPLE_TOKENS = 2**15  # of a microbatch: a larger one is no faster
@@ -20,10 +27,17 @@ _AMPLE_TOKENS_RECOMPUTED = 2**11
 _WORTH_IT = 0.05  # the share of the time that a larger batch must save, as it takes more of the host
 
 _NOTICED = 0.01  # the share of the time that less recomputation must save under offload
+_WELL_WITHIN = 0.75  # of the budget: all of a run fits if its first update takes no more
 
 
 def fits(spec: JobSpec, budget: Budget) -> bool:
     used = footprint_within(spec, budget.total)
+    return used is not None and budget.excess(used) is None
+
+
+def _may_fit(spec: JobSpec, budget: Budget) -> bool:
+    """By its first update, which takes a third of the time. A limit on one part is of the whole run's peak."""
+    used = footprint_within(spec, budget.total, whole=bool(budget.limits))
     return used is not None and budget.excess(used) is None
 
 
@@ -72,7 +86,7 @@ def fit_shape(asked: JobSpec, budget: Budget, *, batch: bool, lanes: bool) -> Jo
         # With one microbatch there is one gradient buffer, so the largest batch may fit where no other does.
         if fits(choices[0], budget):
             return choices[0]
-        found = _first_that_fits(choices[1:], budget)
+        found = _first(choices[1:], partial(fits, budget=budget))
         if found is not None:
             return found
     return None
@@ -90,10 +104,17 @@ def fit_recomputation(asked: JobSpec, budget: Budget) -> JobSpec | None:
     for spec in choices[:2]:  # the likeliest, which spares the search
         if fits(spec, budget):
             return spec
-    # The last block is the first that backward needs, so recomputing it too may save nothing, or cost a little.
+    found = _fewest_blocks(choices[2:], partial(_may_fit, budget=budget))
+    if found is None or fits(found, budget):
+        return found
+    return _fewest_blocks(choices[2:], partial(fits, budget=budget))
+
+
+def _fewest_blocks(choices: Sequence[JobSpec], serves: Callable[[JobSpec], bool]) -> JobSpec | None:
+    """The last block is the first that backward needs, so recomputing it too may save nothing, or cost a little."""
     for last in (-2, -1):
-        if len(choices) + last >= 2 and fits(choices[last], budget):
-            return _first_that_fits(choices[2:last], budget) or choices[last]
+        if len(choices) + last >= 0 and serves(choices[last]):
+            return _first(choices[:last], serves) or choices[last]
     return None
 
 
@@ -118,16 +139,19 @@ def _levels_after(spec: JobSpec) -> list[Recompute]:
     return ["cheap", *after_cheap]
 
 
-def _first_that_fits(choices: Sequence[JobSpec], budget: Budget) -> JobSpec | None:
+def _first(choices: Sequence[JobSpec], serves: Callable[[JobSpec], bool]) -> JobSpec | None:
     """Of jobs that each take less than the one before."""
-    first = bisect.bisect_left(choices, True, key=lambda choice: fits(choice, budget))
+    first = bisect.bisect_left(choices, True, key=serves)
     if first == len(choices):
         return None
     return choices[first]
 
 
 def cheapest(
-    measure: Callable[[Offload], Footprint], cost: Callable[[Offload], Cost], budget: Budget
+    measure: Callable[[Offload], Footprint],
+    cost: Callable[[Offload], Cost],
+    budget: Budget,
+    everything: Footprint | None = None,
 ) -> Offload | None:
     """The parts that fit and move the fewest bytes.
 
@@ -136,7 +160,7 @@ def cheapest(
     plain = measure(NO_PART)
     if budget.excess(plain) is None:
         return NO_PART
-    everything = measure(EVERY_PART)
+    everything = everything or measure(EVERY_PART)
     if everything.peak > budget.total:
         return None
     sizes, over = everything.host, {NO_PART: plain.peak - budget.total}
@@ -168,12 +192,17 @@ def least_offload(spec: JobSpec, budget: Budget) -> Offload | None:
     """The parts with which a job fits at its own recomputation."""
     if not budget.host or is_hopeless(spec, budget):
         return None
-    if footprint_within(replace(spec, offload=EVERY_PART), budget.total) is None:
+    lean = replace(spec, offload=EVERY_PART)
+    everything = footprint_within(lean, budget.total, whole=False)
+    if everything is not None and everything.peak > _WELL_WITHIN * budget.total:
+        everything = footprint_within(lean, budget.total)
+    if everything is None:
         return None
     return cheapest(
         lambda parts: footprint(replace(spec, offload=parts)),
         lambda parts: update_cost(replace(spec, offload=parts)),
         budget,
+        everything,
     )
 
 

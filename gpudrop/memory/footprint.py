@@ -48,13 +48,14 @@ class Footprint:
     """Bytes by part at the peak of training, evaluation and sampling together.
 
     `peak_at` names where the peak falls, and `kept` is the activations that a forward leaves for its backward.
-    `host` has the bytes of each offloaded part.
+    `host` has the bytes of each offloaded part. One process that offloads also has the `cost` of an update.
     """
 
     parts: dict[str, int]
     peak_at: str
     kept: int
     host: Counter[str]
+    cost: Cost = NO_COST
 
     @property
     def host_bytes(self) -> int:
@@ -76,6 +77,7 @@ class _Known:
     """What the tries of one job have shown."""
 
     footprint: Footprint | None = None
+    first_update: Footprint | None = None
     exceeds: float = -1  # bytes
 
 
@@ -89,13 +91,19 @@ def footprint(spec: JobSpec) -> Footprint:
     return cast(Footprint, footprint_within(spec, math.inf))
 
 
-def footprint_within(spec: JobSpec, most: float) -> Footprint | None:
-    """The footprint, or None as soon as it is seen to pass `most` bytes of the card. That keeps a search quick."""
+def footprint_within(spec: JobSpec, most: float, *, whole: bool = True) -> Footprint | None:
+    """The footprint, or None as soon as it is seen to pass `most` bytes of the card. That keeps a search quick.
+
+    If it need not be `whole`, it may be of the first update alone. That has all the host's bytes, and no higher peak.
+    """
     known, limit = _known(replace(spec, lanes=spec.lane_count)), most
     if spec.offload:
         limit *= _UNPAGED_SLACK
     if known.footprint is None and known.exceeds < most:
         try:
+            if not whole and spec.ranks == 1:
+                known.first_update = known.first_update or _alone(spec, limit, whole=False)
+                return known.first_update
             known.footprint = _measured(spec, limit)
         except BeyondLimitError:
             known.exceeds = most
@@ -103,9 +111,9 @@ def footprint_within(spec: JobSpec, most: float) -> Footprint | None:
 
 
 def _measured(spec: JobSpec, limit: float) -> Footprint:
-    batch = _full_batch(spec)
     if spec.ranks == 1:
-        return _alone(spec, DryBackend(spec.card, limit=limit), batch)
+        return _alone(spec, limit)
+    batch = _full_batch(spec)
     dealt = shares(spec.model, spec.ranks, spec.cut, spec.kept_whole)
     likely = {0, 1}
     if spec.cut is None:
@@ -128,26 +136,11 @@ def _full_batch(spec: JobSpec) -> Batch:
     return spec.objective.largest(Batch(ids, ids))
 
 
-@lru_cache(maxsize=64)
 def update_cost(spec: JobSpec) -> Cost:
     """In one process, by the model of `Timeline`. A job with no offload has none."""
     if spec.card is None or not spec.offload:
         return NO_COST
-    timeline = Timeline(flop_rate(spec.card), TRANSFER_RATE)
-    lanes, length = _telling_steps(spec)
-    trainer = _trainer(replace(spec, ranks=1, cut=None), DryBackend(spec.card, timeline), lanes, length)
-    steps = []
-    for _ in range(lanes * length):
-        trainer.step(_full_batch(spec))
-        steps.append(timeline.lap())
-    trainer.close_group()
-    update = timeline.lap()
-    for cost in steps:
-        update = update.plus(cost)
-    more_lanes = spec.lane_count - lanes if length > 1 else 0
-    for cost in steps[2:4]:
-        update = update.plus(cost, more_lanes)
-    return update.plus(steps[-1], spec.microbatches - (lanes + more_lanes) * length)
+    return cast(Footprint, footprint_within(replace(spec, ranks=1, cut=None), math.inf, whole=False)).cost
 
 
 def of_inference(
@@ -205,24 +198,41 @@ def _most_laden(dealt: list[Share], matrices: frozenset[str]) -> set[int]:
     }
 
 
-def _alone(spec: JobSpec, backend: DryBackend, batch: Batch) -> Footprint:
-    lanes, length = 1, 1
-    if spec.microbatches > 1:
-        lanes, length = _telling_steps(spec)
-    trainer = _trainer(spec, backend, lanes, length)
-    trainer.epoch([batch] * (lanes * length))
-    model = cast(Decoder, trainer.model)
+def _alone(spec: JobSpec, limit: float, *, whole: bool = True) -> Footprint:
+    timeline = Timeline(flop_rate(spec.card), TRANSFER_RATE) if spec.card and spec.offload else None
+    batch, backend = _full_batch(spec), DryBackend(spec.card, timeline, limit)
+    trainer = _trainer(spec, backend, *_telling_steps(spec))
+    cost, model = _update(spec, trainer, batch, timeline), cast(Decoder, trainer.model)
     trainer.fingerprint()
     kept = model.network.arena().largest.kept
-    trainer.epoch(_with_fewer_targets(spec, batch))
-    trainer.evaluate([batch])
+    if whole:
+        trainer.epoch(_with_fewer_targets(spec, batch))
+        trainer.evaluate([batch])
     sampler = _sampler(spec, model.network)
     if sampler is None:
         cache = model.cache()
-        for prompt in heaviest_lengths(spec.config.context):
+        for prompt in heaviest_lengths(spec.config.context) if whole else ():
             cache.clear()
             model.decode(batch.inputs[:1, :prompt], cache)
-    return _held(backend, model.network.arena().largest, kept)
+    return replace(_held(backend, model.network.arena().largest, kept), cost=cost)
+
+
+def _update(spec: JobSpec, trainer: Trainer, batch: Batch, timeline: Timeline | None) -> Cost:
+    """Make one from the telling steps, and return what one of all the steps would cost."""
+    lanes, length = _telling_steps(spec)
+    lap = timeline.lap if timeline else lambda: NO_COST
+    steps = []
+    for _ in range(lanes * length):
+        trainer.step(batch)
+        steps.append(lap())
+    trainer.close_group()
+    update = lap()
+    for cost in steps:
+        update = update.plus(cost)
+    more_lanes = spec.lane_count - lanes if length > 1 else 0
+    for cost in steps[2:4]:
+        update = update.plus(cost, more_lanes)
+    return update.plus(steps[-1], spec.microbatches - (lanes + more_lanes) * length)
 
 
 def _sampler(spec: JobSpec, network: Network) -> object:
@@ -241,7 +251,7 @@ def _telling_steps(spec: JobSpec) -> tuple[int, int]:
     All steps are alike unless the gradient is on the host. Then the first of a lane need not fetch it, and the last
     adds it to the earlier lanes, so a first, a middle and a last lane of two steps stand for all.
     """
-    if "gradients" in spec.offload:
+    if "gradients" in spec.offload and spec.microbatches > 1:
         return min(spec.lane_count, 3), 2
     return 1, 1
 

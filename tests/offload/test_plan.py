@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import itertools
+import math
 import re
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from gpudrop import cli
 from gpudrop.backend.offload.parts import PARTS, as_offload
 from gpudrop.memory.budget import Budget, size
 from gpudrop.memory.fitting import fit_same_bits, least_offload
-from gpudrop.memory.footprint import footprint, update_cost
+from gpudrop.memory.footprint import footprint, footprint_within, update_cost
 from gpudrop.model.quantized import Quantization
 from profiling import capacity
 from profiling.memory import markdown
@@ -92,6 +93,21 @@ def test_the_planned_transfers_and_time_are_those_of_the_emulator_s_schedule(wor
     assert cost.moved.total() == pytest.approx(moved, rel=0.01)
     assert cost.computing == pytest.approx(times.computing, rel=1e-6)
     assert cost.seconds == pytest.approx(times.total, rel=0.02)
+
+
+def test_a_first_update_tells_the_host_s_bytes_and_the_cost_and_runs_its_layers_twice(monkeypatch):
+    work, forwards, forward = away("all", every=1, batch=3), [], gd.Transformer.forward
+
+    def counted(self, tokens):
+        forwards.append(tokens.shape)
+        return forward(self, tokens)
+
+    monkeypatch.setattr(gd.Transformer, "forward", counted)
+    first, cost = footprint_within(work, math.inf, whole=False), update_cost(work)
+    assert forwards.count((3, work.config.context)) == 2
+    whole = footprint(work)
+    assert (first.host, cost) == (whole.host, whole.cost)
+    assert 0 < first.peak <= whole.peak
 
 
 def test_no_buffer_comes_to_the_card_whole_when_lanes_are_added_up():

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import lru_cache
 from typing import get_args
 
 from gpudrop.backend.array import Array, Shape
@@ -36,7 +37,7 @@ def unary_backward(gpu: Launcher, dy: Array, x: Array, dx: Array, kind: Unary) -
 def binary(gpu: Launcher, a: Array, b: Array, out: Array, kind: Binary) -> None:
     if out.size == 0:
         return
-    a, b, out = _merge_axes(a, b, out)
+    a, b, out = map(Array.view, (a, b, out), (0, 0, 0), _merged_axes(a.shape, b.shape, out.shape))
     if len(out.shape) > _AXES:
         for index in range(out.shape[0]):
             left, right, result = (x if x.shape[0] == 1 else x[index : index + 1] for x in (a, b, out))
@@ -55,18 +56,19 @@ def _narrowest(*arrays: Array) -> DType:
     return min((array.dtype for array in arrays), key=lambda dtype: dtype.itemsize)
 
 
-def _merge_axes(*arrays: Array) -> list[Array]:
-    """Views with as few axes as will do, but at least three: neighbours that broadcast alike become one."""
-    rank = len(arrays[-1].shape)
-    padded = [(1,) * (rank - len(array.shape)) + array.shape for array in arrays]
+@lru_cache(1024)
+def _merged_axes(*shapes: Shape) -> list[Shape]:
+    """With as few axes as will do, but at least three: neighbours that broadcast alike become one."""
+    padded = [(1,) * (len(shapes[-1]) - len(shape)) + shape for shape in shapes]
     axes = [sides for sides in zip(*padded, strict=True) if sides[-1] > 1]
     runs = [list(run) for _, run in itertools.groupby(axes, lambda sides: [side > 1 for side in sides])]
     return [
-        array.reshape(*[1] * (_AXES - len(runs)), *(math.prod(sides[index] for sides in run) for run in runs))
-        for index, array in enumerate(arrays)
+        (*[1] * (_AXES - len(runs)), *(math.prod(sides[index] for sides in run) for run in runs))
+        for index in range(len(shapes))
     ]
 
 
+@lru_cache(1024)
 def _strides(shape: Shape) -> list[int]:
     return [math.prod(shape[axis + 1 :]) if side > 1 else 0 for axis, side in enumerate(shape)]
 

@@ -3,6 +3,7 @@
 The ops are cut into stages. While one stage computes, the arrays of the next arrive and those of the last leave.
 """
 
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -104,7 +105,7 @@ class Schedule:
         visits, visit = self._visits[use.memory], Visit(use.memory, use.span, stage, stage)
         while others := self._clashing(visit.memory, visit.span, visit.first):
             for other in others:
-                visits.remove(other)
+                del visits[-1 - operator.indexOf(reversed(visits), other)]  # it is among the last
                 visit.absorb(other)
         visit.uploads |= use.reads and not covers(visit.written, use.span)
         if use.writes:
