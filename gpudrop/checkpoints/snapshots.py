@@ -181,7 +181,7 @@ def _newest(run: Run) -> int:
     snapshots = Snapshots(run)
     step, steps = snapshots.newest(), run.record.steps
     if step is None:
-        raise InputError(f"{run.folder} has no whole snapshot; `{run.command('resume')}` trains it anew")
+        raise InputError(f"{run.folder} has no complete snapshot; `{run.command('resume')}` trains it anew")
     if step < steps and not snapshots.has_lost_patience(step):
         _log.warning("%s is not finished: this is its model after update %d of %d", run.folder, step, steps)
     worse = snapshots.worse_than_best(step)

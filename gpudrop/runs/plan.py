@@ -50,7 +50,7 @@ class Modelled(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
-    """Sizes are in bytes. See docs/memory.md for each field."""
+    """Sizes are in bytes. See docs/results.md for each field."""
 
     parameters: int
     device: str

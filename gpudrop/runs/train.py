@@ -223,7 +223,9 @@ def _resume(
                 then_and_now(drifted),
             )
         if snapshot is None:
-            _log.warning("%s has no whole snapshot, so it starts again from update %d", run.folder, start + 1)
+            _log.warning(
+                "%s has no complete snapshot, so it starts again from update %d", run.folder, start + 1
+            )
         return _on_the_device(job, partial(_go_on, run, job, snapshot, journal, stop_after, callbacks))
 
 

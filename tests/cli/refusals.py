@@ -196,13 +196,13 @@ OF_RUNS = [
     ),
     Refusal(", or go on with `…`", OWN, ["{0}"], (f"{OWN} --stop-after 1",)),
     Refusal(
-        "has no whole snapshot; `…` trains it anew",
+        "has no complete snapshot; `…` trains it anew",
         "eval run",
         [("{0}", "{line}")],
         (RUN, remove("run/snapshots")),
     ),
     Refusal(
-        "has no whole snapshot; `…` trains it anew",
+        "has no complete snapshot; `…` trains it anew",
         "eval run --code block.py",
         [("{0}", "{line}")],
         (OWN, remove("run/snapshots"), move("mine/block.py", "block.py")),

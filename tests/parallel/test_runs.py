@@ -96,7 +96,8 @@ def test_each_family_keeps_its_bits_resumed_recomputed_on_two_ranks_and_cut(fami
     unbroken = gd.train(data, out=tmp_path / "unbroken", **settings)
     run = gd.train(data, out=tmp_path / "stopped", stop_after=1, recompute="cheap", **settings)
     assert outcome(gd.resume(run, recompute="block")) == outcome(unbroken)
-    for cut in ("none", "1:2"):
+    cuts = ["none"] if family == "gemma4_text" else ["none", "1:2"]  # test_gemma4.py has its refusal of a cut
+    for cut in cuts:
         assert outcome(
             team(2, device).run(train, data, out=tmp_path / cut[0], cut=cut, **settings)
         ) == outcome(unbroken)

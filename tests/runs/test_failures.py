@@ -201,10 +201,10 @@ def test_zeros_in_the_journal_end_it_after_the_last_snapshot_and_are_damage_befo
 def test_with_no_whole_snapshot_it_says_so_before_redoing_anything(grouped, caplog):
     run, said = grouped(keep=1, stop_after=4), []
     (snapshot(run, 4) / "state.json").unlink()
-    with pytest.raises(gd.InputError, match="no whole snapshot"):
+    with pytest.raises(gd.InputError, match="no complete snapshot"):
         gd.load(run)
     gd.resume(run, callbacks=[After(1, lambda: said.append(caplog.text))])
-    assert "no whole snapshot, so it starts again from update 1" in said[0]
+    assert "no complete snapshot, so it starts again from update 1" in said[0]
     assert outcome(run) == outcome(grouped())
 
 
