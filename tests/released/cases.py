@@ -85,8 +85,7 @@ CASES = {
 }
 # A card's chunks of logits have 1,024 rows, which would take the emulator minutes. The rest store nothing of a device.
 CPU_ONLY = {"wide-head", "records", "no-defaults", "killed", "tuned-run", "table", "other-data"}
-CPU_ONLY |= {"mixed", "own-objective", "watched"}
-CPU_ONLY |= {"qwen3.5", "gemma4", "grpo", "long-rows"}  # which are slow on the emulator too
+CPU_ONLY |= {"mixed", "own-objective", "watched", "gemma4", "long-rows"}  # the last two only for their time
 LEFT_OUT = {"cpu": {"offload"}, "cuda": CPU_ONLY}
 OWN_CODE = """
 import gpudrop as gd
