@@ -17,7 +17,7 @@ class AnswerFile:
     """The notes have a line for each batch of answers. One that a power cut tore fails its hash, and is made again."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._work = path, path.with_name(path.name + disk.PARTIAL)
+        self.path, self._work = path, path.parent / (path.name + disk.PARTIAL)
         self._notes, self._job = self._work / "answers", ""
         self.batches: dict[int, list[Made]] = {}  # by the number of the first prompt
         with disk.failing_to("write", path):

@@ -240,6 +240,7 @@ def test_a_reward_that_returns_anything_else_is_named_with_the_record_s_line(res
         ({"text": "a"}, {"reward": "exatc"}, "cannot read the code in exatc"),
         ({"text": "a"}, {"reward": 3}, "takes exact, a Python file or functions"),
         ({"text": "a"}, {"rows": 0}, "rows"),
+        ({"text": "a"}, {"out": "."}, "exists already"),
         ({"text": "é" * 99}, {}, "line 1: the prompt has .* tokens, and the model's context is 64"),
         ({"messages": [{"role": "assistant", "content": "a"}]}, {}, "line 1: the record has no prompt"),
     ],
