@@ -10,7 +10,7 @@ from tests.manual.pages import TUTORIAL, blocks, saved_files
 FILES = saved_files(TUTORIAL)
 COMMANDS = [line for block in blocks(TUTORIAL, "sh") for line in block.splitlines()]
 QUESTION = re.search(r'^ollama run shop "(.*)"$', TUTORIAL, re.MULTILINE)[1]
-ANSWER = re.search(r"The answer is nearly always `(.*?)`", TUTORIAL)[1]
+ANSWER = re.search(r"The likeliest answer is `(.*?)`", TUTORIAL)[1]
 
 
 def save_files(folder):
