@@ -24,7 +24,7 @@ console = ctypes.windll.kernel32
 console.FreeConsole()
 assert console.AttachConsole(int(sys.argv[1]))
 console.SetConsoleCtrlHandler(None, True)
-assert console.GenerateConsoleCtrlEvent(int(sys.argv[2]), 0)
+assert console.GenerateConsoleCtrlEvent(0, 0)
 """
 RENDERING = """
 import os, signal, time
@@ -67,8 +67,7 @@ def test_the_tutorial_runs_as_written_up_to_ollama():
     assert "FROM ./shop.gguf\n" in Path("shop.Modelfile").read_text("utf-8")
 
 
-@pytest.mark.parametrize(("keys", "status"), [(signal.CTRL_C_EVENT, 130), (signal.CTRL_BREAK_EVENT, 149)])
-def test_ctrl_c_saves_a_run_that_had_one_writer_and_the_advised_command_goes_on(keys, status):
+def test_ctrl_c_saves_a_run_that_had_one_writer_and_the_advised_command_goes_on():
     settings = flags(GROUPED | {"steps": 1_000_000, "eval_every": 2, "out": "my rün"})
     line = [sys.executable, "-m", "gpudrop", "train", "book.txt", *settings]
     with subprocess.Popen(line, stderr=subprocess.PIPE, encoding="utf-8", **IN_ITS_OWN_CONSOLE) as process:
@@ -76,15 +75,23 @@ def test_ctrl_c_saves_a_run_that_had_one_writer_and_the_advised_command_goes_on(
             next(line for line in process.stderr if line.startswith("Validation"))
             with pytest.raises(gd.InputError, match="another process is training"):
                 gd.resume("my rün")
-            subprocess.run([sys.executable, "-c", PRESSING, str(process.pid), str(int(keys))])
+            subprocess.run([sys.executable, "-c", PRESSING, str(process.pid)], check=True)
             said = process.communicate(timeout=120)[1]
         finally:
             process.kill()
-    assert process.returncode == status, said
+    assert process.returncode == 130, said
     fingerprints = column("my rün", "fingerprint")
     assert (snapshots("my rün")[-1], saved_fingerprint("my rün")) == (len(fingerprints), fingerprints[-1])
     typed(f"{said.rpartition('To go on: ')[2].strip()} --stop-after {len(fingerprints) + 1}")
     assert snapshots("my rün")[-1] == len(fingerprints) + 1
+
+
+def test_ctrl_break_saves_too():
+    """Wine cannot press it."""
+    pressing = After(2, lambda: signal.raise_signal(signal.SIGBREAK))
+    with pytest.raises(SystemExit, match="149"):
+        gd.train("book.txt", out="run", callbacks=[pressing], **GROUPED)
+    assert snapshots("run")[-1] == len(column("run", "step")) == 2
 
 
 def test_ctrl_c_does_not_reach_the_process_of_a_chat_template():
