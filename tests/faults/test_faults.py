@@ -63,7 +63,7 @@ def test_every_argument_of_equivalence_is_about_a_fault_that_can_still_be_plante
 @pytest.mark.emulated
 def test_a_sample_of_planted_faults_is_caught():
     status, counts = sweep("--file=transpose.cu", "--file=common/tiles.cuh", "--kind=barrier", "--kind=wait")
-    assert (status, counts["barrier"], counts["wait"]) == (0, [4, 4, 0, 0], [1, 1, 0, 0])
+    assert (status, counts["barrier"], counts["wait"]) == (0, [5, 5, 0, 0], [1, 1, 0, 0])
     status, counts = sweep("--file=transpose.cu", "--kind=index")
     assert (status, counts["index"]) == (0, [2, 2, 0, 0])
 
