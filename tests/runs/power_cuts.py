@@ -424,7 +424,8 @@ def recorded(scratch, *tables):
         patch.setattr(loop, "report", lambda run: None)
         patch.setattr(store, "home", lambda: scratch / "tokens")
         patch.setattr(live, "DEFAULT_SHOWN_TOKENS", 2)
-        yield [Trial(name, job, root) for table in tables for name, job in table(scratch / "made").items()]
+        jobs = [table(scratch / table.__name__) for table in tables]
+        yield [Trial(name, job, root) for some in jobs for name, job in some.items()]
 
 
 def survive(trials, cuts, seed=0):
