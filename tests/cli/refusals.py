@@ -119,6 +119,12 @@ OF_RECORDS = [
         for command in (f"train {TOY}", "eval base --device cpu")
     ),
     (
+        f"train {TOY}",
+        " may be it; give --prompt-field …, or if the two texts are whole, --ignore …",
+        {"Tenant's Message": "Why?", "chosen": "It is the tide.", "rejected": "It is not."},
+        ["{line} --prompt-field {0}", "{line} --ignore {1}"],
+    ),
+    (
         "data",
         "; choose with --…-field … or --…-field …",
         ASKED | {"solution": "The moon."},

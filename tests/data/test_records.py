@@ -9,6 +9,7 @@ import pytest
 
 import gpudrop as gd
 from gpudrop.data.chat.messages import Chat
+from gpudrop.data.read.finding import Finder
 from gpudrop.data.read.records import Completion, Fields, Record
 from gpudrop.data.tokenize.tokenizer import END
 from tests.data.test_layouts import arrow, save_to_disk, sheet
@@ -358,3 +359,26 @@ def test_a_run_keeps_its_flags_for_a_resume_and_for_eval(tmp_path):
 def test_data_that_an_earlier_reading_took_is_settled():
     record = PLAIN | {"solution": "Sound it.", "image": "a.png", "label": 0, "tools": "A rope."}
     assert read(record, settled=True) == turn("Depth?")
+
+
+@pytest.mark.parametrize("name", ["Tenant's Message", "context"])
+@pytest.mark.parametrize("objective", [None, "sft", "grpo"])
+def test_pairs_are_not_read_without_a_text_that_may_be_their_prompt(tmp_path, name, objective):
+    rows = f"Ticket No.;{name};chosen;rejected\n1;;Send Bo.;Send Al.\n2;It drips.;Send Al.;Send Bo.\n"
+    path = str(write(tmp_path / "a.csv", rows))
+    with pytest.raises(gd.InputError, match=f"have no prompt, and .{name}. may be it; give --prompt-field"):
+        Finder(Fields(objective=objective)).find([path])
+    for fields, prompt in ((Fields(prompt=name), "It drips."), (Fields(ignore=(name.lower(),)), "Send")):
+        (file,) = Finder(fields).find([path])
+        *_, (_, pair) = file.records()
+        assert prompt in str(pair.chosen[0])
+
+
+def test_ids_and_numbers_beside_pairs_are_no_prompt(tmp_path):
+    beside = {"pair_id": "abc", "No.": "T-12", "cost": "12,50 €", "at": "2026-11-03 10:00", "score": 0.5}
+    for pair in (
+        {"chosen": "Why? So.", "rejected": "Why? No."},
+        {"chosen": chat("Why?", "So.")["messages"], "rejected": chat("Why?", "No.")["messages"], "by": "Al"},
+    ):
+        (file,) = Finder().find([str(write(tmp_path / "a.jsonl", jsonl([beside | pair])))])
+        assert file.layout.has_pairs

@@ -107,6 +107,8 @@ class DataFile:
                     record.content()  # most refusals need no more of the file
             except InputError as error:
                 raise self.refusal(line, error) from None
+            if record.shares_its_prompt and not self.fields.settled:
+                self._check_no_prompt(line)
             if record.may_be_whole:
                 self._check_whole(line, record)
             if record.layout.form != Form.DOCUMENTS:
@@ -118,6 +120,25 @@ class DataFile:
         if first is None:
             raise InputError(f"{self} is empty: it holds no records")
         return first
+
+    def _check_no_prompt(self, line: int) -> None:
+        """Pairs would be learned without a prompt that stands beside them under a name of its own."""
+        unread: dict[str, None] = {}
+        for at, stored in itertools.islice(self.values(lambda name: True), _TELLING):
+            try:
+                record = Record(stored, self.fields)
+            except InputError as error:
+                raise self.refusal(at, error) from None
+            if record.shares_its_prompt:
+                unread |= dict.fromkeys(record.unread_texts())
+        if unread:
+            names = [shell.quoted(name.strip()) for name in unread]
+            raise self.refusal(
+                line,
+                f"'chosen' and 'rejected' have no prompt, and {' or '.join(map(repr, unread))} may be it; "
+                f"give --prompt-field {names[0] if len(names) == 1 else 'NAME'}, "
+                f"or if the two texts are whole, --ignore {' --ignore '.join(names)}",
+            )
 
     def _check_whole(self, line: int, first: Record) -> None:
         """Among other answers, one that begins with its prompt only quotes that."""

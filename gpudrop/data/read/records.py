@@ -4,6 +4,7 @@ Each record is read by itself, by the names of its fields. A field whose role is
 is refused with the flag that settles it. Any other field is passed over.
 """
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from enum import StrEnum
 from functools import lru_cache
@@ -37,6 +38,10 @@ EMPTY_ANSWER = "have an empty answer, which is not learned"
 _EMPTY_PROMPT = "have an empty prompt, and are not learned"
 _LABELLED_BAD = "are labelled false, and are not learned"
 _SHORT = 8  # characters of a prompt, with which an answer may begin by chance
+_ID_NAME = re.compile(r"(.*[\W_])?(id|uid|uuid|hash)")
+_FIGURE = re.compile(
+    r"true|false|[-+#$€£]?([a-z_-]*\d[\w.,:/-]*)?( [\d:]+| ?[%€])?", re.ASCII
+)  # or a date, or an id
 _OFF, _ON = ("0", "0.0", "false"), ("1", "1.0", "true")
 
 
@@ -184,6 +189,23 @@ class Record:
         if asked.completion or asked.settled or asked.objective == ASKING or self._has_whole_texts:
             return False
         return not self._is_pair and self._repeats(self._answer)
+
+    @property
+    def shares_its_prompt(self) -> bool:
+        """Whether it is two texts, and their prompt is taken to be what they have in common."""
+        return not self._prompt and self._answer == "chosen" and not self._turns("chosen", "assistant")
+
+    def unread_texts(self) -> list[str]:
+        """The fields beside a pair that may be its prompt. Ids, numbers and dates are not."""
+        found = []
+        for spelt in self._given():
+            name, value = _folded(spelt), self._stored[spelt]
+            if name in ("chosen", "rejected", *_LABELS) or _ID_NAME.fullmatch(name):
+                continue
+            is_text = isinstance(value, str) and not _FIGURE.fullmatch(_folded(value))
+            if is_text or (isinstance(value, list) and any(map(turns.is_message, value))):
+                found.append(spelt)
+        return found
 
     def pair(self) -> Pair | None:
         """The rejected answer is read as the chosen one would be in its place. None if either is not there to learn."""
