@@ -169,14 +169,15 @@ def summary_lines(summary: "DataSummary") -> list[str]:
 
 
 def _data_lines(found: "Inspection") -> Iterator[str]:
-    if found.examples:
+    if found.examples and found.targets:
         yield f"What lies between {_OPEN} and {_CLOSE} is learned.\n"
     for example in found.examples:
         place = f"{example.source}, line {example.line:,}"
         if example.is_cut:
             place += ", cut off at the context"
         yield f"{place}:"
-        yield from (f"  {line}" for line in _marked(example).split("\n"))
+        text = _marked(example) if found.targets else example.text  # a prompt, whose answer is yet to come
+        yield from (f"  {line}" for line in text.split("\n"))
         yield ""
     yield "Summary:"
     yield from summary_lines(found)

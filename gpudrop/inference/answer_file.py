@@ -6,17 +6,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gpudrop.base import disk
+from gpudrop.base import disk, shell
 from gpudrop.base.errors import InputError
 from gpudrop.base.records import digest
 
 Made = tuple[list[int], bool]  # an answer's ids, and whether it ended
+
+_TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
 
 
 class AnswerFile:
     """The notes have a line for each batch of answers. One that a power cut tore fails its hash, and is made again."""
 
     def __init__(self, path: Path) -> None:
+        if path.suffix.lower() in _TABLES:
+            raise InputError(
+                f"{path} is named as a table, and the answers are written as JSON lines; "
+                f"give --out {shell.quoted(str(path.with_suffix('.jsonl')))}"
+            )
         self.path, self._work = path, path.parent / (path.name + disk.PARTIAL)
         self._notes, self._job = self._work / "answers", ""
         self.batches: dict[int, list[Made]] = {}  # by the number of the first prompt

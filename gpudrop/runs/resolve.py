@@ -447,7 +447,8 @@ class Resolution:
             self.branch.check_objective(kind)
         if kind == "dpo" and False in has_pairs:
             raise InputError(
-                f"DPO takes records with `chosen` and `rejected`, and {self.files.all[0]} has none"
+                f"DPO takes records with `chosen` and `rejected`, and {self.files.all[0]} has none; "
+                "if it has a better and a worse answer, rename those two columns `chosen` and `rejected`"
             )
         if kind == "grpo":
             _check_for_grpo(asked, self.files)

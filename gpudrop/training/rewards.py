@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import difflib
 import inspect
 import math
 import os
@@ -63,7 +64,14 @@ class Rewards:
         for one in parameters:
             is_needed = one.default is one.empty and one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
             if is_needed and one.name not in offered:
-                raise InputError(f"{name} takes {one.name!r}, and the data offers only {', '.join(offered)}")
+                cause = f"{name} takes {one.name!r}, and the data offers only {', '.join(offered)}"
+                odd = [column for column in self._columns if not column.isidentifier()]
+                if odd:
+                    (meant,) = difflib.get_close_matches(one.name, odd, n=1, cutoff=0)
+                    cause += (
+                        f'; for a name that no argument can have, take `**columns` and use columns["{meant}"]'
+                    )
+                raise InputError(cause)
         if any(one.kind == one.VAR_KEYWORD for one in parameters):
             return offered
         return [one.name for one in parameters if one.name in offered]

@@ -469,7 +469,7 @@ OF_DATA = [
                 ["{line} --encoding {0}"],
             ),
             Refusal(
-                "; name its fields with --prompt-field and --completion-field, or one of plain text with --text-field",
+                " its answer with --prompt-field and --completion-field, or a field of plain text with --text-field",
                 f"{command} odd.jsonl",
                 ["{line} --prompt-field ask --completion-field tell", "{line} --text-field tell"],
             ),
@@ -563,6 +563,16 @@ OF_MODELS = [
         "; give --out FILE.jsonl, or --reward",
         "generate base one.jsonl --max-tokens 1",
         ["{line} --out answers.jsonl", "{line} --reward exact"],
+    ),
+    Refusal(
+        "are written as JSON lines; give --out …",
+        "generate base one.jsonl --max-tokens 1 --out a.csv",
+        ["{line} --out {0}"],
+    ),
+    Refusal(
+        "; name the prompt's field with --prompt-field",
+        "generate base odd.jsonl --max-tokens 1 --out answers.jsonl",
+        ["{line} --prompt-field ask"],
     ),
     Refusal(
         "exists already; delete it, or give another --out",

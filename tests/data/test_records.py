@@ -330,9 +330,7 @@ def test_an_empty_answer_is_not_learned_where_others_of_its_chat_are():
 
 def test_a_table_of_unknown_columns_is_refused_with_them(tmp_path):
     path = write(tmp_path / "a.csv", "Crew list;;\nphone;vraag;antwoord\n555;Diep?;Zes.\n")
-    with pytest.raises(
-        gd.InputError, match=r"line 2: .*it has 'phone', 'vraag', 'antwoord'.*rename it a\.txt"
-    ):
+    with pytest.raises(gd.InputError, match=r"line 2: .*it has 'phone', 'vraag', 'antwoord'.*--text-field$"):
         prepared(path)
     assert documents(prepared(path, prompt_field="vraag", completion_field="antwoord").corpus) == [
         f"Diep?Zes.{END}"
@@ -382,3 +380,19 @@ def test_ids_and_numbers_beside_pairs_are_no_prompt(tmp_path):
     ):
         (file,) = Finder().find([str(write(tmp_path / "a.jsonl", jsonl([beside | pair])))])
         assert file.layout.has_pairs
+
+
+@pytest.mark.parametrize(
+    ("fields", "says"),
+    [
+        (Fields(), "cannot tell which field is which {}; name the prompt .* --text-field"),
+        (Fields(prompt="Mesage", completion="Note"), "the field 'Mesage' is missing {}"),
+        (Fields(prompt="Message"), "'completion' is missing {}; name it with --completion-field, .*field"),
+        (Fields(completion="Note"), "'prompt' is missing {}; name it with --prompt-field, .*field"),
+        (Fields(objective="grpo"), "'prompt' is missing {}; name the prompt's field with --prompt-field"),
+    ],
+)
+def test_a_comma_in_a_cell_does_not_hide_the_columns_of_a_refused_table(tmp_path, fields, says):
+    rows = "Message;Note\nThe tap drips.;Send Plumber, please.\nThe key snapped.;Send Locksmith.\n"
+    with pytest.raises(gd.InputError, match="line 1: .*" + says.format(".it has 'Message', 'Note'.") + "$"):
+        Finder(fields).find([str(write(tmp_path / "a.csv", rows))])

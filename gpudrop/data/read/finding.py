@@ -104,7 +104,7 @@ class Finder:
             if header is None and self.fields.settled:
                 return file
             if header is None:
-                raise _no_columns(file)
+                raise _no_columns(file, self.fields if self.insist else self.fields.unnamed())
             file = replace(file, header=header)
         elif suffix not in (*formats.JSON, *formats.COLUMNAR):
             misnamed = self._misnamed(file, hints)
@@ -156,13 +156,12 @@ class Finder:
         return has_layout(names, self.fields) or has_layout(names, Fields())
 
 
-def _no_columns(file: DataFile) -> InputError:
-    header = formats.find_header(file.path, file.text(), lambda names: sum(map(bool, names)) > 1)
-    header = header or formats.find_header(file.path, file.text(), any) or formats.Header(1, ",", [])
-    prose = f"{file.path.name.partition('.')[0]}.txt"
-    return file.refusal(
-        header.line, f"{unknown(header.names)}; if it is prose and no table, rename it {prose}"
-    )
+def _no_columns(file: DataFile, fields: Fields) -> InputError:
+    header, is_table = formats.likely_header(file.path, file.text())
+    cause = str(unknown(header.names, fields))
+    if not is_table:
+        cause += f"; if it is prose and no table, rename it {file.path.name.partition('.')[0]}.txt"
+    return file.refusal(header.line, cause)
 
 
 def may_exist(name: str) -> bool:

@@ -199,6 +199,29 @@ def find_header(path: Path, text: Iterable[str], suits: Callable[[list[str]], bo
     return None
 
 
+def likely_header(path: Path, text: Iterable[str]) -> tuple[Header, bool]:
+    """That of a table of unknown names, under the delimiter that gives it the most rows of its own width.
+
+    With it comes whether the file is plainly a table: its first rows all have several cells, but for a title.
+    """
+    first = list(itertools.islice(_lines(path, text), _HEADER_LINES))
+    best, most, is_table = None, (0, 0), False
+    for delimiter in ("\t" if suffix(path) == ".tsv" else ",") + _DELIMITERS:
+        rows = []
+        with suppress(InputError):
+            for line, cells in _split_rows(path, first, delimiter):
+                if any(cell.strip() for cell in cells):
+                    rows.append(Header(line, delimiter, cells))
+        table = list(itertools.dropwhile(lambda row: sum(map(bool, row.names)) < 2, rows))
+        if not table:
+            continue
+        widths = [len(row.names) for row in table]
+        fit = widths.count(widths[0]), -table[0].line
+        if fit > most:
+            best, most, is_table = table[0], fit, min(widths) > 1 and 2 * len(table) > len(rows)
+    return best or find_header(path, first, any) or Header(1, ",", []), is_table
+
+
 def table_rows(path: Path, text: Iterable[str], header: Header) -> Iterator[tuple[int, object]]:
     """Empty rows are passed over, and so is the header where it comes again, as in files that were joined."""
     names = header.names

@@ -95,7 +95,10 @@ class Layout(NamedTuple):
     def __str__(self) -> str:
         if not self.fields:
             return str(self.form)
-        return f"{self.form} in {' and '.join(map(repr, self.fields))}"
+        kind = str(self.form)
+        if self.form == Form.PAIRS and not self.has_pairs:  # the manual keeps that word for DPO
+            kind = "prompts and answers" if len(self.fields) > 1 else "prompts"
+        return f"{kind} in {' and '.join(map(repr, self.fields))}"
 
 
 class Completion(NamedTuple):
@@ -131,18 +134,23 @@ def has_layout(names: Collection[str], asked: Fields) -> bool:
     return not asked.named and not found.isdisjoint((*_CHATS, "text"))
 
 
-def unknown(names: Collection[str]) -> InputError:
+def unknown(names: Collection[str], asked: Fields) -> InputError:
     """The refusal of fields that have no layout."""
     found = set(map(_folded, names))
-    for part, other in (("completion", _PROMPTS), ("prompt", _ANSWERS)):
-        if found.intersection(other):
-            return InputError(
-                f"{turns.missing(part, names)}; name it with --{part}-field, "
-                "or a field of plain text with --text-field"
-            )
+    for name in asked.named.values():
+        if _folded(name) not in found:
+            return turns.missing(name, names)
+    if asked.objective == ASKING:
+        return InputError(f"{turns.missing('prompt', names)}; name the prompt's field with --prompt-field")
+    has_prompt = asked.prompt or (not asked.completion and found.intersection(_PROMPTS))
+    if has_prompt or asked.completion or found.intersection(_ANSWERS):
+        part = "completion" if has_prompt else "prompt"
+        return InputError(
+            f"{turns.missing(part, names)}; name it with --{part}-field, or a field of plain text with --text-field"
+        )
     return InputError(
-        f"the record has no 'text', 'prompt' and 'completion', or 'messages' ({turns.listed(names)}); name its "
-        "fields with --prompt-field and --completion-field, or one of plain text with --text-field"
+        f"gpudrop cannot tell which field is which ({turns.listed(names)}); name the prompt and its answer "
+        "with --prompt-field and --completion-field, or a field of plain text with --text-field"
     )
 
 
@@ -275,7 +283,7 @@ class Record:
                 return Form.DOCUMENTS, "", ""  # an empty record
             if self._first(_CHATS):
                 return Form.CHATS, self._first(_CHATS), ""  # to be refused, as it is no list
-        raise unknown(self._given())
+        raise unknown(self._given(), asked)
 
     def _answer_to(self, chat: str, answer: str) -> str:
         """Beside a chat that ends with its own answer, another field only repeats or grades that."""
@@ -432,7 +440,7 @@ class Record:
     def _parted(self) -> tuple[str, str]:
         """Two texts that have no prompt of their own have it in common, up to a space."""
         if "rejected" not in self._values:
-            raise unknown(self._given())
+            raise unknown(self._given(), self._asked)
         chosen = self._text(self._answer)
         shared = chosen[: _in_common(chosen, self._text("rejected"))]
         end = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip())
