@@ -81,6 +81,7 @@ def local_hub(files, folder, converted=None, others=None):
             "HF_HOME": str(folder / "home"),
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "XDG_CACHE_HOME": str(folder / "cache"),
+            "WIN_PD_OVERRIDE_LOCAL_APPDATA": str(folder / "cache"),  # the same, for platformdirs on Windows
             "no_proxy": "127.0.0.1",
         }
 

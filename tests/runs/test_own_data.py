@@ -67,9 +67,10 @@ def test_a_run_resumes_replays_compares_scores_samples_and_exports(train, tmp_pa
     asked = {"prompt": "the", "max_tokens": 9, "chat": data == "chats.jsonl", "device": "cpu"}
     exported = gd.export(whole, "exported")
     assert "".join(gd.sample(exported, **asked)) == "".join(gd.sample(whole, **asked)) != ""
-    assert vars(gd.score(exported, data, context=40, device="cpu")) == pytest.approx(
-        vars(gd.score(whole, data, device="cpu"))
-    )
+    theirs = vars(gd.score(exported, data, context=40, device="cpu")).copy()
+    ours = vars(gd.score(whole, data, device="cpu")).copy()
+    assert theirs.pop("by_source") == ours.pop("by_source")
+    assert theirs == pytest.approx(ours)
 
 
 def test_token_files_train_without_a_tokenizer(train, tmp_path):

@@ -21,7 +21,7 @@ def test_a_score_covers_every_target_and_equals_a_computation_from_the_logits(tr
     run = train()
     loss = summed_loss(gd.load(run, device="cpu", dtype="float64"), book.read_bytes()) / 999
     score = gd.score(run, book, device="cpu", dtype="float64")
-    assert tuple(vars(score).values()) == pytest.approx(
+    assert (score.loss, score.perplexity, score.bits_per_byte, score.targets) == pytest.approx(
         (loss, math.exp(loss), loss / math.log(2), 999), rel=1e-12
     )
 
