@@ -427,8 +427,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         f"all, or some of {', '.join(PARTS)}. By default auto, which moves only what does not fit.",
         _offload, changeable=True)] = None
     memory: Annotated[str | None, Flag(
-        DEVICE, "The GPU memory that the run may use, such as 6GB or 500MB. By default the card's total, less 1.25 "
-        "GB.", _memory, changeable=True)] = None
+        DEVICE, "The run's budget of GPU memory, such as 6GB or 500MB, and not the card's size. By default the "
+        "card's total, less 1.25 GB.", _memory, changeable=True)] = None
     host_memory: Annotated[str | None, Flag(
         DEVICE, "The RAM that --offload may use, such as 24GB. By default 7/8 of the machine's, and half of that on "
         "Windows.", _memory, changeable=True)] = None

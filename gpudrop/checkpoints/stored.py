@@ -121,6 +121,13 @@ class StoredModel(ABC):
             return "float32"
         return dtype
 
+    @property
+    def holds_out_prompts(self) -> bool:
+        """Whether its run validated by the reward of its own answers."""
+        if self.run is None or self.run.record.validation is None:
+            return False
+        return self.run.record.recipe.objective.kind == "grpo"
+
     def validation(self) -> Corpus | None:
         """To take the cross-entropy of, which prompts with no answers do not have."""
         if self.run is None or self.run.record.recipe.objective.kind == "grpo":

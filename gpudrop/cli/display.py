@@ -5,6 +5,7 @@ import textwrap
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from statistics import fmean
 
 from msgspec import UNSET
 
@@ -21,6 +22,7 @@ from gpudrop.data.read.files import Manual
 from gpudrop.data.read.records import Form
 from gpudrop.data.summary import DataSummary
 from gpudrop.flags import cut_blocks
+from gpudrop.model.architecture import Architecture
 from gpudrop.parallel.launch import launched
 from gpudrop.runs.callbacks import Callback
 from gpudrop.runs.untrained import named
@@ -37,7 +39,7 @@ class Display(Callback):
         self._device, self._code = device, code
         self._run: Run | None = None
         self._saved = 0
-        self._data = ""
+        self._data = self._objective = ""
         self._sources: list[str] = []  # the names of those of a mix
         self._peak = 0.0  # tokens a second, if that is known
 
@@ -63,6 +65,7 @@ class Display(Callback):
             raise
         with suppress(terminal.OutputError):  # the result is the run, and that is saved
             terminal.result(self._summary() if self._run else f"{run.folder} has already got that far")
+        self._note_lack_of_signal()
         steps = run.record.settings.steps or 0
         if self._run is None and steps in Snapshots(run).steps():
             longer = run.command("train --from", "--steps", 2 * steps, code=self._code)
@@ -90,6 +93,7 @@ class Display(Callback):
         self._reference.stop()
         self._run, self._saved = run, step
         record, settings = run.record, run.record.settings
+        self._objective = record.recipe.objective.kind or ""
         if settings.mix:
             self._sources = _sources(record)
             shares = [float(share) for share in settings.mix.split(",")]
@@ -123,10 +127,13 @@ class Display(Callback):
             for name, value in metrics.unvalidated().figures.items()
             if "/" not in name
         ]
-        figures = (
-            f"{''.join(own)}loss {terminal.figure(metrics.loss)}  rate {metrics.lr:.2e}  "
-            f"gradient norm {terminal.figure(metrics.grad_norm)}"
-        )
+        rate = f"rate {metrics.lr:.2e}"
+        figures = "".join(own)
+        if _has_no_signal(metrics):
+            figures += rate
+        else:
+            figures += f"loss {terminal.figure(metrics.loss)}  {rate}  "
+            figures += f"gradient norm {terminal.figure(metrics.grad_norm)}"
         if seconds:
             speed = sum(itertools.starmap(tokens_of, pairs)) / seconds
             figures += f"  {speed:,.0f} tokens/s"
@@ -140,9 +147,17 @@ class Display(Callback):
     def on_save(self, step: int) -> None:
         self._saved = step
 
+    def _note_lack_of_signal(self) -> None:
+        shares = [metrics.figures.get("no_signal") or 0 for metrics in self._recent]
+        if shares and fmean(shares) > 0.5:
+            terminal.note(
+                f"In the last {terminal.counted(len(shares), 'update')}, {fmean(shares):.0%} of the prompts gave no "
+                "signal to learn from: all the answers to each scored the same. The task may be too easy or too hard."
+            )
+
     def _judged(self, loss: float) -> tuple[str, str]:
         """What a validation measures, and its figure."""
-        if self._run is not None and self._run.record.recipe.objective.kind == "grpo":
+        if self._objective == "grpo":
             return "reward", f"{-loss:.4f}"
         return "loss", f"{loss:.4f}"
 
@@ -150,6 +165,8 @@ class Display(Callback):
         """`when` is "_before" for the one before the update."""
         what, *parts = self._judged(metrics.line()[f"val_loss{when}"])
         for key, value in metrics.figures.items():
+            if key == "val_accuracy_before" and metrics.step == 1 and self._objective == "dpo":
+                continue  # DPO starts from its reference, so every pair is a tie
             name = key.removeprefix("val_").removesuffix("_before")
             if key == f"val_{name}{when}" and name != what:
                 if name.startswith(f"{what}/"):
@@ -166,7 +183,11 @@ class Display(Callback):
             text = f"The last snapshot of {folder} is from after update {self._saved:,}"
         else:
             last = self._recent[-1]
-            text = f"Saved {folder} after update {last.step:,}: loss {terminal.figure(last.loss)}"
+            text = f"Saved {folder} after update {last.step:,}: "
+            if _has_no_signal(last):
+                text += "no signal in that update"
+            else:
+                text += f"loss {terminal.figure(last.loss)}"
             if last.val_loss is not None:
                 text += ", validation {} {}".format(*self._judged(last.val_loss))
                 # There is one for the start if the run began from weights that had been trained.
@@ -184,6 +205,11 @@ class Display(Callback):
             command = self._run.command("resume", "--patience", 0, code=self._code)
             return f"{text}\nIt stopped early, as {stale} in a row did not improve. To go on: {command}"
         return f"{text}\nTo go on: {self._run.command('resume', code=self._code)}"
+
+
+def _has_no_signal(metrics: Metrics) -> bool:
+    """Of GRPO: the answers to each prompt all scored the same, so the update had no loss."""
+    return metrics.figures.get("no_signal") == 1
 
 
 def _show_samples(answers: dict[str, str]) -> None:
@@ -206,6 +232,9 @@ def _model(record: Record) -> str:
     if record.adaptation:
         if record.adaptation.quantization:
             text += " in " + record.adaptation.quantization.kind.replace("nf4", "NF4")
+        if not record.code:  # the count that `plan` gives
+            whole = Architecture(record.config, adapter=record.adaptation.adapter).parameter_count
+            text += f", and {whole:,}"
         text += f" with adapters of rank {record.adaptation.adapter.rank}"
     elif settings.freeze:
         text += f" with {' and '.join(settings.freeze)} frozen"
@@ -239,12 +268,17 @@ def _sources(record: Record) -> list[str]:
 
 def _updates(run: Run, step: int) -> str:
     settings, parent = run.record.settings, run.record.parent
-    text = (
-        f"{run.folder}, {terminal.counted(settings.steps or 0, 'update')} of "
-        f"{settings.every} x {settings.batch} x {settings.context} tokens, recompute {settings.recompute}"
-    )
+    batch, tokens = settings.batch or 1, terminal.counted(settings.context or 0, "token")
+    text = f"{run.folder}, {terminal.counted(settings.steps or 0, 'update')}"
+    if settings.generations:  # the answers decide how many rows an update has
+        text += f" in microbatches of {terminal.counted(batch, 'row')} of {tokens}"
+    else:
+        text += f" of {terminal.counted(settings.every * batch, 'row')} of {tokens}"
+        if settings.every > 1:
+            text += f" in {settings.every:,} microbatches"
+    text += f", recompute {settings.recompute}"
     if settings.generations:
-        prompts = terminal.counted(settings.every * (settings.batch or 1), "prompt")
+        prompts = terminal.counted(settings.every * batch, "prompt")
         text += f", by GRPO with {settings.generations} answers of up to {settings.max_tokens:,} tokens to {prompts}"
     if settings.objective == "dpo":
         text += f", by DPO with beta {settings.dpo_beta:g}"

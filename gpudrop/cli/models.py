@@ -248,6 +248,8 @@ def export(
     base: Base = None,
 ) -> None:
     """Write a model and its tokenizer for transformers, PEFT, llama.cpp or Ollama."""
+    from gpudrop.checkpoints.folder import find_run
+    from gpudrop.checkpoints.snapshots import folder_of
 
     def announce() -> None:
         terminal.note(f"Wrote {folder}. Measuring its validation loss, which Ctrl-C or --no-validate skips.")
@@ -269,5 +271,11 @@ def export(
             base=base,
             progress=meter.follow,
             ollama=lambda commands: terminal.note("\n  ".join(["To run it in Ollama:", *commands])),
+        )
+    run = find_run(folder_of(model))
+    if validate and run is not None and run.record.validation and run.record.recipe.objective.kind == "grpo":
+        terminal.note(
+            "A GRPO run holds out only prompts, so there is no validation loss to compare. "
+            "`gpudrop generate --reward` scores a model."
         )
     terminal.result(str(path))

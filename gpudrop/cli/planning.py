@@ -41,18 +41,28 @@ def plan(
 
     With no GPU here it plans for an 8 GB card, unless --device is cpu.
     """
-    plan = gd.plan(data or (), config=config, ranks=ranks, code=code, from_run=from_run, **settings)
+    with terminal.waiting("Planning the run"):
+        plan = gd.plan(data or (), config=config, ranks=ranks, code=code, from_run=from_run, **settings)
     if json:
         terminal.json_result(plan)
     else:
         terminal.result("\n".join(_plan_lines(plan)))
 
 
+def _has_no_card(plan: "Plan") -> bool:
+    """Whether it is for a GPU that is not here, with a budget that is not the 8 GB card's."""
+    from gpudrop.memory.budget import CORE_8GB, DESIGN_CARD, Budget
+
+    usual = Budget.of(DESIGN_CARD).total, CORE_8GB.total
+    return plan.device == DESIGN_CARD.name and plan.budget_bytes not in usual
+
+
 def _plan_lines(plan: "Plan") -> Iterator[str]:
     heading = f"{plan.parameters:,} parameters"
     if plan.trainable < plan.parameters:
         heading += f", of which {plan.trainable:,} train,"
-    heading += f" in {plan.dtype}, planned for the {plan.device}"
+    heading += f" in {plan.dtype}, planned for the "
+    heading += "--memory budget" if _has_no_card(plan) else plan.device
     if plan.ranks > 1:
         heading += f" of each of {plan.ranks} processes"
     chosen = [
@@ -67,7 +77,7 @@ def _plan_lines(plan: "Plan") -> Iterator[str]:
 
 
 def _plan_rows(plan: "Plan") -> Iterator[tuple[str, str, str]]:
-    from gpudrop.memory.budget import size
+    from gpudrop.memory.budget import DESIGN_CARD, GB, Budget, size
 
     def row(name: str, nbytes: int, remark: str = "") -> tuple[str, str, str]:
         return name, f"{size(nbytes):>11}", remark
@@ -80,7 +90,11 @@ def _plan_rows(plan: "Plan") -> Iterator[tuple[str, str, str]]:
             remark = f"of {size(plan.limits['state'])}, shared by the first three"
         yield row(part.replace("kv_", "KV "), nbytes, remark)
     yield row("peak", plan.peak_bytes, f"in {plan.peak_at}")
-    yield row("budget", plan.budget_bytes)
+    remark = ""
+    if _has_no_card(plan):
+        more = 8 - Budget.of(DESIGN_CARD).total / GB
+        remark = f"a card needs about {more:.1f} GB more than its budget, the allowance included"
+    yield row("budget", plan.budget_bytes, remark)
     if plan.allowance_bytes:
         yield row(
             "allowance", plan.allowance_bytes, "on top of the budget, for the CUDA context and libraries"
@@ -200,6 +214,8 @@ def doctor(
     json: options.Json = False,
 ) -> None:
     """Check the GPU, its libraries and the kernels, and say how to fix what is missing."""
+    from gpudrop.backend.select import why_no_cuda
+
     with terminal.Meter("Check") as meter:
         diagnosis = gd.doctor(all_forms=all_forms, progress=meter.follow)
     if json:
@@ -213,5 +229,7 @@ def doctor(
             )
         for problem in diagnosis.problems:
             terminal.result(f"Problem: {problem}")
+        if why_no_cuda():
+            terminal.result("Without a GPU that it can use, gpudrop will train on the CPU.")
     if diagnosis.problems:
         raise typer.Exit(1)

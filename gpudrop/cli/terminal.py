@@ -30,6 +30,7 @@ _EARLY = 3  # updates, after which the time that is left is known well enough to
 _PLAIN_LINES = 10
 _LINE_SECONDS = 20  # of silence, after which a meter's next figures get a plain line
 _MOST_SILENCE = 25  # seconds, after which a line comes with no new figures
+_PATIENCE = 5  # seconds, after which a pipe hears of work that is usually quick
 _BAR_WIDTH = 60
 _SLOW_MEGABYTES = 4  # less data is read before a bar could be seen
 _UNREAD = (errno.EPIPE, errno.EINVAL) if os.name == "nt" else (errno.EPIPE,)
@@ -97,6 +98,26 @@ def never_silent() -> Iterator[None]:
     finally:
         ended.set()
         teller.join()
+
+
+@contextmanager
+def waiting(doing: str) -> Iterator[None]:
+    """For work of unknown length: a spinner in a terminal, and anywhere else a line once it has taken a while."""
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    if console.is_interactive:
+        with console.status(doing, spinner="line"):
+            yield
+        return
+    first = threading.Timer(_PATIENCE, note, [f"{doing}, which can take minutes for a large job"])
+    first.start()
+    try:
+        with phases.phase(doing), never_silent():
+            yield
+    finally:
+        first.cancel()
+        first.join()
 
 
 def note_device(device: str) -> None:

@@ -98,6 +98,11 @@ def score(
         raise InputError(
             "a run's validation split is stored as tokens; name the DATA to render with another template"
         )
+    elif stored.holds_out_prompts:
+        raise InputError(
+            f"{Path(model)} was trained by GRPO, which holds out only prompts, so it has no validation loss; "
+            "name the DATA to evaluate, or score its answers with `gpudrop generate --reward`"
+        )
     else:
         corpus = stored.validation()
     if corpus is None:

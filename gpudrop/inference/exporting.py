@@ -45,7 +45,7 @@ def export(
     job = Export(model, Path(folder), dtype, format, quantize, base)
     run = job.stored.run
     listeners = []  # each with the quantization of the base in the model that it hears of
-    if run is not None and run.record.validation:
+    if run is not None and run.record.validation and not job.stored.holds_out_prompts:
         if validate is not None and not job.is_exact:
             listeners.append((validate, job.stored.quantization))
         if validate_16_bit is not None and job.leaves_quantizing:

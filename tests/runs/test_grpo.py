@@ -63,7 +63,7 @@ def test_validation_is_the_reward_of_greedy_answers_and_best_follows_it(settings
     greedy = {"reward": given["reward"], "max_tokens": 3, "temperature": 0, "device": "cpu"}
     assert journal(run)[0]["val_reward_before"] == gd.generate(given["model"], held_out, **greedy).reward
     assert max(column(run, "val_reward")) == gd.generate(f"{run.folder}@best", held_out, **greedy).reward
-    with pytest.raises(gd.InputError, match="no validation split"):
+    with pytest.raises(gd.InputError, match=r"holds out only prompts.*name the DATA"):
         gd.score(run)
 
 

@@ -70,12 +70,14 @@ def test_bits_that_change_between_runs_fail_though_both_are_near_numpy(new_card,
 
 def test_without_a_gpu_the_libraries_are_still_reported_beside_the_fix(monkeypatch, capsys):
     monkeypatch.setattr(check, "why_no_cuda", lambda: "no NVIDIA driver was found")
+    monkeypatch.setattr("gpudrop.backend.select.why_no_cuda", check.why_no_cuda)
     monkeypatch.setenv("PATH", "")
     status, out = command(capsys)
     assert status == 1
     assert "driver   not found" in out
     assert f"CuPy     {select('cuda').gpu.cupy.__version__}" in out
-    assert out.endswith("Problem: no NVIDIA driver was found\n")
+    assert "Problem: no NVIDIA driver was found\n" in out
+    assert out.endswith("gpudrop will train on the CPU.\n")
 
 
 @pytest.mark.emulated
