@@ -29,9 +29,9 @@ def test_the_picture_overlays_each_figure_of_each_run_and_marks_resumes(grouped)
 
 @pytest.mark.filterwarnings("error")
 def test_a_name_is_drawn_as_text_and_a_figure_may_be_missing(grouped, tmp_path):
-    figure = drawn(grouped(out=tmp_path / "_$^{$ é\t", steps=1, eval_every=0))
+    figure = drawn(grouped(out=tmp_path / "_$^{$ é\x7f", steps=1, eval_every=0))
     assert rendered(figure, "png").startswith(b"\x89PNG")
-    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_$^{$ é\\t"]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_$^{$ é\\x7f"]
 
 
 @pytest.mark.filterwarnings("error")  # as Matplotlib warns of each character that it cannot draw
