@@ -275,7 +275,7 @@ def export(
     run = find_run(folder_of(model))
     if validate and run is not None and run.record.validation and run.record.recipe.objective.kind == "grpo":
         terminal.note(
-            "A GRPO run holds out only prompts, so there is no validation loss to compare. "
+            "A GRPO run holds out only prompts and has no validation loss to compare. "
             "`gpudrop generate --reward` scores a model."
         )
     terminal.result(str(path))

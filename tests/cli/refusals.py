@@ -516,6 +516,16 @@ OF_DATA = [
 ]
 
 OF_MODELS = [
+    Refusal(
+        "name the DATA to evaluate, or score its answers with `gpudrop generate --reward`",
+        "eval run --device cpu",
+        ["{line} chats.jsonl", f"generate run asked.jsonl --reward rewards.py {TEXT}"],
+        (
+            REWARD,
+            text("asked.jsonl", jsonl({"prompt": f"{n}?"} for n in range(4))),
+            f"train asked.jsonl {TUNE} --reward rewards.py --max-tokens 2 --val-fraction 0.25 --out run",
+        ),
+    ),
     *(
         Refusal(
             "; fine-tune it with the --tokenizer that made …",
