@@ -23,7 +23,7 @@ from gpudrop.training.trainer import Trainer
 PLACES = {
     "start": (Member, "__init__", 1),
     "step": (DecoderPasses, "begin_microbatch", 9),
-    "gathering": (Trainer, "state", 3),
+    "gathering": (Trainer, "state", 4),  # the resume makes the first call
     "writing": (snapshots, "write_snapshot", 3),
 }
 
