@@ -36,8 +36,7 @@ class AnswerFile:
         """From its first line. The `job` is a hash of all that decides the answers."""
         self._job = job
         with disk.failing_to("write", self.path):
-            disk.make_folder(self.path.absolute().parent)
-            self._work.mkdir(exist_ok=True)
+            disk.make_folder(self._work.absolute())
         with disk.locked(self._work, f"{self.path} is in use: another process is writing it"):
             with disk.failing_to("write", self.path):
                 self._recall()
@@ -57,7 +56,7 @@ class AnswerFile:
         job, *lines = self._notes.read_bytes().split(b"\n")
         if job != self._job.encode():
             self._check_new()
-            self._notes.write_text(self._job)
+            disk.write_whole(self._notes, self._job.encode())  # it must last before any answer does
         for line in lines:
             with suppress(ValueError, TypeError):
                 first, batch, seal = json.loads(line)

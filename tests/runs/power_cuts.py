@@ -12,6 +12,7 @@ import logging
 import os
 import random
 import re
+import shutil
 import tempfile
 import time
 from collections import Counter
@@ -246,8 +247,13 @@ class Answers(Job):
         assert not reports or left.get(self._out) == self._whole, "the answers are lost"
 
     def retry(self):
-        self._out.unlink(missing_ok=True)  # as its refusal advises
-        self._generate(out=self._out)
+        """One that had finished is not overwritten, and the result shows whether it had."""
+        try:
+            self._generate(out=self._out)
+        except gd.InputError as refusal:
+            if "exists already" not in str(refusal):
+                raise
+            shutil.rmtree(f"{self._out}.partial", ignore_errors=True)  # the cut fell while it cleared up
 
 
 class Tokens(Job):
@@ -327,7 +333,7 @@ def basic_jobs(made):
         "peft export": Export(made / "lora", "out", format="peft"),
         "peft export with its base": Export(made / "lora on a run", "out", format="peft"),
         "gguf export": Export(made / "full", "new/out.gguf"),
-        "answers": Answers(base, write(made / "prompts.jsonl", jsonl([{"prompt": "the"}]))),
+        "answers": Answers(base, write(made / "prompts.jsonl", jsonl([{"prompt": "the"}] * 2))),
         "token store": Tokens(chats),
         "kernel cache": Kernels(),
         "self-check marks": Marks(),
