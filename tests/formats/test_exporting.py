@@ -237,7 +237,12 @@ def test_a_modelfile_of_an_earlier_export_stays_and_blocks_no_other(made):
         ("a.gguf", "{{ loop.index }}{{ m.content }}", "does not write each turn in the same way"),
         ("a.gguf", "{{ m.content | upper }}", "does not write each message as it is"),
         ("a.gguf", "{{ raise_exception('no') }}", "failed: no"),
-        ("a\nSYSTEM b.gguf", "{{ m.content }}", "cannot read such a name"),
+        pytest.param(
+            "a\nSYSTEM b.gguf",
+            "{{ m.content }}",
+            "cannot read such a name",
+            marks=pytest.mark.posix("they put a line break in a file's name"),
+        ),
     ],
 )
 def test_there_is_no_modelfile_that_would_give_other_prompts(name, turn, cause, caplog):

@@ -9,8 +9,10 @@ import threading
 from pathlib import Path
 
 import pytest
+import threadpoolctl
 
 import gpudrop as gd
+from gpudrop.backend.cpu import threads
 from gpudrop.base import disk
 from gpudrop.base.shell import quoted
 from gpudrop.runs import loop
@@ -84,6 +86,12 @@ def test_ctrl_c_saves_a_run_that_had_one_writer_and_the_advised_command_goes_on(
     assert (snapshots("my rün")[-1], saved_fingerprint("my rün")) == (len(fingerprints), fingerprints[-1])
     typed(f"{said.rpartition('To go on: ')[2].strip()} --stop-after {len(fingerprints) + 1}")
     assert snapshots("my rün")[-1] == len(fingerprints) + 1
+
+
+def test_blas_has_one_thread_while_an_op_runs():
+    """Or a run's result would depend on the number of cores."""
+    with threads.owning_blas():
+        assert [library["num_threads"] for library in threadpoolctl.threadpool_info()] == [1]
 
 
 def test_ctrl_break_saves_too():

@@ -16,7 +16,7 @@ from threading import RLock, Thread
 from typing import Any, TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController, register
 
 Piece = TypeVar("Piece")
 
@@ -26,6 +26,15 @@ _PIECE_ELEMENTS = 2**18
 # BLAS's thread count belongs to the whole process. A user's kernel may call ops from within its own.
 _one_op_at_a_time = RLock()
 _count = 1
+
+
+class _WindowsOpenBLAS(OpenBLASController):  # type: ignore[misc]
+    """From NumPy 2.6, the wheel for Windows gives it a name that threadpoolctl 3.8 does not know."""
+
+    filename_prefixes = ("scipy_openblas",)
+
+
+register(_WindowsOpenBLAS)
 
 
 @cache
