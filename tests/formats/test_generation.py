@@ -161,7 +161,11 @@ def test_a_greedy_text_under_a_penalty_is_that_of_transformers():
 @pytest.mark.peers
 def test_llama_cpp_samples_by_the_file_s_settings():
     file = gd.export(base(**ADVISED), "out.gguf")
-    _, log = llama_cpp.run("completion", file, "-p", "the", "-n", 1, "-no-cnv", "--threads", 1)
+    for _ in range(10):  # a thread writes the log, and on a busy machine the program may end before that has
+        _, log = llama_cpp.run("completion", file, "-p", "the", "-n", 1, "-no-cnv", "--threads", 1)
+        if "sampler chain" in log:
+            break
+    assert "sampler chain" in log
     for setting in ("temp = 0.750", "top_k = 7,", "top_p = 0.875", "min_p = 0.125"):
         assert setting in log
     assert "repeat_last_n = 512, repeat_penalty = 1.500" in log
